@@ -1,0 +1,99 @@
+//! The processor features that a program is allowed to see.
+//!
+//! Libraries pick their code by `cpuid`. The analysis and the hardened program both filter its
+//! answers through one [`Features`], so that production runs the code that was profiled.
+
+use core::arch::x86_64::__cpuid_count;
+
+const EAX: usize = 0;
+const EBX: usize = 1;
+const ECX: usize = 2;
+const EDX: usize = 3;
+
+/// One register of one `cpuid` leaf that holds feature bits.
+struct Word {
+    leaf: u32,
+    /// `None` where the leaf ignores ECX.
+    subleaf: Option<u32>,
+    register: usize,
+    hidden: u32,
+}
+
+const fn bits(positions: &[u32]) -> u32 {
+    match positions {
+        [] => 0,
+        [first, rest @ ..] => 1 << *first | bits(rest),
+    }
+}
+
+pub const WORD_COUNT: usize = 10;
+
+/// Hidden are the extensions that cfx does not translate (AVX-512, AVX10, AMX, APX, MPX, CET,
+/// transactions, direct stores), and the hints that make libc copy with `rep movsb`, which is slow
+/// once masked.
+const WORDS: [Word; WORD_COUNT] = [
+    Word { leaf: 1, subleaf: None, register: ECX, hidden: 0 },
+    Word { leaf: 1, subleaf: None, register: EDX, hidden: 0 },
+    Word {
+        leaf: 7,
+        subleaf: Some(0),
+        register: EBX,
+        hidden: bits(&[4, 9, 11, 14, 16, 17, 21, 26, 27, 28, 30, 31]),
+    },
+    Word {
+        leaf: 7,
+        subleaf: Some(0),
+        register: ECX,
+        hidden: bits(&[1, 6, 7, 11, 12, 14, 23, 27, 28, 29]),
+    },
+    Word {
+        leaf: 7,
+        subleaf: Some(0),
+        register: EDX,
+        hidden: bits(&[2, 3, 4, 8, 20, 22, 23, 24, 25]),
+    },
+    Word { leaf: 7, subleaf: Some(1), register: EAX, hidden: bits(&[3, 5, 7, 10, 11, 12, 21]) },
+    Word { leaf: 7, subleaf: Some(1), register: EDX, hidden: bits(&[8, 19, 21]) },
+    Word { leaf: 0xd, subleaf: Some(1), register: EAX, hidden: 0 },
+    Word { leaf: 0x8000_0001, subleaf: None, register: ECX, hidden: 0 },
+    Word { leaf: 0x8000_0001, subleaf: None, register: EDX, hidden: 0 },
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Features(pub [u32; WORD_COUNT]);
+
+impl Features {
+    /// What this processor offers, less what cfx hides.
+    pub fn of_this_processor() -> Self {
+        Self(WORDS.map(|word| {
+            let highest_leaf = query(word.leaf & 0x8000_0000, 0)[EAX];
+            let answer = query(word.leaf, word.subleaf.unwrap_or(0))[word.register];
+            if word.leaf <= highest_leaf { answer & !word.hidden } else { 0 }
+        }))
+    }
+
+    /// EAX, EBX, ECX and EDX as `cpuid` leaves them, with no feature beyond these.
+    pub fn cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
+        let mut answer = query(leaf, subleaf);
+        for (word, allowed) in WORDS.iter().zip(self.0) {
+            if word.leaf == leaf && word.subleaf.is_none_or(|wanted| wanted == subleaf) {
+                answer[word.register] &= allowed & !word.hidden;
+            }
+        }
+        answer
+    }
+
+    pub fn intersection(&self, other: &Self) -> Self {
+        Self(core::array::from_fn(|index| self.0[index] & other.0[index]))
+    }
+
+    /// Translated code itself is written in AVX2.
+    pub fn has_avx2(&self) -> bool {
+        self.cpuid(7, 0)[EBX] & 1 << 5 != 0
+    }
+}
+
+fn query(leaf: u32, subleaf: u32) -> [u32; 4] {
+    let answer = __cpuid_count(leaf, subleaf);
+    [answer.eax, answer.ebx, answer.ecx, answer.edx]
+}

@@ -1,0 +1,40 @@
+//! The address space of a hardened process.
+//!
+//! Every byte of the program lives in [`ARENA`], and its value is `memory[a] ^ memory[a + SHADOW_BASE]`.
+//! The GS base is [`SHADOW_BASE`] in every thread. The FS base is the thread's area in [`THREAD_AREAS`];
+//! the program's own thread pointer is a word in that area.
+
+use core::ops::Range;
+
+pub const PAGE: u64 = 4096;
+
+/// Every address that the program can use.
+pub const ARENA: Range<u64> = 0..1 << 40;
+
+/// Page-aligned, with some of bits 12-27 set so that a byte and its mask do not alias in the cache.
+pub const SHADOW_BASE: u64 = 0x0400_0555_5000;
+
+pub const SHADOW: Range<u64> = SHADOW_BASE..SHADOW_BASE + ARENA.end;
+
+/// One area of [`THREAD_AREA_SIZE`] bytes for each thread.
+pub const THREAD_AREAS: Range<u64> = 0x3000_0000_0000..0x5000_0000_0000;
+
+pub const THREAD_AREA_SIZE: u64 = 1 << 30;
+
+/// The start of a thread's area, which holds its mask generator and its masked register spills.
+pub const THREAD_BLOCK_SIZE: u64 = PAGE;
+
+/// Whether `address` is in a thread block. Randomness that lands there seeds a mask generator.
+pub const fn is_thread_block(address: u64) -> bool {
+    is_thread_area(address) && address % THREAD_AREA_SIZE < THREAD_BLOCK_SIZE
+}
+
+/// Whether `address` is where the runtime keeps unmasked copies for the kernel or the processor:
+/// system-call arguments and buffers, signal frames and x87 operands.
+pub const fn is_boundary(address: u64) -> bool {
+    is_thread_area(address) && !is_thread_block(address)
+}
+
+const fn is_thread_area(address: u64) -> bool {
+    THREAD_AREAS.start <= address && address < THREAD_AREAS.end
+}

@@ -1,0 +1,9 @@
+//! What translated code, the runtime and the verifier agree on.
+//!
+//! The runtime and the DynamoRIO client link no C library, so this crate has no dependencies.
+
+#![no_std]
+
+pub mod cpuid;
+pub mod layout;
+pub mod marker;

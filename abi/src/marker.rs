@@ -1,0 +1,14 @@
+//! Instruction encodings that mean something to cfx and nothing to the processor.
+
+/// `cfx_classify`: a seven-byte `nop` that makes the `rsi` bytes at `rdi` secret.
+pub const CLASSIFY: [u8; 7] = [0x0f, 0x1f, 0x80, 0x01, b'x', b'f', b'c'];
+
+/// `cfx_declassify`: a seven-byte `nop` that makes the `rsi` bytes at `rdi` public.
+pub const DECLASSIFY: [u8; 7] = [0x0f, 0x1f, 0x80, 0x02, b'x', b'f', b'c'];
+
+/// The first byte (a DS prefix) of an `rdrand` that draws a mask, and so is no source of secrets.
+pub const MASK_RDRAND_PREFIX: u8 = 0x3e;
+
+/// What the verifier answers, in place of 0, when the runtime sets the GS base. DynamoRIO cannot
+/// single-step, and the runtime has to know.
+pub const GS_BASE_EMULATED: u64 = 1;

@@ -1,0 +1,47 @@
+//! JSON documents that carry the version of their format.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, thiserror::Error)]
+pub enum DocumentError {
+    #[error("not a cfx {kind}: {cause}")]
+    Malformed { kind: &'static str, cause: serde_json::Error },
+    #[error("the {kind} has format version {found}, and this cfx reads version {supported}")]
+    Version { kind: &'static str, found: u32, supported: u32 },
+}
+
+/// A JSON object with a `version` member beside the type's own.
+pub trait Document: Serialize + DeserializeOwned {
+    /// What error messages call it.
+    const KIND: &'static str;
+    const VERSION: u32;
+
+    fn to_json(&self) -> Result<Vec<u8>, DocumentError> {
+        #[derive(Serialize)]
+        struct Versioned<'a, T> {
+            version: u32,
+            #[serde(flatten)]
+            body: &'a T,
+        }
+        let mut json = serde_json::to_vec_pretty(&Versioned { version: Self::VERSION, body: self })
+            .map_err(|cause| DocumentError::Malformed { kind: Self::KIND, cause })?;
+        json.push(b'\n');
+        Ok(json)
+    }
+
+    fn from_json(json: &[u8]) -> Result<Self, DocumentError> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        let malformed = |cause| DocumentError::Malformed { kind: Self::KIND, cause };
+        let Header { version } = serde_json::from_slice(json).map_err(malformed)?;
+        if version != Self::VERSION {
+            let (kind, supported) = (Self::KIND, Self::VERSION);
+            return Err(DocumentError::Version { kind, found: version, supported });
+        }
+        serde_json::from_slice(json).map_err(malformed)
+    }
+}

@@ -1,0 +1,6 @@
+//! The versioned file and wire formats that cfx's parts share.
+
+pub mod document;
+pub mod profile;
+pub mod repeats;
+pub mod settings;

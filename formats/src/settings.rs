@@ -1,0 +1,85 @@
+//! The operator's choices: what is secret, and how it is masked.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::de::value::{Error as NameError, StrDeserializer};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Masking {
+    pub level: Level,
+    pub masks: MaskGenerator,
+    /// Treat every store as secret, whatever the profile says.
+    pub mask_everything: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Fast,
+    #[default]
+    Enhanced,
+    Max,
+}
+
+impl Level {
+    /// The size in bytes of the least aligned unit that a secret store refreshes.
+    pub const fn granule(self) -> u8 {
+        match self {
+            Self::Fast => 1,
+            Self::Enhanced => 4,
+            Self::Max => 8,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MaskGenerator {
+    #[default]
+    Weyl,
+    Aes,
+    Xorshift,
+    Rdrand,
+}
+
+/// Gives an enum the names that it has in files on the command line too.
+macro_rules! named_by_serde {
+    ($($name:ty),*) => {$(
+        impl FromStr for $name {
+            type Err = NameError;
+
+            fn from_str(name: &str) -> Result<Self, NameError> {
+                Self::deserialize(StrDeserializer::new(name))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(formatter)
+            }
+        }
+    )*};
+}
+named_by_serde!(Level, MaskGenerator);
+
+/// Where a program's secrets come from, besides `cfx_classify`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secrets {
+    /// Absolute paths, as the program sees them.
+    pub files: Vec<PathBuf>,
+    /// Local addresses of sockets whose input is secret: a Unix socket's path, or `tcp:PORT`.
+    pub sockets: Vec<String>,
+    /// Inherited descriptors whose input is secret.
+    pub descriptors: Vec<u32>,
+    /// Whether `getrandom`, the random devices, `rdrand` and `rdseed` yield secrets.
+    pub randomness: bool,
+}
+
+impl Default for Secrets {
+    fn default() -> Self {
+        Self { files: Vec::new(), sockets: Vec::new(), descriptors: Vec::new(), randomness: true }
+    }
+}

@@ -1,0 +1,1 @@
+//! Translates an ELF file so that it masks its secret stores.

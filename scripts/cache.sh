@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# The cache of slow builds, kept outside the checkout so that a clean clone reuses it.
+
+cache_root() {
+    printf '%s\n' "${CFX_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/cfx}"
+}
+
+# cached NAME KEY BUILDER: prints the folder that `BUILDER FOLDER` filled for KEY, building it first
+# if need be. The marker is written last, so an interrupted build is never reused.
+cached() {
+    local name=$1 key=$2 builder=$3 folder
+    folder=$(cache_root)/$name-$(printf '%s' "$key" | sha256sum | cut -c1-16)
+    mkdir -p "$(cache_root)"
+    (
+        flock 9
+        if [ ! -e "$folder/.complete" ]; then
+            echo "cfx: building $name once, into $folder" >&2
+            rm -rf "$folder"
+            mkdir "$folder"
+            # A plain command, because bash ignores `set -e` in whatever an `if` or `||` tests.
+            set +e
+            (set -e; "$builder" "$folder") >"$folder.log" 2>&1 9>&-
+            status=$?
+            set -e
+            if [ "$status" -ne 0 ]; then
+                tail -n 30 "$folder.log" >&2
+                echo "cfx: building $name failed; the whole log is $folder.log" >&2
+                exit "$status"
+            fi
+            touch "$folder/.complete"
+        fi
+        printf '%s\n' "$folder"
+    ) 9>"$folder.lock"
+}
