@@ -1,0 +1,158 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use cfx_formats::settings::{Level, MaskGenerator, Masking};
+use clap::{Args, Parser, Subcommand};
+
+/// Hardens programs and container images against ciphertext side channels.
+#[derive(Debug, Parser)]
+#[command(name = "cfxctl", version)]
+#[command(after_help = "Exit status: 0 done, 1 a check failed, 2 bad usage or refused input.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Analyse a command or a workload, and rewrite it so that no secret memory block repeats
+    Harden(Harden),
+    /// Check that a hardened program gives the original's output and repeats no secret block
+    Verify(Verify),
+    /// Start running a hardened workload
+    #[command(subcommand)]
+    Enroll(Enroll),
+}
+
+#[derive(Debug, Args)]
+#[command(override_usage = "cfxctl harden --out DIR [OPTIONS] -- PROGRAM [ARG]...\n       \
+                            cfxctl harden --workload FILE [OPTIONS]")]
+pub struct Harden {
+    /// The folder to write; DIR/bin/NAME then runs like PROGRAM
+    #[arg(long, value_name = "DIR", required_unless_present = "workload")]
+    pub out: Option<PathBuf>,
+    /// Harden the container image that this workload.toml describes, in a staging guest
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["command", "SecretSources", "profiles"])]
+    pub workload: Option<PathBuf>,
+    #[command(flatten)]
+    pub secrets: SecretSources,
+    #[command(flatten)]
+    pub masking: MaskingOptions,
+    /// Also protect what an earlier run saw: the profile.json of its folder (repeatable)
+    #[arg(long = "profile", value_name = "FILE")]
+    pub profiles: Vec<PathBuf>,
+    /// Stop a run that takes longer than this [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
+    pub timeout: Option<u64>,
+    /// Print the report as JSON instead of a summary
+    #[arg(long)]
+    pub json: bool,
+    /// The program to harden, and the arguments to analyse it with
+    #[arg(last = true, value_name = "PROGRAM", required_unless_present = "workload")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub struct SecretSources {
+    /// A file whose contents are secret (repeatable)
+    #[arg(long = "secret-file", value_name = "PATH")]
+    pub files: Vec<PathBuf>,
+    /// A socket whose input is secret: its Unix path, or tcp:PORT (repeatable)
+    #[arg(long = "secret-socket", value_name = "ADDRESS")]
+    pub sockets: Vec<String>,
+    /// An inherited descriptor whose input is secret; 0 is standard input (repeatable)
+    #[arg(long = "secret-fd", value_name = "N")]
+    pub descriptors: Vec<u32>,
+    /// Do not treat the random numbers that the program draws as secret
+    #[arg(long)]
+    pub public_randomness: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct MaskingOptions {
+    /// The least that a secret store refreshes: fast (the bytes stored), enhanced (32 bits) or
+    /// max (64 bits) [default: enhanced]
+    #[arg(long, value_name = "LEVEL")]
+    pub level: Option<Level>,
+    /// The mask generator: weyl, aes, xorshift or rdrand [default: weyl]
+    #[arg(long, value_name = "GENERATOR")]
+    pub masks: Option<MaskGenerator>,
+    /// Mask every store, whatever the analysis saw
+    #[arg(long)]
+    pub mask_everything: bool,
+    /// The side channels to close, separated by commas; only ciphertext is built
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = channel)]
+    pub channels: Vec<Channel>,
+}
+
+impl MaskingOptions {
+    /// `defaults`, overridden by what the command line says.
+    pub fn over(&self, defaults: Masking) -> Masking {
+        Masking {
+            level: self.level.unwrap_or(defaults.level),
+            masks: self.masks.unwrap_or(defaults.masks),
+            mask_everything: self.mask_everything || defaults.mask_everything,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Channel {
+    Ciphertext,
+}
+
+fn channel(name: &str) -> Result<Channel, String> {
+    match name {
+        "ciphertext" => Ok(Channel::Ciphertext),
+        "cache" | "timing" => {
+            Err(format!("protection against the {name} channel is not built; only ciphertext is"))
+        }
+        _ => Err("no such channel; cfx closes the ciphertext channel".into()),
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Verify {
+    /// A folder that `cfxctl harden --out` wrote
+    #[arg(value_name = "DIR")]
+    pub folder: PathBuf,
+    #[command(flatten)]
+    pub secrets: SecretSources,
+    /// Stop a run that takes longer than this [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
+    pub timeout: Option<u64>,
+    /// Print the result as JSON instead of a summary
+    #[arg(long)]
+    pub json: bool,
+    /// The arguments to run with, instead of those that were analysed
+    #[arg(last = true, value_name = "ARG")]
+    pub arguments: Vec<OsString>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Enroll {
+    /// Boot a production guest that runs a hardened workload
+    Vm(EnrollVm),
+}
+
+#[derive(Debug, Args)]
+pub struct EnrollVm {
+    /// The guest's name
+    pub name: String,
+    /// The workload.toml that `cfxctl harden --workload` has hardened
+    #[arg(long, value_name = "FILE")]
+    pub workload: PathBuf,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_command_tree_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,47 @@
+//! How a command ends when it does not succeed.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use crate::interrupt;
+
+/// One message and an exit status.
+///
+/// Every module's error converts to a refusal with `?`, so its text has to name its cause in full.
+#[derive(Debug)]
+pub enum Failure {
+    /// Exit status 1: cfx did its work, and found a leak or a difference.
+    CheckFailed(String),
+    /// Exit status 2: cfx could not do its work.
+    Refused(String),
+}
+
+impl Failure {
+    pub fn check_failed(message: impl Display) -> Self {
+        Self::CheckFailed(message.to_string())
+    }
+
+    pub fn refused(message: impl Display) -> Self {
+        Self::Refused(message.to_string())
+    }
+
+    /// Prints the message and returns the exit status.
+    pub fn report(self) -> ExitCode {
+        let (message, status) = match (interrupt::check(), self) {
+            // Whatever else went wrong during an interrupt is its consequence.
+            (Err(interrupted), _) => (interrupted.to_string(), 2),
+            (Ok(()), Self::CheckFailed(message)) => (message, 1),
+            (Ok(()), Self::Refused(message)) => (message, 2),
+        };
+        // With standard error gone, the status is all that is left to tell.
+        let _ = writeln!(io::stderr(), "cfxctl: {message}");
+        ExitCode::from(status)
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::refused(error)
+    }
+}

@@ -1,0 +1,22 @@
+//! `cfxctl`: hardens programs on this machine and container images in guests.
+
+pub mod cli;
+pub mod failure;
+pub mod interrupt;
+pub mod output_folder;
+pub mod progress;
+
+use cli::{Cli, Command, Enroll};
+use failure::Failure;
+
+pub fn run(cli: Cli) -> Result<(), Failure> {
+    interrupt::install()?;
+    match cli.command {
+        Command::Harden(arguments) => match &arguments.workload {
+            Some(_) => Err(Failure::refused("this build cannot harden a workload")),
+            None => Err(Failure::refused("this build cannot harden a program")),
+        },
+        Command::Verify(_) => Err(Failure::refused("this build cannot verify")),
+        Command::Enroll(Enroll::Vm(_)) => Err(Failure::refused("this build cannot enroll a guest")),
+    }
+}

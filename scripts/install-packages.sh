@@ -1,0 +1,70 @@
+#!/usr/bin/env bash
+# Installs what building and testing cfx needs on Debian 12: the missing packages, and a Rust
+# toolchain if rustup is there to fetch one.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+
+packages=(
+    # DynamoRIO and its bindings
+    build-essential cmake libclang-dev zlib1g-dev
+    # the guest kernel
+    linux-source-6.12 flex bison bc libelf-dev libssl-dev xz-utils
+    # guests and images
+    qemu-system-x86 crun skopeo
+    # tests and lints
+    shellcheck openssl libsodium-dev libmbedtls-dev nettle-dev libwolfssl-dev musl-tools
+)
+
+fail() {
+    echo "cfx: $*" >&2
+    exit 2
+}
+
+install_packages() {
+    local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q)
+    command -v dpkg-query >/dev/null ||
+        fail "this is not Debian; install the equivalents of: ${packages[*]}"
+    for package in "${packages[@]}"; do
+        dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null | grep -x installed >/dev/null ||
+            missing+=("$package")
+    done
+    if [ "${#missing[@]}" -eq 0 ]; then
+        return
+    elif [ "$(id -u)" -eq 0 ]; then
+        echo "cfx: installing Debian packages: ${missing[*]}"
+    else
+        command -v sudo >/dev/null || fail "sudo is missing; as root, run: apt-get install ${missing[*]}"
+        echo "cfx: installing Debian packages through sudo: ${missing[*]}"
+        apt=(sudo "${apt[@]}")
+    fi
+    "${apt[@]}" update || echo "cfx: some package lists could not be updated; trying with the others"
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
+}
+
+rust_is_new_enough() {
+    local found
+    found=$(rustc --version 2>/dev/null | cut -d' ' -f2) || return
+    printf '%s\n' "$1" "$found" | sort --version-sort --check=quiet
+}
+
+install_rust() {
+    local wanted
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml")
+    cd "$root"
+    if rust_is_new_enough "$wanted" && { cargo fmt --version && cargo clippy --version; } &>/dev/null; then
+        return
+    fi
+    command -v rustup >/dev/null ||
+        fail "Rust $wanted or later is needed, with rustfmt and clippy, and Debian 12's is older." \
+            "Install rustup (https://rustup.rs), then run this again."
+    if ! rust_is_new_enough "$wanted"; then
+        echo "cfx: installing Rust $wanted through rustup, and selecting it for $root only"
+        rustup toolchain install --no-self-update --profile minimal "$wanted"
+        rustup override set "$wanted"
+    fi
+    echo "cfx: installing rustfmt and clippy through rustup"
+    rustup component add rustfmt clippy
+}
+
+install_packages
+install_rust
