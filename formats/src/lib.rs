@@ -1,7 +1,10 @@
 //! The versioned file and wire formats that cfx's parts share.
 
+pub mod agent;
 pub mod document;
+pub mod frames;
 pub mod output_folder;
 pub mod profile;
 pub mod repeats;
 pub mod settings;
+pub mod workload;

@@ -1,0 +1,142 @@
+//! `workload.toml`: an image, its secrets, and how to exercise it. `docs/workloads.md` is the reference.
+
+mod exercise;
+mod parse;
+mod values;
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU16, NonZeroU32};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::exercise::{Action, Exercise};
+pub use self::parse::WorkloadError;
+pub use self::values::{CommandLine, FileMode, GuestPath, Port, Seconds, SecretSocket, Variable};
+use crate::settings::{Level, MaskGenerator, Masking, Secrets};
+
+/// Paths on this machine are as the file gives them, so relative ones start at the file's folder.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Workload {
+    pub version: u32,
+    pub image: String,
+    /// Replaces the image's entrypoint, and drops the image's arguments.
+    pub command: Option<CommandLine>,
+    pub args: Option<Vec<String>>,
+    pub user: Option<String>,
+    pub workdir: Option<GuestPath>,
+    #[serde(default)]
+    pub env: BTreeMap<Variable, String>,
+    #[serde(default)]
+    pub ports: Vec<Port>,
+    pub ready: Option<Ready>,
+    /// Files that are not secret.
+    #[serde(default)]
+    pub files: Vec<File>,
+    #[serde(default)]
+    pub secrets: SecretSources,
+    #[serde(default)]
+    pub masking: MaskingChoices,
+    #[serde(default, rename = "exercise")]
+    pub exercises: Vec<Exercise>,
+    #[serde(default)]
+    pub timeouts: Timeouts,
+    #[serde(default)]
+    pub guest: GuestSettings,
+}
+
+impl Workload {
+    /// A server keeps running while it is exercised. Any other workload runs to its end first.
+    pub fn is_server(&self) -> bool {
+        !self.readiness().is_empty()
+    }
+
+    /// What must hold before a server is exercised or called healthy.
+    pub fn readiness(&self) -> Vec<Ready> {
+        let ports = self.ports.iter().map(|port| Ready::Port(port.guest));
+        ports.chain(self.ready.clone()).collect()
+    }
+
+    pub fn masking(&self) -> Masking {
+        let MaskingChoices { level, masks, mask_everything } = self.masking;
+        Masking { level, masks, mask_everything }
+    }
+
+    pub fn secret_sources(&self) -> Secrets {
+        Secrets {
+            files: self.secrets.files.iter().map(|file| file.path.0.clone()).collect(),
+            sockets: self.secrets.sockets.iter().map(|socket| socket.0.clone()).collect(),
+            descriptors: Vec::new(),
+            randomness: self.secrets.randomness,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ready {
+    /// Something listens on this TCP port.
+    Port(NonZeroU16),
+    /// Something listens on this Unix socket.
+    Socket(GuestPath),
+    /// This command succeeds in the container.
+    Run(CommandLine),
+}
+
+/// A file that is mounted into the container at run time, and is in no image.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    pub path: GuestPath,
+    pub staging: Option<PathBuf>,
+    pub production: Option<PathBuf>,
+    pub mode: Option<FileMode>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SecretSources {
+    pub files: Vec<File>,
+    pub sockets: Vec<SecretSocket>,
+    pub randomness: bool,
+}
+
+impl Default for SecretSources {
+    fn default() -> Self {
+        Self { files: Vec::new(), sockets: Vec::new(), randomness: Secrets::default().randomness }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MaskingChoices {
+    level: Level,
+    masks: MaskGenerator,
+    mask_everything: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeouts {
+    pub boot: Seconds,
+    pub ready: Seconds,
+    pub exercise: Seconds,
+    pub stop: Seconds,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self { boot: Seconds(120), ready: Seconds(600), exercise: Seconds(900), stop: Seconds(60) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GuestSettings {
+    /// Beyond what holds the image.
+    pub memory_mib: Option<NonZeroU32>,
+    pub cpus: Option<NonZeroU16>,
+    /// A bzImage to boot instead of cfx's own.
+    pub kernel: Option<PathBuf>,
+}

@@ -1,0 +1,173 @@
+//! From the file's bytes to a consistent [`Workload`].
+
+use std::collections::BTreeSet;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::{Action, Ready, Workload};
+
+const VERSION: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum WorkloadError {
+    #[error("not UTF-8 text; save it as UTF-8")]
+    Encoding,
+    #[error("{}", .0.to_string().trim_end())]
+    Toml(#[from] toml::de::Error),
+    #[error("the format version is missing; put `version = {VERSION}` on the first line")]
+    NoVersion,
+    #[error("the format version is {0}, and this cfx reads version {VERSION}")]
+    Version(u32),
+    #[error("`image` is empty")]
+    NoImage,
+    #[error("the `ready` command is empty")]
+    EmptyCheck,
+    #[error("`ports` names port {0} twice")]
+    RepeatedPort(NonZeroU16),
+    #[error("an exercise connects to port {0}, which is not in `ports`")]
+    UnlistedPort(NonZeroU16),
+    #[error("two files have the path {0}")]
+    RepeatedFile(PathBuf),
+    #[error("the file {0} needs a `staging` value")]
+    NoStagingValue(PathBuf),
+}
+
+impl Workload {
+    pub fn parse(bytes: &[u8]) -> Result<Self, WorkloadError> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: Option<u32>,
+        }
+        let text = str::from_utf8(bytes).map_err(|_| WorkloadError::Encoding)?;
+        // Multi-line strings are scripts and requests, which must not depend on the editor.
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        match toml::from_str::<Header>(&text)?.version {
+            Some(VERSION) => {}
+            Some(other) => return Err(WorkloadError::Version(other)),
+            None => return Err(WorkloadError::NoVersion),
+        }
+        let workload: Self = toml::from_str(&text)?;
+        if workload.image.trim().is_empty() {
+            return Err(WorkloadError::NoImage);
+        }
+        if matches!(&workload.ready, Some(Ready::Run(line)) if line.words().is_empty()) {
+            return Err(WorkloadError::EmptyCheck);
+        }
+        workload.check_ports()?;
+        workload.check_files()?;
+        Ok(workload)
+    }
+
+    fn check_ports(&self) -> Result<(), WorkloadError> {
+        let guest = || self.ports.iter().map(|port| port.guest);
+        let host = self.ports.iter().filter_map(|port| port.host);
+        if let Some(port) = first_repeated(guest()).or_else(|| first_repeated(host)) {
+            return Err(WorkloadError::RepeatedPort(port));
+        }
+        self.exercises.iter().try_for_each(|exercise| match exercise.action {
+            Action::Port(port) if !guest().any(|listed| listed == port) => {
+                Err(WorkloadError::UnlistedPort(port))
+            }
+            _ => Ok(()),
+        })
+    }
+
+    fn check_files(&self) -> Result<(), WorkloadError> {
+        let paths = self.files.iter().chain(&self.secrets.files).map(|file| &file.path.0);
+        if let Some(path) = first_repeated(paths) {
+            return Err(WorkloadError::RepeatedFile(path.clone()));
+        }
+        // A secret with neither value is one that the workload creates itself.
+        let mounted = self.secrets.files.iter().filter(|file| file.production.is_some());
+        match mounted.chain(&self.files).find(|file| file.staging.is_none()) {
+            Some(file) => Err(WorkloadError::NoStagingValue(file.path.0.clone())),
+            None => Ok(()),
+        }
+    }
+}
+
+fn first_repeated<T: Ord + Copy>(mut items: impl Iterator<Item = T>) -> Option<T> {
+    let mut seen = BTreeSet::new();
+    items.find(|item| !seen.insert(*item))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Level;
+
+    const SERVER: &str = r#"version = 1
+image = "my image"
+ports = [80, "8443:443"]
+ready.socket = "/run/admin.sock"
+masking.level = "max"
+
+[[secrets.files]]
+path = "/run//key.pem"
+staging = "clé.pem"
+
+[[exercise]]
+port = 80
+input = """
+one
+two\r
+"""
+"#;
+
+    fn error(lines: &str) -> String {
+        let text = format!("version = 1\nimage = 'image'\n{lines}");
+        Workload::parse(text.as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_server_is_read() {
+        let workload = Workload::parse(SERVER.as_bytes()).unwrap();
+        assert_eq!(workload.readiness().len(), 3);
+        assert_eq!(workload.ports[1].host, NonZeroU16::new(8443));
+        assert_eq!(workload.masking().level, Level::Max);
+        assert_eq!(workload.secret_sources().files[0].to_str(), Some("/run/key.pem"));
+        assert_eq!(workload.exercises[0].input, "one\ntwo\r\n");
+    }
+
+    #[test]
+    fn a_byte_order_mark_and_crlf_change_nothing() {
+        let windows = format!("\u{feff}{}", SERVER.replace('\n', "\r\n"));
+        let [clean, windows] = [SERVER, &windows].map(|text| Workload::parse(text.as_bytes()));
+        assert_eq!(clean.unwrap(), windows.unwrap());
+    }
+
+    #[test]
+    fn a_wrong_key_or_value_is_refused_with_its_line() {
+        for (lines, line, cause) in [
+            ("prots = [80]", 3, "unknown field `prots`"),
+            ("[masking]\nlevle = 'max'", 4, "unknown field `levle`"),
+            ("[[exercise]]\nrun = ['a']\nstdin = ''", 5, "unknown field `stdin`"),
+            ("[[secrets.files]]\npath = 'key.pem'", 4, "must start with /"),
+            ("ports = [70000]", 3, "from 1 to 65535"),
+            ("ready.prot = 1", 3, "unknown variant `prot`"),
+            ("timeouts.boot = 0", 3, "at least 1 second"),
+            ("secrets.sockets = ['udp:53']", 3, "tcp:PORT"),
+            ("[[exercise]]\nrun = ['a']\nhost = 'b'", 3, "exactly one of"),
+        ] {
+            let message = error(lines);
+            assert!(message.contains(&format!("line {line}")), "{message}");
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn contradictions_are_refused() {
+        assert!(error("ports = [80, '81:80']").contains("port 80 twice"));
+        assert!(error("[[exercise]]\nport = 80").contains("not in `ports`"));
+        assert!(error("[[secrets.files]]\npath = '/k'\nproduction = 'k'").contains("`staging`"));
+    }
+
+    #[test]
+    fn the_version_is_checked_before_anything_else() {
+        let parsed = Workload::parse(b"version = 2\nnew_key = true");
+        assert!(matches!(parsed, Err(WorkloadError::Version(2))));
+        assert!(matches!(Workload::parse(b""), Err(WorkloadError::NoVersion)));
+    }
+}

@@ -1,0 +1,124 @@
+//! Answers the host's requests, one at a time.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use cfx_formats::agent::{PORT_NAME, Reply, Request};
+use cfx_formats::frames::{self, FrameError};
+use rustix::process::Signal;
+use rustix::system::{RebootCommand, reboot};
+
+use crate::container::Container;
+use crate::context::Context;
+use crate::files::{self, Bind};
+use crate::listeners;
+use crate::process::wait_until;
+
+/// A port without a client reads as ended and cannot be waited on, so it is tried this often.
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
+const PORT_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub fn serve() -> io::Result<Infallible> {
+    let port = open_port().cannot("open the virtio-serial port")?;
+    let mut requests = BufReader::with_capacity(frames::MAX_PAYLOAD, &port);
+    let mut agent = Agent::default();
+    println!("cfx-guest-agent: ready");
+    loop {
+        match agent.answer_next(&mut requests, &port) {
+            Ok(()) => {}
+            Err(FrameError::Io(_)) => thread::sleep(RECONNECT_INTERVAL),
+            Err(error) => {
+                // The header of this reply tells a client of another version which one is spoken here.
+                let _ = frames::send(&mut &port, 0, &Reply::Failed(error.to_string()), |_| Ok(()));
+            }
+        }
+    }
+}
+
+/// The kernel learns the port's name from the host, some time after it has started PID 1.
+fn open_port() -> io::Result<File> {
+    let find = || {
+        let mut ports = fs::read_dir("/sys/class/virtio-ports").ok()?.flatten();
+        let name = |port: &fs::DirEntry| fs::read_to_string(port.path().join("name"));
+        ports.find(|port| name(port).is_ok_and(|name| name.trim() == PORT_NAME))
+    };
+    wait_until(PORT_TIMEOUT, || Ok(find().is_some()))?;
+    let port = find().ok_or(io::ErrorKind::NotFound)?;
+    File::options().read(true).write(true).open(Path::new("/dev").join(port.file_name()))
+}
+
+#[derive(Default)]
+struct Agent {
+    binds: Vec<Bind>,
+    container: Option<Container>,
+}
+
+impl Agent {
+    fn answer_next(
+        &mut self,
+        requests: &mut BufReader<&File>,
+        mut port: &File,
+    ) -> Result<(), FrameError> {
+        let mut received = frames::receive(requests)?;
+        let mut output = Vec::new();
+        let reply = received
+            .message()
+            .map_err(io::Error::other)
+            .and_then(|request| self.answer(request, &mut received.attachment, &mut output))
+            .unwrap_or_else(|error| Reply::Failed(error.to_string()));
+        io::copy(&mut received.attachment, &mut io::sink())?;
+        frames::send(&mut port, received.exchange, &reply, |out| out.write_all(&output))
+    }
+
+    fn answer(
+        &mut self,
+        request: Request,
+        attachment: &mut impl Read,
+        output: &mut Vec<u8>,
+    ) -> io::Result<Reply> {
+        match request {
+            Request::Hello => {}
+            Request::LoadRoot => files::load_root(attachment)?,
+            Request::LoadFile(file) => {
+                self.binds.push(files::load_file(self.binds.len(), &file, attachment)?);
+            }
+            Request::LoadAnalysis => self.binds.push(files::load_analysis(attachment)?),
+            Request::FetchAnalysis => files::pack_analysis(output).cannot("pack the analysis")?,
+            Request::CreateContainer => {
+                self.container = None;
+                self.container = Some(Container::create(&self.binds)?);
+            }
+            Request::Spawn { slot, process } => {
+                let mut input = Vec::new();
+                attachment.read_to_end(&mut input)?;
+                self.container()?.spawn(slot, &process, input)?;
+            }
+            Request::Wait { slot, milliseconds } => {
+                let patience = Duration::from_millis(milliseconds.into());
+                let outcome = self.container()?.process(slot)?.wait(patience)?;
+                return Ok(outcome.map_or(Reply::Running, Reply::Ended));
+            }
+            Request::ReadOutput { slot, stream, from } => {
+                let (bytes, end) = self.container()?.process(slot)?.output(stream).since(from)?;
+                *output = bytes;
+                return Ok(Reply::Output { end });
+            }
+            Request::ListListeners => return listeners::list().map(Reply::Listeners),
+            Request::StopContainer { signal, grace_seconds } => {
+                let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
+                let grace = Duration::from_secs(grace_seconds.into());
+                return Ok(Reply::Stopped { killed: self.container()?.stop(signal, grace)? });
+            }
+            Request::PowerOff => reboot(RebootCommand::PowerOff)?,
+        }
+        Ok(Reply::Done)
+    }
+
+    fn container(&mut self) -> io::Result<&mut Container> {
+        self.container.as_mut().ok_or_else(|| io::Error::other("no container was created"))
+    }
+}
