@@ -3,8 +3,10 @@
 pub mod agent;
 pub mod document;
 pub mod frames;
+pub mod manifest;
 pub mod output_folder;
 pub mod profile;
 pub mod repeats;
+pub mod report;
 pub mod settings;
 pub mod workload;

@@ -1,0 +1,111 @@
+//! What hardening did, what verification saw, and what is left open.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::document::Document;
+use crate::repeats::Repeats;
+use crate::settings::Masking;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// The program or workload that was hardened.
+    pub subject: String,
+    /// Whether the runs took place in an emulated guest.
+    pub simulated: bool,
+    pub masking: Masking,
+    pub verification: Verification,
+    /// The sum over `modules`.
+    pub secret_stores_protected: u64,
+    pub open: Vec<OpenItem>,
+    pub modules: Vec<ModuleReport>,
+}
+
+impl Report {
+    pub const FILE_NAME: &str = "report.json";
+}
+
+impl Document for Report {
+    const KIND: &'static str = "report";
+    const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModuleReport {
+    /// The original, as the program sees it.
+    pub path: PathBuf,
+    pub sha256: String,
+    /// The hardened copy, relative to the folder of hardened files.
+    pub file: PathBuf,
+    /// Whether the analysis saw the module loaded.
+    pub profiled: bool,
+    pub instructions: u64,
+    /// Masked instructions that the analysis saw store or split a secret.
+    pub secret_stores: u64,
+    /// Instructions masked though the analysis did not see them do so.
+    pub precautionary_stores: u64,
+}
+
+/// The original and the hardened program, watched doing the same job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verification {
+    pub verdict: Verdict,
+    pub output: Comparison,
+    pub before: Repeats,
+    /// Absent if the hardened program did not run to its end. Sites are in the original modules.
+    pub after: Option<Repeats>,
+    pub warnings: Vec<String>,
+}
+
+impl Document for Verification {
+    const KIND: &'static str = "verification";
+    const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    /// Secrets were stored, no block repeated beyond chance, and no difference was found.
+    Protected,
+    Leaks,
+    Differs,
+    /// The run handled no secret, so it proves nothing.
+    NoSecret,
+}
+
+/// Exit status and outputs against the original's. Each string names one output and says how.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Comparison {
+    pub same: Vec<String>,
+    pub different: Vec<String>,
+    /// Outputs that differ between two runs of the original.
+    pub not_comparable: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenItem {
+    pub kind: OpenKind,
+    pub detail: String,
+}
+
+/// In the order that a reader should see them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OpenKind {
+    Repeat,
+    UnmaskedStore,
+    UnhardenedProgram,
+    UnhardenedModule,
+    AnalyzerWarning,
+    UncomparedOutput,
+    Boundary,
+    UnprofiledPaths,
+    Level,
+}
+
+impl OpenKind {
+    pub fn item(self, detail: impl Into<String>) -> OpenItem {
+        OpenItem { kind: self, detail: detail.into() }
+    }
+}
