@@ -1,13 +1,19 @@
 //! What the taint analysis saw: addresses and counts, never data.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::PathBuf;
 
-use cfx_abi::cpuid::WORD_COUNT;
+use cfx_abi::cpuid::{Features, WORD_COUNT};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::document::Document;
+
+#[derive(Debug, thiserror::Error)]
+pub enum MergeError {
+    #[error("the profiles were made for different versions of {}", .0.display())]
+    OtherBytes(PathBuf),
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
@@ -22,6 +28,23 @@ impl Document for Profile {
     const VERSION: u32 = 1;
 }
 
+impl Profile {
+    /// Adds the runs that `other` describes. On an error, `self` is unchanged.
+    pub fn merge(&mut self, other: &Self) -> Result<(), MergeError> {
+        let mut merged = BTreeMap::<&PathBuf, ModuleProfile>::new();
+        for module in self.modules.iter().chain(&other.modules) {
+            match merged.entry(&module.path) {
+                Entry::Vacant(entry) => drop(entry.insert(module.clone())),
+                Entry::Occupied(mut entry) => entry.get_mut().merge(module)?,
+            }
+        }
+        self.modules = merged.into_values().collect();
+        self.cpu_features =
+            Features(self.cpu_features).intersection(&Features(other.cpu_features)).0;
+        Ok(())
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModuleProfile {
     /// Absolute and free of symbolic links, as the program sees it.
@@ -34,6 +57,20 @@ pub struct ModuleProfile {
     pub program_held_secrets: bool,
     /// Every executed instruction that touches memory, by its virtual address in the ELF file.
     pub sites: BTreeMap<u64, Site>,
+}
+
+impl ModuleProfile {
+    fn merge(&mut self, other: &Self) -> Result<(), MergeError> {
+        if self.sha256 != other.sha256 {
+            return Err(MergeError::OtherBytes(other.path.clone()));
+        }
+        self.program |= other.program;
+        self.program_held_secrets |= other.program_held_secrets;
+        for (address, site) in &other.sites {
+            self.sites.entry(*address).or_default().merge(site);
+        }
+        Ok(())
+    }
 }
 
 /// How often one instruction did each thing.
@@ -54,10 +91,67 @@ pub struct Site {
     pub splits64: u64,
 }
 
+impl Site {
+    pub fn merge(&mut self, other: &Self) {
+        self.executions = self.executions.saturating_add(other.executions);
+        self.secret_loads = self.secret_loads.saturating_add(other.secret_loads);
+        self.secret_stores = self.secret_stores.saturating_add(other.secret_stores);
+        self.splits32 = self.splits32.saturating_add(other.splits32);
+        self.splits64 = self.splits64.saturating_add(other.splits64);
+    }
+}
+
 fn is_zero(count: &u64) -> bool {
     *count == 0
 }
 
 pub fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn profile(modules: &[(&str, &str, u64)]) -> Profile {
+        let site = Site { executions: 2, secret_stores: 1, ..Site::default() };
+        let module = |&(path, sha256, address): &(&str, &str, u64)| ModuleProfile {
+            path: path.into(),
+            sha256: sha256.into(),
+            sites: [(address, site)].into(),
+            ..ModuleProfile::default()
+        };
+        Profile { cpu_features: [0b110; WORD_COUNT], modules: modules.iter().map(module).collect() }
+    }
+
+    #[test]
+    fn merging_adds_counts_and_keeps_the_common_features() {
+        let mut first = profile(&[("/b", "1", 8), ("/c", "2", 8)]);
+        let mut second = profile(&[("/a", "0", 8), ("/b", "1", 8), ("/c", "2", 16)]);
+        second.cpu_features = [0b011; WORD_COUNT];
+        second.modules[1].program = true;
+        first.merge(&second).unwrap();
+
+        assert_eq!(first.cpu_features, [0b010; WORD_COUNT]);
+        let [a, b, c] = &first.modules[..] else { panic!("{first:?}") };
+        assert_eq!(a, &second.modules[0]);
+        assert!(b.program);
+        assert_eq!(b.sites[&8], Site { executions: 4, secret_stores: 2, ..Site::default() });
+        assert_eq!(c.sites.keys().collect::<Vec<_>>(), [&8, &16]);
+    }
+
+    #[test]
+    fn one_path_with_two_hashes_is_refused_and_changes_nothing() {
+        let mut first = profile(&[("/a", "0", 8), ("/b", "1", 8)]);
+        let before = first.clone();
+        let error = first.merge(&profile(&[("/a", "0", 8), ("/b", "2", 8)])).unwrap_err();
+        assert_eq!(error.to_string(), "the profiles were made for different versions of /b");
+        assert_eq!(first, before);
+    }
+
+    #[test]
+    fn a_profile_survives_json() {
+        let profile = profile(&[("/a", "0", 8)]);
+        assert_eq!(Profile::from_json(&profile.to_json().unwrap()).unwrap(), profile);
+    }
 }

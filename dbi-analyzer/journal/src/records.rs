@@ -1,0 +1,143 @@
+//! What a journal holds: addresses, counts and names, never the program's data.
+
+use cfx_abi::cpuid::WORD_COUNT;
+
+use crate::Word;
+
+/// The fixed part of an entry.
+///
+/// # Safety
+/// The type is `repr(C)` and consists of [`Word`]s alone.
+pub unsafe trait Record: 'static {
+    const KIND: u8;
+}
+
+macro_rules! records {
+    ($($(#[$doc:meta])* $name:ident = $kind:literal {
+        $($(#[$field_doc:meta])* $field:ident $([$count:expr])?,)*
+    })*) => {$(
+        $(#[$doc])*
+        #[repr(C)]
+        pub struct $name {
+            $($(#[$field_doc])* pub $field: records!(@type $($count)?),)*
+        }
+
+        // SAFETY: the definition above gives every field the type `Word` or an array of it.
+        unsafe impl Record for $name {
+            const KIND: u8 = $kind;
+        }
+    )*};
+    (@type) => { Word };
+    (@type $count:expr) => { [Word; $count] };
+}
+
+records! {
+    /// The start of the file. The launcher sets the options before any process runs.
+    Header = 1 {
+        magic,
+        used_words,
+        hardened,
+        /// The granule of the masking level, in bytes.
+        granule,
+        secret_randomness,
+        cpu_features[WORD_COUNT],
+        /// How many [`Source`]s there are. They are the first entries.
+        sources,
+        /// The newest [`Exec`].
+        last_exec,
+    }
+
+    /// A named source of secrets. The tail is its path, if it has one.
+    Source = 2 {
+        /// A [`SourceKind`].
+        kind,
+        /// The descriptor or the port.
+        number,
+        /// With `inode`, the file behind a descriptor when the command was launched.
+        device,
+        inode,
+        bytes_read,
+    }
+
+    /// A file that was mapped executable. The tail is its path.
+    File = 3 {}
+
+    /// A program image, with the processes forked from it.
+    Process = 4 {
+        /// A [`File`].
+        program,
+        held_secrets,
+        ran_code_outside_files,
+    }
+
+    /// Instructions that run together. The tail is the file offset of each that touches memory.
+    Run = 5 {
+        file,
+        executions,
+    }
+
+    /// An instruction that met a secret in memory.
+    Site = 6 {
+        /// A [`File`], or 0 for code outside files.
+        file,
+        offset,
+        secret_loads,
+        secret_stores,
+        splits32,
+        splits64,
+        /// Indexed by [`StoreClass`].
+        judged[3],
+        repeating[3],
+        /// The ordinary repeats to expect by chance, in units of [`CHANCE_UNIT`].
+        chances,
+        shared_granule_with_thread,
+    }
+
+    /// A 16-byte block that an ordinary store made repeat.
+    Block = 7 {
+        pid,
+        address,
+        repeating,
+        chances,
+    }
+
+    /// A call of `execve`. The tail is the path.
+    Exec = 8 {
+        previous,
+        /// The caller, until the call fails or the new program is under analysis; then 0.
+        awaited_pid,
+        /// A [`SecretArguments`], or 0.
+        secret_arguments,
+    }
+
+    /// The secret parts of the strings passed to `execve`. The tail is three words for each part: which
+    /// string, its first byte and its length.
+    SecretArguments = 9 {}
+
+    /// The client gave up. The tail says why.
+    Failure = 10 {}
+}
+
+/// The probability that a fresh 32-bit mask reproduces one given state.
+pub const CHANCE_UNIT: f64 = 1.0 / (1u64 << 32) as f64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SourceKind {
+    File,
+    UnixSocket,
+    TcpPort,
+    Descriptor,
+}
+
+impl Source {
+    pub fn is(&self, kind: SourceKind) -> bool {
+        self.kind.get() == kind as u64
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StoreClass {
+    Ordinary,
+    Atomic,
+    RuntimeCopy,
+}

@@ -1,0 +1,96 @@
+//! Writes the client's orders into a new journal, and reads the journal back.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
+
+use cfx_abi::cpuid::Features;
+use cfx_formats::settings::{Level, Secrets};
+use cfx_journal::records::{Header, Source, SourceKind};
+use cfx_journal::{FILE_SIZE, Journal, Word};
+
+use crate::{Error, Subject};
+
+pub struct NamedSource<'a> {
+    /// What messages call it.
+    pub name: String,
+    kind: SourceKind,
+    number: u32,
+    path: &'a [u8],
+}
+
+pub fn sources(secrets: &Secrets) -> Result<Vec<NamedSource<'_>>, Error> {
+    let mut sources = Vec::new();
+    let mut add = |name, kind, number, path| sources.push(NamedSource { name, kind, number, path });
+    for file in &secrets.files {
+        add(file.display().to_string(), SourceKind::File, 0, file.as_os_str().as_encoded_bytes());
+    }
+    for socket in &secrets.sockets {
+        match socket.strip_prefix("tcp:").map(str::parse::<u16>) {
+            Some(Ok(port @ 1..)) => add(socket.clone(), SourceKind::TcpPort, port.into(), &[]),
+            None if !socket.is_empty() => {
+                add(socket.clone(), SourceKind::UnixSocket, 0, socket.as_bytes());
+            }
+            _ => return Err(Error::BadSocket(socket.clone())),
+        }
+    }
+    for &descriptor in &secrets.descriptors {
+        add(format!("descriptor {descriptor}"), SourceKind::Descriptor, descriptor, &[]);
+    }
+    Ok(sources)
+}
+
+pub fn create(
+    path: &Path,
+    sources: &[NamedSource],
+    secret_randomness: bool,
+    level: Level,
+    subject: Subject,
+) -> io::Result<()> {
+    let entry_size = |source: &NamedSource| size_of::<Source>() + source.path.len() + 16;
+    let size = size_of::<Header>() + sources.iter().map(entry_size).sum::<usize>();
+    let words: Vec<_> = (0..size / 8).map(|_| Word::default()).collect();
+    let journal = Journal::create(&words).ok_or(io::ErrorKind::StorageFull)?;
+    let header = journal.header;
+    header.hardened.set((subject == Subject::Hardened).into());
+    header.granule.set(level.granule().into());
+    header.secret_randomness.set(secret_randomness.into());
+    for (word, features) in header.cpu_features.iter().zip(Features::of_this_processor().0) {
+        word.set(features.into());
+    }
+    header.sources.set(sources.len() as u64);
+    for source in sources {
+        let entry = journal.append::<Source>(source.path).ok_or(io::ErrorKind::StorageFull)?;
+        entry.kind.set(source.kind as u64);
+        entry.number.set(source.number.into());
+    }
+    let mut file = File::create(path)?;
+    file.write_all(&words.iter().flat_map(|word| word.get().to_le_bytes()).collect::<Vec<_>>())?;
+    file.set_len(FILE_SIZE as u64)
+}
+
+/// The part of the journal that is in use.
+pub fn read(path: &Path) -> Result<Vec<Word>, Error> {
+    let mut file = BufReader::new(File::open(path).map_err(Error::at(path))?);
+    let mut words = Vec::new();
+    let mut read_up_to = |words: &mut Vec<Word>, count: usize| {
+        while words.len() < count {
+            let mut bytes = [0; 8];
+            file.read_exact(&mut bytes).map_err(Error::at(path))?;
+            words.push(Word::new(u64::from_le_bytes(bytes)));
+        }
+        Ok(())
+    };
+    read_up_to(&mut words, size_of::<Header>() / 8)?;
+    let used = Journal::open(&words).ok_or_else(damaged)?.header.used_words.get() as usize;
+    if used > FILE_SIZE / 8 {
+        let limit = FILE_SIZE >> 30;
+        return Err(Error::Incomplete(format!("it outgrew {limit} GiB; analyse fewer commands")));
+    }
+    read_up_to(&mut words, used)?;
+    Ok(words)
+}
+
+pub fn damaged() -> Error {
+    Error::Incomplete("something overwrote its journal".into())
+}

@@ -1,0 +1,151 @@
+//! Sums up a journal.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use cfx_formats::profile::{self, Profile};
+use cfx_formats::repeats::{BoundaryStores, RepeatSite, Repeats, Tally};
+use cfx_journal::Journal;
+use cfx_journal::records::{
+    Block, CHANCE_UNIT, Exec, Failure, Process, Run, Site, Source, StoreClass,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::modules::Modules;
+
+/// What a [`RepeatSite`] names as its module when the code is in none.
+const NO_MODULE: &str = "[code outside ELF files]";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Observation {
+    pub profile: Profile,
+    pub repeats: Repeats,
+    /// The named sources that yielded no byte.
+    pub unread_secrets: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Observation {
+    pub(crate) fn from_journal(
+        journal: Journal,
+        source_names: &[String],
+        root: &Path,
+    ) -> Result<Self, Error> {
+        if let Some(failure) = journal.entries::<Failure>().next() {
+            return Err(Error::Incomplete(String::from_utf8_lossy(&failure.tail()).into()));
+        }
+        if journal.entries::<Process>().next().is_none() {
+            return Err(Error::NeverStarted);
+        }
+        let mut warnings = Vec::new();
+        let mut modules = Modules::read(journal, root, &mut warnings);
+        warnings.extend(blind_spots(journal, &mut modules));
+        let repeats = repeats(journal, &mut modules);
+        let unread_secrets = (journal.entries::<Source>().zip(source_names))
+            .filter(|(source, _)| !source.bytes_read.is_set())
+            .map(|(_, name)| name.clone())
+            .collect();
+        Ok(Self { profile: profile(journal, modules), repeats, unread_secrets, warnings })
+    }
+}
+
+fn profile(journal: Journal, mut modules: Modules) -> Profile {
+    for process in journal.entries::<Process>() {
+        if let Some(module) = modules.of_file(process.program.get()) {
+            module.profile.program = true;
+            module.profile.program_held_secrets |= process.held_secrets.is_set();
+        }
+    }
+    let mut add = |file, offset, counts: profile::Site| {
+        if let Some(module) = modules.of_file(file)
+            && let Some(address) = module.address(offset)
+        {
+            module.profile.sites.entry(address).or_default().merge(&counts);
+        }
+    };
+    for run in journal.entries::<Run>().filter(|run| run.executions.is_set()) {
+        let counts = profile::Site { executions: run.executions.get(), ..Default::default() };
+        run.tail_words().for_each(|offset| add(run.file.get(), offset, counts));
+    }
+    for site in journal.entries::<Site>() {
+        let counts = profile::Site {
+            executions: 0,
+            secret_loads: site.secret_loads.get(),
+            secret_stores: site.secret_stores.get(),
+            splits32: site.splits32.get(),
+            splits64: site.splits64.get(),
+        };
+        add(site.file.get(), site.offset.get(), counts);
+    }
+    let cpu_features = journal.header.cpu_features.each_ref().map(|word| word.get() as u32);
+    Profile { cpu_features, modules: modules.into_profiles() }
+}
+
+fn repeats(journal: Journal, modules: &mut Modules) -> Repeats {
+    let mut repeats = Repeats::default();
+    let mut ordinary = BoundaryStores::default();
+    let mut sites = Vec::new();
+    for site in journal.entries::<Site>() {
+        let stores = |class: StoreClass| BoundaryStores {
+            secret_stores: site.judged[class as usize].get(),
+            repeating_stores: site.repeating[class as usize].get(),
+        };
+        repeats.atomic_words.merge(stores(StoreClass::Atomic));
+        repeats.runtime_copies.merge(stores(StoreClass::RuntimeCopy));
+        ordinary.merge(stores(StoreClass::Ordinary));
+        let expected_by_chance = site.chances.get() as f64 * CHANCE_UNIT;
+        repeats.expected_by_chance += expected_by_chance;
+        let repeating_stores = stores(StoreClass::Ordinary).repeating_stores;
+        if repeating_stores > 0 || expected_by_chance > 0.0 {
+            let (module, address) = locate(&site, modules);
+            sites.push(RepeatSite { module, address, repeating_stores, expected_by_chance });
+        }
+    }
+    let mut blocks = BTreeMap::<_, Tally>::new();
+    for block in journal.entries::<Block>() {
+        let tally = blocks.entry((block.pid.get(), block.address.get())).or_default();
+        tally.repeating_stores = tally.repeating_stores.saturating_add(block.repeating.get());
+        tally.expected_by_chance += block.chances.get() as f64 * CHANCE_UNIT;
+    }
+    Repeats {
+        secret_stores: ordinary.secret_stores,
+        repeating_stores: ordinary.repeating_stores,
+        repeating_blocks: blocks.len() as u64,
+        worst_block: blocks.into_values().fold(Tally::default(), Tally::worse),
+        sites: RepeatSite::ranked(sites),
+        ..repeats
+    }
+}
+
+fn locate(site: &Site, modules: &mut Modules) -> (PathBuf, u64) {
+    let offset = site.offset.get();
+    (modules.of_file(site.file.get()))
+        .and_then(|module| Some((module.profile.path.clone(), module.address(offset)?)))
+        .unwrap_or_else(|| (NO_MODULE.into(), offset))
+}
+
+/// What the analysis did not follow, and what masking cannot keep correct.
+fn blind_spots(journal: Journal, modules: &mut Modules) -> BTreeSet<String> {
+    let mut warnings = BTreeSet::new();
+    for exec in journal.entries::<Exec>().filter(|exec| exec.awaited_pid.is_set()) {
+        let program = String::from_utf8_lossy(&exec.tail()).into_owned();
+        warnings.insert(format!("the analyzer could not follow a process into {program}"));
+    }
+    for process in journal.entries::<Process>().filter(|it| it.ran_code_outside_files.is_set()) {
+        let program = (modules.of_file(process.program.get()))
+            .map_or("a program".into(), |module| module.profile.path.display().to_string());
+        warnings.insert(format!(
+            "{program} ran code that is in no ELF file, as a JIT does; that code cannot be hardened"
+        ));
+    }
+    for site in journal.entries::<Site>().filter(|site| site.shared_granule_with_thread.is_set()) {
+        let (module, address) = locate(&site, modules);
+        warnings.insert(format!(
+            "threads store to different bytes of one secret granule at {}+{address:#x}; \
+             unless they hold a lock, masking can corrupt those bytes",
+            module.display()
+        ));
+    }
+    warnings
+}

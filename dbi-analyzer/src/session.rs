@@ -1,0 +1,123 @@
+//! The folder from which programs run under analysis.
+
+use std::ffi::OsString;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use cfx_formats::settings::{Level, Secrets};
+
+use crate::{Error, Observation, journal_file};
+
+const DYNAMORIO: &str = "libdynamorio.so";
+const CLIENT: &str = "libcfx_client.so";
+
+/// DynamoRIO keeps paths in buffers of 512 bytes.
+pub(crate) const LONGEST_FOLDER: usize = 480;
+
+const DYNAMORIO_OPTIONS: &str = concat!(
+    "-code_api -disable_rseq -no_enable_reset -stderr_mask 0xc",
+    // The client sees each block once, as a straight run of instructions.
+    " -disable_traces -max_elide_jmp 0 -max_elide_call 0",
+    // Clear of every range in `cfx_abi::layout`.
+    " -no_vm_base_near_app -vm_base 0x600000000000",
+);
+
+/// What is being run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Original,
+    /// A launcher that cfx made. Its profile lists only the instructions that met secrets.
+    Hardened,
+}
+
+/// How to start a program: exec `executable` with the program's own arguments, and these variables
+/// added to its environment.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub executable: PathBuf,
+    pub environment: Vec<(OsString, OsString)>,
+}
+
+/// A folder with DynamoRIO, the client and the journal of any number of commands. These are plain
+/// files that every user may use, so the folder can be bind-mounted into a container.
+#[derive(Debug)]
+pub struct Session {
+    journal: PathBuf,
+    dynamorio: PathBuf,
+    options: OsString,
+    source_names: Vec<String>,
+}
+
+impl Session {
+    /// Fills `folder`, creating it if need be. The program will find it at `seen_as`.
+    pub fn create(
+        folder: &Path,
+        seen_as: &Path,
+        secrets: &Secrets,
+        level: Level,
+        subject: Subject,
+    ) -> Result<Self, Error> {
+        let options = options(seen_as).ok_or_else(|| Error::UnusableFolder(seen_as.into()))?;
+        let sources = journal_file::sources(secrets)?;
+        fs::create_dir_all(folder).map_err(Error::at(folder))?;
+        set_mode(folder, 0o755)?;
+        for (name, bytes) in [
+            (DYNAMORIO, &include_bytes!(env!("CFX_DYNAMORIO"))[..]),
+            (CLIENT, include_bytes!(env!("CFX_CLIENT"))),
+        ] {
+            let path = folder.join(name);
+            fs::write(&path, bytes).map_err(Error::at(&path))?;
+            set_mode(&path, 0o755)?;
+        }
+        let journal = folder.join(cfx_journal::FILE_NAME);
+        journal_file::create(&journal, &sources, secrets.randomness, level, subject)
+            .map_err(Error::at(&journal))?;
+        set_mode(&journal, 0o666)?;
+        let source_names = sources.into_iter().map(|source| source.name).collect();
+        Ok(Self { journal, dynamorio: seen_as.join(DYNAMORIO), options, source_names })
+    }
+
+    /// `program` is the path of an ELF file. It is not looked up in `PATH`.
+    pub fn launch(&self, program: &Path) -> Launch {
+        let environment = vec![
+            ("DYNAMORIO_EXE_PATH".into(), program.into()),
+            ("DYNAMORIO_OPTIONS".into(), self.options.clone()),
+        ];
+        Launch { executable: self.dynamorio.clone(), environment }
+    }
+
+    /// [`Self::launch`] as a command that is ready for its arguments.
+    pub fn command(&self, program: &Path) -> Command {
+        let Launch { executable, environment } = self.launch(program);
+        let mut command = Command::new(executable);
+        command.arg0(program).envs(environment);
+        command
+    }
+
+    /// What every process has done so far. `root` is where we find the program's `/`.
+    pub fn finish(self, root: &Path) -> Result<Observation, Error> {
+        let words = journal_file::read(&self.journal)?;
+        let journal = cfx_journal::Journal::open(&words).ok_or_else(journal_file::damaged)?;
+        Observation::from_journal(journal, &self.source_names, root)
+    }
+}
+
+fn options(folder: &Path) -> Option<OsString> {
+    let bytes = folder.as_os_str().as_encoded_bytes();
+    if folder.is_relative() || bytes.len() >= LONGEST_FOLDER || bytes.contains(&b';') {
+        return None;
+    }
+    // DynamoRIO knows three kinds of quotes and no escapes.
+    let quote = char::from(*b"\"'`".iter().find(|quote| !bytes.contains(quote))?);
+    let mut options = OsString::from(format!("{DYNAMORIO_OPTIONS} -client_lib {quote}"));
+    options.push(folder.join(CLIENT));
+    options.push(format!(";0;{quote}"));
+    Some(options)
+}
+
+fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
+    fs::set_permissions(path, Permissions::from_mode(mode)).map_err(Error::at(path))
+}
