@@ -1,0 +1,29 @@
+# `make test` and `make demo` each install what they need on Debian 12, then run.
+
+# Looked up by each recipe, because the script needs the packages first.
+CARGO = DRIO_BUILD_DIR=$$(dbi-analyzer/build-dynamorio.sh) && export DRIO_BUILD_DIR && cargo
+TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
+export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
+
+.PHONY: build test demo lint packages
+
+build: packages
+	$(CARGO) build --release
+
+test: packages
+	$(CARGO) test --workspace
+
+# With the tests' profile and features, so that after `make test` nothing is compiled again.
+demo: export CFXCTL = $(TARGET)/debug/cfxctl
+demo: packages
+	$(CARGO) test --workspace --no-run --quiet
+	examples/ladder/demo.sh
+	examples/signing-service/demo.sh
+
+lint: packages
+	cargo fmt --all --check
+	$(CARGO) clippy --workspace --all-targets -- -D warnings
+	find . -name target -prune -o -name '*.sh' -exec shellcheck --external-sources .ci/run {} +
+
+packages:
+	@scripts/install-packages.sh
