@@ -111,7 +111,7 @@ records! {
     }
 
     /// The secret parts of the strings passed to `execve`. The tail is three words for each part: which
-    /// string, its first byte and its length.
+    /// string, an offset in it, and the taint of the 64 bytes from there.
     SecretArguments = 9 {}
 
     /// The client gave up. The tail says why.

@@ -1,3 +1,23 @@
 //! How secrecy flows through each x86-64 instruction.
+//!
+//! A [`Rule`] is derived once from an instruction's bytes and applied at each execution. Taint is a
+//! bit mask with one bit for each byte, lowest byte first.
 
 #![no_std]
+
+extern crate alloc;
+
+mod address;
+mod apply;
+mod derive;
+mod machine;
+mod masked;
+mod registers;
+mod rule;
+mod steps;
+mod strings;
+pub mod xsave;
+
+pub use machine::{Machine, Memory, Store};
+pub use registers::{Cell, Registers, ones};
+pub use rule::Rule;

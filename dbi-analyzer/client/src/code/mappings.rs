@@ -1,0 +1,138 @@
+//! Which file each instruction came from.
+//!
+//! The kernel's list of mappings is the authority, because a hardened program maps its code itself.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::ops::Range;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cfx_journal::Id;
+use cfx_journal::records::File;
+use dynamorio_sys as dr;
+use spin::mutex::SpinMutex;
+
+use crate::platform::{linux, recover_after_fork};
+use crate::process::{give_up, process};
+
+static MAPPINGS: SpinMutex<Mappings> =
+    SpinMutex::new(Mappings { executable: Vec::new(), files: BTreeMap::new() });
+static STALE: AtomicBool = AtomicBool::new(true);
+
+#[derive(Clone, Copy, Default)]
+pub struct Origin {
+    /// 0 for code that is in no file.
+    pub file: Id,
+    file_start: u64,
+}
+
+impl Origin {
+    pub fn offset_of(self, address: u64) -> u64 {
+        address.wrapping_sub(self.file_start)
+    }
+}
+
+struct Mapping {
+    addresses: Range<u64>,
+    origin: Origin,
+    /// The device and the inode, as text.
+    identity: Vec<u8>,
+    is_from_kernel: bool,
+}
+
+#[derive(Default)]
+struct Mappings {
+    executable: Vec<Mapping>,
+    files: BTreeMap<Vec<u8>, Id>,
+}
+
+impl Mappings {
+    fn find(&self, address: u64) -> Option<&Mapping> {
+        self.executable.iter().find(|mapping| mapping.addresses.contains(&address))
+    }
+
+    fn refresh(&mut self) {
+        let Some(list) = linux::read_proc(c"thread-self/maps") else {
+            give_up("cannot read /proc/thread-self/maps")
+        };
+        let lines = list.split(|&byte| byte == b'\n');
+        self.executable = lines.filter_map(|line| self.parse(line)).collect();
+    }
+
+    /// A line is `START-END PERMISSIONS OFFSET DEVICE INODE   PATH`.
+    fn parse(&mut self, line: &[u8]) -> Option<Mapping> {
+        let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
+        let [range, [_, _, b'x', _], offset, device, inode, path] = fields[..] else { return None };
+        let number = |digits| u64::from_str_radix(core::str::from_utf8(digits).ok()?, 16).ok();
+        let mut bounds = range.split(|&byte| byte == b'-').map(number);
+        let addresses = bounds.next()??..bounds.next()??;
+        let start = addresses.start as *const u8;
+        // SAFETY: these only look the address up.
+        if unsafe { dr::dr_memory_is_dr_internal(start) | dr::dr_memory_is_in_client(start) } != 0 {
+            return None;
+        }
+        let (path, identity) = (path.trim_ascii_start(), [device, inode].join(&b' '));
+        let origin = match self.file(path, &identity) {
+            Some(file) => {
+                Origin { file, file_start: addresses.start.wrapping_sub(number(offset)?) }
+            }
+            None => Origin::default(),
+        };
+        let is_from_kernel = path == b"[vdso]" || path == b"[vsyscall]";
+        Some(Mapping { addresses, origin, identity, is_from_kernel })
+    }
+
+    /// A file that stays mapped keeps the name it had, through a `chroot` or a rename.
+    fn file(&mut self, path: &[u8], identity: &[u8]) -> Option<Id> {
+        if let Some(known) = self.executable.iter().find(|it| it.identity == identity) {
+            return Some(known.origin.file).filter(|&file| file != 0);
+        }
+        (path.starts_with(b"/") && !path.ends_with(b" (deleted)")).then(|| {
+            let add = || process().append::<File>(&unescape(path)).id;
+            *self.files.entry(path.into()).or_insert_with(add)
+        })
+    }
+}
+
+/// The kernel writes a line break in a path as `\012`.
+fn unescape(mut path: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::new();
+    while let [first, rest @ ..] = path {
+        let (byte, rest) = path.strip_prefix(b"\\012").map_or((*first, rest), |rest| (b'\n', rest));
+        plain.push(byte);
+        path = rest;
+    }
+    plain
+}
+
+pub fn start() {
+    // SAFETY: DynamoRIO has loaded the program, and its description is freed once, after use.
+    let entry = unsafe {
+        let program = dr::dr_get_main_module();
+        let entry = program.as_ref().map(|program| program.entry_point as u64);
+        dr::dr_free_module_data(program);
+        entry
+    };
+    process().record.program.set(entry.map_or(0, |entry| origin(entry).file));
+}
+
+pub fn after_fork() {
+    recover_after_fork(&MAPPINGS);
+}
+
+/// The program has made some memory executable.
+pub fn invalidate() {
+    STALE.store(true, Relaxed);
+}
+
+pub fn origin(address: u64) -> Origin {
+    let mut mappings = MAPPINGS.lock();
+    if STALE.swap(false, Relaxed) || mappings.find(address).is_none() {
+        mappings.refresh();
+    }
+    let mapping = mappings.find(address);
+    if mapping.is_none_or(|mapping| mapping.origin.file == 0 && !mapping.is_from_kernel) {
+        process().record.ran_code_outside_files.set(1);
+    }
+    mapping.map(|mapping| mapping.origin).unwrap_or_default()
+}

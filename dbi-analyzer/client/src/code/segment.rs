@@ -1,0 +1,192 @@
+//! Runs of instructions whose rules are applied in one call.
+//!
+//! The call comes just before a segment's last instruction. Only that one may store, so when the rules
+//! of the others are applied, late, the memory that they read still has the taint it had. The register
+//! values that they need were captured in slots as they ran.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+
+use cfx_journal::Word;
+use cfx_journal::records::{Run, Site};
+use cfx_taint::Rule;
+use dynamorio_sys as dr;
+use spin::Once;
+use spin::mutex::SpinMutex;
+
+use super::ir::Instruction;
+use super::mappings::{self, Origin};
+use crate::platform::recover_after_fork;
+use crate::process::{give_up, process};
+use crate::thread::CAPTURE_SLOTS;
+
+const MAX_SEGMENTS: usize = 1 << 25;
+
+/// The most registers that one instruction captures.
+const MAX_CAPTURES: usize = 5;
+
+/// By number. Segments are never freed: a thread may still be inside code that DynamoRIO has dropped.
+static SEGMENTS: Once<&[AtomicPtr<Segment>]> = Once::new();
+static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(1);
+
+/// By instruction bytes.
+static RULES: SpinMutex<BTreeMap<u128, &'static Rule>> = SpinMutex::new(BTreeMap::new());
+
+pub struct Segment {
+    pub operations: Box<[Operation]>,
+    pub executions: Option<&'static Word>,
+    pub has_source: bool,
+    pub ending: Ending,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Plain,
+    /// The client answers in place of the processor.
+    Cpuid,
+    /// A jump whose rule can be applied twice, so the thread can be restarted there.
+    Jump,
+}
+
+impl Ending {
+    pub fn of(instruction: Instruction) -> Self {
+        match instruction.opcode() {
+            dr::OP_cpuid => Self::Cpuid,
+            _ if instruction.is_plain_jump() => Self::Jump,
+            _ => Self::Plain,
+        }
+    }
+}
+
+pub struct Operation {
+    pub rule: &'static Rule,
+    pub address: u64,
+    /// For each general register, four bits: the slot that holds its value.
+    slots: u64,
+    /// See [`super::gs_operands::clobbered_registers`].
+    pub clobbered: u16,
+    site: AtomicPtr<Site>,
+}
+
+impl Operation {
+    #[inline]
+    pub fn slot_of(&self, register: usize) -> usize {
+        (self.slots >> (4 * register)) as usize % CAPTURE_SLOTS
+    }
+}
+
+impl Segment {
+    #[inline]
+    pub fn numbered(number: u64) -> Option<&'static Self> {
+        let segment = SEGMENTS.get()?.get(number as usize)?.load(Ordering::Acquire);
+        // SAFETY: an entry is null or points at a segment that is never freed.
+        unsafe { segment.as_ref() }
+    }
+
+    /// The operation's entry in the journal, made when it first meets a secret.
+    pub fn site(&self, operation: &Operation) -> &'static Site {
+        // SAFETY: the pointer is null or into the journal, which is never unmapped.
+        unsafe { operation.site.load(Ordering::Relaxed).as_ref() }.unwrap_or_else(|| {
+            let site = process().append::<Site>(&[]).fields;
+            site.file.set(self.origin.file);
+            site.offset.set(self.origin.offset_of(operation.address));
+            operation.site.store(core::ptr::from_ref(site).cast_mut(), Ordering::Relaxed);
+            site
+        })
+    }
+}
+
+pub fn start() {
+    let size = MAX_SEGMENTS * size_of::<AtomicPtr<Segment>>();
+    let access = dr::DR_MEMPROT_READ | dr::DR_MEMPROT_WRITE;
+    // SAFETY: the new mapping is all null pointers, takes no memory until used, and is never removed.
+    SEGMENTS.call_once(|| unsafe {
+        let table = dr::dr_raw_mem_alloc(size, access, core::ptr::null_mut());
+        if table.is_null() {
+            give_up("out of memory");
+        }
+        core::slice::from_raw_parts(table.cast(), MAX_SEGMENTS)
+    });
+}
+
+pub fn after_fork() {
+    recover_after_fork(&RULES);
+}
+
+/// Collects the instructions of one segment.
+#[derive(Default)]
+pub struct Planner {
+    operations: Vec<Operation>,
+    /// The registers whose present value is in a slot.
+    captured: u16,
+    slots: u64,
+    slots_used: usize,
+}
+
+impl Planner {
+    /// Calls `capture` with each register that must be saved before the instruction, and its slot.
+    pub fn add(
+        &mut self,
+        instruction: Instruction,
+        clobbered: u16,
+        mut capture: impl FnMut(usize, usize),
+    ) {
+        let rule = rule_for(instruction.bytes);
+        let missing = (rule.needed_registers | clobbered) & !self.captured;
+        for register in (0..16).filter(|register| missing >> register & 1 != 0) {
+            capture(register, self.slots_used);
+            let shift = 4 * register;
+            self.slots = self.slots & !(0xf << shift) | (self.slots_used as u64) << shift;
+            self.slots_used += 1;
+        }
+        self.captured = (self.captured | missing) & !rule.changed_registers;
+        let (address, slots, site) = (instruction.address, self.slots, AtomicPtr::default());
+        self.operations.push(Operation { rule, address, slots, clobbered, site });
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.slots_used + MAX_CAPTURES > CAPTURE_SLOTS
+            || self.operations.last().is_some_and(|last| last.rule.is_urgent)
+    }
+
+    /// Returns the segment's number.
+    pub fn publish(self, ending: Ending) -> u32 {
+        let operations = self.operations.into_boxed_slice();
+        let origin = mappings::origin(operations[0].address);
+        let segment = Segment {
+            executions: execution_counter(&operations, origin),
+            has_source: operations.iter().any(|operation| operation.rule.is_source()),
+            operations,
+            ending,
+            origin,
+        };
+        let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
+        let Some(entry) = SEGMENTS.get().and_then(|table| table.get(number)) else {
+            give_up("the program ran more distinct code than the analyzer can hold")
+        };
+        entry.store(Box::into_raw(Box::new(segment)), Ordering::Release);
+        number as u32
+    }
+}
+
+fn execution_counter(operations: &[Operation], origin: Origin) -> Option<&'static Word> {
+    if process().is_hardened || origin.file == 0 {
+        return None;
+    }
+    let offsets: Vec<u8> = (operations.iter().filter(|operation| operation.rule.touches_memory))
+        .flat_map(|operation| origin.offset_of(operation.address).to_le_bytes())
+        .collect();
+    (!offsets.is_empty()).then(|| {
+        let run = process().append::<Run>(&offsets).fields;
+        run.file.set(origin.file);
+        &run.executions
+    })
+}
+
+fn rule_for(bytes: &[u8]) -> &'static Rule {
+    let key = bytes.iter().fold(1, |key, &byte| key << 8 | u128::from(byte));
+    RULES.lock().entry(key).or_insert_with(|| Box::leak(Box::new(Rule::new(bytes))))
+}

@@ -1,0 +1,200 @@
+//! Applies the rules of a segment that has just run.
+
+use cfx_abi::layout::is_boundary;
+use cfx_journal::records::StoreClass;
+use cfx_taint::{Machine, Memory, Store, ones};
+
+use crate::code::segment::{Ending, Operation, Segment};
+use crate::code::trampoline::Frame;
+use crate::memory::judge::Judge;
+use crate::memory::shadow;
+use crate::memory::split::Neighbours;
+use crate::platform;
+use crate::process::{Process, process};
+use crate::thread::{Thread, ThreadView};
+
+/// DynamoRIO holds back a signal that arrives while the client runs until the thread next leaves the
+/// code cache, which a loop never does by itself. So it is made to, about once a millisecond.
+const SEGMENTS_BETWEEN_DISPATCHES: u32 = 1 << 15;
+
+#[inline]
+pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
+    let Some(segment) = Segment::numbered(thread.view.slots.segment.take()) else { return };
+    run(thread, segment, &segment.operations, Some(frame));
+    thread.segments_since_dispatch = thread.segments_since_dispatch.saturating_add(1);
+    match segment.ending {
+        Ending::Cpuid => {
+            let answer = process().features.cpuid(frame.rax as u32, frame.rcx as u32);
+            [frame.rax, frame.rbx, frame.rcx, frame.rdx] = answer.map(u64::from);
+        }
+        Ending::Jump if thread.segments_since_dispatch >= SEGMENTS_BETWEEN_DISPATCHES => {
+            thread.segments_since_dispatch = 0;
+            frame.return_to_dispatcher();
+        }
+        _ => {}
+    }
+}
+
+/// Brings the thread's taint up to a fault at `address`, and returns the operation that faulted.
+pub fn stop_at_fault(thread: &mut Thread, address: u64) -> Option<&'static Operation> {
+    let Some(segment) = Segment::numbered(thread.view.slots.segment.take()) else {
+        let last = thread.last_segment?.operations.last().filter(|it| it.address == address)?;
+        thread.judge.cancel();
+        return Some(last);
+    };
+    let done = segment.operations.partition_point(|operation| operation.address < address);
+    run(thread, segment, &segment.operations[..done], None);
+    segment.operations.get(done)
+}
+
+#[inline]
+fn run(thread: &mut Thread, segment: &'static Segment, done: &[Operation], frame: Option<&Frame>) {
+    thread.last_segment = Some(segment);
+    if let Some(executions) = segment.executions {
+        // Threads may lose a count between them, which is cheaper than a locked addition.
+        executions.set(executions.get() + 1);
+    }
+    let process = process();
+    if !process.has_met_secret() && !segment.has_source {
+        return;
+    }
+    thread.judge.conclude();
+    let Some(operation) = done.first() else { return };
+    let (view, judge, seen) = (thread.view, &mut thread.judge, Seen::default());
+    let mut execution = Execution { process, view, frame, segment, operation, judge, seen };
+    for operation in done {
+        execution.operation = operation;
+        operation.rule.apply(&mut thread.registers, &mut execution);
+        if execution.seen != Seen::default() {
+            execution.record();
+        }
+    }
+}
+
+/// What one execution of an instruction did with secrets.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(align(4))]
+struct Seen {
+    secret_load: bool,
+    secret_store: bool,
+    split32: bool,
+    split64: bool,
+}
+
+struct Execution<'a> {
+    process: &'static Process,
+    view: ThreadView,
+    /// Absent after a fault, when no urgent rule is due.
+    frame: Option<&'a Frame>,
+    segment: &'static Segment,
+    operation: &'a Operation,
+    judge: &'a mut Judge,
+    seen: Seen,
+}
+
+impl Execution<'_> {
+    fn record(&mut self) {
+        let (site, seen) = (self.segment.site(self.operation), core::mem::take(&mut self.seen));
+        for (count, happened) in [
+            (&site.secret_loads, seen.secret_load),
+            (&site.secret_stores, seen.secret_store),
+            (&site.splits32, seen.split32),
+            (&site.splits64, seen.split64),
+        ] {
+            if happened {
+                count.set(count.get() + 1);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn store_near_secrets(&mut self, mut store: Store, neighbours: Neighbours) {
+        let granule = self.process.granule;
+        let end = store.address.wrapping_add(store.len.into());
+        // The hardened form of this store reloads the rest of its granules through the secret address.
+        let widens = !self.process.is_hardened && (store.address | end) & (granule - 1) != 0;
+        if store.secret_address && widens {
+            store.taint = ones(store.len);
+            let start = store.address & !(granule - 1);
+            shadow::fill(start, end.wrapping_sub(start).next_multiple_of(granule), true);
+        } else {
+            shadow::write(store.address, store.len, store.taint);
+        }
+        self.seen.secret_store |= store.taint != 0;
+        self.seen.split32 |= neighbours.splits(4).any();
+        self.seen.split64 |= neighbours.splits(8).any();
+
+        let splits = neighbours.splits(granule);
+        if store.taint != 0 || splits.any() {
+            let class = if self.process.is_hardened && is_boundary(store.address) {
+                StoreClass::RuntimeCopy
+            } else if self.operation.rule.is_atomic {
+                StoreClass::Atomic
+            } else {
+                StoreClass::Ordinary
+            };
+            self.judge.expect(self.segment.site(self.operation), class, &store, splits);
+        }
+    }
+}
+
+impl Memory for Execution<'_> {
+    #[inline]
+    fn load(&mut self, address: u64, len: u32, secret_address: bool) -> u64 {
+        let taint = if secret_address { ones(len) } else { shadow::read(address, len) };
+        self.seen.secret_load |= taint != 0;
+        taint
+    }
+
+    #[inline]
+    fn store(&mut self, store: Store) {
+        let neighbours = Neighbours::of(store.address, store.len);
+        if store.taint == 0 && !store.secret_address && neighbours.are_public() {
+            shadow::write(store.address, store.len, 0);
+        } else {
+            self.store_near_secrets(store, neighbours);
+        }
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> bool {
+        platform::read_bytes(address, bytes)
+    }
+}
+
+impl Machine for Execution<'_> {
+    fn instruction_address(&self) -> u64 {
+        self.operation.address
+    }
+
+    #[inline]
+    fn general(&self, number: usize) -> u64 {
+        self.view.slots.captures[self.operation.slot_of(number)].get()
+    }
+
+    fn fs_base(&self) -> u64 {
+        self.view.fs_base.get()
+    }
+
+    fn gs_base(&self) -> u64 {
+        self.view.gs_base.get()
+    }
+
+    fn vector(&self, number: usize) -> [u8; 32] {
+        self.frame.map_or([0; 32], |frame| frame.vector(number))
+    }
+
+    fn direction_flag(&self) -> bool {
+        self.frame.is_some_and(Frame::direction_flag)
+    }
+
+    fn draw_randomness(&mut self) -> bool {
+        if self.process.secret_randomness {
+            self.process.meet_secret();
+        }
+        self.process.secret_randomness
+    }
+
+    fn classify(&mut self, address: u64, len: u64, secret: bool) {
+        shadow::fill(address, len, secret);
+    }
+}

@@ -1,0 +1,113 @@
+//! Follows a process through `execve`, with the secrets in its arguments and environment.
+
+use alloc::vec::Vec;
+use core::iter::successors;
+
+use cfx_journal::Entry;
+use cfx_journal::records::{Exec, SecretArguments};
+use linux_raw_sys::auxvec::{AT_IGNORE, AT_SYSINFO_EHDR};
+
+use crate::memory::shadow;
+use crate::platform::{linux, read_bytes, read_u64};
+use crate::process::{give_up, process};
+
+/// The place of the first stack pointer in `/proc/self/stat`, counted from the field after the name.
+const START_OF_STACK_FIELD: usize = 25;
+
+/// Notes that the process is about to run another program.
+pub fn depart(path: u64, arguments: u64, environment: u64) -> &'static Exec {
+    let process = process();
+    let exec = process.append::<Exec>(&string_at(path));
+    exec.awaited_pid.set(linux::pid());
+    if process.has_met_secret() {
+        let mut parts = Vec::new();
+        for (number, string) in numbered_strings(arguments, environment) {
+            let len = string_at(string).len() as u64;
+            for offset in (0..len).step_by(64) {
+                let taint = shadow::read(string + offset, (len - offset).min(64) as u32);
+                if taint != 0 {
+                    parts.extend([number, offset, taint].into_iter().flat_map(u64::to_le_bytes));
+                }
+            }
+        }
+        exec.secret_arguments.set(process.append::<SecretArguments>(&parts).id);
+    }
+    let newest = &process.journal.header.last_exec;
+    loop {
+        exec.previous.set(newest.get());
+        if newest.replace(exec.previous.get(), exec.id) {
+            return exec.fields;
+        }
+    }
+}
+
+/// At the start of a program. Returns whether an analysed process started it with `execve`.
+pub fn arrive() -> bool {
+    let Some(stack) = start_of_stack() else { give_up("cannot read /proc/self/stat") };
+    let after = |list: u64| list + 8 * (pointers(list).count() as u64 + 1);
+    let (arguments, environment) = (stack + 8, after(stack + 8));
+    if !process().is_hardened {
+        hide_vdso(after(environment));
+    }
+    let (journal, pid) = (process().journal, linux::pid());
+    let newest = journal.get::<Exec>(journal.header.last_exec.get());
+    let mut execs = successors(newest, |exec| journal.get(exec.previous.get()));
+    let Some(exec) = execs.find(|exec| exec.awaited_pid.get() == pid) else { return false };
+    exec.awaited_pid.set(0);
+    if let Some(parts) = journal.get(exec.secret_arguments.get()) {
+        taint_strings(&parts, &numbered_strings(arguments, environment));
+    }
+    true
+}
+
+fn taint_strings(parts: &Entry<SecretArguments>, strings: &[(u64, u64)]) {
+    for &[number, offset, taint] in parts.tail_words().collect::<Vec<_>>().as_chunks().0 {
+        if let Some((_, string)) = strings.iter().find(|string| string.0 == number) {
+            process().meet_secret();
+            shadow::write(string + offset, u64::BITS - taint.leading_zeros(), taint);
+        }
+    }
+}
+
+/// The address of each string, with a number that `execve` keeps: an interpreter adds arguments at the
+/// front, so these count down from the back, and DynamoRIO adds variables at the back.
+fn numbered_strings(arguments: u64, environment: u64) -> Vec<(u64, u64)> {
+    let count = pointers(arguments).count() as i64;
+    let arguments = (-count..0).map(|number| number as u64).zip(pointers(arguments));
+    arguments.chain((0..).zip(pointers(environment))).collect()
+}
+
+/// A hardened program is not shown the vDSO, so the analysis must profile the paths that do without.
+fn hide_vdso(auxiliary_vector: u64) {
+    let keys = (auxiliary_vector..).step_by(16).map_while(|at| Some((at, read_u64(at)?)));
+    for (address, key) in keys.take_while(|&(_, key)| key != 0) {
+        if key == AT_SYSINFO_EHDR.into() {
+            // SAFETY: this is the program's own stack, and the program has not started.
+            unsafe { (address as *mut u64).write(AT_IGNORE.into()) };
+        }
+    }
+}
+
+fn start_of_stack() -> Option<u64> {
+    let status = linux::read_proc(c"self/stat")?;
+    let after_name = status.rsplit(|&byte| byte == b')').next()?;
+    core::str::from_utf8(after_name)
+        .ok()?
+        .split_whitespace()
+        .nth(START_OF_STACK_FIELD)?
+        .parse()
+        .ok()
+}
+
+/// A list that ends with a null pointer.
+fn pointers(list: u64) -> impl Iterator<Item = u64> {
+    (list..u64::MAX).step_by(8).map_while(|at| read_u64(at).filter(|&pointer| pointer != 0))
+}
+
+fn string_at(address: u64) -> Vec<u8> {
+    let byte_at = |address| {
+        let mut byte = [0];
+        (read_bytes(address, &mut byte) && byte != [0]).then_some(byte[0])
+    };
+    (address..u64::MAX).map_while(byte_at).collect()
+}

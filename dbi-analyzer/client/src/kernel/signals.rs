@@ -1,0 +1,128 @@
+//! Signal frames hold the taint of the registers that they hold.
+//!
+//! The taint lives in the frame's memory, so it is right for a frame that the program edits or builds.
+
+use core::ffi::c_void;
+
+use cfx_taint::{Cell, Memory, Registers, Store, ones, xsave};
+use dynamorio_sys as dr;
+
+use crate::execution;
+use crate::memory::shadow;
+use crate::platform::{read_bytes, read_u32, read_u64, stack_pointer};
+use crate::thread::Thread;
+
+/// The general registers in the order of a `sigcontext`, by number.
+const SAVED_ORDER: [usize; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 3, 2, 0, 1, 4];
+
+// Offsets in a `ucontext`, which follows the handler's return address and precedes the `siginfo`.
+const GENERAL_REGISTERS: u64 = 40;
+const FLAGS: u64 = GENERAL_REGISTERS + 17 * 8;
+const STATE_POINTER: u64 = GENERAL_REGISTERS + 23 * 8;
+const FRAME_SIZE: u64 = 8 + 304 + 128;
+
+/// Where the kernel marks a saved state as one that is larger than `fxsave`'s, and gives its size.
+const EXTENDED_MARK: u64 = 464;
+const EXTENDED_MAGIC: u32 = 0x4650_5853;
+
+pub fn start() {
+    // SAFETY: both callbacks have the type that is asked for.
+    unsafe {
+        dr::dr_register_signal_event(Some(on_signal));
+        dr::dr_register_kernel_xfer_event(Some(on_transfer));
+    }
+}
+
+extern "C" fn on_signal(
+    context: *mut c_void,
+    info: *mut dr::dr_siginfo_t,
+) -> dr::dr_signal_action_t {
+    // SAFETY: these are the event's own. A machine context has the general registers in a row, from `rdi`.
+    unsafe {
+        let (thread, registers) = (Thread::of(context), (*info).mcontext);
+        // Other signals are delivered between blocks, where no rule is outstanding.
+        let is_fault = (*info).raw_mcontext_valid != 0;
+        if is_fault
+            && let Some(operation) =
+                execution::stop_at_fault(thread, (*registers).__bindgen_anon_10.pc as u64)
+        {
+            let row = (&raw mut (*registers).__bindgen_anon_1).cast::<u64>();
+            for number in (0..16).filter(|number| operation.clobbered >> number & 1 != 0) {
+                let position = if number < 8 { 7 - number } else { number };
+                row.add(position)
+                    .write(thread.view.slots.captures[operation.slot_of(number)].get());
+            }
+        }
+    }
+    dr::dr_signal_action_t_DR_SIGNAL_DELIVER
+}
+
+extern "C" fn on_transfer(context: *mut c_void, info: *const dr::dr_kernel_xfer_info_t) {
+    // SAFETY: both are the event's own.
+    let info = unsafe { &*info };
+    if info.type_ == dr::dr_kernel_xfer_type_t_DR_XFER_SIGNAL_DELIVERY {
+        // SAFETY: as above.
+        let thread = unsafe { Thread::of(context) };
+        thread.judge.conclude();
+        enter_handler(&mut thread.registers, info.target_xsp);
+    }
+}
+
+fn enter_handler(registers: &mut Registers, frame: u64) {
+    let context = frame + 8;
+    shadow::fill(frame, FRAME_SIZE, false);
+    for (address, number) in (context + GENERAL_REGISTERS..).step_by(8).zip(SAVED_ORDER) {
+        shadow::write(address, 8, registers.get(Cell::general(number)) & ones(8));
+    }
+    let flags = registers.get(Cell::STATUS) & 1 | (registers.get(Cell::OVERFLOW) & 1) << 1;
+    shadow::write(context + FLAGS, 2, flags);
+    if let Some((area, size)) = state_area(context) {
+        shadow::fill(area.address, size, false);
+        xsave::save(&area, registers, &mut KernelAccess);
+    }
+    for argument in [Cell::RDI, Cell::RSI, Cell::RDX] {
+        registers.set(argument, 0);
+    }
+}
+
+/// Just before `rt_sigreturn`, when the stack pointer is at the `ucontext`.
+pub fn leave_handler(registers: &mut Registers) {
+    let Some(context) = stack_pointer() else { return };
+    *registers = Registers::default();
+    for (address, number) in (context + GENERAL_REGISTERS..).step_by(8).zip(SAVED_ORDER) {
+        registers.set(Cell::general(number), shadow::read(address, 8));
+    }
+    registers.set(Cell::STATUS, shadow::read(context + FLAGS, 1));
+    registers.set(Cell::OVERFLOW, shadow::read(context + FLAGS + 1, 1));
+    if let Some((area, _)) = state_area(context) {
+        xsave::restore(&area, registers, &mut KernelAccess);
+    }
+}
+
+/// The frame's x87 and vector registers, and their size.
+fn state_area(context: u64) -> Option<(xsave::Area, u64)> {
+    let address = read_u64(context + STATE_POINTER).filter(|&address| address != 0)?;
+    let mark = address.wrapping_add(EXTENDED_MARK);
+    let (requested, size) = match read_u32(mark)? {
+        EXTENDED_MAGIC => (Some(read_u64(mark + 8)?), read_u32(mark + 4)?.into()),
+        _ => (None, 512),
+    };
+    Some((xsave::Area { address, requested, secret_address: false }, size))
+}
+
+/// Accesses that are no instruction's, and so are neither counted nor judged.
+struct KernelAccess;
+
+impl Memory for KernelAccess {
+    fn load(&mut self, address: u64, len: u32, _: bool) -> u64 {
+        shadow::read(address, len)
+    }
+
+    fn store(&mut self, store: Store) {
+        shadow::write(store.address, store.len, store.taint);
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> bool {
+        read_bytes(address, bytes)
+    }
+}

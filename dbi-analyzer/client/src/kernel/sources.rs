@@ -1,0 +1,146 @@
+//! Decides which input is secret.
+//!
+//! A descriptor is judged by what it refers to when it is read, so no `dup`, `fork`, `accept` or
+//! spelling of a path needs to be followed.
+
+use alloc::ffi::CString;
+use alloc::vec::Vec;
+use core::ffi::CStr;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cfx_abi::layout::is_thread_block;
+use cfx_journal::records::{Source, SourceKind};
+use linux_raw_sys::general::{GRND_NONBLOCK, S_IFCHR, S_IFMT, S_IFSOCK, stat};
+use linux_raw_sys::net::{AF_INET, AF_INET6, AF_UNIX};
+use spin::Once;
+use spin::mutex::SpinMutex;
+
+use crate::platform::{linux, recover_after_fork, stack_pointer};
+use crate::process::process;
+
+/// The device numbers of `/dev/random` and `/dev/urandom`.
+const RANDOM_DEVICES: [u64; 2] = [0x108, 0x109];
+
+/// A buffer this close above the stack pointer is a local variable.
+const STACK_REACH: u64 = 1 << 20;
+
+struct Named {
+    record: &'static Source,
+    path: CString,
+}
+
+/// A device and an inode.
+type Identity = (u64, u64);
+
+static NAMED: Once<Vec<Named>> = Once::new();
+
+/// Every file that a secret path has led to, with its position in [`NAMED`]. A file stays secret after
+/// it is unlinked or a `chroot` hides it.
+static FILES: SpinMutex<Vec<(usize, Identity)>> = SpinMutex::new(Vec::new());
+
+static MALLOC_HAS_KEY: AtomicBool = AtomicBool::new(false);
+
+/// Descriptors are named by their numbers in the launched command, not in its children.
+pub fn start(was_launched: bool) {
+    let journal = process().journal;
+    let entries = journal.entries::<Source>().take(journal.header.sources.get() as usize);
+    let named = entries.map(|entry| Named {
+        record: entry.fields,
+        path: CString::new(entry.tail()).unwrap_or_default(),
+    });
+    for Named { record, .. } in NAMED.call_once(|| named.collect()) {
+        if was_launched
+            && record.is(SourceKind::Descriptor)
+            && let Some(status) = linux::descriptor_status(record.number.get() as u32)
+        {
+            record.device.set(status.st_dev);
+            record.inode.set(status.st_ino);
+        }
+    }
+    identify_files();
+}
+
+pub fn after_fork() {
+    recover_after_fork(&FILES);
+}
+
+fn named() -> impl Iterator<Item = (usize, &'static Named)> {
+    NAMED.get().into_iter().flatten().enumerate()
+}
+
+/// Looks the secret paths up again, because the program may create or replace its key.
+pub fn identify_files() {
+    for (position, source) in named().filter(|(_, source)| source.record.is(SourceKind::File)) {
+        if let Some(identity) = identity_at(&source.path) {
+            let mut files = FILES.lock();
+            if !files.contains(&(position, identity)) {
+                files.push((position, identity));
+            }
+        }
+    }
+}
+
+/// Whether the `len` bytes that were just taken from a descriptor are secret.
+pub fn yields_secrets(descriptor: u32, len: u64) -> bool {
+    let Some(status) = linux::descriptor_status(descriptor) else { return false };
+    let kind = status.st_mode & S_IFMT;
+    let address = (kind == S_IFSOCK).then(|| linux::local_address(descriptor)).flatten();
+    let mut secret =
+        process().secret_randomness && kind == S_IFCHR && RANDOM_DEVICES.contains(&status.st_rdev);
+    for (position, Named { record, path }) in named() {
+        let matches = if record.is(SourceKind::File) {
+            FILES.lock().contains(&(position, identity(&status)))
+        } else if record.is(SourceKind::Descriptor) {
+            (record.device.get(), record.inode.get()) == identity(&status)
+        } else {
+            address.as_ref().is_some_and(|address| is_bound_to(address, record, path))
+        };
+        if matches {
+            record.bytes_read.add(len);
+            secret = true;
+        }
+    }
+    secret
+}
+
+/// An accepted connection has the local address of its listener.
+fn is_bound_to(address: &[u8], source: &Source, path: &CStr) -> bool {
+    let Some((family, rest)) = address.split_first_chunk() else { return false };
+    match (u16::from_le_bytes(*family).into(), rest) {
+        (AF_INET | AF_INET6, &[high, low, ..]) if source.is(SourceKind::TcpPort) => {
+            source.number.get() == u16::from_be_bytes([high, low]).into()
+        }
+        (AF_UNIX, [0, abstract_name @ ..]) => {
+            path.to_bytes().strip_prefix(b"@") == Some(abstract_name)
+        }
+        (AF_UNIX, _) => CStr::from_bytes_until_nul(rest).is_ok_and(|bound| {
+            bound == path || identity_at(bound).is_some_and(|it| Some(it) == identity_at(path))
+        }),
+        _ => false,
+    }
+}
+
+/// Whether the bytes that `getrandom` put at `address` are secret.
+pub fn is_secret_randomness(address: u64, len: u64, flags: u64) -> bool {
+    let process = process();
+    // glibc's malloc draws eight bytes without blocking, once, into a static variable. It stores them
+    // in every freed chunk, which would make the whole heap secret.
+    let may_be_malloc = len == 8 && flags as u32 == GRND_NONBLOCK;
+    let is_exempt = if process.is_hardened {
+        // The runtime makes every call with a buffer of its own, so no more can be told.
+        may_be_malloc || is_thread_block(address)
+    } else {
+        may_be_malloc
+            && stack_pointer().is_none_or(|stack| address.abs_diff(stack) > STACK_REACH)
+            && !MALLOC_HAS_KEY.swap(true, Relaxed)
+    };
+    process.secret_randomness && !is_exempt
+}
+
+fn identity(status: &stat) -> Identity {
+    (status.st_dev, status.st_ino)
+}
+
+fn identity_at(path: &CStr) -> Option<Identity> {
+    linux::path_status(path).as_ref().map(identity)
+}

@@ -1,0 +1,40 @@
+//! Carries register taint from a thread to one that it starts in the same memory.
+
+use alloc::collections::BTreeMap;
+
+use cfx_taint::Registers;
+use linux_raw_sys::general::{__NR_clone, __NR_clone3, CLONE_VM, clone_args};
+use spin::mutex::SpinMutex;
+
+use super::SystemCall;
+use crate::platform::{read_u64, recover_after_fork, stack_pointer};
+
+/// By the stack pointer that the new thread starts with.
+static BEQUESTS: SpinMutex<BTreeMap<u64, Registers>> = SpinMutex::new(BTreeMap::new());
+
+pub fn bequeath(call: &SystemCall, registers: &Registers) {
+    let [first, second, ..] = call.arguments;
+    let read = |address| read_u64(address).unwrap_or(0);
+    let (flags, stack) = match call.number {
+        __NR_clone => (first, second),
+        __NR_clone3 => {
+            let size = read(field!(first, clone_args, stack_size));
+            (read(first), read(field!(first, clone_args, stack)).wrapping_add(size))
+        }
+        _ => (CLONE_VM.into(), 0),
+    };
+    if flags & u64::from(CLONE_VM) != 0
+        && let Some(stack) = if stack == 0 { stack_pointer() } else { Some(stack) }
+    {
+        BEQUESTS.lock().insert(stack, registers.clone());
+    }
+}
+
+/// For a thread that is starting.
+pub fn inherited_registers() -> Registers {
+    stack_pointer().and_then(|stack| BEQUESTS.lock().remove(&stack)).unwrap_or_default()
+}
+
+pub fn after_fork() {
+    recover_after_fork(&BEQUESTS);
+}

@@ -1,0 +1,59 @@
+//! What a Rust program needs from its surroundings, without a C library.
+
+mod heap;
+mod intrinsics;
+pub mod linux;
+
+use core::mem::{self, MaybeUninit};
+
+use dynamorio_sys as dr;
+use spin::mutex::SpinMutex;
+
+#[cfg(not(test))]
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo) -> ! {
+    crate::process::give_up(&alloc::format!("the analyzer {info}"))
+}
+
+/// Copies the program's memory. Returns false if it is not readable.
+pub fn read_bytes(address: u64, bytes: &mut [u8]) -> bool {
+    let (from, to) = (address as *const _, bytes.as_mut_ptr().cast());
+    // SAFETY: DynamoRIO catches a fault on `from`, and writes no more than `bytes` holds.
+    unsafe { dr::dr_safe_read(from, bytes.len(), to, core::ptr::null_mut()) != 0 }
+}
+
+pub fn read_u64(address: u64) -> Option<u64> {
+    let mut bytes = [0; 8];
+    read_bytes(address, &mut bytes).then(|| u64::from_le_bytes(bytes))
+}
+
+pub fn read_u32(address: u64) -> Option<u32> {
+    let mut bytes = [0; 4];
+    read_bytes(address, &mut bytes).then(|| u32::from_le_bytes(bytes))
+}
+
+/// The program's registers, during one of the events in which DynamoRIO offers them.
+pub fn registers(flags: dr::dr_mcontext_flags_t) -> Option<dr::dr_mcontext_t> {
+    // SAFETY: the context is plain integers, and DynamoRIO fills no more than `size` and `flags` say.
+    unsafe {
+        let mut context: dr::dr_mcontext_t = MaybeUninit::zeroed().assume_init();
+        (context.size, context.flags) = (size_of_val(&context), flags);
+        (dr::dr_get_mcontext(dr::dr_get_current_drcontext(), &mut context) != 0).then_some(context)
+    }
+}
+
+pub fn stack_pointer() -> Option<u64> {
+    let context = registers(dr::dr_mcontext_flags_t::DR_MC_CONTROL)?;
+    // SAFETY: the union's members are two names for one integer.
+    Some(unsafe { context.__bindgen_anon_4.rsp })
+}
+
+/// In the child of a fork, empties a mutex that another thread of the parent held: that thread is gone
+/// and may have left the contents half changed.
+pub fn recover_after_fork<T: Default>(mutex: &SpinMutex<T>) {
+    if mutex.is_locked() {
+        // SAFETY: the child has one thread, which holds none of the client's locks during a fork.
+        unsafe { mutex.force_unlock() };
+        mem::forget(mem::take(&mut *mutex.lock()));
+    }
+}

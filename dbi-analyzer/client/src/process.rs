@@ -1,0 +1,94 @@
+//! The journal, and what it says about this run.
+
+use alloc::ffi::CString;
+use core::ffi::CStr;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cfx_abi::cpuid::Features;
+use cfx_journal::records::{self, Failure, Record};
+use cfx_journal::{Entry, FILE_NAME, FILE_SIZE, Journal, Word};
+use dynamorio_sys as dr;
+use spin::Once;
+
+static PROCESS: Once<Process> = Once::new();
+
+pub struct Process {
+    pub journal: Journal<'static>,
+    pub record: &'static records::Process,
+    pub is_hardened: bool,
+    pub granule: u64,
+    pub secret_randomness: bool,
+    pub features: Features,
+    /// Until this is set nothing is tainted, and no rule needs to be applied.
+    met_secret: AtomicBool,
+}
+
+pub fn start(client: dr::client_id_t) {
+    let Some(journal) = map_journal(client) else { give_up("cannot map the journal") };
+    let header = journal.header;
+    let Some(record) = journal.append(&[]) else { give_up("the journal is full") };
+    PROCESS.call_once(|| Process {
+        journal,
+        record: record.fields,
+        is_hardened: header.hardened.is_set(),
+        granule: header.granule.get().clamp(1, 8),
+        secret_randomness: header.secret_randomness.is_set(),
+        features: Features(header.cpu_features.each_ref().map(|word| word.get() as u32)),
+        met_secret: AtomicBool::new(false),
+    });
+}
+
+/// The journal lies beside the client.
+fn map_journal(client: dr::client_id_t) -> Option<Journal<'static>> {
+    // SAFETY: DynamoRIO keeps the client's path, a C string, for the life of the process.
+    let client = unsafe { CStr::from_ptr(dr::dr_get_client_path(client)) }.to_bytes();
+    let folder = &client[..=client.iter().rposition(|&byte| byte == b'/')?];
+    let path = CString::new([folder, FILE_NAME.as_bytes()].concat()).ok()?;
+    let (mut size, access) = (FILE_SIZE, dr::DR_MEMPROT_READ | dr::DR_MEMPROT_WRITE);
+    // SAFETY: the mapping is never removed, and `Word`s are atomic, so other processes may share them.
+    unsafe {
+        let file = dr::dr_open_file(path.as_ptr(), dr::DR_FILE_READ | dr::DR_FILE_WRITE_APPEND);
+        let words = dr::dr_map_file(file, &mut size, 0, core::ptr::null_mut(), access, 0);
+        dr::dr_close_file(file);
+        let words = core::ptr::NonNull::new(words.cast::<Word>())?;
+        Journal::open(core::slice::from_raw_parts(words.as_ptr(), FILE_SIZE / size_of::<Word>()))
+    }
+}
+
+#[inline]
+pub fn process() -> &'static Process {
+    PROCESS.get().unwrap_or_else(|| give_up("an event came before the client's start"))
+}
+
+/// Ends the process. The reason goes to the journal, or to standard error if there is none.
+#[cold]
+pub fn give_up(reason: &str) -> ! {
+    match PROCESS.get() {
+        Some(process) => drop(process.journal.append::<Failure>(reason.as_bytes())),
+        None => {
+            let line = ["cfx: ", reason, "\n"].concat();
+            // SAFETY: `line` is readable for its length.
+            unsafe { dr::dr_write_file(2, line.as_ptr().cast(), line.len()) };
+        }
+    }
+    loop {
+        // SAFETY: DynamoRIO may be asked to abort at any time.
+        unsafe { dr::dr_abort() };
+    }
+}
+
+impl Process {
+    pub fn append<R: Record>(&self, tail: &[u8]) -> Entry<'static, R> {
+        self.journal.append(tail).unwrap_or_else(|| give_up("the journal is full"))
+    }
+
+    #[inline]
+    pub fn has_met_secret(&self) -> bool {
+        self.met_secret.load(Relaxed)
+    }
+
+    pub fn meet_secret(&self) {
+        self.met_secret.store(true, Relaxed);
+        self.record.held_secrets.set(1);
+    }
+}

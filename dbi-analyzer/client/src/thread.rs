@@ -1,0 +1,153 @@
+//! Each thread's state, and the slots through which code in the cache talks to the client.
+
+use alloc::boxed::Box;
+use core::cell::Cell;
+use core::ffi::c_void;
+use core::mem::{MaybeUninit, offset_of};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use cfx_taint::Registers;
+use dynamorio_sys as dr;
+use spin::Once;
+
+use crate::code::ir;
+use crate::code::segment::Segment;
+use crate::kernel::{self, SystemCall};
+use crate::memory::judge::Judge;
+use crate::process::give_up;
+
+pub const CAPTURE_SLOTS: usize = 16;
+
+const STACK_SIZE: usize = 64 << 10;
+
+/// Lies in DynamoRIO's thread-local segment.
+#[repr(C)]
+pub struct Slots {
+    /// The number of the segment that has begun and whose rules are yet to be applied, or 0.
+    pub segment: Cell<u64>,
+    /// The program's stack pointer while the client runs.
+    pub program_stack: Cell<u64>,
+    /// Points at [`Stack::thread`].
+    pub client_stack: Cell<u64>,
+    pub spare: [Cell<u64>; 2],
+    /// Register values from earlier in the segment.
+    pub captures: [Cell<u64>; CAPTURE_SLOTS],
+}
+
+/// Offsets in DynamoRIO's thread-local segment.
+struct Offsets {
+    slots: u32,
+    fs_base: u32,
+    gs_base: u32,
+}
+
+static OFFSETS: Once<Offsets> = Once::new();
+
+/// What the program has set as its GS base, for all its threads.
+static GS_BASE: AtomicU64 = AtomicU64::new(0);
+
+static THREADS_STARTED: AtomicU32 = AtomicU32::new(0);
+
+#[repr(C, align(16))]
+struct Stack {
+    frames: [u8; STACK_SIZE],
+    thread: *mut Thread,
+}
+
+pub struct Thread {
+    pub registers: Registers,
+    pub judge: Judge,
+    pub view: ThreadView,
+    pub system_call: SystemCall,
+    /// The segment whose rules were applied last.
+    pub last_segment: Option<&'static Segment>,
+    pub segments_since_dispatch: u32,
+    _stack: Box<MaybeUninit<Stack>>,
+}
+
+/// The thread's part of DynamoRIO's segment.
+#[derive(Clone, Copy)]
+pub struct ThreadView {
+    pub slots: &'static Slots,
+    pub fs_base: &'static Cell<u64>,
+    /// DynamoRIO adds this to the program's `gs:` operands, while the real GS base stays its own.
+    pub gs_base: &'static Cell<u64>,
+}
+
+pub fn reserve_slots() {
+    let (mut segment, mut slots) = (0, 0);
+    let count = size_of::<Slots>() as u32 / 8;
+    // SAFETY: DynamoRIO writes the two results.
+    if unsafe { dr::dr_raw_tls_calloc(&mut segment, &mut slots, count, 0) } == 0 {
+        give_up("DynamoRIO has too few thread-local slots");
+    }
+    let [fs_base, gs_base] = [dr::DR_SEG_FS, dr::DR_SEG_GS].map(ir::segment_base_offset);
+    OFFSETS.call_once(|| Offsets { slots, fs_base, gs_base });
+}
+
+fn offsets() -> &'static Offsets {
+    OFFSETS.get().unwrap_or_else(|| give_up("a thread started before the client"))
+}
+
+/// The operand for the field of [`Slots`] at `offset`.
+pub fn slot(offset: usize) -> dr::opnd_t {
+    ir::thread_local(offsets().slots + offset as u32)
+}
+
+pub fn gs_base() -> u64 {
+    GS_BASE.load(Relaxed)
+}
+
+pub extern "C" fn on_start(context: *mut c_void) {
+    let Offsets { slots, fs_base, gs_base: gs } = *offsets();
+    // SAFETY: the event runs in the new thread, whose segment holds these fields for as long as its
+    // `Thread` lives.
+    let view = unsafe {
+        let base = dr::dr_get_dr_segment_base(dr::DR_SEG_GS as dr::reg_id_t);
+        let field = |offset: u32| base.byte_add(offset as usize);
+        ThreadView {
+            slots: &*field(slots).cast(),
+            fs_base: &*field(fs_base).cast(),
+            gs_base: &*field(gs).cast(),
+        }
+    };
+    view.gs_base.set(gs_base());
+    let number = THREADS_STARTED.fetch_add(1, Relaxed) + 1;
+    let mut stack = Box::<Stack>::new_uninit();
+    let top = stack.as_mut_ptr().wrapping_byte_add(offset_of!(Stack, thread)).cast::<*mut Thread>();
+    let thread = Box::into_raw(Box::new(Thread {
+        registers: if number == 1 { Registers::default() } else { kernel::inherited_registers() },
+        judge: Judge::new(number),
+        view,
+        system_call: SystemCall::default(),
+        last_segment: None,
+        segments_since_dispatch: 0,
+        _stack: stack,
+    }));
+    view.slots.segment.set(0);
+    view.slots.client_stack.set(top as u64);
+    // SAFETY: `top` lies in the thread's stack, and `context` is the event's.
+    unsafe {
+        top.write(thread);
+        dr::dr_set_tls_field(context, thread.cast());
+    }
+}
+
+pub extern "C" fn on_exit(context: *mut c_void) {
+    // SAFETY: `on_start` boxed the thread, which runs no more of the program.
+    drop(unsafe { Box::from_raw(dr::dr_get_tls_field(context).cast::<Thread>()) });
+}
+
+impl Thread {
+    /// # Safety
+    /// `context` must be that of the current event, which must call this only once.
+    pub unsafe fn of<'a>(context: *mut c_void) -> &'a mut Self {
+        // SAFETY: `on_start` set the field, and a thread's events do not nest.
+        unsafe { &mut *dr::dr_get_tls_field(context).cast() }
+    }
+
+    pub fn set_gs_base(&self, base: u64) {
+        GS_BASE.store(base, Relaxed);
+        self.view.gs_base.set(base);
+    }
+}

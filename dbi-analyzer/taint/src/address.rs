@@ -1,0 +1,86 @@
+//! Where an instruction's memory operand lies.
+
+use iced_x86::{CodeSize, Instruction, Mnemonic, Register, UsedMemory};
+
+use crate::machine::Machine;
+use crate::registers::{Place, ones};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    displacement: u64,
+    /// The set of general registers that the address is computed from.
+    pub registers: u64,
+    /// How many bytes are accessed.
+    pub len: u32,
+    base: Option<Place>,
+    index: Option<Place>,
+    /// The register operand of `bt` and its kin, which reaches beyond the addressed word.
+    bit_offset: Option<Place>,
+    pub scale: u8,
+    segment: Register,
+    relative_to_instruction: bool,
+    wraps_at_32_bits: bool,
+}
+
+impl Address {
+    /// `instruction` was decoded at address 0. The index of a gather is left out.
+    pub fn new(instruction: &Instruction, memory: &UsedMemory) -> Self {
+        let general = |register: Register| Place::of(register).filter(|_| register.is_gpr());
+        let (base, index) = (general(memory.base()), general(memory.index()));
+        let bit_offset = match instruction.mnemonic() {
+            Mnemonic::Bt | Mnemonic::Btc | Mnemonic::Btr | Mnemonic::Bts => {
+                general(instruction.op1_register())
+            }
+            _ => None,
+        };
+        let parts = [base, index, bit_offset].into_iter().flatten();
+        Self {
+            displacement: memory.displacement(),
+            registers: parts.fold(0, |set, place| set | place.cell.bit()),
+            len: memory.memory_size().size() as u32,
+            base,
+            index,
+            bit_offset,
+            scale: memory.scale() as u8,
+            segment: memory.segment(),
+            relative_to_instruction: instruction.is_ip_rel_memory_operand() && base.is_none(),
+            wraps_at_32_bits: memory.address_size() == CodeSize::Code32,
+        }
+    }
+
+    #[inline]
+    pub fn resolve(&self, machine: &impl Machine) -> u64 {
+        self.resolve_plus(machine, 0)
+    }
+
+    #[inline]
+    pub fn resolve_plus(&self, machine: &impl Machine, extra: u64) -> u64 {
+        let mut address = self.displacement.wrapping_add(extra);
+        if let Some(base) = self.base {
+            address = address.wrapping_add(machine.general(base.cell.index()));
+        } else if self.relative_to_instruction {
+            address = address.wrapping_add(machine.instruction_address());
+        }
+        if let Some(index) = self.index {
+            let value = machine.general(index.cell.index()) & ones(u32::from(index.len) * 8);
+            address = address.wrapping_add(value.wrapping_mul(self.scale.into()));
+        }
+        if let Some(offset) = self.bit_offset {
+            let unused = 64 - offset.len * 8;
+            let bits = (machine.general(offset.cell.index()) << unused) as i64 >> unused;
+            address = address.wrapping_add_signed(bits >> 3 & -i64::from(offset.len));
+        }
+        address = self.truncate(address);
+        match self.segment {
+            Register::FS => address.wrapping_add(machine.fs_base()),
+            Register::GS => address.wrapping_add(machine.gs_base()),
+            _ => address,
+        }
+    }
+
+    /// Cuts a value down to the instruction's address size.
+    #[inline]
+    pub fn truncate(&self, value: u64) -> u64 {
+        if self.wraps_at_32_bits { value & u64::from(u32::MAX) } else { value }
+    }
+}

@@ -1,0 +1,106 @@
+//! Applies a rule.
+
+use crate::address::Address;
+use crate::machine::{Machine, Store};
+use crate::registers::{Cell, Registers, all_if, ones};
+use crate::rule::{Action, Rule};
+use crate::steps::Steps;
+use crate::xsave;
+
+impl Rule {
+    /// Updates the taint of `registers` and of the machine's memory for one execution.
+    #[inline]
+    pub fn apply(&self, registers: &mut Registers, machine: &mut impl Machine) {
+        match &self.action {
+            Action::Steps(steps) => self.run(steps, registers, machine),
+            _ => self.apply_rare(registers, machine),
+        }
+    }
+
+    /// Whether the instruction can make a secret in a process that has none.
+    pub fn is_source(&self) -> bool {
+        matches!(self.action, Action::Random(_) | Action::Classify { secret: true })
+    }
+
+    #[inline(never)]
+    fn apply_rare(&self, registers: &mut Registers, machine: &mut impl Machine) {
+        match (&self.action, self.store.as_ref().or(self.load.as_ref())) {
+            (Action::Shift(shift), _) => {
+                let count = machine.general(shift.count.cell.index()) & shift.count_mask;
+                let whole_bytes = count.is_multiple_of(8) && registers.read(shift.count) == 0;
+                let exact = shift.by_bytes.get(count as usize / 8).filter(|_| whole_bytes);
+                self.run(exact.unwrap_or(&shift.otherwise), registers, machine);
+            }
+            (Action::String(operation), _) => operation.apply(registers, machine),
+            (Action::MaskedMove(masked), Some(at)) => masked.apply(at, registers, machine),
+            (Action::Gather(gather), Some(at)) => gather.apply(at, registers, machine),
+            (&Action::SaveState { extended }, Some(at)) => {
+                xsave::save(&state_area(at, extended, registers, machine), registers, machine);
+            }
+            (&Action::RestoreState { extended }, Some(at)) => {
+                xsave::restore(&state_area(at, extended, registers, machine), registers, machine);
+            }
+            (Action::Random(steps), _) => {
+                registers.set(Cell::LOADED, all_if(machine.draw_randomness()));
+                steps.run(registers);
+            }
+            (&Action::Classify { secret }, _) => {
+                let [address, len] = [Cell::RDI, Cell::RSI].map(|it| machine.general(it.index()));
+                machine.classify(address, len, secret);
+            }
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    fn run(&self, steps: &Steps, registers: &mut Registers, machine: &mut impl Machine) {
+        let loaded = self.load.as_ref().map_or(0, |from| load(from, registers, machine));
+        // The instruction may overwrite a register that its store's address came from.
+        let secret_address = self.store.as_ref().is_some_and(|to| registers.any(to.registers));
+        let mut stored = 0;
+        if loaded != 0 || registers.any(steps.cells) {
+            registers.set(Cell::LOADED, loaded);
+            steps.run(registers);
+            stored = registers.get(Cell::STORED);
+        }
+        if let Some(to) = &self.store {
+            store(to, stored, secret_address, machine);
+        }
+    }
+}
+
+/// An operand of more than 64 bytes, such as an x87 state, is secret as a whole or not at all.
+#[inline]
+fn load(from: &Address, registers: &Registers, machine: &mut impl Machine) -> u64 {
+    let (address, secret_address) = (from.resolve(machine), registers.any(from.registers));
+    let first = machine.load(address, from.len.min(64), secret_address);
+    match from.len {
+        ..=64 => first,
+        len => {
+            all_if(first | machine.load(address.wrapping_add(64), (len - 64).min(64), false) != 0)
+        }
+    }
+}
+
+#[inline]
+fn store(to: &Address, taint: u64, secret_address: bool, machine: &mut impl Machine) {
+    let (mut address, mut left) = (to.resolve(machine), to.len);
+    while left > 0 {
+        let len = left.min(64);
+        machine.store(Store { address, len, taint: taint & ones(len), secret_address });
+        (address, left) = (address.wrapping_add(64), left - len);
+    }
+}
+
+fn state_area(
+    at: &Address,
+    extended: bool,
+    registers: &Registers,
+    machine: &impl Machine,
+) -> xsave::Area {
+    xsave::Area {
+        address: at.resolve(machine),
+        requested: extended.then(|| machine.general(Cell::RAX.index())),
+        secret_address: registers.any(at.registers),
+    }
+}

@@ -1,0 +1,117 @@
+//! Derives a rule from an instruction's bytes.
+
+mod builder;
+mod default;
+mod integer;
+mod shifts;
+mod shuffles;
+
+use alloc::boxed::Box;
+
+use cfx_abi::marker;
+use iced_x86::{
+    Decoder, DecoderOptions, EncodingKind, Instruction, InstructionInfo, InstructionInfoFactory,
+    Mnemonic, OpAccess, UsedMemory,
+};
+
+use self::builder::Builder;
+use crate::address::Address;
+use crate::masked::{Gather, MaskedMove};
+use crate::registers::Cell;
+use crate::rule::{Action, Rule};
+use crate::steps::Steps;
+use crate::strings::StringOperation;
+
+impl Rule {
+    /// Bytes that are no instruction get a rule that does nothing: the processor will not run them.
+    pub fn new(bytes: &[u8]) -> Self {
+        let instruction = Decoder::new(64, bytes, DecoderOptions::NO_INVALID_CHECK).decode();
+        let mut factory = InstructionInfoFactory::new();
+        let info = factory.info(&instruction);
+        let memory = info.used_memory();
+        let operand = |wanted: fn(OpAccess) -> bool| {
+            let operand = memory.iter().find(|operand| wanted(operand.access()))?;
+            Some(Address::new(&instruction, operand))
+        };
+        let (load, store) = (operand(may_keep_or_read), operand(may_write));
+        let action = action(bytes, &instruction, info);
+        let addressing = load.iter().chain(&store).fold(0, |set, at| set | at.registers);
+        let changed = (info.used_registers().iter())
+            .filter(|used| used.register().is_gpr() && may_write(used.access()))
+            .fold(0, |set, used| set | 1 << used.register().full_register().number());
+        let is_exchange = instruction.mnemonic() == Mnemonic::Xchg;
+        Self {
+            needed_registers: (addressing | action.needed_registers()) as u16,
+            changed_registers: changed,
+            touches_memory: load.is_some() || store.is_some(),
+            is_urgent: store.is_some()
+                || matches!(action, Action::String(_) | Action::MaskedMove(_) | Action::Gather(_)),
+            is_atomic: store.is_some() && (instruction.has_lock_prefix() || is_exchange),
+            action,
+            load,
+            store,
+        }
+    }
+}
+
+impl Action {
+    fn needed_registers(&self) -> u64 {
+        match self {
+            Self::Shift(shift) => shift.count.cell.bit(),
+            Self::String(_) => StringOperation::NEEDED_REGISTERS,
+            Self::SaveState { .. } | Self::RestoreState { .. } => Cell::RAX.bit(),
+            Self::Classify { .. } => Cell::RDI.bit() | Cell::RSI.bit(),
+            Self::Steps(_) | Self::MaskedMove(_) | Self::Gather(_) | Self::Random(_) => 0,
+        }
+    }
+}
+
+fn action(bytes: &[u8], instruction: &Instruction, info: &InstructionInfo) -> Action {
+    use Mnemonic::*;
+    let builder = Builder::new(instruction, info);
+    match instruction.mnemonic() {
+        Nop if bytes.starts_with(&marker::CLASSIFY) => Action::Classify { secret: true },
+        Nop if bytes.starts_with(&marker::DECLASSIFY) => Action::Classify { secret: false },
+        Rdrand if bytes.starts_with(&[marker::MASK_RDRAND_PREFIX]) => {
+            Action::Steps(builder.default_rule())
+        }
+        Rdrand | Rdseed => Action::Random(builder.random()),
+        Fxsave | Fxsave64 => Action::SaveState { extended: false },
+        Fxrstor | Fxrstor64 => Action::RestoreState { extended: false },
+        Xsave | Xsave64 | Xsavec | Xsavec64 | Xsaveopt | Xsaveopt64 => {
+            Action::SaveState { extended: true }
+        }
+        Xrstor | Xrstor64 => Action::RestoreState { extended: true },
+        _ => element_wise(instruction, info.used_memory())
+            .or_else(|| builder.shift())
+            .unwrap_or_else(|| Action::Steps(steps(&builder))),
+    }
+}
+
+fn element_wise(instruction: &Instruction, memory: &[UsedMemory]) -> Option<Action> {
+    (StringOperation::new(instruction, memory).map(|it| Action::String(Box::new(it))))
+        .or_else(|| MaskedMove::new(instruction).map(Action::MaskedMove))
+        .or_else(|| Gather::new(instruction, memory.first()?).map(Action::Gather))
+}
+
+fn steps(builder: &Builder) -> Steps {
+    let Builder { instruction, info, .. } = builder;
+    let refinable = matches!(instruction.encoding(), EncodingKind::Legacy | EncodingKind::VEX)
+        && !info.used_registers().iter().any(|used| used.register().is_mm());
+    let refined = refinable.then(|| builder.integer().or_else(|| builder.shuffle())).flatten();
+    refined.unwrap_or_else(|| builder.default_rule())
+}
+
+fn may_read(access: OpAccess) -> bool {
+    use OpAccess::{CondRead, Read, ReadCondWrite, ReadWrite};
+    matches!(access, Read | CondRead | ReadWrite | ReadCondWrite)
+}
+
+fn may_keep_or_read(access: OpAccess) -> bool {
+    may_read(access) || access == OpAccess::CondWrite
+}
+
+fn may_write(access: OpAccess) -> bool {
+    use OpAccess::{CondWrite, ReadCondWrite, ReadWrite, Write};
+    matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite)
+}

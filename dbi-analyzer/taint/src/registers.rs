@@ -1,0 +1,141 @@
+//! The taint of a thread's registers.
+
+use iced_x86::Register;
+
+/// The taint of `bytes` secret bytes, for up to 64 of them.
+#[inline]
+pub const fn ones(bytes: u32) -> u64 {
+    !u64::MAX.unbounded_shl(bytes)
+}
+
+/// All ones if `secret`.
+#[inline]
+pub(crate) const fn all_if(secret: bool) -> u64 {
+    if secret { u64::MAX } else { 0 }
+}
+
+/// Something that has a taint mask of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cell(u8);
+
+impl Cell {
+    pub const RAX: Self = Self(0);
+    pub const RCX: Self = Self(1);
+    pub const RDX: Self = Self(2);
+    pub const RBX: Self = Self(3);
+    pub const RSP: Self = Self(4);
+    pub const RBP: Self = Self(5);
+    pub const RSI: Self = Self(6);
+    pub const RDI: Self = Self(7);
+    pub const R11: Self = Self(11);
+    const FIRST_VECTOR: u8 = 16;
+    const FIRST_OPMASK: u8 = 48;
+    /// All x87 and MMX registers and the x87 status word, as one byte.
+    pub const X87: Self = Self(56);
+    /// OF. The flags form two groups because translated code saves them with `seto` and `lahf`.
+    pub const OVERFLOW: Self = Self(57);
+    /// SF, ZF, AF, PF and CF, as one byte.
+    pub const STATUS: Self = Self(58);
+    /// The memory operand that the current instruction reads.
+    pub(crate) const LOADED: Self = Self(59);
+    /// The memory operand that the current instruction writes.
+    pub(crate) const STORED: Self = Self(60);
+
+    /// A general register by its number in the instruction encoding.
+    pub const fn general(number: usize) -> Self {
+        Self(number as u8 % 16)
+    }
+
+    pub const fn vector(number: usize) -> Self {
+        Self(Self::FIRST_VECTOR + number as u8 % 32)
+    }
+
+    /// For a general register, its number.
+    pub const fn index(self) -> usize {
+        self.0 as usize % 64
+    }
+
+    /// This cell in a set of cells.
+    pub(crate) const fn bit(self) -> u64 {
+        1 << self.index()
+    }
+}
+
+/// Consecutive bytes of a cell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub cell: Cell,
+    pub offset: u8,
+    pub len: u8,
+}
+
+impl Place {
+    pub const fn low(cell: Cell, len: u8) -> Self {
+        Self { cell, offset: 0, len }
+    }
+
+    /// `None` for the registers that hold no data: segments, control registers and the like.
+    pub fn of(register: Register) -> Option<Self> {
+        let len = register.size() as u8;
+        if register.is_gpr() {
+            let offset = (Register::AH..=Register::BH).contains(&register).into();
+            Some(Self { cell: Cell::general(register.full_register().number()), offset, len })
+        } else if register.is_vector_register() {
+            Some(Self::low(Cell::vector(register.number()), len))
+        } else if register.is_k() {
+            Some(Self::low(Cell(Cell::FIRST_OPMASK + register.number() as u8), len))
+        } else {
+            (register.is_st() || register.is_mm()).then_some(Self::low(Cell::X87, 1))
+        }
+    }
+
+    /// The bytes of the cell above this place.
+    pub const fn above(self) -> Self {
+        let end = self.offset + self.len;
+        Self { cell: self.cell, offset: end, len: 64 - end }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Registers {
+    cells: [u64; 64],
+    /// The set of cells that are not zero.
+    tainted: u64,
+}
+
+impl Default for Registers {
+    fn default() -> Self {
+        Self { cells: [0; 64], tainted: 0 }
+    }
+}
+
+impl Registers {
+    #[inline]
+    pub fn get(&self, cell: Cell) -> u64 {
+        self.cells[cell.index()]
+    }
+
+    /// The stack pointer stays public whatever is written to it: otherwise every local would be secret.
+    #[inline]
+    pub fn set(&mut self, cell: Cell, taint: u64) {
+        let taint = if cell == Cell::RSP { 0 } else { taint };
+        self.cells[cell.index()] = taint;
+        self.tainted = self.tainted & !cell.bit() | u64::from(taint != 0) << cell.index();
+    }
+
+    #[inline]
+    pub(crate) fn any(&self, cells: u64) -> bool {
+        self.tainted & cells != 0
+    }
+
+    #[inline]
+    pub(crate) fn read(&self, place: Place) -> u64 {
+        self.get(place.cell) >> place.offset & ones(place.len.into())
+    }
+
+    #[inline]
+    pub(crate) fn write(&mut self, place: Place, taint: u64) {
+        let bytes = ones(place.len.into()) << place.offset;
+        self.set(place.cell, self.get(place.cell) & !bytes | taint << place.offset & bytes);
+    }
+}

@@ -1,0 +1,59 @@
+//! What one instruction does to taint, in the form in which it is kept between executions.
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+
+use crate::address::Address;
+use crate::masked::{Gather, MaskedMove};
+use crate::registers::Place;
+use crate::steps::Steps;
+use crate::strings::StringOperation;
+
+/// A rule does not depend on its instruction's address, so equal bytes can share one.
+#[derive(Debug)]
+pub struct Rule {
+    pub(crate) action: Action,
+    pub(crate) load: Option<Address>,
+    pub(crate) store: Option<Address>,
+    /// The general registers whose values the rule needs, as bits by register number.
+    pub needed_registers: u16,
+    /// The general registers that the instruction may change.
+    pub changed_registers: u16,
+    pub touches_memory: bool,
+    /// Whether the rule must be applied just before its instruction, because that writes memory or the
+    /// rule needs more than general registers. Other rules can wait, in order, for the next urgent one.
+    pub is_urgent: bool,
+    /// Whether the store is part of a locked read-modify-write.
+    pub is_atomic: bool,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Steps(Steps),
+    Shift(Box<VariableShift>),
+    String(Box<StringOperation>),
+    MaskedMove(MaskedMove),
+    Gather(Gather),
+    /// `xsave` and its kin, which take their components from `eax`, or else `fxsave`.
+    SaveState {
+        extended: bool,
+    },
+    RestoreState {
+        extended: bool,
+    },
+    /// The steps treat the random number as the loaded operand.
+    Random(Steps),
+    Classify {
+        secret: bool,
+    },
+}
+
+/// A shift or rotation by a register, which moves whole bytes for some counts.
+#[derive(Debug)]
+pub(crate) struct VariableShift {
+    pub count: Place,
+    pub count_mask: u64,
+    /// For the public counts 0, 8, 16 and so on.
+    pub by_bytes: Vec<Steps>,
+    pub otherwise: Steps,
+}

@@ -1,0 +1,83 @@
+//! The memory image of the x87 and vector registers, as in `xsave` and in signal frames.
+//!
+//! These components lie at the same offsets in the standard and the compacted format.
+
+use crate::machine::{Memory, Store};
+use crate::registers::{Cell, Place, Registers, all_if, ones};
+
+const X87: u64 = 1;
+const SSE: u64 = 2;
+const AVX: u64 = 4;
+
+/// The x87 status word, within the first 16 bytes.
+const STATUS_WORD: u64 = 0b1100;
+const X87_REGISTERS: u64 = 32;
+const HEADER: u64 = 512;
+/// For each half of the vector registers: its component, its offset in the register and in the area.
+const VECTOR_HALVES: [(u64, u8, u64); 2] = [(SSE, 0, 160), (AVX, 16, 576)];
+
+pub struct Area {
+    pub address: u64,
+    /// The components asked for, or `None` for the `fxsave` format, which has no header.
+    pub requested: Option<u64>,
+    pub secret_address: bool,
+}
+
+impl Area {
+    fn components(&self) -> u64 {
+        self.requested.unwrap_or(X87 | SSE)
+    }
+
+    /// The requested vector halves, each with its component and its offset in the area.
+    fn vector_halves(&self) -> impl Iterator<Item = (u64, Place, u64)> {
+        let requested = VECTOR_HALVES.into_iter().filter(|half| self.components() & half.0 != 0);
+        requested.flat_map(|(component, offset, start)| {
+            (0..16).map(move |number| {
+                let place = Place { cell: Cell::vector(number), offset, len: 16 };
+                (component, place, start + 16 * number as u64)
+            })
+        })
+    }
+}
+
+pub fn save(area: &Area, registers: &Registers, memory: &mut impl Memory) {
+    let mut store = |offset: u64, len, taint| {
+        let (address, secret_address) = (area.address.wrapping_add(offset), area.secret_address);
+        memory.store(Store { address, len, taint: taint & ones(len), secret_address });
+    };
+    if area.components() & X87 != 0 {
+        let x87 = all_if(registers.get(Cell::X87) != 0);
+        store(0, 24, x87 & STATUS_WORD);
+        store(X87_REGISTERS, 64, x87);
+        store(X87_REGISTERS + 64, 64, x87);
+    }
+    if area.components() & (SSE | AVX) != 0 {
+        // MXCSR and its mask.
+        store(24, 8, 0);
+    }
+    for (_, place, offset) in area.vector_halves() {
+        store(offset, 16, registers.read(place));
+    }
+    if area.requested.is_some() {
+        store(HEADER, 8, 0);
+    }
+}
+
+pub fn restore(area: &Area, registers: &mut Registers, memory: &mut impl Memory) {
+    // A component that the header marks as absent is zeroed, not read.
+    let mut present = [u8::MAX];
+    if area.requested.is_some() && !memory.read(area.address.wrapping_add(HEADER), &mut present) {
+        return;
+    }
+    let mut load = |component: u64, offset: u64, len| match u64::from(present[0]) & component {
+        0 => 0,
+        _ => memory.load(area.address.wrapping_add(offset), len, area.secret_address),
+    };
+    if area.components() & X87 != 0 {
+        let values = load(X87, X87_REGISTERS, 64) | load(X87, X87_REGISTERS + 64, 64);
+        registers.set(Cell::X87, (values | load(X87, 0, 16) & STATUS_WORD != 0).into());
+    }
+    for (component, place, offset) in area.vector_halves() {
+        registers.write(place, load(component, offset, 16));
+    }
+}
