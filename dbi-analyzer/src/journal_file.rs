@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
-use cfx_abi::cpuid::Features;
 use cfx_formats::settings::{Level, Secrets};
 use cfx_journal::records::{Header, Source, SourceKind};
 use cfx_journal::{FILE_SIZE, Journal, Word};
@@ -55,9 +54,6 @@ pub fn create(
     header.hardened.set((subject == Subject::Hardened).into());
     header.granule.set(level.granule().into());
     header.secret_randomness.set(secret_randomness.into());
-    for (word, features) in header.cpu_features.iter().zip(Features::of_this_processor().0) {
-        word.set(features.into());
-    }
     header.sources.set(sources.len() as u64);
     for source in sources {
         let entry = journal.append::<Source>(source.path).ok_or(io::ErrorKind::StorageFull)?;

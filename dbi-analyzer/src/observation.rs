@@ -78,7 +78,7 @@ fn profile(journal: Journal, mut modules: Modules) -> Profile {
         };
         add(site.file.get(), site.offset.get(), counts);
     }
-    let cpu_features = journal.header.cpu_features.each_ref().map(|word| word.get() as u32);
+    let cpu_features = journal.header.absent_features.each_ref().map(|word| !word.get() as u32);
     Profile { cpu_features, modules: modules.into_profiles() }
 }
 

@@ -27,13 +27,17 @@ pub fn start(client: dr::client_id_t) {
     let Some(journal) = map_journal(client) else { give_up("cannot map the journal") };
     let header = journal.header;
     let Some(record) = journal.append(&[]) else { give_up("the journal is full") };
+    let features = Features::of_this_processor();
+    for (absent, present) in header.absent_features.iter().zip(features.0) {
+        absent.add_bits((!present).into());
+    }
     PROCESS.call_once(|| Process {
         journal,
         record: record.fields,
         is_hardened: header.hardened.is_set(),
         granule: header.granule.get().clamp(1, 8),
         secret_randomness: header.secret_randomness.is_set(),
-        features: Features(header.cpu_features.each_ref().map(|word| word.get() as u32)),
+        features,
         met_secret: AtomicBool::new(false),
     });
 }

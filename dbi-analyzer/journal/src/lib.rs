@@ -53,6 +53,10 @@ impl Word {
         self.0.fetch_add(amount, Relaxed)
     }
 
+    pub fn add_bits(&self, bits: u64) {
+        self.0.fetch_or(bits, Relaxed);
+    }
+
     /// Sets the word if it still holds `expected`.
     pub fn replace(&self, expected: u64, value: u64) -> bool {
         self.0.compare_exchange(expected, value, Relaxed, Relaxed).is_ok()

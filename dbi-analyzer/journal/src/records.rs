@@ -40,7 +40,8 @@ records! {
         /// The granule of the masking level, in bytes.
         granule,
         secret_randomness,
-        cpu_features[WORD_COUNT],
+        /// The bits of `cfx_abi::cpuid::Features` that some process was not shown.
+        absent_features[WORD_COUNT],
         /// How many [`Source`]s there are. They are the first entries.
         sources,
         /// The newest [`Exec`].

@@ -35,7 +35,7 @@ impl Builder<'_> {
         let shuffle = Shuffle {
             first,
             second,
-            constant: constant.unwrap_or(0) as u8 as u32,
+            constant: u32::from(constant.unwrap_or(0) as u8),
             reads_memory: self.is_memory(second),
             writes_memory: self.is_memory(0),
         };
@@ -112,8 +112,8 @@ impl Shuffle {
         let blend = |len: u32| Some((either(constant >> (byte / len % 8) & 1 != 0), byte));
         Some(match mnemonic {
             Movddup | Vmovddup => element(second, 8, 0),
-            Movsldup | Vmovsldup => element(second, 4, inside / 4 & 2),
-            Movshdup | Vmovshdup => element(second, 4, inside / 4 | 1),
+            Movsldup | Vmovsldup => element(second, 4, (inside / 4) & 2),
+            Movshdup | Vmovshdup => element(second, 4, (inside / 4) | 1),
             Punpcklbw | Vpunpcklbw => unpack(1, 0),
             Punpckhbw | Vpunpckhbw => unpack(1, 1),
             Punpcklwd | Vpunpcklwd => unpack(2, 0),
