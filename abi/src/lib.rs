@@ -6,4 +6,7 @@
 
 pub mod cpuid;
 pub mod layout;
+pub mod manifest;
 pub mod marker;
+pub mod module;
+pub mod thread;

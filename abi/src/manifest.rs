@@ -1,0 +1,53 @@
+//! What a launcher knows of its program: a list of records at the end of the launcher's file.
+//!
+//! A record is a kind byte, a 16-bit length, that many bytes and a NUL. The list's length and
+//! [`MAGIC`] follow it, as two 64-bit words.
+
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxlist\x01");
+
+pub const TRAILER_SIZE: usize = 16;
+
+/// Relative paths start from the launcher's folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The words of a `cpuid::Features`.
+    CpuFeatures,
+    /// The path of a hardened file. The kinds below describe the latest module.
+    Module,
+    /// A path at which the original is found. The canonical one comes first.
+    Original,
+    /// The launcher to run in place of this program.
+    Launcher,
+    /// This module is the program to start.
+    IsProgram,
+    /// This module is the program's loader.
+    IsInterpreter,
+}
+
+impl Kind {
+    const ALL: [Self; 6] = [
+        Self::CpuFeatures,
+        Self::Module,
+        Self::Original,
+        Self::Launcher,
+        Self::IsProgram,
+        Self::IsInterpreter,
+    ];
+}
+
+/// The bytes of one record, or `None` if `content` is too long.
+pub fn record(kind: Kind, content: &[u8]) -> Option<impl Iterator<Item = u8>> {
+    let length = u16::try_from(content.len()).ok()?.to_le_bytes();
+    Some([kind as u8].into_iter().chain(length).chain(content.iter().copied()).chain([0]))
+}
+
+/// Each record's kind and content. The content includes the final NUL.
+pub fn records(mut list: &[u8]) -> impl Iterator<Item = (Kind, &[u8])> {
+    core::iter::from_fn(move || {
+        let (&[kind, low, high], rest) = list.split_first_chunk()?;
+        let (content, rest) =
+            rest.split_at_checked(usize::from(u16::from_le_bytes([low, high])) + 1)?;
+        list = rest;
+        Some((*Kind::ALL.get(usize::from(kind))?, content))
+    })
+}

@@ -1,0 +1,103 @@
+//! How a hardened ELF file describes its translated code.
+
+use crate::layout::{ARENA, SHADOW_BASE};
+
+/// The branch table's entry for address `a` is the `i32` at `gs:[4 * a + BRANCH_TABLE_DISPLACEMENT]`.
+/// It holds the distance from `a` to its translation, or zero where there is none.
+pub const BRANCH_TABLE_DISPLACEMENT: i64 = i32::MIN as i64;
+
+/// The entries of code below this address lie before the shadow. Non-PIE programs go here.
+pub const LOW_CODE_END: u64 = 1 << 29;
+
+/// The entries of code from this address on lie after the shadow. All other modules go here.
+pub const HIGH_CODE_START: u64 = ARENA.end / 2;
+
+pub const fn branch_table_entry(address: u64) -> u64 {
+    SHADOW_BASE.wrapping_add(address.wrapping_mul(4)).wrapping_add_signed(BRANCH_TABLE_DISPLACEMENT)
+}
+
+/// The last byte is the version of everything in this crate.
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x01");
+
+/// The first bytes of the only executable segment. Addresses are the ELF file's virtual addresses.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    pub magic: u64,
+    /// Where this header is, and where the translated code after it ends.
+    pub address: u64,
+    pub end: u64,
+    /// The page-aligned range of original code that the branch table covers.
+    pub original_start: u64,
+    pub original_end: u64,
+    /// The branch table's page-aligned position in the file.
+    pub branch_table_offset: u64,
+    /// The [`Origin`]s, sorted by translated address.
+    pub origins_address: u64,
+    pub origin_count: u64,
+    /// The least that a secret store refreshes, in bytes.
+    pub granule: u64,
+}
+
+impl Header {
+    pub const SIZE: usize = size_of::<Self>();
+
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let mut words = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+        let header = Self {
+            magic: words.next()?,
+            address: words.next()?,
+            end: words.next()?,
+            original_start: words.next()?,
+            original_end: words.next()?,
+            branch_table_offset: words.next()?,
+            origins_address: words.next()?,
+            origin_count: words.next()?,
+            granule: words.next()?,
+        };
+        (header.magic == MAGIC).then_some(header)
+    }
+
+    pub fn to_bytes(&self) -> impl Iterator<Item = u8> {
+        let words = [
+            self.magic,
+            self.address,
+            self.end,
+            self.original_start,
+            self.original_end,
+            self.branch_table_offset,
+            self.origins_address,
+            self.origin_count,
+            self.granule,
+        ];
+        words.into_iter().flat_map(u64::to_le_bytes)
+    }
+}
+
+/// The start of a piece of translated code, and the instruction that it stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub translated: u32,
+    pub original: u32,
+}
+
+impl Origin {
+    pub const SIZE: usize = 8;
+
+    pub fn to_bytes(self) -> [u8; Self::SIZE] {
+        (u64::from(self.original) << 32 | u64::from(self.translated)).to_le_bytes()
+    }
+
+    fn parse(bytes: &[u8; Self::SIZE]) -> Self {
+        let word = u64::from_le_bytes(*bytes);
+        Self { translated: word as u32, original: (word >> 32) as u32 }
+    }
+
+    /// The piece that holds `translated`.
+    pub fn find(table: &[u8], translated: u64) -> Option<Self> {
+        let origins = table.as_chunks().0;
+        let after =
+            origins.partition_point(|bytes| u64::from(Self::parse(bytes).translated) <= translated);
+        origins.get(after.checked_sub(1)?).map(Self::parse)
+    }
+}

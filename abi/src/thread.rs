@@ -1,0 +1,110 @@
+//! The start of a thread's area, which translated code reaches as `fs:[offset]`.
+
+use crate::layout::THREAD_BLOCK_SIZE;
+
+/// The most vector registers that the translation of one instruction borrows at once.
+pub const SPILL_SLOTS: usize = 8;
+
+#[repr(C)]
+pub struct ThreadPages {
+    pub block: ThreadBlock,
+    pub staging: Staging,
+}
+
+const _: () = assert!(core::mem::offset_of!(ThreadPages, staging) as u64 == THREAD_BLOCK_SIZE);
+
+/// Never holds a secret unmasked.
+#[repr(C, align(4096))]
+pub struct ThreadBlock {
+    pub generators: Generators,
+    pub spills: Spills,
+    /// The program's registers while the runtime runs.
+    pub saved: SavedRegisters,
+    /// What the program believes its FS base to be.
+    pub thread_pointer: u64,
+    /// Where translated code jumps for a [`Service`].
+    pub gate: u64,
+    /// The address of the process's spin lock, held while an atomic word is unmasked in place.
+    pub unmask_lock: u64,
+    /// The `MXCSR_MASK` field of this processor's `fxsave` area.
+    pub mxcsr_mask: u64,
+}
+
+/// Seeded with random bytes, after which the steps are made odd.
+#[repr(C, align(32))]
+pub struct Generators {
+    /// Four Weyl sequences. Unlike the other states this always holds a mask that is still unused, so
+    /// that a register can be masked before there is one to spare.
+    pub wide: [u64; 4],
+    pub wide_step: [u64; 4],
+    pub aes: [u64; 2],
+    pub aes_key: [u64; 2],
+    pub xorshift: [u64; 2],
+    pub weyl: u64,
+    pub weyl_step: u64,
+}
+
+/// Live only within the translation of one instruction.
+#[repr(C, align(32))]
+pub struct Spills {
+    pub slots: [Spill; SPILL_SLOTS],
+    /// Where a vector mask is put together from 64-bit ones.
+    pub assembled_mask: [u64; 4],
+}
+
+#[repr(C, align(32))]
+pub struct Spill {
+    pub masked: [u64; 4],
+    pub mask: [u64; 4],
+}
+
+/// Each vector is masked by `mask`, and general register `n` by `mask[n % 2]`.
+#[repr(C, align(32))]
+pub struct SavedRegisters {
+    pub mask: [u64; 4],
+    pub vectors: [[u64; 4]; 16],
+    /// In the processor's numbering.
+    pub general: [u64; 16],
+    /// The status flags as `lahf` and `seto al` leave them, masked by `mask[0]`.
+    pub flags: u64,
+}
+
+/// Unmasked values on their way to the processor or the runtime. Live only within the translation of
+/// one instruction.
+#[repr(C, align(64))]
+pub struct Staging {
+    /// An `xsave` area for the x87 state alone.
+    pub x87_state: [u8; 576],
+    /// The operand of an instruction that has no register form.
+    pub operand: [u8; 112],
+    pub flags: u64,
+    pub branch_source: u64,
+    pub branch_target: u64,
+    /// A [`Service`], and where the program goes on after it.
+    pub service: u64,
+    pub resume: u64,
+}
+
+/// What translated code asks of the runtime. Arguments and results are in the registers that the
+/// original instruction uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    SystemCall,
+    Cpuid,
+    Classify,
+    /// Stop with a message: the instruction at `resume` has no translation.
+    Untranslated,
+}
+
+impl Service {
+    pub fn from_number(number: u64) -> Self {
+        [Self::SystemCall, Self::Cpuid, Self::Classify]
+            .into_iter()
+            .find(|service| *service as u64 == number)
+            .unwrap_or(Self::Untranslated)
+    }
+}
+
+/// The length of the `jmp fs:[gate]` that ends just before `resume`. Running it again restarts a
+/// system call.
+pub const GATE_JUMP_LENGTH: u64 = 8;

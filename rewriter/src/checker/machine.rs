@@ -1,0 +1,235 @@
+//! Runs a piece of code on the real processor, from a given state.
+
+use std::arch::naked_asm;
+use std::mem::offset_of;
+use std::sync::{Mutex, MutexGuard, Once};
+
+use cfx_abi::layout::{PAGE, SHADOW_BASE};
+use cfx_abi::module::branch_table_entry;
+use cfx_abi::thread::ThreadPages;
+
+/// Where the original instruction and its translation are placed, and where each branches to.
+pub const ORIGINAL: u64 = 0x1000_0000;
+pub const ORIGINAL_TARGET: u64 = ORIGINAL + 0x40;
+pub const TRANSLATED_TARGET: u64 = ORIGINAL + 0x80;
+pub const TRANSLATED: u64 = ORIGINAL + 0x100;
+const CODE_SIZE: u64 = 1 << 20;
+
+/// The memory that instructions may touch. Nothing else is mapped nearby.
+pub const WINDOW: u64 = 0x2000_0000;
+pub const WINDOW_SIZE: usize = PAGE as usize;
+
+const CONTROL: u64 = 0x3000_0000;
+
+#[repr(C, align(32))]
+#[derive(Clone)]
+pub struct Registers {
+    /// In the format of `fxsave`, whose vector registers are not used.
+    pub x87: [u8; 512],
+    pub vectors: [[u64; 4]; 16],
+    pub general: [u64; 16],
+    pub flags: u64,
+    pub fs_base: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Ending {
+    FellThrough,
+    AtOriginalTarget,
+    AtTranslatedTarget,
+    Faulted,
+}
+
+#[repr(C)]
+struct Control {
+    thread: ThreadPages,
+    registers: Registers,
+    entry: u64,
+    exit: u64,
+    host_stack: u64,
+    host_fs_base: u64,
+    unmask_lock: u64,
+    ending: Ending,
+}
+
+const REGISTERS: u64 = CONTROL + offset_of!(Control, registers) as u64;
+const ENDING: u64 = CONTROL + offset_of!(Control, ending) as u64;
+const EXIT: u64 = CONTROL + offset_of!(Control, exit) as u64;
+
+/// The right to use the fixed mappings, which one test holds at a time.
+pub struct Machine {
+    _exclusive: MutexGuard<'static, ()>,
+}
+
+impl Machine {
+    pub const THREAD: u64 = CONTROL;
+    pub const UNMASK_LOCK: u64 = CONTROL + offset_of!(Control, unmask_lock) as u64;
+
+    pub fn acquire() -> Self {
+        static LOCK: Mutex<()> = Mutex::new(());
+        static MAPPED: Once = Once::new();
+        let mut machine =
+            Self { _exclusive: LOCK.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) };
+        MAPPED.call_once(|| {
+            map(ORIGINAL, CODE_SIZE);
+            map(WINDOW, WINDOW_SIZE as u64);
+            map(SHADOW_BASE + WINDOW - PAGE, WINDOW_SIZE as u64 + 2 * PAGE);
+            map(CONTROL, size_of::<Control>() as u64);
+            map(branch_table_entry(ORIGINAL), PAGE);
+        });
+        let distance = (TRANSLATED_TARGET - ORIGINAL_TARGET) as u32;
+        machine
+            .bytes(branch_table_entry(ORIGINAL_TARGET), 4)
+            .copy_from_slice(&distance.to_le_bytes());
+        machine.place(ORIGINAL_TARGET, &Self::ending(Ending::AtOriginalTarget));
+        machine.place(TRANSLATED_TARGET, &Self::ending(Ending::AtTranslatedTarget));
+        catch_faults();
+        machine
+    }
+
+    /// Code that records how the run ended, and ends it.
+    pub fn ending(ending: Ending) -> Vec<u8> {
+        let (record, leave) = ([0xc6, 0x04, 0x25], [0xff, 0x24, 0x25]);
+        [
+            &record[..],
+            &(ENDING as u32).to_le_bytes(),
+            &[ending as u8],
+            &leave,
+            &(EXIT as u32).to_le_bytes(),
+        ]
+        .concat()
+    }
+
+    fn bytes(&mut self, address: u64, length: usize) -> &mut [u8] {
+        // SAFETY: callers name parts of the fixed mappings, and `self` gives sole use of them.
+        unsafe { std::slice::from_raw_parts_mut(address as *mut u8, length) }
+    }
+
+    pub fn place(&mut self, address: u64, code: &[u8]) {
+        assert!(address + code.len() as u64 <= ORIGINAL + CODE_SIZE);
+        self.bytes(address, code.len()).copy_from_slice(code);
+    }
+
+    pub fn data(&mut self) -> &mut [u8] {
+        self.bytes(WINDOW, WINDOW_SIZE)
+    }
+
+    pub fn masks(&mut self) -> &mut [u8] {
+        self.bytes(SHADOW_BASE + WINDOW, WINDOW_SIZE)
+    }
+
+    pub fn thread_block_bytes(&mut self) -> &mut [u8] {
+        self.bytes(CONTROL, offset_of!(ThreadPages, block.saved))
+    }
+
+    pub fn thread(&mut self) -> &mut ThreadPages {
+        &mut self.control().thread
+    }
+
+    fn control(&mut self) -> &mut Control {
+        // SAFETY: the mapping is aligned and as large as `Control`, and only valid endings are written.
+        unsafe { &mut *(CONTROL as *mut Control) }
+    }
+
+    pub fn run(&mut self, entry: u64, registers: &Registers) -> (Ending, Registers) {
+        let control = self.control();
+        control.registers = registers.clone();
+        (control.entry, control.exit, control.unmask_lock) = (entry, leave as *const () as u64, 0);
+        // SAFETY: the code reaches only the fixed mappings, or faults; either way `leave` puts back
+        // all that the ABI asks for.
+        unsafe { enter() };
+        let control = self.control();
+        (control.ending, control.registers.clone())
+    }
+}
+
+fn map(address: u64, length: u64) {
+    let protection = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+    // SAFETY: this cannot replace an existing mapping.
+    let mapped =
+        unsafe { libc::mmap(address as *mut _, length as usize, protection, flags, -1, 0) };
+    assert_eq!(mapped as u64, address);
+}
+
+fn catch_faults() {
+    /// Runs with a foreign FS base, so it must not touch thread-local storage.
+    extern "C" fn on_fault(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucontext_t) {
+        // SAFETY: the kernel passes a valid context, and `ENDING` is mapped.
+        unsafe {
+            *(ENDING as *mut Ending) = Ending::Faulted;
+            (*context).uc_mcontext.gregs[libc::REG_RIP as usize] = leave as *const () as i64;
+        }
+    }
+    let stack = vec![0u8; 1 << 17].leak();
+    let stack =
+        libc::stack_t { ss_sp: stack.as_mut_ptr().cast(), ss_flags: 0, ss_size: stack.len() };
+    // SAFETY: the stack is never freed, and an all-zero `sigaction` is valid.
+    unsafe {
+        assert_eq!(libc::sigaltstack(&stack, std::ptr::null_mut()), 0);
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = on_fault as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+        for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL] {
+            assert_eq!(libc::sigaction(signal, &action, std::ptr::null_mut()), 0);
+        }
+    }
+}
+
+macro_rules! with_state {
+    ($($line:literal),* $(,)?) => {
+        naked_asm!(
+            $($line,)*
+            "/* {entry} {shadow} */",
+            x87 = const REGISTERS + offset_of!(Registers, x87) as u64,
+            vectors = const REGISTERS + offset_of!(Registers, vectors) as u64,
+            general = const REGISTERS + offset_of!(Registers, general) as u64,
+            flags = const REGISTERS + offset_of!(Registers, flags) as u64,
+            fs_base = const REGISTERS + offset_of!(Registers, fs_base) as u64,
+            entry = const CONTROL + offset_of!(Control, entry) as u64,
+            host_stack = const CONTROL + offset_of!(Control, host_stack) as u64,
+            host_fs_base = const CONTROL + offset_of!(Control, host_fs_base) as u64,
+            shadow = const SHADOW_BASE,
+        )
+    };
+}
+
+#[unsafe(naked)]
+unsafe extern "C" fn enter() {
+    with_state!(
+        ".irp r, rbx,rbp,r12,r13,r14,r15; push \\r; .endr",
+        "mov [{host_stack}], rsp",
+        "rdfsbase rax; mov [{host_fs_base}], rax",
+        "mov rax, [{fs_base}]; wrfsbase rax",
+        "mov rax, {shadow}; wrgsbase rax",
+        "fxrstor64 [{x87}]",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vmovdqa ymm\\n, [{vectors} + 32 * \\n]; .endr",
+        "push qword ptr [{flags}]; popfq",
+        ".set .Lslot, {general}",
+        ".irp r, rax,rcx,rdx,rbx,rsp,rbp,rsi,rdi,r8,r9,r10,r11,r12,r13,r14,r15",
+        "mov \\r, [.Lslot]; .set .Lslot, .Lslot + 8",
+        ".endr",
+        "jmp qword ptr [{entry}]",
+    )
+}
+
+#[unsafe(naked)]
+unsafe extern "C" fn leave() {
+    with_state!(
+        ".set .Lslot, {general}",
+        ".irp r, rax,rcx,rdx,rbx,rsp,rbp,rsi,rdi,r8,r9,r10,r11,r12,r13,r14,r15",
+        "mov [.Lslot], \\r; .set .Lslot, .Lslot + 8",
+        ".endr",
+        "mov rsp, [{host_stack}]",
+        "pushfq; pop qword ptr [{flags}]",
+        "push 0; popfq",
+        "fxsave64 [{x87}]",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vmovdqa [{vectors} + 32 * \\n], ymm\\n; .endr",
+        "fninit; vzeroupper; push 0x1f80; ldmxcsr [rsp]; pop rax",
+        "rdfsbase rax; mov [{fs_base}], rax",
+        "mov rax, [{host_fs_base}]; wrfsbase rax",
+        ".irp r, r15,r14,r13,r12,rbp,rbx; pop \\r; .endr",
+        "ret",
+    )
+}

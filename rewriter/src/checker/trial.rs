@@ -1,0 +1,317 @@
+//! Draws a random state in which an instruction's operands fall inside the machine's window.
+
+use cfx_formats::settings::{Level, MaskGenerator, Masking};
+use fastrand::Rng;
+use iced_x86::{
+    Encoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register, UsedMemory,
+};
+
+use super::machine::{ORIGINAL, ORIGINAL_TARGET, Registers, WINDOW, WINDOW_SIZE};
+use crate::code::effects::Effects;
+use crate::code::registers::{Gpr, RegisterSet, Vector};
+use crate::translate::Class;
+use crate::treatment::{Store, Treatment};
+
+const STATUS_FLAGS: u64 = 0x8d5;
+const DIRECTION_FLAG: u64 = 0x400;
+const DEFAULT_MXCSR: u32 = 0x1f80;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Liveness {
+    Everything,
+    EverythingButFlags,
+    ResultsAndFlags,
+    Results,
+    Random,
+}
+
+impl Liveness {
+    pub const ALL: [Self; 5] = [
+        Self::Everything,
+        Self::EverythingButFlags,
+        Self::ResultsAndFlags,
+        Self::Results,
+        Self::Random,
+    ];
+
+    fn draw(self, effects: &Effects, random: &mut Rng) -> RegisterSet {
+        let registers = RegisterSet::GPRS | RegisterSet::VECTORS;
+        let live = match self {
+            Self::Everything => registers | RegisterSet::FLAGS,
+            Self::EverythingButFlags => registers,
+            Self::ResultsAndFlags => effects.changes | RegisterSet::FLAGS,
+            Self::Results => effects.changes,
+            Self::Random => {
+                let flags = RegisterSet::flags(random.u32(..) & random.u32(..) & random.u32(..));
+                let parts = (0..16).flat_map(|number| {
+                    let vector = Vector(number);
+                    [
+                        RegisterSet::gpr(Gpr(number)),
+                        RegisterSet::low_half(vector),
+                        RegisterSet::high_half(vector),
+                    ]
+                });
+                parts.filter(|_| random.u8(..10) > 0).fold(flags, |set, part| set | part)
+            }
+        };
+        live | RegisterSet::gpr(Gpr::RSP)
+    }
+}
+
+pub struct Trial {
+    /// The form, moved to [`ORIGINAL`] and pointed at the window.
+    pub instruction: Instruction,
+    pub bytes: Vec<u8>,
+    pub class: Class,
+    pub registers: Registers,
+    pub values: Vec<u8>,
+    pub masks: Vec<u8>,
+    pub live_after: RegisterSet,
+    pub treatment: Treatment,
+    pub masking: Masking,
+    pub generator_seed: u64,
+}
+
+impl Trial {
+    pub fn random(form: &Instruction, liveness: Liveness, random: &mut Rng) -> Self {
+        let instruction = relocated(form, random);
+        let mut encoder = Encoder::new(64);
+        encoder.encode(&instruction, ORIGINAL).unwrap();
+        let bytes = encoder.take_buffer();
+        let instruction = iced_x86::Decoder::with_ip(64, &bytes, ORIGINAL, 0).decode();
+        let mut info = InstructionInfoFactory::new();
+        let effects = Effects::of(&instruction, &mut info);
+
+        // Now and then all values are alike, so that comparisons also come out equal.
+        let common = (random.u8(..4) == 0).then(|| random.choice([0, 1, 0x5a, 0xff]).unwrap());
+        let mut trial = Self {
+            instruction,
+            bytes,
+            class: Class::of(&instruction, &effects),
+            registers: random_registers(common, random),
+            values: common
+                .map_or_else(|| random_bytes(WINDOW_SIZE, random), |byte| vec![byte; WINDOW_SIZE]),
+            masks: random_masks(random),
+            live_after: liveness.draw(&effects, random),
+            treatment: Treatment {
+                expects_masks: random.bool(),
+                store: random
+                    .choice([Store::Public, Store::Secret, Store::Secret, Store::LikeSource])
+                    .unwrap(),
+            },
+            masking: Masking {
+                level: random.choice([Level::Fast, Level::Enhanced, Level::Max]).unwrap(),
+                masks: {
+                    use MaskGenerator::{Aes, Rdrand, Weyl, Xorshift};
+                    random.choice([Weyl, Weyl, Aes, Xorshift, Rdrand]).unwrap()
+                },
+                mask_everything: false,
+            },
+            generator_seed: random.u64(..),
+        };
+        trial.make_registers_valid(random);
+        let accesses = info.info(&instruction).used_memory().to_vec();
+        for access in accesses.iter().chain(unreported_access(&instruction).iter()) {
+            trial.aim(access, random);
+        }
+        trial.make_values_valid(&accesses, random);
+        trial
+    }
+
+    fn gpr(&mut self, register: Register) -> &mut u64 {
+        &mut self.registers.general[register.full_register().number()]
+    }
+
+    pub fn address_of(&self, access: &UsedMemory) -> Option<u64> {
+        access.virtual_address(0, |register, _, _| match Gpr::containing(register) {
+            Some(gpr) => Some(
+                self.registers.general[usize::from(gpr.0)] & u64::MAX >> (64 - 8 * register.size()),
+            ),
+            None => Some(if register == Register::FS { self.registers.fs_base } else { 0 }),
+        })
+    }
+
+    /// Keeps counts, offsets and dividends in the range where the instruction does not fault.
+    fn make_registers_valid(&mut self, random: &mut Rng) {
+        use Mnemonic as M;
+        let instruction = self.instruction;
+        match instruction.mnemonic() {
+            M::Div | M::Idiv if random.bool() => {
+                *self.gpr(Register::RDX) = 0;
+                *self.gpr(Register::RAX) &= 0x7f;
+            }
+            M::Bt | M::Bts | M::Btr | M::Btc if instruction.op1_kind() == OpKind::Register => {
+                *self.gpr(instruction.op1_register()) = random.i64(-900..900) as u64;
+            }
+            M::Jrcxz | M::Jecxz | M::Loop | M::Loope | M::Loopne => {
+                *self.gpr(Register::RCX) = random.u64(..3)
+            }
+            M::Call | M::Jmp if instruction.op0_kind() == OpKind::Register => {
+                *self.gpr(instruction.op0_register()) = ORIGINAL_TARGET;
+            }
+            _ if instruction.is_string_instruction() => {
+                *self.gpr(Register::RCX) = random.u64(..12);
+                self.registers.flags |= DIRECTION_FLAG & random.u64(..);
+            }
+            _ if instruction.is_vsib() => {
+                let indices = &mut self.registers.vectors[instruction.memory_index().number()];
+                let is_wide = instruction.is_vsib64();
+                indices.fill_with(|| {
+                    random.u64(..16) | if is_wide { 0 } else { random.u64(..16) << 32 }
+                });
+            }
+            _ if matches!(self.class, Class::SaveState | Class::RestoreState) => {
+                *self.gpr(Register::RAX) = random.u64(..8);
+                *self.gpr(Register::RDX) = 0;
+            }
+            _ => {}
+        }
+    }
+
+    /// Sets a register of the address so that the access lands in the window.
+    fn aim(&mut self, access: &UsedMemory, random: &mut Rng) {
+        let (base, index) = (access.base(), access.index());
+        let scale = u64::from(access.scale());
+        let target =
+            random_address(random, matches!(self.class, Class::SaveState | Class::RestoreState));
+        if index.is_gpr() && index.size() > 1 {
+            *self.gpr(index) = random.u64(..16);
+        }
+        let (free, weight) = match (base.is_gpr(), index.is_gpr()) {
+            (true, _) => (base, if base == index { 1 + scale } else { 1 }),
+            (false, true) => (index, scale),
+            (false, false) if access.segment() == Register::FS => {
+                self.registers.fs_base = target.wrapping_sub(access.displacement());
+                return;
+            }
+            (false, false) => return,
+        };
+        *self.gpr(free) = 0;
+        let distance = target.wrapping_sub(self.address_of(access).unwrap_or(0));
+        let ignored = if free.is_gpr32() { random.u64(..) << 32 } else { 0 };
+        *self.gpr(free) = (distance as i64 / weight as i64) as u64 ^ ignored;
+    }
+
+    /// Puts a valid value where the instruction loads a code pointer or a control word.
+    fn make_values_valid(&mut self, accesses: &[UsedMemory], random: &mut Rng) {
+        use Mnemonic as M;
+        let mxcsr = (DEFAULT_MXCSR | random.u32(..4) << 13).to_le_bytes();
+        let patches = match self.instruction.mnemonic() {
+            M::Ret => vec![(0, ORIGINAL_TARGET.to_le_bytes().to_vec())],
+            M::Call | M::Jmp if self.instruction.op0_kind() == OpKind::Memory => {
+                vec![(0, ORIGINAL_TARGET.to_le_bytes().to_vec())]
+            }
+            M::Popf | M::Popfq => {
+                vec![(0, (random.u64(..) & (STATUS_FLAGS | DIRECTION_FLAG)).to_le_bytes().to_vec())]
+            }
+            M::Ldmxcsr | M::Vldmxcsr => vec![(0, mxcsr.to_vec())],
+            _ if self.class == Class::RestoreState => {
+                let x87 = random_registers(None, random).x87[..160].to_vec();
+                vec![
+                    (0, x87),
+                    (24, mxcsr.to_vec()),
+                    (512, vec![0; 64]),
+                    (512, vec![random.u8(..8)]),
+                ]
+            }
+            _ => return,
+        };
+        let start = self.address_of(&accesses[0]).unwrap_or(0).wrapping_sub(WINDOW) as usize;
+        for (offset, bytes) in patches {
+            if let Some(place) = self
+                .values
+                .get_mut(start..)
+                .and_then(|rest| rest.get_mut(offset..offset + bytes.len()))
+            {
+                place.copy_from_slice(&bytes);
+            }
+        }
+    }
+}
+
+/// iced does not count a cache-line flush as an access, but it faults like one.
+fn unreported_access(instruction: &Instruction) -> Option<UsedMemory> {
+    (instruction.mnemonic() == Mnemonic::Clflush).then(|| {
+        let (base, index, scale) = (
+            instruction.memory_base(),
+            instruction.memory_index(),
+            instruction.memory_index_scale(),
+        );
+        let (displacement, size) = (instruction.memory_displacement64(), instruction.memory_size());
+        UsedMemory::new(
+            instruction.memory_segment(),
+            base,
+            index,
+            scale,
+            displacement,
+            size,
+            iced_x86::OpAccess::Read,
+        )
+    })
+}
+
+/// Aligned as vector moves need half of the time, and never near the window's edges.
+fn random_address(random: &mut Rng, is_save_area: bool) -> u64 {
+    let alignment = if is_save_area { 64 } else { random.choice([1, 1, 4, 32, 32, 32]).unwrap() };
+    (WINDOW + random.u64(0x600..0x900)) / alignment * alignment
+}
+
+fn relocated(form: &Instruction, random: &mut Rng) -> Instruction {
+    let mut instruction = *form;
+    let has_constant_address = form.is_ip_rel_memory_operand()
+        || form.memory_base() == Register::None
+            && !form.memory_index().is_gpr()
+            && form.segment_prefix() != Register::FS;
+    if form.op0_kind() == OpKind::NearBranch64 {
+        instruction.set_near_branch64(ORIGINAL_TARGET);
+    } else if form.op_kinds().any(|kind| kind == OpKind::Memory) {
+        let near = (form.memory_displacement32() as i32 % 0x200) as u64;
+        let near = if form.memory_base().is_gpr32() || form.memory_index().is_gpr32() {
+            near & 0xffff_ffff
+        } else {
+            near
+        };
+        instruction.set_memory_displacement64(if has_constant_address {
+            random_address(random, false)
+        } else {
+            near
+        });
+        if form.is_ip_rel_memory_operand() && form.segment_prefix() == Register::FS {
+            instruction.set_memory_displacement64(ORIGINAL);
+        }
+    }
+    instruction
+}
+
+fn random_bytes(length: usize, random: &mut Rng) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    random.fill(&mut bytes);
+    bytes
+}
+
+/// None, everywhere, or on scattered bytes.
+fn random_masks(random: &mut Rng) -> Vec<u8> {
+    match random.u8(..4) {
+        0 => vec![0; WINDOW_SIZE],
+        1 => random_bytes(WINDOW_SIZE, random)
+            .into_iter()
+            .map(|byte| if byte % 8 == 1 { byte } else { 0 })
+            .collect(),
+        _ => random_bytes(WINDOW_SIZE, random),
+    }
+}
+
+fn random_registers(common: Option<u8>, random: &mut Rng) -> Registers {
+    let mut x87 = [0; 512];
+    // Exceptions masked, and the lower four of the eight registers holding ordinary numbers.
+    x87[..5].copy_from_slice(&[0x7f, 0x03, 0, 0, 0x0f]);
+    x87[24..28].copy_from_slice(&DEFAULT_MXCSR.to_le_bytes());
+    for register in x87[32..160].chunks_mut(16) {
+        register[..8].copy_from_slice(&(random.u64(..) | 1 << 63).to_le_bytes());
+        register[8..10].copy_from_slice(&random.u16(0x3ff0..0x4010).to_le_bytes());
+    }
+    let (flags, fs_base) = (random.u64(..) & STATUS_FLAGS, random.u64(..64) * 64);
+    let mut word = || common.map_or_else(|| random.u64(..), |byte| u64::from_le_bytes([byte; 8]));
+    let vectors = std::array::from_fn(|_| std::array::from_fn(|_| word()));
+    Registers { x87, vectors, general: std::array::from_fn(|_| word()), flags, fs_base }
+}

@@ -1,0 +1,164 @@
+//! Finds every address at which an instruction may start.
+//!
+//! Too many is harmless, since translated data never runs; too few stops the program. So a sweep
+//! decodes all code, and then anything that looks like a pointer into it starts a further stream.
+
+use std::ops::Range;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
+
+use crate::elf::input::Module;
+
+const NONE: u32 = u32::MAX;
+
+/// Keeps discovery linear where many references point into one long run of plausible offsets.
+const JUMP_TABLE_LIMIT: usize = 4096;
+
+pub struct Instructions {
+    /// The sweep's instructions in address order, then the streams that overlap them.
+    pub all: Vec<Instruction>,
+    /// How many of `all` are the sweep's.
+    pub swept: usize,
+    start: u64,
+    /// For each byte from `start`, the instruction that starts there, or [`NONE`].
+    index: Vec<u32>,
+}
+
+impl Instructions {
+    /// The sweep falls into step at each of the sorted `functions`.
+    pub fn discover(
+        module: &Module<'_>,
+        functions: &[u64],
+        executed: impl Iterator<Item = u64>,
+    ) -> Self {
+        let span = module.code_span();
+        let index = vec![NONE; (span.end - span.start) as usize];
+        let found = Self { all: Vec::new(), swept: 0, start: span.start, index };
+        let mut search = Search { module, code: module.code_ranges(), found, pending: Vec::new() };
+
+        for range in search.ranges_to_sweep() {
+            search.sweep(range, functions);
+        }
+        search.found.swept = search.found.all.len();
+        search.pending.extend(functions.iter().copied().chain(executed));
+        search.note_pointers_in_data();
+        while let Some(address) = search.pending.pop() {
+            search.follow(address);
+        }
+        search.found
+    }
+
+    pub fn at(&self, address: u64) -> Option<usize> {
+        let index = *self.index.get(usize::try_from(address.checked_sub(self.start)?).ok()?)?;
+        (index != NONE).then_some(index as usize)
+    }
+}
+
+pub fn falls_through(instruction: &Instruction) -> bool {
+    use FlowControl as F;
+    !matches!(instruction.flow_control(), F::UnconditionalBranch | F::IndirectBranch | F::Return)
+}
+
+pub fn direct_target(instruction: &Instruction) -> Option<u64> {
+    (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64())
+}
+
+struct Search<'a> {
+    module: &'a Module<'a>,
+    code: Vec<Range<u64>>,
+    found: Instructions,
+    pending: Vec<u64>,
+}
+
+impl Search<'_> {
+    fn is_code(&self, address: u64) -> bool {
+        self.code.iter().any(|range| range.contains(&address))
+    }
+
+    /// Older linkers put read-only data in the code segment; sections, where present, leave it out.
+    fn ranges_to_sweep(&self) -> Vec<Range<u64>> {
+        let sections = self.module.code_sections();
+        let clipped = self.code.iter().flat_map(|segment| {
+            sections
+                .iter()
+                .map(|section| section.start.max(segment.start)..section.end.min(segment.end))
+        });
+        let mut ranges: Vec<_> = clipped.filter(|range| !range.is_empty()).collect();
+        ranges.sort_by_key(|range| range.start);
+        let disjoint = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
+        if ranges.is_empty() || !disjoint { self.code.clone() } else { ranges }
+    }
+
+    fn sweep(&mut self, range: Range<u64>, functions: &[u64]) {
+        let mut address = range.start;
+        let mut functions =
+            functions[functions.partition_point(|start| *start <= address)..].iter().peekable();
+        while address < range.end {
+            let next = self.add(address).map_or(address + 1, |instruction| instruction.next_ip());
+            address = functions.next_if(|start| **start <= next).copied().unwrap_or(next);
+            if address != next || next >= range.end {
+                self.pending.push(next);
+            }
+        }
+    }
+
+    fn follow(&mut self, mut address: u64) {
+        while self.is_code(address) && self.found.at(address).is_none() {
+            match self.add(address) {
+                Some(instruction) if falls_through(&instruction) => address = instruction.next_ip(),
+                _ => return,
+            }
+        }
+    }
+
+    fn add(&mut self, address: u64) -> Option<Instruction> {
+        let instruction =
+            Decoder::with_ip(64, self.module.bytes_at(address)?, address, DecoderOptions::NONE)
+                .decode();
+        if instruction.is_invalid() {
+            return None;
+        }
+        self.found.index[(address - self.found.start) as usize] = self.found.all.len() as u32;
+        self.found.all.push(instruction);
+        self.note_references(&instruction);
+        Some(instruction)
+    }
+
+    fn note_references(&mut self, instruction: &Instruction) {
+        self.pending.extend(direct_target(instruction));
+        if instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand() {
+            let target = instruction.ip_rel_memory_address();
+            self.pending.push(target);
+            self.note_jump_table(target);
+        } else if !self.module.is_position_independent() {
+            let immediates = (0..instruction.op_count())
+                .filter_map(|operand| instruction.try_immediate(operand).ok());
+            self.pending.extend(immediates);
+        }
+    }
+
+    /// Position-independent jump tables hold 32-bit distances from their own start.
+    fn note_jump_table(&mut self, table: u64) {
+        let entries = self.module.bytes_at(table).unwrap_or_default().as_chunks().0;
+        for entry in entries.iter().take(JUMP_TABLE_LIMIT) {
+            let target = table.wrapping_add_signed(i32::from_le_bytes(*entry).into());
+            if target == table || !self.is_code(target) {
+                return;
+            }
+            self.pending.push(target);
+        }
+    }
+
+    /// Relocations, symbols, dynamic tags and absolute pointers are all aligned words in a segment.
+    fn note_pointers_in_data(&mut self) {
+        for segment in self.module.segments() {
+            let words =
+                self.module.bytes_at(segment.p_vaddr.next_multiple_of(8)).unwrap_or_default();
+            for word in words.as_chunks().0.iter().copied().map(u64::from_le_bytes) {
+                if self.is_code(word) {
+                    self.pending.push(word);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What one instruction reads and writes.
+
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+
+use super::registers::{Gpr, RegisterSet, Vector};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Effects {
+    pub reads: RegisterSet,
+    /// May change, in whole or in part.
+    pub changes: RegisterSet,
+    /// Always overwritten whole.
+    pub replaces: RegisterSet,
+    pub loads: bool,
+    pub stores: bool,
+}
+
+impl Effects {
+    pub fn of(instruction: &Instruction, factory: &mut InstructionInfoFactory) -> Self {
+        let info = factory.info(instruction);
+        let flags_changed = RegisterSet::flags(instruction.rflags_modified());
+        let mut effects = Self {
+            reads: RegisterSet::flags(instruction.rflags_read()),
+            changes: flags_changed,
+            replaces: if may_keep_flags(instruction) { RegisterSet::NONE } else { flags_changed },
+            loads: info.used_memory().iter().any(|memory| is_read(memory.access())),
+            stores: info.used_memory().iter().any(|memory| is_write(memory.access())),
+        };
+        for used in info.used_registers() {
+            let (register, access) = (used.register(), used.access());
+            let part = part_of(register);
+            if is_read(access) {
+                effects.reads |= part;
+            }
+            if is_write(access) {
+                effects.changes |= part;
+            }
+            if access == OpAccess::Write && register.size() >= 4 {
+                effects.replaces |= part;
+            }
+        }
+        effects.corrected_for(instruction)
+    }
+
+    /// Where iced's view differs from what matters here.
+    fn corrected_for(self, instruction: &Instruction) -> Self {
+        use Mnemonic as M;
+        let gprs = |numbers: &[u8]| {
+            numbers
+                .iter()
+                .fold(RegisterSet::NONE, |set, number| set | RegisterSet::gpr(Gpr(*number)))
+        };
+        let only = |reads, changes| Self { reads, changes, replaces: changes, ..self };
+        match instruction.mnemonic() {
+            M::Syscall => only(gprs(&[0, 7, 6, 2, 10, 8, 9]), gprs(&[0, 1, 11])),
+            M::Vzeroupper => only(RegisterSet::NONE, RegisterSet::HIGH_HALVES),
+            // A marker takes its arguments in these.
+            M::Nop if instruction.len() == 7 && instruction.memory_displacement64() != 0 => {
+                only(gprs(&[7, 6]), RegisterSet::NONE)
+            }
+            M::Cpuid => Self { reads: self.reads | RegisterSet::gpr(Gpr::RCX), ..self },
+            M::Fxsave
+            | M::Fxsave64
+            | M::Xsave
+            | M::Xsave64
+            | M::Xsavec
+            | M::Xsavec64
+            | M::Xsaveopt
+            | M::Xsaveopt64 => Self { reads: self.reads | RegisterSet::VECTORS, ..self },
+            M::Fxrstor | M::Fxrstor64 | M::Xrstor | M::Xrstor64 => {
+                Self { changes: self.changes | RegisterSet::VECTORS, ..self }
+            }
+            _ => self,
+        }
+    }
+
+    pub fn live_before(&self, live_after: RegisterSet) -> RegisterSet {
+        (live_after - self.replaces) | self.reads
+    }
+}
+
+fn is_read(access: OpAccess) -> bool {
+    matches!(
+        access,
+        OpAccess::Read | OpAccess::CondRead | OpAccess::ReadWrite | OpAccess::ReadCondWrite
+    )
+}
+
+fn is_write(access: OpAccess) -> bool {
+    matches!(
+        access,
+        OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite
+    )
+}
+
+fn part_of(register: Register) -> RegisterSet {
+    match (Gpr::containing(register), Vector::containing(register)) {
+        (Some(gpr), _) => RegisterSet::gpr(gpr),
+        (_, Some(vector)) if register.is_xmm() => RegisterSet::low_half(vector),
+        (_, Some(vector)) => RegisterSet::vector(vector),
+        _ => RegisterSet::NONE,
+    }
+}
+
+/// A count of zero, in `cl` or in `rcx`, leaves the flags as they were.
+fn may_keep_flags(instruction: &Instruction) -> bool {
+    use Mnemonic as M;
+    let last = instruction.op_count().saturating_sub(1);
+    match instruction.mnemonic() {
+        M::Shl
+        | M::Sal
+        | M::Shr
+        | M::Sar
+        | M::Rol
+        | M::Ror
+        | M::Rcl
+        | M::Rcr
+        | M::Shld
+        | M::Shrd => instruction.op_kind(last) == OpKind::Register,
+        _ => instruction.is_string_instruction(),
+    }
+}

@@ -1,0 +1,94 @@
+//! Where control goes after each instruction.
+
+use std::collections::HashSet;
+
+use iced_x86::{FlowControl, Instruction};
+
+use super::discover::{Instructions, direct_target, falls_through};
+use crate::elf::input::Module;
+
+/// A way out of an instruction that leads to code which is not known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Return,
+    /// A call or jump through a word that the loader binds to a symbol.
+    Bound,
+    IndirectCall,
+    /// An indirect jump, a trap, or a step into bytes that do not decode.
+    Anywhere,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Edges {
+    /// The next instruction, if control passes straight to it.
+    pub next: Option<u32>,
+    /// The target of a direct branch or call.
+    pub target: Option<u32>,
+    /// The instruction after a call.
+    pub return_site: Option<u32>,
+    pub exit: Option<Exit>,
+}
+
+impl Edges {
+    pub fn successors(&self) -> impl Iterator<Item = usize> + use<> {
+        self.next.into_iter().chain(self.target).map(|index| index as usize)
+    }
+}
+
+pub struct Flow {
+    pub edges: Vec<Edges>,
+}
+
+impl Flow {
+    pub fn of(module: &Module<'_>, instructions: &Instructions) -> Self {
+        let bound_slots: HashSet<u64> = module.bound_slots().collect();
+        let edges = instructions
+            .all
+            .iter()
+            .map(|instruction| edges(instruction, instructions, &bound_slots));
+        Self { edges: edges.collect() }
+    }
+
+    /// Which instructions the `roots` lead to by direct branches, calls and their returns.
+    pub fn reachable(&self, roots: impl Iterator<Item = usize>) -> Vec<bool> {
+        let mut reached = vec![false; self.edges.len()];
+        let mut pending: Vec<usize> = roots.collect();
+        while let Some(index) = pending.pop() {
+            if !std::mem::replace(&mut reached[index], true) {
+                let edges = &self.edges[index];
+                pending
+                    .extend(edges.successors().chain(edges.return_site.map(|site| site as usize)));
+            }
+        }
+        reached
+    }
+}
+
+fn edges(
+    instruction: &Instruction,
+    instructions: &Instructions,
+    bound_slots: &HashSet<u64>,
+) -> Edges {
+    let at = |address: u64| instructions.at(address).map(|index| index as u32);
+    let is_call = instruction.is_call_near() || instruction.is_call_near_indirect();
+    let goes_on = falls_through(instruction) && !is_call;
+    let next = at(instruction.next_ip());
+    let target = direct_target(instruction).map(at);
+    let is_bound = instruction.is_ip_rel_memory_operand()
+        && bound_slots.contains(&instruction.ip_rel_memory_address());
+    let exit = match instruction.flow_control() {
+        FlowControl::Return => Some(Exit::Return),
+        FlowControl::IndirectCall | FlowControl::IndirectBranch if is_bound => Some(Exit::Bound),
+        FlowControl::IndirectCall => Some(Exit::IndirectCall),
+        FlowControl::IndirectBranch | FlowControl::Interrupt | FlowControl::Exception => {
+            Some(Exit::Anywhere)
+        }
+        _ => (target == Some(None) || goes_on && next.is_none()).then_some(Exit::Anywhere),
+    };
+    Edges {
+        next: next.filter(|_| goes_on),
+        target: target.flatten(),
+        return_site: next.filter(|_| is_call),
+        exit,
+    }
+}

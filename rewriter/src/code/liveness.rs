@@ -1,0 +1,122 @@
+//! Which registers and flags may still be read after each instruction.
+//!
+//! Compilers and hand-written code ignore the ABI inside a module, so wherever control leaves for
+//! unknown code every register counts as live. There are three exceptions:
+//!
+//! - At a branch through a loader-bound word, `r11` and the flags are dead: lazy binding destroys them.
+//! - At a return or an indirect call the flags are dead, unless code in this module is seen to pass
+//!   flags that way.
+//! - The high half of a vector register is live only where known code reads it. A register is lent
+//!   out only if its low half is dead too, and nothing relies on the high half of such a register.
+
+use iced_x86::InstructionInfoFactory;
+
+use super::discover::Instructions;
+use super::effects::Effects;
+use super::flow::{Edges, Exit, Flow};
+use super::registers::{Gpr, RegisterSet};
+
+pub fn live_after(instructions: &Instructions, flow: &Flow, functions: &[u64]) -> Vec<RegisterSet> {
+    let solver = Solver::new(instructions, flow);
+    let entries: Vec<usize> =
+        functions.iter().filter_map(|address| instructions.at(*address)).collect();
+    let passing = FlagPassing::find(&solver, &entries);
+
+    let registers = RegisterSet::GPRS | RegisterSet::LOW_HALVES;
+    solver.solve(|index, exit| match exit {
+        Exit::Bound if !passing.indirectly => registers - RegisterSet::gpr(Gpr::R11),
+        Exit::Return if !passing.indirectly && !passing.returns[index] => registers,
+        Exit::IndirectCall if !passing.indirectly => registers,
+        _ => registers | RegisterSet::FLAGS,
+    })
+}
+
+/// Where the module's own code reads flags that came through a call or a return.
+struct FlagPassing {
+    /// By instruction: whether a caller reads the flags that a return here leaves.
+    returns: Vec<bool>,
+    /// Whether flags cross a call whose other side is unknown.
+    indirectly: bool,
+}
+
+impl FlagPassing {
+    fn find(solver: &Solver<'_>, entries: &[usize]) -> Self {
+        let edges = &solver.flow.edges;
+        let known_reads = solver.solve(|_, _| RegisterSet::NONE);
+        let reads_flags = |index: usize| {
+            solver.effects[index].live_before(known_reads[index]).overlaps(RegisterSet::FLAGS)
+        };
+        let calls = edges.iter().enumerate();
+        let readers: Vec<_> = calls
+            .filter(|(_, call)| call.return_site.is_some_and(|site| reads_flags(site as usize)))
+            .collect();
+        let callee = |(_, call): &(usize, &Edges)| call.target.map(|callee| callee as usize);
+        let returns = solver.flow.reachable(readers.iter().filter_map(callee));
+
+        // Data decodes as such calls too often to count: only code that a function leads to does.
+        let is_code = solver.flow.reachable(entries.iter().copied());
+        let readers = || readers.iter().filter(|(index, _)| is_code[*index]);
+        let in_callee = solver.flow.reachable(readers().filter_map(callee));
+        let jumps_away =
+            |(edges, reached): (&Edges, bool)| reached && edges.exit == Some(Exit::Anywhere);
+        let after_indirect_call = readers().any(|reader| callee(reader).is_none())
+            || edges.iter().zip(in_callee).any(jumps_away);
+        let at_indirect_entry =
+            entries.iter().any(|entry| reads_flags(*entry) && !solver.is_branched_to(*entry));
+        Self { returns, indirectly: after_indirect_call || at_indirect_entry }
+    }
+}
+
+struct Solver<'a> {
+    flow: &'a Flow,
+    effects: Vec<Effects>,
+    /// Pairs of an instruction and one of its predecessors, sorted.
+    predecessors: Vec<(u32, u32)>,
+}
+
+impl<'a> Solver<'a> {
+    fn new(instructions: &Instructions, flow: &'a Flow) -> Self {
+        let mut factory = InstructionInfoFactory::new();
+        let effects =
+            instructions.all.iter().map(|instruction| Effects::of(instruction, &mut factory));
+        let mut predecessors = Vec::new();
+        for (index, edges) in flow.edges.iter().enumerate() {
+            predecessors
+                .extend(edges.successors().map(|successor| (successor as u32, index as u32)));
+        }
+        predecessors.sort();
+        Self { flow, effects: effects.collect(), predecessors }
+    }
+
+    fn predecessors_of(&self, index: usize) -> impl Iterator<Item = usize> {
+        let first =
+            self.predecessors.partition_point(|(successor, _)| (*successor as usize) < index);
+        let pairs = self.predecessors[first..]
+            .iter()
+            .take_while(move |(successor, _)| *successor as usize == index);
+        pairs.map(|(_, predecessor)| *predecessor as usize)
+    }
+
+    fn is_branched_to(&self, index: usize) -> bool {
+        self.predecessors_of(index).any(|from| self.flow.edges[from].target == Some(index as u32))
+    }
+
+    /// The least solution, given what is live at each exit.
+    fn solve(&self, at_exit: impl Fn(usize, Exit) -> RegisterSet) -> Vec<RegisterSet> {
+        let edges = self.flow.edges.iter().enumerate();
+        let mut live_after: Vec<RegisterSet> = edges
+            .map(|(index, edges)| edges.exit.map_or(RegisterSet::NONE, |exit| at_exit(index, exit)))
+            .collect();
+        let mut pending: Vec<usize> = (0..live_after.len()).collect();
+        while let Some(index) = pending.pop() {
+            let live_before = self.effects[index].live_before(live_after[index]);
+            for predecessor in self.predecessors_of(index) {
+                if live_before - live_after[predecessor] != RegisterSet::NONE {
+                    live_after[predecessor] |= live_before;
+                    pending.push(predecessor);
+                }
+            }
+        }
+        live_after
+    }
+}

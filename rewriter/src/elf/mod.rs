@@ -1,0 +1,7 @@
+//! Reading the original file and writing the hardened one.
+
+pub mod input;
+pub mod linkage;
+pub mod origins;
+pub mod output;
+pub mod unwind_input;

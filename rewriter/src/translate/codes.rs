@@ -1,0 +1,63 @@
+//! Instruction codes by operand size in bytes.
+
+use iced_x86::Code;
+
+macro_rules! by_size {
+    ($($(#[$doc:meta])* $name:ident: $byte:ident $word:ident $dword:ident $qword:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(size: usize) -> Code {
+            match size {
+                1 => Code::$byte,
+                2 => Code::$word,
+                4 => Code::$dword,
+                _ => Code::$qword,
+            }
+        }
+    )*};
+}
+
+by_size! {
+    mov: Mov_r8_rm8 Mov_r16_rm16 Mov_r32_rm32 Mov_r64_rm64;
+    /// Into a register of at least four bytes.
+    mov_zero_extended: Movzx_r32_rm8 Movzx_r32_rm16 Mov_r32_rm32 Mov_r64_rm64;
+    store: Mov_rm8_r8 Mov_rm16_r16 Mov_rm32_r32 Mov_rm64_r64;
+    store_immediate: Mov_rm8_imm8 Mov_rm16_imm16 Mov_rm32_imm32 Mov_rm64_imm32;
+    xor: Xor_r8_rm8 Xor_r16_rm16 Xor_r32_rm32 Xor_r64_rm64;
+    xor_into_memory: Xor_rm8_r8 Xor_rm16_r16 Xor_rm32_r32 Xor_rm64_r64;
+    cmp: Cmp_r8_rm8 Cmp_r16_rm16 Cmp_r32_rm32 Cmp_r64_rm64;
+    cmp_immediate: Cmp_rm8_imm8 Cmp_rm16_imm8 Cmp_rm32_imm8 Cmp_rm64_imm8;
+    rol_by_cl: Rol_rm8_CL Rol_rm16_CL Rol_rm32_CL Rol_rm64_CL;
+    ror_by_cl: Ror_rm8_CL Ror_rm16_CL Ror_rm32_CL Ror_rm64_CL;
+    shr_by_cl: Shr_rm8_CL Shr_rm16_CL Shr_rm32_CL Shr_rm64_CL;
+    shld_by_cl: INVALID Shld_rm16_r16_CL Shld_rm32_r32_CL Shld_rm64_r64_CL;
+    /// From memory into the low bytes of a vector register.
+    vector_scalar_load: VEX_Vpbroadcastb_xmm_xmmm8 VEX_Vpbroadcastw_xmm_xmmm16 VEX_Vmovd_xmm_rm32 VEX_Vmovq_xmm_rm64;
+    /// Into a register of at least four bytes.
+    extract: VEX_Vpextrb_r32m8_xmm_imm8 VEX_Vpextrw_r32m16_xmm_imm8 VEX_Vpextrd_rm32_xmm_imm8 VEX_Vpextrq_rm64_xmm_imm8;
+}
+
+pub fn vector_load(size: usize) -> Code {
+    match size {
+        32 => Code::VEX_Vmovdqu_ymm_ymmm256,
+        16 => Code::VEX_Vmovdqu_xmm_xmmm128,
+        _ => vector_scalar_load(size),
+    }
+}
+
+pub fn vector_store(size: usize) -> Code {
+    if size > 16 { Code::VEX_Vmovdqu_ymmm256_ymm } else { Code::VEX_Vmovdqu_xmmm128_xmm }
+}
+
+pub fn vector_xor(size: usize) -> Code {
+    if size > 16 { Code::VEX_Vpxor_ymm_ymm_ymmm256 } else { Code::VEX_Vpxor_xmm_xmm_xmmm128 }
+}
+
+/// Cuts `size` bytes into pieces that fit a general register: each one's offset and size.
+pub fn pieces(size: usize) -> impl Iterator<Item = (usize, usize)> {
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        let piece = [8, 4, 2, 1].into_iter().find(|piece| offset + piece <= size)?;
+        offset += piece;
+        Some((offset - piece, piece))
+    })
+}

@@ -1,0 +1,230 @@
+//! Translates one instruction.
+//!
+//! Invariants of every translation:
+//!
+//! - It leaves live registers, live flags and the values in memory as the original would.
+//! - It stands alone: control may enter at any instruction.
+//! - It writes no register to memory unmasked, but for the staging page and stores treated as public.
+//! - It leaves the red zone alone.
+
+/// Emits the instruction with this `Code` and these operands.
+macro_rules! emit {
+    ($to:expr, $code:expr) => {
+        $to.assembler.emit(Ok(iced_x86::Instruction::with($code)))
+    };
+    ($to:expr, $code:expr, $a:expr) => {
+        $to.assembler.emit(iced_x86::Instruction::with1($code, $a))
+    };
+    ($to:expr, $code:expr, $a:expr, $b:expr) => {
+        $to.assembler.emit(iced_x86::Instruction::with2($code, $a, $b))
+    };
+    ($to:expr, $code:expr, $a:expr, $b:expr, $c:expr) => {
+        $to.assembler.emit(iced_x86::Instruction::with3($code, $a, $b, $c))
+    };
+    ($to:expr, $code:expr, $a:expr, $b:expr, $c:expr, $d:expr) => {
+        $to.assembler.emit(iced_x86::Instruction::with4($code, $a, $b, $c, $d))
+    };
+}
+
+/// The [`Address`](address::Address) of a field of `cfx_abi::thread::ThreadPages`.
+macro_rules! thread {
+    ($($field:ident).+) => {
+        $crate::translate::address::Address::in_thread(
+            std::mem::offset_of!(cfx_abi::thread::ThreadPages, $($field).+),
+        )
+    };
+}
+
+mod address;
+mod atomic;
+mod branch;
+mod classes;
+mod codes;
+mod load;
+mod masks;
+mod operand;
+mod partial;
+mod scratch;
+mod stack;
+mod store;
+mod string;
+mod substitute;
+mod xsave;
+
+use cfx_abi::marker;
+use cfx_abi::thread::Service;
+use cfx_formats::settings::{MaskGenerator, Masking};
+use iced_x86::{Code, Instruction, InstructionInfoFactory};
+
+use crate::assembler::{Assembler, Label, Section, Target};
+use crate::code::effects::Effects;
+use crate::code::registers::{Gpr, RegisterSet};
+use crate::statistics::OpenReason;
+use crate::treatment::Treatment;
+pub use classes::{Class, is_plain_move};
+use scratch::{Pool, Undo};
+
+pub struct Request<'a> {
+    pub instruction: &'a Instruction,
+    pub bytes: &'a [u8],
+    pub live_after: RegisterSet,
+    pub treatment: Treatment,
+    /// The first instruction at the target of a direct call.
+    pub callee: Option<&'a Instruction>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outcome {
+    pub masks_a_store: bool,
+    /// Why a secret that this instruction handles would reach memory unmasked.
+    pub open: Option<OpenReason>,
+}
+
+pub struct Translator {
+    pub assembler: Assembler,
+    granule: usize,
+    generator: MaskGenerator,
+    info: InstructionInfoFactory,
+    /// The rare path that all plain returns share.
+    masked_return: Option<Label>,
+    // The rest describes the instruction being translated.
+    effects: Effects,
+    live_after: RegisterSet,
+    pool: Pool,
+    undo: Vec<Undo>,
+    outcome: Outcome,
+}
+
+impl Translator {
+    pub fn new(masking: &Masking) -> Self {
+        Self {
+            assembler: Assembler::new(),
+            granule: masking.level.granule().into(),
+            generator: masking.masks,
+            info: InstructionInfoFactory::new(),
+            masked_return: None,
+            effects: Effects::default(),
+            live_after: RegisterSet::NONE,
+            pool: Pool::default(),
+            undo: Vec::new(),
+            outcome: Outcome::default(),
+        }
+    }
+
+    /// An instruction with no translation becomes a stop with a message.
+    pub fn translate(&mut self, request: &Request<'_>) -> Outcome {
+        self.effects = Effects::of(request.instruction, &mut self.info);
+        self.live_after = request.live_after;
+        self.pool = Pool::around(&self.effects, request.live_after);
+        self.outcome = Outcome::default();
+        let checkpoint = self.assembler.checkpoint();
+        self.scoped(|this| this.dispatch(request));
+        if self.assembler.failed {
+            self.assembler.rewind(checkpoint);
+            self.call_runtime(Service::Untranslated, Some(Gpr::RCX));
+            self.outcome = Outcome { masks_a_store: false, open: Some(OpenReason::Untranslated) };
+        }
+        self.outcome
+    }
+
+    fn dispatch(&mut self, request: &Request<'_>) {
+        let Request { instruction, treatment, .. } = *request;
+        match Class::of(instruction, &self.effects) {
+            Class::Untranslatable => self.refuse(),
+            Class::Inert => self.inert(request.bytes),
+            Class::Unchanged if instruction.is_ip_rel_memory_operand() => {
+                self.assembler.emit(Ok(*instruction))
+            }
+            Class::Unchanged => self.assembler.bytes(request.bytes),
+            Class::SystemCall => self.call_runtime(Service::SystemCall, Some(Gpr::RCX)),
+            Class::Cpuid => self.call_runtime(Service::Cpuid, Some(Gpr::RDX)),
+            Class::SegmentBase => self.segment_base(instruction),
+            Class::Branch => self.branch(request),
+            Class::Stack => self.stack(instruction, treatment),
+            Class::String => self.string(instruction, treatment.store),
+            Class::Atomic => self.atomic(instruction),
+            Class::SaveState => self.save_state(instruction, treatment.store),
+            Class::RestoreState => self.restore_state(instruction),
+            Class::Partial => self.partial(instruction, treatment.store),
+            Class::CacheControl => {
+                let address = self.address_of(instruction);
+                self.execute(address.put_into(instruction));
+            }
+            Class::MemoryOperand => self.memory_operand(instruction, treatment),
+        }
+    }
+
+    fn refuse(&mut self) {
+        self.assembler.failed = true;
+    }
+
+    /// Hints and padding are dropped. Markers stay, for the verifier.
+    fn inert(&mut self, bytes: &[u8]) {
+        if bytes == marker::CLASSIFY || bytes == marker::DECLASSIFY {
+            self.assembler.bytes(bytes);
+        }
+        if bytes == marker::CLASSIFY {
+            self.call_runtime(Service::Classify, None);
+        }
+    }
+
+    /// The real FS base belongs to the runtime, and the program's GS base is always zero.
+    fn segment_base(&mut self, instruction: &Instruction) {
+        let register = instruction.op0_register();
+        let thread_pointer = thread!(block.thread_pointer).data();
+        match instruction.code() {
+            Code::Rdfsbase_r32 | Code::Rdfsbase_r64 => {
+                emit!(self, codes::mov(register.size()), register, thread_pointer)
+            }
+            Code::Wrfsbase_r64 => emit!(self, Code::Mov_rm64_r64, thread_pointer, register),
+            Code::Rdgsbase_r32 | Code::Rdgsbase_r64 => {
+                emit!(self, Code::Mov_r32_imm32, register.full_register32(), 0)
+            }
+            _ => self.refuse(),
+        }
+    }
+
+    /// `clobbered` is a register that the service overwrites without reading it.
+    fn call_runtime(&mut self, service: Service, clobbered: Option<Gpr>) {
+        let resume = self.assembler.label();
+        self.scoped(|this| {
+            let register = clobbered.unwrap_or_else(|| this.borrow_gpr());
+            this.assembler.load_address(register.0, Target::Label(resume));
+            emit!(this, Code::Mov_rm64_r64, thread!(staging.resume).data(), register.full());
+        });
+        emit!(self, Code::Mov_rm64_imm32, thread!(staging.service).data(), service as i32);
+        emit!(self, Code::Jmp_rm64, thread!(block.gate).data());
+        self.assembler.bind(resume);
+    }
+
+    /// Emits the instruction that does the original's work. From here on the flags are its results.
+    fn execute(&mut self, instruction: Instruction) {
+        self.assembler.emit(Ok(instruction));
+        self.pool.flags_live = self.live_after.overlaps(RegisterSet::FLAGS);
+    }
+
+    /// Emits two alternatives. `test` jumps to the target that it is given to choose the rare one, and
+    /// must borrow nothing.
+    fn fork(
+        &mut self,
+        test: impl FnOnce(&mut Self, Target),
+        usual: impl FnOnce(&mut Self),
+        rare: impl FnOnce(&mut Self),
+    ) {
+        let (rare_start, done) = (self.assembler.label(), self.assembler.label());
+        let section = self.assembler.section;
+        test(self, Target::Label(rare_start));
+        self.scoped(usual);
+        if section == Section::Cold {
+            self.assembler.jump(Target::Label(done));
+        }
+        self.assembler.section = Section::Cold;
+        self.assembler.bind(rare_start);
+        self.scoped(rare);
+        if section == Section::Hot {
+            self.assembler.jump(Target::Label(done));
+        }
+        self.assembler.section = section;
+        self.assembler.bind(done);
+    }
+}

@@ -1,0 +1,239 @@
+//! Lends registers and flags to a translation, and gives them back when its scope ends.
+//!
+//! A dead register costs nothing. A live general register is parked in a lane of a vector register, and
+//! a live vector register is spilled under a fresh mask. None of this touches the flags.
+
+use std::mem::offset_of;
+
+use cfx_abi::thread::{SPILL_SLOTS, Spill};
+use iced_x86::{Code, Register};
+
+use super::Translator;
+use super::address::Address;
+use crate::code::effects::Effects;
+use crate::code::registers::{Gpr, RegisterSet, Vector};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pool {
+    /// Registers whose values are needed.
+    live: RegisterSet,
+    /// Registers that the instruction names, or that are lent already.
+    taken: RegisterSet,
+    pub flags_live: bool,
+    spill_slots_used: usize,
+    /// A borrowed vector register whose second lane is empty.
+    spare_lane: Option<Vector>,
+}
+
+pub enum Undo {
+    Unspill(Vector, Address),
+    Unpark(Gpr, Vector, i32),
+    RestoreFlags(Gpr),
+}
+
+impl Pool {
+    pub fn around(effects: &Effects, live_after: RegisterSet) -> Self {
+        Self {
+            live: live_after,
+            taken: effects.reads | effects.changes | RegisterSet::gpr(Gpr::RSP),
+            flags_live: effects.live_before(live_after).overlaps(RegisterSet::FLAGS),
+            ..Self::default()
+        }
+    }
+
+    /// RCX comes first, since shifts need it.
+    fn gpr_outside(excluded: RegisterSet) -> Option<Gpr> {
+        let order = [1, 0, 2, 6, 7, 3, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+        order.into_iter().map(Gpr).find(|register| !excluded.overlaps(RegisterSet::gpr(*register)))
+    }
+
+    fn vector_outside(excluded: RegisterSet) -> Option<Vector> {
+        (0..16)
+            .rev()
+            .map(Vector)
+            .find(|register| !excluded.overlaps(RegisterSet::vector(*register)))
+    }
+
+    pub fn dead_gpr(&self) -> Option<Gpr> {
+        Self::gpr_outside(self.live | self.taken)
+    }
+
+    pub fn dead_vector(&self) -> Option<Vector> {
+        Self::vector_outside(self.live | self.taken)
+    }
+
+    /// Keeps a register from being lent until the scope ends.
+    pub fn take(&mut self, register: Gpr) {
+        self.taken |= RegisterSet::gpr(register);
+    }
+
+    /// Makes a borrowed register free to borrow again, within the scope that borrowed it.
+    pub fn give_back(&mut self, register: Gpr) {
+        self.live = self.live - RegisterSet::gpr(register);
+        self.taken = self.taken - RegisterSet::gpr(register);
+    }
+
+    pub fn assume_all_live(&mut self) {
+        self.live = RegisterSet::GPRS | RegisterSet::VECTORS;
+    }
+
+    /// For instructions that name every vector register: lends, by spilling, all but `in_use`.
+    pub fn share_vectors_except(&mut self, in_use: Vector) {
+        self.live |= RegisterSet::VECTORS;
+        self.taken = (self.taken - RegisterSet::VECTORS) | RegisterSet::vector(in_use);
+    }
+}
+
+impl Translator {
+    /// Emits `body`, and then restores all that it borrowed. Control must leave `body` at its end.
+    pub(super) fn scoped(&mut self, body: impl FnOnce(&mut Self)) {
+        let (pool, depth) = (self.pool, self.undo.len());
+        body(self);
+        for undo in self.undo.split_off(depth).into_iter().rev() {
+            match undo {
+                Undo::Unspill(register, slot) => self.unspill(register, slot),
+                Undo::Unpark(register, parking, 0) => {
+                    emit!(self, Code::VEX_Vmovq_rm64_xmm, register.full(), parking.xmm())
+                }
+                Undo::Unpark(register, parking, lane) => {
+                    emit!(
+                        self,
+                        Code::VEX_Vpextrq_rm64_xmm_imm8,
+                        register.full(),
+                        parking.xmm(),
+                        lane
+                    );
+                }
+                Undo::RestoreFlags(holder) => self.flags_from(holder),
+            }
+        }
+        self.pool = pool;
+    }
+
+    pub(super) fn borrow_gpr(&mut self) -> Gpr {
+        let register = self.pool.dead_gpr().unwrap_or_else(|| self.park_gpr());
+        self.pool.take(register);
+        register
+    }
+
+    pub(super) fn borrow_vector(&mut self) -> Vector {
+        let register = self.pool.dead_vector().unwrap_or_else(|| self.spill_vector());
+        self.pool.taken |= RegisterSet::vector(register);
+        register
+    }
+
+    /// Allows the flags to be destroyed until the scope ends.
+    pub(super) fn borrow_flags(&mut self) {
+        if std::mem::take(&mut self.pool.flags_live) {
+            let holder = self.borrow_gpr();
+            self.flags_into(holder);
+            self.undo.push(Undo::RestoreFlags(holder));
+        }
+    }
+
+    pub(super) fn flags_into(&mut self, holder: Gpr) {
+        self.as_rax(holder, |this| {
+            emit!(this, Code::Lahf);
+            emit!(this, Code::Seto_rm8, Register::AL);
+        });
+    }
+
+    pub(super) fn flags_from(&mut self, holder: Gpr) {
+        self.as_rax(holder, |this| {
+            // Overflows just when `seto` wrote a one.
+            emit!(this, Code::Add_AL_imm8, Register::AL, 0x7f);
+            emit!(this, Code::Sahf);
+        });
+    }
+
+    fn as_rax(&mut self, register: Gpr, body: impl FnOnce(&mut Self)) {
+        self.swapped(register, Gpr::RAX, |this, _| body(this));
+    }
+
+    /// Emits `body` with two registers exchanged. It is given a function that says where a register's
+    /// value is meanwhile.
+    pub(super) fn swapped(
+        &mut self,
+        first: Gpr,
+        second: Gpr,
+        body: impl FnOnce(&mut Self, &dyn Fn(Gpr) -> Gpr),
+    ) {
+        let exchange = |this: &mut Self| {
+            if first != second {
+                emit!(this, Code::Xchg_rm64_r64, first.full(), second.full());
+            }
+        };
+        exchange(self);
+        body(self, &|register| match register {
+            _ if register == first => second,
+            _ if register == second => first,
+            _ => register,
+        });
+        exchange(self);
+    }
+
+    fn park_gpr(&mut self) -> Gpr {
+        let Some(register) = Pool::gpr_outside(self.pool.taken) else {
+            self.refuse();
+            return Gpr::RAX;
+        };
+        if let Some(parking) = self.pool.spare_lane.take() {
+            emit!(
+                self,
+                Code::VEX_Vpinsrq_xmm_xmm_rm64_imm8,
+                parking.xmm(),
+                parking.xmm(),
+                register.full(),
+                1
+            );
+            self.undo.push(Undo::Unpark(register, parking, 1));
+        } else {
+            let parking = self.borrow_vector();
+            emit!(self, Code::VEX_Vmovq_xmm_rm64, parking.xmm(), register.full());
+            self.undo.push(Undo::Unpark(register, parking, 0));
+            self.pool.spare_lane = Some(parking);
+        }
+        register
+    }
+
+    fn spill_vector(&mut self) -> Vector {
+        let has_slot = self.pool.spill_slots_used < SPILL_SLOTS;
+        let Some(register) = Pool::vector_outside(self.pool.taken).filter(|_| has_slot) else {
+            self.refuse();
+            return Vector(0);
+        };
+        let slot =
+            thread!(block.spills.slots).plus(self.pool.spill_slots_used * size_of::<Spill>());
+        self.pool.spill_slots_used += 1;
+        let (ymm, unused_mask) = (register.ymm(), thread!(block.generators.wide).data());
+        emit!(self, Code::VEX_Vpxor_ymm_ymm_ymmm256, ymm, ymm, unused_mask);
+        emit!(
+            self,
+            Code::VEX_Vmovdqa_ymmm256_ymm,
+            slot.plus(offset_of!(Spill, masked)).data(),
+            ymm
+        );
+        emit!(self, Code::VEX_Vmovdqa_ymm_ymmm256, ymm, unused_mask);
+        emit!(self, Code::VEX_Vmovdqa_ymmm256_ymm, slot.plus(offset_of!(Spill, mask)).data(), ymm);
+        self.step_wide_generator(register);
+        self.undo.push(Undo::Unspill(register, slot));
+        register
+    }
+
+    fn unspill(&mut self, register: Vector, slot: Address) {
+        let ymm = register.ymm();
+        emit!(
+            self,
+            Code::VEX_Vmovdqa_ymm_ymmm256,
+            ymm,
+            slot.plus(offset_of!(Spill, masked)).data()
+        );
+        emit!(
+            self,
+            Code::VEX_Vpxor_ymm_ymm_ymmm256,
+            ymm,
+            ymm,
+            slot.plus(offset_of!(Spill, mask)).data()
+        );
+    }
+}

@@ -1,0 +1,162 @@
+//! String instructions, as loops over their elements.
+
+use cfx_abi::layout::SHADOW_BASE;
+use iced_x86::{Code, ConditionCode, Instruction, OpKind, Register};
+
+use super::address::Address;
+use super::{Translator, codes};
+use crate::assembler::{JRCXZ, Target};
+use crate::code::registers::Gpr;
+use crate::treatment::Store;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Operation {
+    Load,
+    Fill,
+    Copy,
+    Scan,
+    Compare,
+}
+
+impl Operation {
+    /// `None` for port input and output, and for 32-bit addresses.
+    fn of(instruction: &Instruction) -> Option<Self> {
+        use OpKind::{MemoryESRDI as Rdi, MemorySegRSI as Rsi, Register as Accumulator};
+        match (instruction.op0_kind(), instruction.op1_kind()) {
+            _ if instruction.segment_prefix() == Register::FS => None,
+            (Accumulator, Rsi) => Some(Self::Load),
+            (Rdi, Accumulator) => Some(Self::Fill),
+            (Rdi, Rsi) => Some(Self::Copy),
+            (Accumulator, Rdi) => Some(Self::Scan),
+            (Rsi, Rdi) => Some(Self::Compare),
+            _ => None,
+        }
+    }
+
+    fn compares(self) -> bool {
+        matches!(self, Self::Scan | Self::Compare)
+    }
+
+    fn pointers(self) -> &'static [Gpr] {
+        match self {
+            Self::Load => &[Gpr::RSI],
+            Self::Fill | Self::Scan => &[Gpr::RDI],
+            Self::Copy | Self::Compare => &[Gpr::RSI, Gpr::RDI],
+        }
+    }
+}
+
+impl Translator {
+    pub(super) fn string(&mut self, instruction: &Instruction, store: Store) {
+        let Some(operation) = Operation::of(instruction) else {
+            return self.refuse();
+        };
+        let size = instruction.memory_size().size();
+        let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
+        if operation == Operation::Fill && repeats && store != Store::Secret {
+            return self.fill_public(instruction);
+        }
+        // Comparisons overwrite every flag, unless they never run.
+        if operation.compares() {
+            self.pool.flags_live = false;
+        } else {
+            self.borrow_flags();
+        }
+        let value = self.borrow_gpr();
+        let (again, done) = (self.assembler.here(), self.assembler.label());
+        if repeats {
+            self.assembler.short_branch(&[JRCXZ], Target::Label(done));
+        }
+        self.scoped(|this| this.element(operation, value, size, store));
+        for pointer in operation.pointers() {
+            self.advance(*pointer, size, value);
+        }
+        if repeats {
+            emit!(self, Code::Lea_r64_m, Register::RCX, Address::at(Gpr::RCX).minus(1).data());
+            match (operation.compares(), instruction.has_repne_prefix()) {
+                (false, _) => self.assembler.jump(Target::Label(again)),
+                (true, false) => self.assembler.jump_if(ConditionCode::e, Target::Label(again)),
+                (true, true) => self.assembler.jump_if(ConditionCode::ne, Target::Label(again)),
+            }
+        }
+        self.assembler.bind(done);
+    }
+
+    fn element(&mut self, operation: Operation, value: Gpr, size: usize, store: Store) {
+        let (source, destination) = (Address::at(Gpr::RSI), Address::at(Gpr::RDI));
+        match operation {
+            Operation::Load => {
+                self.load_gpr(value, source, size);
+                emit!(self, codes::mov(size), Gpr::RAX.sized(size), value.sized(size));
+            }
+            Operation::Fill => self.store_gpr(destination, Gpr::RAX, size, store),
+            Operation::Copy if store == Store::LikeSource => {
+                self.load_gpr(value, source, size);
+                let test =
+                    |this: &mut Self, masked| this.jump_if_granule_masked(source, size, masked);
+                let copy =
+                    |store| move |this: &mut Self| this.store_gpr(destination, value, size, store);
+                self.fork(test, copy(Store::Public), copy(Store::Secret));
+            }
+            Operation::Copy => {
+                self.load_gpr(value, source, size);
+                self.store_gpr(destination, value, size, store);
+            }
+            Operation::Scan | Operation::Compare => {
+                let left = if operation == Operation::Scan { Gpr::RAX } else { self.borrow_gpr() };
+                if operation == Operation::Compare {
+                    self.load_gpr(left, source, size);
+                }
+                self.load_gpr(value, destination, size);
+                emit!(self, codes::cmp(size), left.sized(size), value.sized(size));
+            }
+        }
+    }
+
+    /// One mask byte is zero once in 256 times, so a narrow element is judged with its neighbours.
+    fn jump_if_granule_masked(&mut self, address: Address, size: usize, target: Target) {
+        self.jump_if_masked(address, size.max(4), target);
+        if size < 4 {
+            self.jump_if_masked(address.minus(4), 4, target);
+        }
+    }
+
+    /// Steps `pointer` as the direction flag says, by a `lods` whose result is dropped.
+    fn advance(&mut self, pointer: Gpr, size: usize, spare: Gpr) {
+        let lods = match size {
+            1 => Instruction::with_lodsb,
+            2 => Instruction::with_lodsw,
+            4 => Instruction::with_lodsd,
+            _ => Instruction::with_lodsq,
+        };
+        self.swapped(spare, Gpr::RAX, |this, now| {
+            this.swapped(now(pointer), Gpr::RSI, |this, _| {
+                this.assembler.emit(lods(64, Register::None, iced_x86::RepPrefixKind::None));
+            });
+        });
+    }
+
+    /// Runs the instruction twice: with zeros on the shadow, and as it is.
+    fn fill_public(&mut self, instruction: &Instruction) {
+        self.scoped(|this| {
+            let kept = [Gpr::RAX, Gpr::RCX, Gpr::RDI]
+                .map(|register| (register.full(), this.borrow_gpr().full()));
+            for (register, copy) in kept {
+                emit!(this, Code::Mov_r64_rm64, copy, register);
+            }
+            emit!(this, Code::Mov_r64_imm64, Register::RAX, SHADOW_BASE);
+            emit!(
+                this,
+                Code::Lea_r64_m,
+                Register::RDI,
+                Address::new(Register::RDI, Register::RAX, 1, 0).data()
+            );
+            emit!(this, Code::Mov_r32_imm32, Register::EAX, 0);
+            this.assembler.emit(Ok(*instruction));
+            for (register, copy) in kept {
+                emit!(this, Code::Mov_r64_rm64, register, copy);
+            }
+        });
+        self.execute(*instruction);
+    }
+}

@@ -1,0 +1,133 @@
+//! The one place that decides how each instruction is treated.
+//!
+//! Every choice here is right on every path. A wrong guess costs time, or leaves a store unmasked.
+
+use std::collections::{BTreeMap, HashSet};
+
+use cfx_formats::profile::Site;
+use cfx_formats::settings::{Level, Masking};
+use iced_x86::{Instruction, OpKind, Register};
+
+use crate::code::{Listing, direct_target};
+use crate::translate::is_plain_move;
+
+/// How far before a store to look for the load of the value that it copies.
+const COPY_DISTANCE: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    /// Zero the mask.
+    Public,
+    /// Draw a fresh mask.
+    Secret,
+    /// For a string copy: draw a fresh mask where the source has one.
+    LikeSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Treatment {
+    /// Whether loads are likely to meet a mask. If not, unmasking may be moved off the usual path.
+    pub expects_masks: bool,
+    pub store: Store,
+}
+
+pub struct Treatments<'a> {
+    listing: &'a Listing<'a>,
+    sites: &'a BTreeMap<u64, Site>,
+    masking: &'a Masking,
+    /// Functions that touched a secret, and those that they jump into.
+    handles_secrets: HashSet<usize>,
+    /// Functions that call nothing and were seen to copy a secret, as `memcpy` is.
+    copies_secrets: HashSet<usize>,
+}
+
+impl<'a> Treatments<'a> {
+    pub fn new(
+        listing: &'a Listing<'a>,
+        sites: &'a BTreeMap<u64, Site>,
+        masking: &'a Masking,
+    ) -> Self {
+        let secret_sites =
+            || sites.iter().filter(|(_, site)| site.secret_loads > 0 || site.secret_stores > 0);
+        let touched: HashSet<usize> =
+            secret_sites().map(|(address, _)| function_of(listing, *address)).collect();
+        let copies = secret_sites().filter_map(|(address, _)| listing.instructions.at(*address));
+        let copies = copies.filter(|index| is_copy(listing, *index));
+        let mut copies_secrets: HashSet<usize> = copies
+            .map(|index| function_of(listing, listing.instructions.all[index].ip()))
+            .collect();
+
+        let mut handles_secrets = touched.clone();
+        for instruction in &listing.instructions.all[..listing.instructions.swept] {
+            if instruction.is_call_near() || instruction.is_call_near_indirect() {
+                copies_secrets.remove(&function_of(listing, instruction.ip()));
+            } else if let Some(target) = direct_target(instruction)
+                && touched.contains(&function_of(listing, instruction.ip()))
+            {
+                handles_secrets.insert(function_of(listing, target));
+            }
+        }
+        Self { listing, sites, masking, handles_secrets, copies_secrets }
+    }
+
+    pub fn site(&self, instruction: &Instruction) -> Option<&Site> {
+        self.sites.get(&instruction.ip())
+    }
+
+    /// Whether the profile saw this site store a secret, or split a granule that held one.
+    pub fn saw_secret_store(&self, site: &Site) -> bool {
+        let splits = match self.masking.level {
+            Level::Fast => 0,
+            Level::Enhanced => site.splits32,
+            Level::Max => site.splits64,
+        };
+        site.secret_stores > 0 || splits > 0
+    }
+
+    pub fn of(&self, index: usize) -> Treatment {
+        if self.masking.mask_everything {
+            return Treatment { expects_masks: true, store: Store::Secret };
+        }
+        let instruction = &self.listing.instructions.all[index];
+        let function = function_of(self.listing, instruction.ip());
+        let site = self.site(instruction);
+        let is_secret = match site {
+            Some(site) if self.saw_secret_store(site) => true,
+            // Which path of a copy routine runs depends on the length, not on what is copied.
+            Some(_) => self.copies_secrets.contains(&function) && is_copy(self.listing, index),
+            None => self.handles_secrets.contains(&function),
+        };
+        let is_string_copy =
+            instruction.is_string_instruction() && instruction.op1_kind() == OpKind::MemorySegRSI;
+        let store = match is_secret {
+            true => Store::Secret,
+            false if is_string_copy => Store::LikeSource,
+            false => Store::Public,
+        };
+        Treatment { expects_masks: site.is_some_and(|site| site.secret_loads > 0), store }
+    }
+}
+
+fn function_of(listing: &Listing<'_>, address: u64) -> usize {
+    listing.function_bounds.partition_point(|bound| *bound <= address)
+}
+
+/// Whether instruction `index` stores a register that was last set by a load, the stack aside.
+fn is_copy(listing: &Listing<'_>, index: usize) -> bool {
+    let moves_data = |instruction: &Instruction, operand: u32| {
+        is_plain_move(instruction)
+            && instruction.op_kind(operand) == OpKind::Memory
+            && instruction.memory_base() != Register::RSP
+    };
+    let store = &listing.instructions.all[index];
+    if !moves_data(store, 0) || store.op1_kind() != OpKind::Register {
+        return false;
+    }
+    let value = store.op1_register().full_register();
+    let mut earlier = listing.instructions.all[..index].iter().rev().take(COPY_DISTANCE);
+    let source = earlier.find(|instruction| {
+        instruction.op0_kind() == OpKind::Register
+            && instruction.op0_register().full_register() == value
+    });
+    source.is_some_and(|source| moves_data(source, 1))
+}
