@@ -44,7 +44,8 @@ pub struct Harden {
     /// Also protect what an earlier run saw: the profile.json of its folder (repeatable)
     #[arg(long = "profile", value_name = "FILE")]
     pub profiles: Vec<PathBuf>,
-    /// Stop a run that takes longer than this [default: 600]
+    /// Stop the original if it runs longer; hardened and analysed runs get 30 times as long
+    /// [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
     /// Print the report as JSON instead of a summary
@@ -121,7 +122,8 @@ pub struct Verify {
     pub folder: PathBuf,
     #[command(flatten)]
     pub secrets: SecretSources,
-    /// Stop a run that takes longer than this [default: 600]
+    /// Stop the original if it runs longer; hardened and analysed runs get 30 times as long
+    /// [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
     /// Print the result as JSON instead of a summary

@@ -3,7 +3,9 @@
 pub mod cli;
 pub mod failure;
 pub mod interrupt;
+pub mod local;
 pub mod output_folder;
+pub mod pipeline;
 pub mod progress;
 
 use cli::{Cli, Command, Enroll};
@@ -14,9 +16,9 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
     match cli.command {
         Command::Harden(arguments) => match &arguments.workload {
             Some(_) => Err(Failure::refused("this build cannot harden a workload")),
-            None => Err(Failure::refused("this build cannot harden a program")),
+            None => local::harden(&arguments),
         },
-        Command::Verify(_) => Err(Failure::refused("this build cannot verify")),
+        Command::Verify(arguments) => local::verify(&arguments),
         Command::Enroll(Enroll::Vm(_)) => Err(Failure::refused("this build cannot enroll a guest")),
     }
 }

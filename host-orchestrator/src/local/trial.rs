@@ -1,0 +1,200 @@
+//! The runs behind a verdict: one command line, given to the original and to the hardened program.
+
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use cfx_analyzer::{Observation, Session, Subject};
+use cfx_formats::manifest::Invocation;
+use cfx_formats::report::{ModuleReport, Verification};
+use cfx_formats::settings::{Level, Secrets};
+
+use super::comparison::{Outcome, compare};
+use super::input::Input;
+use super::process::{self, Ending};
+use super::written_files::Watch;
+use super::{arguments, secrets};
+use crate::interrupt::{self, Interrupted};
+use crate::pipeline::findings;
+use crate::progress::{self, Step};
+
+const DEFAULT_TIMEOUT_SECONDS: u64 = 60;
+/// How much longer than the original a hardened or analysed run may take.
+const SLOWDOWN_ALLOWED: u32 = 30;
+/// Runs of the original that have to agree before an output counts as different.
+const RUNS_TO_CONFIRM: usize = 5;
+/// File times move in ticks of up to 10 ms, and a rewritten file has to get a new one.
+const FILE_CLOCK_TICK: Duration = Duration::from_millis(20);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the command {ending}{last_words}")]
+    Failed { ending: Ending, last_words: String },
+    #[error("the command worked once, but cfx has to repeat it, and then it {ending}{last_words}")]
+    NotRepeatable { ending: Ending, last_words: String },
+    #[error("the command works, but under the analyzer it {ending}{last_words}")]
+    FailedUnderAnalysis { ending: Ending, last_words: String },
+    #[error("the secret descriptor {0} is not open for reading; redirect the secret to it")]
+    ClosedDescriptor(u32),
+    #[error("cannot prepare a run: {0}")]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Process(#[from] process::Error),
+    #[error(transparent)]
+    Analyzer(#[from] cfx_analyzer::Error),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+}
+
+pub struct Trial<'a> {
+    invocation: &'a Invocation,
+    secrets: &'a Secrets,
+    level: Level,
+    timeout: Duration,
+    inputs: Vec<Input>,
+    watch: Watch,
+    originals: Vec<Outcome>,
+}
+
+/// The hardened files of one program.
+pub struct Shipped<'a> {
+    /// Absolute, and free of symbolic links.
+    pub folder: &'a Path,
+    pub launcher: &'a Path,
+    pub modules: &'a [ModuleReport],
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(
+        invocation: &'a Invocation,
+        secrets: &'a Secrets,
+        level: Level,
+        timeout_seconds: Option<u64>,
+    ) -> Result<Self, Error> {
+        let named = arguments::named_paths(invocation);
+        let named = named.iter().filter_map(|path| secrets::descriptor_at(path));
+        let mut inputs = Vec::new();
+        for number in named.chain([0]).chain(secrets.descriptors.clone()).collect::<BTreeSet<_>>() {
+            match number.try_into().map_or(Ok(None), Input::inherited)? {
+                Some(input) => inputs.push(input),
+                None if secrets.descriptors.contains(&number) => {
+                    return Err(Error::ClosedDescriptor(number));
+                }
+                None => {}
+            }
+        }
+        let timeout = Duration::from_secs(timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
+        let (watch, originals) = (Watch::new(invocation), Vec::new());
+        Ok(Self { invocation, secrets, level, timeout, inputs, watch, originals })
+    }
+
+    pub fn standard_input(&mut self) -> Option<&mut Input> {
+        self.inputs.iter_mut().find(|input| input.number == 0)
+    }
+
+    pub fn watch(&self) -> &Watch {
+        &self.watch
+    }
+
+    /// Runs the original as it is, then under the analyzer.
+    pub fn observe_original(&mut self) -> Result<Observation, Error> {
+        let step = Step::start("Running the original");
+        self.run_original()?;
+        step.finish();
+        let step = Step::start("Analysing the original");
+        let observation = match self.observe(&self.invocation.program, Subject::Original) {
+            // A command that cannot be repeated is not the analyzer's fault.
+            Err(error @ Error::FailedUnderAnalysis { .. }) => self.run_original().and(Err(error)),
+            result => result,
+        }?;
+        step.finish();
+        Ok(observation)
+    }
+
+    /// Runs the hardened program as it is, then under the analyzer. The original runs last, so any
+    /// file that the command overwrites ends up as the original writes it.
+    pub fn verify(
+        &mut self,
+        before: &Observation,
+        shipped: &Shipped,
+    ) -> Result<Verification, Error> {
+        let launcher = shipped.folder.join(shipped.launcher);
+        let step = Step::start("Running the hardened program");
+        let hardened = self.run(Command::new(&launcher), self.slow_timeout())?;
+        step.finish();
+        let process::Finished { ending, last_words, .. } = &hardened.finished;
+        let after = if ending.is_success() {
+            let step = Step::start("Watching the hardened program's memory blocks");
+            let mut after = self.observe(&launcher, Subject::Hardened)?;
+            findings::attribute(
+                &mut after.repeats,
+                shipped.modules,
+                shipped.folder,
+                shipped.folder,
+            );
+            step.finish();
+            Some(after)
+        } else {
+            progress::line(format_args!("The hardened program {ending}{last_words}"));
+            None
+        };
+        let step = Step::start("Comparing with the original");
+        let output = loop {
+            self.run_original()?;
+            let output = compare(&self.originals, &hardened, &self.watch);
+            if output.different.is_empty() || self.originals.len() >= RUNS_TO_CONFIRM {
+                break output;
+            }
+        };
+        step.finish();
+        Ok(findings::verification(before, after.as_ref(), output))
+    }
+
+    fn run_original(&mut self) -> Result<(), Error> {
+        let outcome = self.run(Command::new(&self.invocation.program), self.timeout)?;
+        if outcome.finished.ending.is_success() {
+            self.originals.push(outcome);
+            return Ok(());
+        }
+        let process::Finished { ending, last_words, .. } = outcome.finished;
+        match self.originals.is_empty() {
+            true => Err(Error::Failed { ending, last_words }),
+            false => Err(Error::NotRepeatable { ending, last_words }),
+        }
+    }
+
+    fn observe(&mut self, program: &Path, subject: Subject) -> Result<Observation, Error> {
+        let scratch = tempfile::Builder::new().prefix("cfx-analysis-").tempdir()?;
+        // The program may drop its privileges, and still has to reach the session.
+        fs::set_permissions(scratch.path(), Permissions::from_mode(0o711))?;
+        let folder = scratch.path().canonicalize()?.join("session");
+        let session = Session::create(&folder, &folder, self.secrets, self.level, subject)?;
+        let outcome = self.run(session.command(program), self.slow_timeout())?;
+        let process::Finished { ending, last_words, .. } = outcome.finished;
+        if !ending.is_success() {
+            return Err(Error::FailedUnderAnalysis { ending, last_words });
+        }
+        Ok(session.finish(Path::new("/"))?)
+    }
+
+    fn run(&mut self, mut command: Command, limit: Duration) -> Result<Outcome, Error> {
+        let Invocation { name, arguments, working_folder, library_path, .. } = self.invocation;
+        command.arg0(&name.0).args(arguments.iter().map(|argument| &argument.0));
+        command.current_dir(working_folder).env("PWD", working_folder);
+        command.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
+        self.watch.clear_created()?;
+        interrupt::sleep(FILE_CLOCK_TICK)?;
+        let snapshot = self.watch.snapshot();
+        let finished = process::run(command, &mut self.inputs, limit)?;
+        Ok(Outcome { finished, files: self.watch.written_since(&snapshot) })
+    }
+
+    fn slow_timeout(&self) -> Duration {
+        self.timeout.saturating_mul(SLOWDOWN_ALLOWED)
+    }
+}

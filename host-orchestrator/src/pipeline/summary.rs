@@ -1,0 +1,100 @@
+//! A report in a few lines, for a person.
+
+use std::io::{self, Write};
+
+use cfx_formats::document::Document;
+use cfx_formats::repeats::Repeats;
+use cfx_formats::report::{Comparison, OpenItem, Report, Verdict, Verification};
+
+use super::findings::{counted, seen_open};
+
+/// The summary shows this many open items of one kind. The JSON has them all.
+const MOST_OF_A_KIND: usize = 5;
+
+pub fn of_report(report: &Report) -> String {
+    let Report { subject, masking, modules, verification, .. } = report;
+    let simulated = if report.simulated { " [simulated: no SEV-SNP hardware]" } else { "" };
+    let everything = if masking.mask_everything { ", every store masked" } else { "" };
+    let profiled = modules.iter().filter(|module| module.profiled).count();
+    let precautions: u64 = modules.iter().map(|module| module.precautionary_stores).sum();
+    let protected = report.secret_stores_protected;
+    [
+        format!("{subject}: {}{simulated}\n", verdict(verification)),
+        row("masking", &format!("level {}, {} masks{everything}", masking.level, masking.masks)),
+        row("modules", &format!("{} hardened, {profiled} of them seen to run", modules.len())),
+        row("secret stores protected", &format!("{protected}, and {precautions} as a precaution")),
+        measurements(verification),
+        left_open(&report.open),
+    ]
+    .concat()
+}
+
+pub fn of_verification(subject: &str, verification: &Verification) -> String {
+    let heading = format!("{subject}: {}\n", verdict(verification));
+    [heading, measurements(verification), left_open(&seen_open(verification))].concat()
+}
+
+/// Prints `document` if `json` is set, else `summary`.
+pub fn print(document: &impl Document, summary: &str, json: bool) -> io::Result<()> {
+    let text = if json { document.to_json().map_err(io::Error::other)? } else { summary.into() };
+    match io::stdout().write_all(&text) {
+        // The reader has seen all that it wants.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+pub fn verdict(verification: &Verification) -> &'static str {
+    match verification.verdict {
+        Verdict::Protected if verification.output.not_comparable.is_empty() => "protected",
+        Verdict::Protected => "protected, but its output is not comparable",
+        Verdict::Leaks => "NOT PROTECTED: secret blocks still repeat",
+        Verdict::Differs => "FAILED: the hardened program does not behave like the original",
+        Verdict::NoSecret => "NOT VERIFIED: the run handled no secret, so it proves nothing",
+    }
+}
+
+fn measurements(verification: &Verification) -> String {
+    let Verification { before, after, output, .. } = verification;
+    let Comparison { same, different, not_comparable } = output;
+    let stores = |repeats: &Repeats| {
+        format!(
+            "{} of {}",
+            repeats.repeating_stores,
+            counted(repeats.secret_stores, "secret store")
+        )
+    };
+    let mut text = match after {
+        Some(after) => {
+            let blocks = (before.repeating_blocks, after.repeating_blocks);
+            let chance = format!("chance gives {:.2}", after.expected_by_chance);
+            row("repeating secret blocks", &format!("{} before, {} after", blocks.0, blocks.1))
+                + &row("repeating stores before", &stores(before))
+                + &row("repeating stores after", &format!("{} ({chance})", stores(after)))
+        }
+        None => {
+            let blocks = before.repeating_blocks;
+            row("repeating secret blocks", &format!("{blocks} before, not measured after"))
+        }
+    };
+    let lists = [("same", same), ("not comparable", not_comparable), ("DIFFERENT", different)];
+    for (label, outputs) in lists.iter().filter(|(_, outputs)| !outputs.is_empty()) {
+        text += &row(label, &outputs.join(", "));
+    }
+    text
+}
+
+fn left_open(items: &[OpenItem]) -> String {
+    let mut text = String::from(if items.is_empty() { "" } else { "Left open:\n" });
+    for kind in items.chunk_by(|one, next| one.kind == next.kind) {
+        text.extend(kind.iter().take(MOST_OF_A_KIND).map(|item| format!("  - {}\n", item.detail)));
+        if kind.len() > MOST_OF_A_KIND {
+            text += &format!("    and {} more like these\n", kind.len() - MOST_OF_A_KIND);
+        }
+    }
+    text
+}
+
+fn row(label: &str, value: &str) -> String {
+    format!("  {label:<25}{value}\n")
+}
