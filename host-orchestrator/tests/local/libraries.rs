@@ -1,0 +1,95 @@
+//! Debian's own crypto libraries, hardened with one key and message and then given others.
+
+use cfx_formats::report::{OpenKind, Verdict};
+
+use crate::harness::{Bench, assert_protected, text};
+
+fn check(case: &str, options: &str) {
+    let bench = Bench::new();
+    bench.compile(&format!("cases/{case}"));
+    let report = bench.harden(&format!("{options} --secret-file key1 -- ./{case} key1 message1"));
+    assert_protected(&report.verification);
+    assert!(report.secret_stores_protected > 0);
+    bench.assert_same_output(&format!("./{case}"), &format!("out/bin/{case}"), "key2 message2");
+    assert_protected(&bench.verify(0, "-- key2 message2"));
+}
+
+/// One test for each file in `cases/`.
+macro_rules! cases {
+    ($($case:ident),* $(,)?) => {
+        $(#[test]
+        fn $case() {
+            check(stringify!($case), "");
+        })*
+    };
+}
+
+cases!(sodium_hash, sodium_aead, sodium_base64, sodium_ed25519, sodium_x25519);
+cases!(nettle_hash, nettle_aead, nettle_base64, nettle_ed25519, nettle_x25519);
+// mbedTLS has no Ed25519.
+cases!(mbedtls_hash, mbedtls_aead, mbedtls_base64, mbedtls_x25519);
+cases!(byte_swap);
+
+#[test]
+fn level_max() {
+    check("byte_swap", "--level max");
+}
+
+#[test]
+fn aes_masks() {
+    check("byte_swap", "--masks aes");
+}
+
+#[test]
+fn xorshift_masks() {
+    check("byte_swap", "--masks xorshift");
+}
+
+#[test]
+fn rdrand_masks() {
+    check("byte_swap", "--masks rdrand");
+}
+
+#[test]
+fn mask_everything() {
+    check("sodium_ed25519", "--mask-everything --channels ciphertext");
+}
+
+#[test]
+fn level_fast_runs_right_but_leaks_single_bytes() {
+    let bench = Bench::new();
+    bench.compile("cases/byte_swap");
+    let line =
+        "cfxctl harden --out out --level fast --secret-file key1 -- ./byte_swap key1 message1";
+    assert!(text(&bench.run(0, line).stdout).contains("NOT PROTECTED"));
+    let report = bench.report();
+    let mut repeats = report.open.iter().filter(|item| item.kind == OpenKind::Repeat);
+    assert!(repeats.any(|item| item.detail.contains("/byte_swap+0x")), "{:#?}", report.open);
+    bench.assert_same_output("./byte_swap", "out/bin/byte_swap", "key2 message2");
+
+    let verification = bench.verify(1, "");
+    assert_eq!(verification.verdict, Verdict::Leaks);
+    let worst = &verification.after.unwrap().sites[0];
+    let mut originals = verification.before.sites.iter();
+    assert!(originals.any(|site| site.module == worst.module && site.address == worst.address));
+}
+
+#[test]
+fn openssl_signs_another_message_with_another_key() {
+    let bench = Bench::new();
+    for key in ["one.pem", "other.pem"] {
+        bench.run(0, &format!("openssl genpkey -algorithm ed25519 -out {key}"));
+    }
+    bench.write("letter", "A message of another length.\n");
+    let sign = "pkeyutl -sign -rawin";
+    let report = bench.harden(&format!(
+        "--secret-file one.pem -- /usr/bin/openssl {sign} -inkey one.pem -in message1"
+    ));
+    assert_protected(&report.verification);
+    let other = format!("{sign} -in letter -inkey other.pem");
+    bench.assert_same_output("/usr/bin/openssl", "out/bin/openssl", &other);
+    assert_protected(&bench.verify(0, &format!("-- {other}")));
+
+    // A provider that the analysis never loaded.
+    bench.assert_same_output("openssl", "out/bin/openssl", "dgst -provider legacy -md4 letter");
+}

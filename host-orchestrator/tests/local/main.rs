@@ -1,0 +1,9 @@
+//! `cfxctl harden` and `cfxctl verify` on this machine, through the binary as a user runs it.
+
+#![cfg(test)]
+
+mod bad_input;
+mod commands;
+mod harness;
+mod libraries;
+mod planning;
