@@ -87,6 +87,9 @@ pub struct Comparison {
 pub struct OpenItem {
     pub kind: OpenKind,
     pub detail: String,
+    /// Where the item stands for several instructions of one module, all of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<u64>,
 }
 
 /// In the order that a reader should see them.
@@ -106,6 +109,6 @@ pub enum OpenKind {
 
 impl OpenKind {
     pub fn item(self, detail: impl Into<String>) -> OpenItem {
-        OpenItem { kind: self, detail: detail.into() }
+        OpenItem { kind: self, detail: detail.into(), addresses: Vec::new() }
     }
 }

@@ -62,7 +62,7 @@ impl Store {
         for (path, outcome) in job.rewrite_all(&step) {
             match outcome {
                 Ok((module, open_sites)) => {
-                    store.open.extend(open_sites.iter().map(|site| unmasked_store(path, site)));
+                    store.open.extend(unmasked_stores(path, open_sites));
                     store.modules.push(module);
                 }
                 Err(error @ Error::Rewrite { .. }) if !job.plan.modules[path].required => {
@@ -211,8 +211,18 @@ fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn unmasked_store(module: &Path, site: &OpenSite) -> OpenItem {
-    let (module, address, reason) = (module.display(), site.address, &site.reason);
-    OpenKind::UnmaskedStore
-        .item(format!("{module}+{address:#x} stores a secret unmasked: {reason}"))
+/// One item for each reason, so that a common reason does not bury a rare one.
+fn unmasked_stores(module: &Path, mut sites: Vec<OpenSite>) -> Vec<OpenItem> {
+    sites.sort_by_key(|site| (site.reason, site.address));
+    let item = |alike: &[OpenSite]| {
+        let (module, OpenSite { address, reason }) = (module.display(), alike[0]);
+        let more = match alike.len() - 1 {
+            0 => String::new(),
+            others => format!(" and {others} more"),
+        };
+        let detail = format!("{module}+{address:#x}{more}: a secret in {reason}");
+        let addresses = alike.iter().map(|site| site.address).collect();
+        OpenItem { kind: OpenKind::UnmaskedStore, detail, addresses }
+    };
+    sites.chunk_by(|one, next| one.reason == next.reason).map(item).collect()
 }
