@@ -59,6 +59,7 @@ pub struct Spill {
 }
 
 /// Each vector is masked by `mask`, and general register `n` by `mask[n % 2]`.
+#[derive(Clone)]
 #[repr(C, align(32))]
 pub struct SavedRegisters {
     pub mask: [u64; 4],

@@ -1,0 +1,151 @@
+//! The way from translated code into the runtime and back.
+//!
+//! The gate saves every register under a fresh mask and clears it, so compiled code in the runtime
+//! cannot spill a secret that it was never meant to see.
+
+use core::arch::{asm, global_asm};
+use core::mem::offset_of;
+
+use cfx_abi::marker;
+use cfx_abi::thread::Service;
+
+use crate::memory::access;
+use crate::process::{PROCESS, settings};
+use crate::syscalls;
+use crate::thread::{Register, Thread};
+
+unsafe extern "C" {
+    /// Translated code jumps here, having filled in the staging page's `service` and `resume`.
+    pub fn gate_entry();
+    /// Restores the program's registers and jumps to the thread's `exit_jump`.
+    fn gate_exit() -> !;
+    /// Faults with the program's registers in place, so that a deferred signal can be delivered.
+    pub fn gate_trap();
+}
+
+global_asm!(
+    ".macro for_register_pairs action",
+    r"\action rax, rcx, 0; \action rdx, rbx, 16; \action rsp, rbp, 32; \action rsi, rdi, 48",
+    r"\action r8, r9, 64; \action r10, r11, 80; \action r12, r13, 96; \action r14, r15, 112",
+    ".endm",
+    ".macro save_pair even, odd, offset",
+    r"vmovq xmm1, \even; vpinsrq xmm1, xmm1, \odd, 1; vpxor xmm1, xmm1, xmm0",
+    r"vmovdqa fs:[{general} + \offset], xmm1",
+    ".endm",
+    ".macro restore_pair even, odd, offset",
+    r"vpxor xmm1, xmm0, fs:[{general} + \offset]; vmovq \even, xmm1; vpextrq \odd, xmm1, 1",
+    ".endm",
+    "",
+    ".globl gate_entry, gate_exit, gate_trap",
+    "gate_entry:",
+    "    vpxor ymm0, ymm0, fs:[{unused_mask}]",
+    "    vmovdqa fs:[{vectors}], ymm0",
+    "    vmovdqa ymm0, fs:[{unused_mask}]",
+    "    vmovdqa fs:[{mask}], ymm0",
+    "    .irp n, 1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+    r"   vpxor ymm\n, ymm\n, ymm0; vmovdqa fs:[{vectors} + 32 * \n], ymm\n",
+    "    .endr",
+    "    for_register_pairs save_pair",
+    "    mov eax, 0; lahf; seto al",
+    "    xor rax, fs:[{mask}]",
+    "    mov fs:[{flags}], rax",
+    "    vpaddq ymm0, ymm0, fs:[{step}]",
+    "    vmovdqa fs:[{unused_mask}], ymm0",
+    "    vzeroall",
+    "    .irp r, eax,ecx,edx,ebx,ebp,esi,r8d,r9d,r10d,r11d,r12d,r13d,r14d,r15d",
+    r"   xor \r, \r",
+    "    .endr",
+    "    mov rsp, fs:[{stack_top}]",
+    "    mov rdi, fs:[{thread}]",
+    "    call {serve}",
+    "gate_exit:",
+    "    mov rax, fs:[{flags}]",
+    "    xor rax, fs:[{mask}]",
+    "    add al, 0x7f; sahf",
+    "    vmovdqa ymm0, fs:[{mask}]",
+    "    for_register_pairs restore_pair",
+    "    .irp n, 15,14,13,12,11,10,9,8,7,6,5,4,3,2,1,0",
+    r"   vpxor ymm\n, ymm0, fs:[{vectors} + 32 * \n]",
+    "    .endr",
+    "    jmp qword ptr fs:[{exit_jump}]",
+    "gate_trap:",
+    "    mov byte ptr [0], 0",
+    unused_mask = const offset_of!(Thread, pages.block.generators.wide),
+    step = const offset_of!(Thread, pages.block.generators.wide_step),
+    mask = const offset_of!(Thread, pages.block.saved.mask),
+    vectors = const offset_of!(Thread, pages.block.saved.vectors),
+    general = const offset_of!(Thread, pages.block.saved.general),
+    flags = const offset_of!(Thread, pages.block.saved.flags),
+    stack_top = const offset_of!(Thread, stack_top),
+    thread = const offset_of!(Thread, address),
+    exit_jump = const offset_of!(Thread, exit_jump),
+    serve = sym serve,
+);
+
+extern "C" fn serve(thread: &mut Thread) -> ! {
+    match Service::from_number(thread.pages.staging.service) {
+        Service::SystemCall => syscalls::serve(thread),
+        Service::Cpuid => {
+            let [leaf, subleaf] = arguments(thread, [Register::Rax, Register::Rcx]);
+            let answer = settings().features.cpuid(leaf as u32, subleaf as u32);
+            for (register, word) in
+                [Register::Rax, Register::Rbx, Register::Rcx, Register::Rdx].into_iter().zip(answer)
+            {
+                thread.set_register(register, word.into());
+            }
+        }
+        Service::Classify => {
+            let [address, length] = arguments(thread, [Register::Rdi, Register::Rsi]);
+            access::refresh_masks(thread, address, length);
+        }
+        Service::Untranslated => {
+            stop_here(thread, format_args!("an instruction that cfx does not translate"))
+        }
+    }
+    leave(thread)
+}
+
+/// Goes on at the staging page's `resume`, by way of any signal that is waiting.
+pub fn leave(thread: &mut Thread) -> ! {
+    let exit_jump = &raw mut thread.exit_jump;
+    // SAFETY: the writes are to this thread's own field, which a signal handler also sets to the trap: one
+    // that comes before the test is seen by it, and one that comes after has the last word. The saved
+    // registers and `resume` describe a point in translated code.
+    unsafe {
+        exit_jump.write_volatile(thread.pages.staging.resume);
+        if thread.signals.is_waiting() {
+            exit_jump.write_volatile(gate_trap as *const () as u64);
+        }
+        gate_exit()
+    }
+}
+
+/// Stops the program, naming the instruction that entered the gate.
+pub fn stop_here(thread: &Thread, what: core::fmt::Arguments<'_>) -> ! {
+    let place = PROCESS.lock().modules.place_of_translated(thread.pages.staging.resume - 1);
+    match place {
+        Some(place) => stop!("stopped at {place}: {what}"),
+        None => stop!("stopped: {what}"),
+    }
+}
+
+pub fn arguments<const N: usize>(thread: &Thread, registers: [Register; N]) -> [u64; N] {
+    declassified(registers.map(|register| thread.register(register)))
+}
+
+/// Tells the verifier that an address, length or number has been handed to the kernel, which sees it in
+/// any case. Otherwise all that the runtime copies by it would count as secret.
+pub fn declassified<T>(mut value: T) -> T {
+    const MARKER: [u8; 7] = marker::DECLASSIFY;
+    // SAFETY: the bytes are a `nop`.
+    unsafe {
+        asm!(
+            ".byte {}, {}, {}, {}, {}, {}, {}",
+            const MARKER[0], const MARKER[1], const MARKER[2], const MARKER[3],
+            const MARKER[4], const MARKER[5], const MARKER[6],
+            in("rdi") &raw mut value, in("rsi") size_of::<T>(),
+            options(nostack, preserves_flags),
+        );
+    }
+    value
+}

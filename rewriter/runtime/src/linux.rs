@@ -1,0 +1,173 @@
+//! Raw system calls.
+
+use core::arch::asm;
+use core::ffi::CStr;
+
+use linux_raw_sys::general::{self, AT_FDCWD, O_CLOEXEC, stat};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub u32);
+
+pub type Result<T = u64> = core::result::Result<T, Errno>;
+
+pub type Arguments = [u64; 6];
+
+pub const PATH_MAX: usize = 4096;
+
+/// Makes the system call with this number from `linux_raw_sys`. Needs an `unsafe` block.
+macro_rules! syscall {
+    ($number:ident $(, $argument:expr)* $(,)?) => {
+        $crate::linux::call(linux_raw_sys::general::$number, &[$($crate::linux::Word::word($argument)),*])
+    };
+}
+
+/// What fits a register.
+pub trait Word {
+    fn word(self) -> u64;
+}
+
+macro_rules! words {
+    ($($kind:ty),*) => {$(
+        impl Word for $kind {
+            fn word(self) -> u64 {
+                self as u64
+            }
+        }
+    )*};
+}
+words!(u64, usize, u32, i32);
+
+impl<T> Word for *const T {
+    fn word(self) -> u64 {
+        self as u64
+    }
+}
+
+impl<T> Word for *mut T {
+    fn word(self) -> u64 {
+        self as u64
+    }
+}
+
+/// # Safety
+/// The arguments must be valid for the call, which must not disturb memory that Rust code relies on.
+pub unsafe fn call(number: u32, arguments: &[u64]) -> Result {
+    let argument = |index: usize| arguments.get(index).copied().unwrap_or(0);
+    let answer: u64;
+    // SAFETY: the caller vouches for the call; the kernel changes no other register.
+    unsafe {
+        asm!(
+            "syscall",
+            inlateout("rax") u64::from(number) => answer,
+            in("rdi") argument(0), in("rsi") argument(1), in("rdx") argument(2),
+            in("r10") argument(3), in("r8") argument(4), in("r9") argument(5),
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
+    }
+    decode(answer)
+}
+
+pub fn decode(answer: u64) -> Result {
+    if answer.wrapping_neg().wrapping_sub(1) < 4095 {
+        Err(Errno(answer.wrapping_neg() as u32))
+    } else {
+        Ok(answer)
+    }
+}
+
+pub fn encode(result: Result) -> u64 {
+    result.unwrap_or_else(|Errno(number)| u64::from(number).wrapping_neg())
+}
+
+/// Types of which every bit pattern is a value, so that they can be read from a file or the program.
+///
+/// # Safety
+/// The type must hold only integers and raw pointers.
+pub unsafe trait Plain: Sized {
+    fn zeroed() -> Self {
+        // SAFETY: zero bits are a value of the type.
+        unsafe { core::mem::zeroed() }
+    }
+
+    fn as_bytes(&self) -> &[u8] {
+        // SAFETY: the bytes are those of `self`, which is only ever made from initialized bytes.
+        unsafe { core::slice::from_raw_parts((&raw const *self).cast(), size_of::<Self>()) }
+    }
+
+    fn as_bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: whatever is written leaves a value of the type.
+        unsafe { core::slice::from_raw_parts_mut((&raw mut *self).cast(), size_of::<Self>()) }
+    }
+}
+
+macro_rules! plain {
+    ($($kind:ty),*) => {$(
+        // SAFETY: holds only integers and raw pointers.
+        unsafe impl $crate::linux::Plain for $kind {}
+    )*};
+}
+plain!(u8, u32, u64, stat, linux_raw_sys::elf::Elf_Ehdr, linux_raw_sys::elf::Elf_Phdr);
+
+// SAFETY: an array has no bytes but its elements'.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+pub fn fill_random(bytes: &mut [u8]) {
+    // SAFETY: the kernel writes only within `bytes`.
+    if unsafe { syscall!(__NR_getrandom, bytes.as_mut_ptr(), bytes.len(), 0) }
+        != Ok(bytes.len() as u64)
+    {
+        crate::message::stop(format_args!(
+            "the kernel gave no randomness, so there can be no masks"
+        ));
+    }
+}
+
+/// What tells one file from another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FileIdentity {
+    device: u64,
+    inode: u64,
+}
+
+pub fn identity_of(path: &CStr) -> Result<FileIdentity> {
+    let mut status = stat::zeroed();
+    // SAFETY: the kernel reads the path and writes only `status`.
+    unsafe { syscall!(__NR_newfstatat, AT_FDCWD, path.as_ptr(), &raw mut status, 0) }?;
+    Ok(FileIdentity { device: status.st_dev, inode: status.st_ino })
+}
+
+pub fn read_at<T: Plain>(descriptor: u64, offset: u64) -> Result<T> {
+    let mut value = T::zeroed();
+    // SAFETY: the kernel writes only within `value`, which takes any bytes.
+    let length =
+        unsafe { syscall!(__NR_pread64, descriptor, &raw mut value, size_of::<T>(), offset) }?;
+    if length == size_of::<T>() as u64 {
+        Ok(value)
+    } else {
+        Err(Errno(linux_raw_sys::errno::ENOEXEC))
+    }
+}
+
+/// A descriptor of the runtime's own, closed before the program could see it.
+pub struct File(pub u64);
+
+impl File {
+    pub fn open(path: &CStr) -> Result<Self> {
+        // SAFETY: the kernel only reads the path.
+        unsafe { syscall!(__NR_openat, AT_FDCWD, path.as_ptr(), general::O_RDONLY | O_CLOEXEC) }
+            .map(Self)
+    }
+
+    pub fn length(&self) -> Result {
+        // SAFETY: touches no memory.
+        unsafe { syscall!(__NR_lseek, self.0, 0, general::SEEK_END) }
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is this value's alone.
+        let _ = unsafe { syscall!(__NR_close, self.0) };
+    }
+}

@@ -1,0 +1,213 @@
+//! Copies between the program's masked memory and the runtime's own.
+//!
+//! The program's pointers may be wild, so each copy runs under [`guarded`] and answers `EFAULT` as the
+//! kernel would.
+
+use core::arch::naked_asm;
+use core::mem::offset_of;
+use core::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+
+use cfx_abi::layout::{ARENA, SHADOW_BASE};
+use linux_raw_sys::errno::EFAULT;
+
+use crate::gate::declassified;
+use crate::linux::{Errno, Plain, Result};
+use crate::mutex;
+use crate::process::settings;
+use crate::thread::Thread;
+
+/// Runs `body`, which touches `length` bytes at `address`. A fault abandons it, so it must own nothing
+/// that has a destructor.
+fn guarded(address: u64, length: usize, mut body: impl FnMut()) -> Result<()> {
+    extern "C" fn run(body: &mut &mut dyn FnMut()) {
+        body();
+    }
+    let in_arena = address.checked_add(length as u64).is_some_and(|end| end <= ARENA.end);
+    // SAFETY: `run` is called with the argument that it expects, and `recover` unwinds no destructor.
+    if length == 0
+        || in_arena && unsafe { call_with_recovery(&mut (&mut body as &mut dyn FnMut()), run) }
+    {
+        Ok(())
+    } else {
+        Err(Errno(EFAULT))
+    }
+}
+
+type Body<'a, 'b> = &'a mut &'b mut dyn FnMut();
+
+/// Returns false if the signal handler sent control to [`recover`].
+#[unsafe(naked)]
+unsafe extern "C" fn call_with_recovery(
+    body: Body<'_, '_>,
+    run: extern "C" fn(Body<'_, '_>),
+) -> bool {
+    naked_asm!(
+        r".irp r, rbx,rbp,r12,r13,r14,r15,rax; push \r; .endr",
+        "mov fs:[{recovery}], rsp",
+        "call rsi",
+        "mov eax, 1",
+        "jmp {recover}",
+        recovery = const offset_of!(Thread, recovery),
+        recover = sym recover,
+    )
+}
+
+/// Returns from [`call_with_recovery`] with the result in RAX.
+#[unsafe(naked)]
+pub unsafe extern "C" fn recover() {
+    naked_asm!(
+        "mov rsp, fs:[{recovery}]",
+        "mov qword ptr fs:[{recovery}], 0",
+        r".irp r, rcx,r15,r14,r13,r12,rbp,rbx; pop \r; .endr",
+        "ret",
+        recovery = const offset_of!(Thread, recovery),
+    )
+}
+
+/// # Safety
+/// Must run under [`guarded`], with `address` in the arena or its shadow.
+unsafe fn load<T: Plain>(address: u64) -> T {
+    // SAFETY: the address is outside Rust's memory, and a fault is recovered from.
+    unsafe { (address as *const T).read_unaligned() }
+}
+
+/// One store instruction, in program order. `address` must be aligned.
+///
+/// # Safety
+/// As for [`load`].
+unsafe fn store<T: Plain>(address: u64, value: T) {
+    // SAFETY: the address is outside Rust's memory, and a fault is recovered from.
+    unsafe { (address as *mut T).write_volatile(value) }
+}
+
+pub fn read_bytes(address: u64, into: &mut [u8]) -> Result<()> {
+    guarded(address, into.len(), || {
+        for (byte, address) in into.iter_mut().zip(address..) {
+            // SAFETY: this is guarded.
+            *byte = unsafe { load::<u8>(address) ^ load::<u8>(address + SHADOW_BASE) };
+        }
+    })
+}
+
+/// Reads a structure of addresses, lengths or flags that is meant for the kernel.
+pub fn read<T: Plain>(address: u64) -> Result<T> {
+    let mut value = T::zeroed();
+    read_bytes(address, value.as_bytes_mut())?;
+    Ok(declassified(value))
+}
+
+/// The length of a C string, looking no further than `limit` bytes.
+pub fn string_length(address: u64, limit: usize) -> Result<usize> {
+    let mut length = 0;
+    guarded(address, 1, || {
+        // SAFETY: this is guarded, and the arena's last page is never mapped.
+        let is_end = |at: u64| unsafe { load::<u8>(at) == load::<u8>(at + SHADOW_BASE) };
+        length = (address..).take(limit).position(is_end).unwrap_or(limit);
+    })?;
+    Ok(length)
+}
+
+/// Writes public bytes. Masks that are zero already are left alone, and their pages clean.
+pub fn write_bytes(address: u64, bytes: &[u8]) -> Result<()> {
+    guarded(address, bytes.len(), || {
+        for mask in (address + SHADOW_BASE..).take(bytes.len()) {
+            // SAFETY: this is guarded.
+            unsafe {
+                if load::<u8>(mask) != 0 {
+                    store(mask, 0_u8);
+                }
+            }
+        }
+        // SAFETY: this is guarded, and the arena holds no Rust value.
+        unsafe { core::ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) };
+    })
+}
+
+pub fn write<T: Plain>(address: u64, value: &T) -> Result<()> {
+    write_bytes(address, value.as_bytes())
+}
+
+/// Writes bytes that may be secret under fresh masks, where the memory can have masks at all.
+pub fn write_masked(thread: &mut Thread, address: u64, bytes: &[u8]) -> Result<()> {
+    mask_range(thread, address, bytes.len(), bytes).or_else(|_| write_bytes(address, bytes))
+}
+
+pub fn refresh_masks(thread: &mut Thread, address: u64, length: u64) {
+    // Memory that cannot be written cannot repeat either.
+    let _ = mask_range(thread, address, length as usize, &[]);
+}
+
+/// Gives every granule that the range touches a fresh mask. Bytes that `new` does not cover keep their values.
+fn mask_range(thread: &mut Thread, address: u64, length: usize, new: &[u8]) -> Result<()> {
+    let granule = settings().granule;
+    guarded(address, length, || {
+        let mut at = address / granule * granule;
+        while at < address + length as u64 {
+            let (mask, rest) = (thread.fresh_mask(), new.get(at.wrapping_sub(address) as usize..));
+            if let Some(word) = rest.and_then(<[u8]>::first_chunk).filter(|_| at.is_multiple_of(8))
+            {
+                // SAFETY: this is guarded, and `at` is aligned.
+                unsafe {
+                    store(at + SHADOW_BASE, mask);
+                    store(at, u64::from_le_bytes(*word) ^ mask);
+                }
+                at += 8;
+            } else {
+                let new_byte = |at: u64| new.get(at.wrapping_sub(address) as usize).copied();
+                // SAFETY: this is guarded, and `at` is aligned.
+                unsafe { mask_granule(at, granule, mask >> (64 - 8 * granule), new_byte) };
+                at += granule;
+            }
+        }
+    })
+}
+
+/// Works a byte at a time, so that the verifier sees no secret spread to a neighbour.
+///
+/// # Safety
+/// As for [`store`].
+unsafe fn mask_granule(start: u64, size: u64, mask: u64, new_byte: impl Fn(u64) -> Option<u8>) {
+    let mut masked = 0_u64;
+    let bytes = (&raw mut masked).cast::<u8>();
+    // SAFETY: `bytes` has room for a granule, and the caller vouches for `start`.
+    unsafe {
+        for (offset, (at, fresh)) in (start..start + size).zip(mask.to_le_bytes()).enumerate() {
+            let value =
+                new_byte(at).unwrap_or_else(|| load::<u8>(at) ^ load::<u8>(at + SHADOW_BASE));
+            bytes.add(offset).write_volatile(value ^ fresh);
+        }
+        for (at, word) in
+            [(start + SHADOW_BASE, mask), (start, (&raw const masked).read_volatile())]
+        {
+            match size {
+                1 => store(at, word as u8),
+                4 => store(at, word as u32),
+                _ => store(at, word),
+            }
+        }
+    }
+}
+
+/// For a 32-bit word that the kernel uses in place. Follows the protocol of translated atomics.
+pub fn unmask_word(thread: &Thread, address: u64) {
+    let mut is_masked = false;
+    // SAFETY: this is guarded.
+    let _ = guarded(address, 4, || is_masked = unsafe { load::<u32>(address + SHADOW_BASE) } != 0);
+    if !is_masked {
+        return;
+    }
+    // SAFETY: the lock's page stays mapped, and is only ever used atomically.
+    let lock = unsafe { AtomicU32::from_ptr(thread.pages.block.unmask_lock as *mut u32) };
+    mutex::acquire(lock);
+    let _ = guarded(address, 4, || {
+        for at in address..address + 4 {
+            // SAFETY: this is guarded.
+            unsafe {
+                AtomicU8::from_ptr(at as *mut u8)
+                    .fetch_xor(load(at + SHADOW_BASE), Ordering::SeqCst);
+                store(at + SHADOW_BASE, 0_u8);
+            }
+        }
+    });
+    mutex::release(lock);
+}

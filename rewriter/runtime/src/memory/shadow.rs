@@ -1,0 +1,52 @@
+//! The shadow plane's mappings.
+//!
+//! All of it is always readable. A part is writable just where the program's memory is, so that a store
+//! to read-only memory faults before it changes a mask. Under a shared file it is never writable: the
+//! file must get no mask.
+
+use core::ops::Range;
+
+use cfx_abi::layout::{ARENA, SHADOW_BASE};
+use cfx_abi::module::branch_table_entry;
+use linux_raw_sys::general::{
+    MADV_DONTDUMP, MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_NORESERVE, MAP_PRIVATE,
+    PROT_READ, PROT_WRITE,
+};
+
+use crate::linux::Result;
+
+pub fn of(range: &Range<u64>) -> Range<u64> {
+    range.start + SHADOW_BASE..range.end + SHADOW_BASE
+}
+
+/// Reserves the shadow and the branch tables on either side of it.
+pub fn reserve() -> Result<()> {
+    map_zeros(
+        &(branch_table_entry(0)..branch_table_entry(ARENA.end)),
+        PROT_READ,
+        MAP_PRIVATE | MAP_FIXED_NOREPLACE,
+    )
+}
+
+/// Maps memory of the runtime's own, which core dumps leave out. `range` must be in the shadow, the
+/// branch tables or a thread's area.
+pub fn map_zeros(range: &Range<u64>, protection: u32, flags: u32) -> Result<()> {
+    let (length, flags) = (range.end - range.start, flags | MAP_ANONYMOUS | MAP_NORESERVE);
+    // SAFETY: callers replace only masks and table entries, of which no reference is kept.
+    unsafe {
+        syscall!(__NR_mmap, range.start, length, protection, flags, -1, 0)?;
+        syscall!(__NR_madvise, range.start, length, MADV_DONTDUMP).map(drop)
+    }
+}
+
+/// Zeroes the masks of `range`, which the program has mapped with this protection and sharing.
+pub fn reset(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
+    map_zeros(&of(range), PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED)
+}
+
+pub fn protect(range: &Range<u64>, protection: u32) -> Result<()> {
+    let protection = PROT_READ | protection & PROT_WRITE;
+    // SAFETY: the masks stay readable, and the runtime expects faults when it writes them.
+    unsafe { syscall!(__NR_mprotect, of(range).start, range.end - range.start, protection) }
+        .map(drop)
+}

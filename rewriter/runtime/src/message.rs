@@ -1,0 +1,67 @@
+//! One line on standard error, for when the program cannot go on.
+
+use core::ffi::CStr;
+use core::fmt::{self, Display, Write};
+
+use linux_raw_sys::errno;
+
+use crate::linux::Errno;
+
+/// What shells report for a command that cannot be run.
+const EXIT_STATUS: u32 = 126;
+
+macro_rules! stop {
+    ($($format:tt)*) => {
+        $crate::message::stop(format_args!($($format)*))
+    };
+}
+
+pub fn stop(message: fmt::Arguments<'_>) -> ! {
+    say(message);
+    loop {
+        // SAFETY: touches no memory.
+        let _ = unsafe { syscall!(__NR_exit_group, EXIT_STATUS) };
+    }
+}
+
+pub fn say(message: fmt::Arguments<'_>) {
+    let mut line = Line { bytes: [0; 1024], length: 0 };
+    let _ = writeln!(line, "cfx: {message}");
+    // SAFETY: the kernel only reads the line.
+    let _ = unsafe { syscall!(__NR_write, 2, line.bytes.as_ptr(), line.length) };
+}
+
+struct Line {
+    bytes: [u8; 1024],
+    length: usize,
+}
+
+impl Write for Line {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let room = self.bytes.get_mut(self.length..self.length + text.len()).ok_or(fmt::Error)?;
+        room.copy_from_slice(text.as_bytes());
+        self.length += text.len();
+        Ok(())
+    }
+}
+
+pub struct Shown<'a>(pub &'a CStr);
+
+impl Display for Shown<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.to_bytes().utf8_chunks().try_for_each(|chunk| formatter.write_str(chunk.valid()))
+    }
+}
+
+impl Display for Errno {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            errno::ENOENT => formatter.write_str("no such file"),
+            errno::EACCES | errno::EPERM => formatter.write_str("permission denied"),
+            errno::ENOMEM => formatter.write_str("out of memory or address space"),
+            errno::ENOEXEC => formatter.write_str("not a file that this cfx wrote"),
+            errno::EEXIST => formatter.write_str("the address is in use"),
+            other => write!(formatter, "error {other}"),
+        }
+    }
+}

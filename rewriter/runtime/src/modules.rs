@@ -1,0 +1,166 @@
+//! Which hardened file stands for which original, and where translated code is mapped.
+
+use core::ffi::CStr;
+use core::fmt::{self, Display};
+use core::ops::Range;
+
+use cfx_abi::layout::ARENA;
+use cfx_abi::manifest::Kind;
+use cfx_abi::module::{HIGH_CODE_START, Header, LOW_CODE_END, Origin, branch_table_entry};
+use linux_raw_sys::errno::{EACCES, ENOMEM};
+use linux_raw_sys::general::{MAP_FIXED, MAP_PRIVATE, PROT_READ};
+
+use crate::linux::{self, Errno, Result};
+use crate::manifest::ModuleIndex;
+use crate::memory::shadow;
+use crate::message::Shown;
+use crate::process::settings;
+
+const MOST_LOADED: usize = 2048;
+
+pub struct Modules {
+    loaded: [Option<Loaded>; MOST_LOADED],
+}
+
+#[derive(Clone, Copy)]
+pub struct Loaded {
+    /// What is added to the file's addresses.
+    pub bias: u64,
+    pub header: Header,
+    pub module: ModuleIndex,
+}
+
+/// An address in terms of an original file.
+pub struct Place {
+    module: ModuleIndex,
+    address: u64,
+}
+
+impl Display for Place {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "{}+{:#x}",
+            Shown(settings().manifest.original(self.module)),
+            self.address
+        )
+    }
+}
+
+/// The header at this position of a file. Only what starts with one may be executed.
+pub fn header_at(descriptor: u64, offset: u64) -> Result<Header> {
+    let bytes: Option<[u8; Header::SIZE]> = linux::read_at(descriptor, offset).ok();
+    bytes.and_then(|bytes| Header::parse(&bytes)).ok_or(Errno(EACCES))
+}
+
+/// Where a branch to `address` goes.
+pub fn translation_of(address: u64) -> u64 {
+    if !can_hold_code(&(address..address.saturating_add(1))) {
+        return address;
+    }
+    // SAFETY: the entries of all such addresses are mapped and readable.
+    address.wrapping_add_signed(
+        unsafe { (branch_table_entry(address) as *const i32).read_volatile() }.into(),
+    )
+}
+
+fn can_hold_code(range: &Range<u64>) -> bool {
+    range.end <= LOW_CODE_END || HIGH_CODE_START <= range.start && range.end <= ARENA.end
+}
+
+/// The module whose original is the file at `path`, under whatever name. If neither exists any more, a
+/// module of the same file name will do.
+pub fn module_for(path: &CStr) -> Option<ModuleIndex> {
+    let originals = || settings().manifest.all(Kind::Original);
+    let identity = linux::identity_of(path).ok();
+    let is_it =
+        |(_, original): &(ModuleIndex, &CStr)| linux::identity_of(original).ok() == identity;
+    let namesake =
+        originals().filter(|(_, original)| file_name(original) == file_name(path)).find(is_it);
+    namesake.or_else(|| identity.and_then(|_| originals().find(is_it))).map(|(module, _)| module)
+}
+
+fn file_name(path: &CStr) -> Option<&[u8]> {
+    path.to_bytes().rsplit(|byte| *byte == b'/').next()
+}
+
+impl Loaded {
+    pub fn translated(&self) -> Range<u64> {
+        self.bias + self.header.address..self.bias + self.header.end
+    }
+
+    fn original(&self) -> Range<u64> {
+        self.bias.wrapping_add(self.header.original_start)
+            ..self.bias.wrapping_add(self.header.original_end)
+    }
+
+    fn branch_table(&self) -> Range<u64> {
+        branch_table_entry(self.original().start)..branch_table_entry(self.original().end)
+    }
+
+    fn origin(&self, translated: u64) -> Option<Origin> {
+        let start = (self.bias + self.header.origins_address) as *const u8;
+        // SAFETY: the origins are a read-only segment of a module whose code is mapped.
+        let table = unsafe {
+            core::slice::from_raw_parts(start, self.header.origin_count as usize * Origin::SIZE)
+        };
+        Origin::find(table, translated - self.bias)
+    }
+}
+
+impl Modules {
+    pub const EMPTY: Self = Self { loaded: [None; MOST_LOADED] };
+
+    /// Maps the branch table of a module whose translated code was just mapped from `descriptor`.
+    pub fn add(&mut self, module: Loaded, descriptor: u64) -> Result<()> {
+        let slot = self.loaded.iter_mut().find(|slot| slot.is_none());
+        let slot = slot.filter(|_| can_hold_code(&module.original())).ok_or(Errno(ENOMEM))?;
+        let (table, offset) = (module.branch_table(), module.header.branch_table_offset);
+        if !table.is_empty() {
+            let (length, flags) = (table.end - table.start, MAP_PRIVATE | MAP_FIXED);
+            // SAFETY: the range is reserved for branch tables.
+            unsafe {
+                syscall!(__NR_mmap, table.start, length, PROT_READ, flags, descriptor, offset)
+            }?;
+        }
+        *slot = Some(module);
+        Ok(())
+    }
+
+    /// Forgets the modules whose translated code started in `unmapped`.
+    pub fn remove(&mut self, unmapped: &Range<u64>) {
+        for slot in &mut self.loaded {
+            if let Some(module) =
+                slot.take_if(|module| unmapped.contains(&module.translated().start))
+            {
+                let _ =
+                    shadow::map_zeros(&module.branch_table(), PROT_READ, MAP_PRIVATE | MAP_FIXED);
+            }
+        }
+    }
+
+    pub fn running_at(&self, address: u64) -> Option<&Loaded> {
+        self.loaded.iter().flatten().find(|module| module.translated().contains(&address))
+    }
+
+    /// Whether `address` is anywhere but within the translation of one instruction.
+    pub fn is_between_instructions(&self, address: u64) -> bool {
+        self.running_at(address).is_none_or(|module| {
+            let origin = module.origin(address);
+            origin.is_some_and(|origin| {
+                translation_of(module.bias + u64::from(origin.original)) == address
+            })
+        })
+    }
+
+    pub fn place_of_translated(&self, address: u64) -> Option<Place> {
+        let module = self.running_at(address)?;
+        Some(Place { module: module.module, address: module.origin(address)?.original.into() })
+    }
+
+    pub fn place_of_original(&self, address: u64) -> Option<Place> {
+        let module =
+            self.loaded.iter().flatten().find(|module| module.original().contains(&address))?;
+        Some(Place { module: module.module, address: address - module.bias })
+    }
+}

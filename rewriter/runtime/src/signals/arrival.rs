@@ -1,0 +1,173 @@
+//! The handler that the kernel runs. It decides whether the program can take the signal now.
+
+use core::arch::{global_asm, naked_asm};
+use core::mem::offset_of;
+
+use cfx_abi::layout::{SHADOW, SHADOW_BASE};
+use linux_raw_sys::general::{__NR_rt_sigreturn, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
+
+use super::context::{Context, Info, TRAP_FLAG};
+use super::masks::SignalSet;
+use super::{Waiting, frame, shared_files};
+use crate::gate::gate_trap;
+use crate::linux::{self, Arguments, Errno, Result};
+use crate::memory::access;
+use crate::modules;
+use crate::process::{PROCESS, settings};
+use crate::thread::Thread;
+
+/// The answer to a call that a signal came before: deliver the signal, then make the call again.
+pub const RESTART: Errno = Errno(512);
+
+/// Enough for any translation but that of a long string instruction, which can be interrupted.
+const MOST_STEPS: u32 = 4096;
+
+unsafe extern "C" {
+    static __ehdr_start: u8;
+    static etext: u8;
+    fn interruptible_start(number: u64, arguments: &Arguments) -> u64;
+    fn interruptible_end();
+    fn interruptible_cancel();
+}
+
+// From `interruptible_start` up to `interruptible_end` the call has not been made, or the kernel has set
+// it up to be restarted. A signal that arrives there sends control to `interruptible_cancel`.
+global_asm!(
+    ".globl interruptible_start, interruptible_end, interruptible_cancel",
+    "interruptible_start:",
+    "    mov rax, rdi",
+    "    mov rdi, [rsi]; mov rdx, [rsi + 16]; mov r10, [rsi + 24]; mov r8, [rsi + 32]; mov r9, [rsi + 40]",
+    "    mov rsi, [rsi + 8]",
+    "    cmp byte ptr fs:[{has_waiting}], 0",
+    "    jne interruptible_cancel",
+    "    syscall",
+    "interruptible_end:",
+    "    ret",
+    "interruptible_cancel:",
+    "    mov rax, -{restart}",
+    "    ret",
+    has_waiting = const offset_of!(Thread, signals.has_waiting),
+    restart = const RESTART.0,
+);
+
+/// Makes a call for the program, or answers [`RESTART`]. It never blocks while a signal waits.
+///
+/// # Safety
+/// As for [`linux::call`].
+pub unsafe fn interruptible_call(number: u32, arguments: &Arguments) -> Result {
+    // SAFETY: the caller vouches for the call.
+    linux::decode(unsafe { interruptible_start(number.into(), arguments) })
+}
+
+#[unsafe(naked)]
+pub unsafe extern "C" fn return_from_signal() -> ! {
+    naked_asm!("mov eax, {}", "syscall", const __NR_rt_sigreturn)
+}
+
+fn address_of(label: unsafe extern "C" fn()) -> u64 {
+    label as *const () as u64
+}
+
+/// # Safety
+/// Only the kernel may call this.
+pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Context) {
+    // SAFETY: every thread has its FS base before it unblocks a signal. In the runtime, only `defer` and
+    // `recovery` touch the thread.
+    let thread = unsafe { Thread::current() };
+    let is_fault = info.code > 0 && matches!(signal, SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP);
+    let in_runtime =
+        (&raw const __ehdr_start as u64..&raw const etext as u64).contains(&context.rip);
+    let is_stepping = thread.signals.steps_left > 0;
+
+    if is_fault && context.rip == address_of(gate_trap) {
+        context.rip = thread.pages.staging.resume;
+        deliver_waiting(thread, context);
+    } else if is_fault && is_stepping && signal == SIGTRAP {
+        thread.signals.steps_left -= 1;
+        step_or_deliver(thread, context, in_runtime);
+    } else if is_fault && in_runtime {
+        if thread.recovery == 0 {
+            stop!(
+                "internal error: signal {signal} in the runtime, at {:#x}",
+                context.rip - &raw const __ehdr_start as u64
+            );
+        }
+        (context.rip, context.rax) = (address_of(access::recover), 0);
+    } else if is_fault {
+        on_fault(thread, info, context);
+    } else if !thread.signals.is_waiting() {
+        thread.signals.waiting = Waiting { info: *info, mask: context.mask };
+        thread.signals.has_waiting = true;
+        context.mask = SignalSet::ALL.for_kernel().with(SIGTRAP, false);
+        if in_runtime {
+            defer(thread, context);
+        } else {
+            thread.signals.steps_left = if settings().is_emulated { 0 } else { MOST_STEPS };
+            step_or_deliver(thread, context, false);
+        }
+    }
+}
+
+/// Has the signal delivered as the runtime leaves.
+fn defer(thread: &mut Thread, context: &mut Context) {
+    // SAFETY: the field is valid; the write is volatile because the interrupted code writes it too.
+    unsafe { (&raw mut thread.exit_jump).write_volatile(address_of(gate_trap)) };
+    if (interruptible_start as *const () as u64..address_of(interruptible_end))
+        .contains(&context.rip)
+    {
+        context.rip = address_of(interruptible_cancel);
+    }
+}
+
+/// A handler must not see half of a store, so the translation of the current instruction is finished first.
+fn step_or_deliver(thread: &mut Thread, context: &mut Context, in_runtime: bool) {
+    if thread.signals.steps_left > 0
+        && !in_runtime
+        && !PROCESS.lock().modules.is_between_instructions(context.rip)
+    {
+        context.rflags |= TRAP_FLAG;
+        return;
+    }
+    thread.signals.steps_left = 0;
+    context.rflags &= !TRAP_FLAG;
+    if !in_runtime {
+        deliver_waiting(thread, context);
+    }
+}
+
+fn deliver_waiting(thread: &mut Thread, context: &mut Context) {
+    let Waiting { info, mask } = thread.signals.waiting;
+    thread.signals.has_waiting = false;
+    context.mask = mask;
+    frame::deliver(thread, &info, context, false);
+}
+
+fn on_fault(thread: &mut Thread, info: &mut Info, context: &mut Context) {
+    if info.signal == SIGSEGV && info.address == context.rip {
+        // Only `ret` can reach original code, with an address that the program pushed itself.
+        let translated = modules::translation_of(context.rip);
+        if translated != context.rip {
+            context.rip = translated;
+            return;
+        }
+        if let Some(place) = PROCESS.lock().modules.place_of_original(context.rip) {
+            stop!("stopped at {place}: a jump to an address that has no translation");
+        }
+    }
+    if info.signal == SIGSEGV && SHADOW.contains(&info.address) {
+        info.address -= SHADOW_BASE;
+        if PROCESS.lock().memory.shared_files.contains(info.address) {
+            if !shared_files::skip_mask_store(context) {
+                stop!("stopped: this kind of store to a shared file is not supported");
+            }
+            return;
+        }
+    }
+    if thread.signals.is_waiting() {
+        // The instruction will fault again once the earlier signal's handler has returned.
+        thread.signals.steps_left = 0;
+        step_or_deliver(thread, context, false);
+    } else {
+        frame::deliver(thread, info, context, true);
+    }
+}

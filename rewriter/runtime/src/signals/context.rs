@@ -1,0 +1,93 @@
+//! The kernel's signal frame on x86-64.
+
+use super::masks::SignalSet;
+
+pub const TRAP_FLAG: u64 = 0x100;
+pub const DIRECTION_FLAG: u64 = 0x400;
+
+// Offsets in the `xsave` area of a frame.
+pub const LEGACY_STATE_SIZE: usize = 512;
+const SOFTWARE_MAGIC: usize = 464;
+const EXTENDED_SIZE: usize = 468;
+const EXTENDED_STATE_MAGIC: u32 = 0x4650_5853;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Info {
+    pub signal: u32,
+    errno: u32,
+    /// Positive if the kernel raised the signal.
+    pub code: i32,
+    padding: u32,
+    pub address: u64,
+    rest: [u64; 13],
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Stack {
+    pub start: u64,
+    /// An `int`, and padding.
+    pub flags: u64,
+    pub size: u64,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Context {
+    flags: u64,
+    link: u64,
+    pub stack: Stack,
+    pub r8_to_r15: [u64; 8],
+    pub rdi: u64,
+    pub rsi: u64,
+    pub rbp: u64,
+    pub rbx: u64,
+    pub rdx: u64,
+    pub rax: u64,
+    pub rcx: u64,
+    pub rsp: u64,
+    pub rip: u64,
+    pub rflags: u64,
+    segments_and_fault: [u64; 5],
+    pub vector_state: u64,
+    reserved: [u64; 8],
+    pub mask: SignalSet,
+}
+
+plain!(Info, Stack, Context);
+
+/// The size of an `xsave` area that starts with `legacy`.
+pub fn vector_state_size(legacy: &[u8; LEGACY_STATE_SIZE]) -> usize {
+    let word = |offset: usize| u32::from_le_bytes(legacy.as_chunks().0[offset / 4]);
+    if word(SOFTWARE_MAGIC) == EXTENDED_STATE_MAGIC {
+        word(EXTENDED_SIZE) as usize
+    } else {
+        LEGACY_STATE_SIZE
+    }
+}
+
+impl Context {
+    /// By the processor's numbering.
+    pub fn general(&mut self, number: usize) -> &mut u64 {
+        match number {
+            0 => &mut self.rax,
+            1 => &mut self.rcx,
+            2 => &mut self.rdx,
+            3 => &mut self.rbx,
+            4 => &mut self.rsp,
+            5 => &mut self.rbp,
+            6 => &mut self.rsi,
+            7 => &mut self.rdi,
+            _ => &mut self.r8_to_r15[number % 8],
+        }
+    }
+
+    /// # Safety
+    /// The kernel must have made this context, for the handler that is running.
+    pub unsafe fn vector_state(&mut self) -> &mut [u8] {
+        let start = self.vector_state as *mut u8;
+        // SAFETY: the kernel saved the state there, and says in it how long it is.
+        unsafe { core::slice::from_raw_parts_mut(start, vector_state_size(&*start.cast())) }
+    }
+}

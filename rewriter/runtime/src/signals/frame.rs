@@ -1,0 +1,231 @@
+//! Signal frames on the program's stack. They have the kernel's layout, but are masked.
+
+use core::arch::asm;
+use core::mem::offset_of;
+
+use cfx_abi::thread::{Spills, Staging};
+use linux_raw_sys::errno::{EINVAL, ENOMEM, EPERM};
+use linux_raw_sys::general::{
+    MINSIGSTKSZ, SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SIGSEGV, SS_AUTODISARM, SS_DISABLE,
+    SS_ONSTACK,
+};
+
+use super::actions::{Action, Actions, IGNORING_HANDLER};
+use super::arrival::{RESTART, return_from_signal};
+use super::context::{
+    Context, DIRECTION_FLAG, Info, LEGACY_STATE_SIZE, Stack, TRAP_FLAG, vector_state_size,
+};
+use super::masks::{SignalSet, block_all};
+use super::own_stack;
+use crate::gate;
+use crate::linux::{Arguments, Errno, Plain, Result};
+use crate::memory::access;
+use crate::modules::translation_of;
+use crate::syscalls::Bounce;
+use crate::thread::{Register, Thread};
+
+const RED_ZONE: u64 = 128;
+
+plain!(Spills, Staging);
+
+#[repr(C)]
+struct Frame {
+    return_address: u64,
+    context: Context,
+    info: Info,
+    /// What the interrupted translation, or the system call that it is about to restart, has put aside.
+    spills: [u8; size_of::<Spills>()],
+    staging: [u8; size_of::<Staging>()],
+}
+
+impl Stack {
+    fn holds(&self, address: u64) -> bool {
+        address > self.start && address - self.start <= self.size
+    }
+
+    /// As the kernel reports it to a thread whose stack pointer is `address`.
+    fn seen_from(self, address: u64) -> Self {
+        let state = match self.size {
+            0 => SS_DISABLE,
+            _ if self.holds(address) => SS_ONSTACK,
+            _ => 0,
+        };
+        Self { flags: self.flags | u64::from(state), ..self }
+    }
+}
+
+/// Changes `context` so that the kernel returns into the program's handler.
+pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, is_fault: bool) {
+    let signal = info.signal;
+    let action = Actions::with_those_of(thread, |actions| {
+        let action = actions.get(signal);
+        if action.runs_code() && action.has(SA_RESETHAND) {
+            let _ = actions.replace(signal, Some(Action { handler: 0, ..action }));
+        }
+        action
+    });
+    let believed_mask = context.mask.with(SIGSEGV, thread.signals.blocks_faults);
+    if !action.runs_code() || is_fault && believed_mask.contains(signal) {
+        if is_fault || action.handler != IGNORING_HANDLER {
+            take_default_action(signal, context);
+        }
+        return;
+    }
+    let Ok(frame) = push_frame(thread, &action, info, context, believed_mask) else {
+        return take_default_action(SIGSEGV, context);
+    };
+    context.rip = translation_of(action.handler);
+    context.rsp = frame;
+    (context.rdi, context.rax) = (signal.into(), 0);
+    context.rsi = frame + offset_of!(Frame, info) as u64;
+    context.rdx = frame + offset_of!(Frame, context) as u64;
+    context.rflags &= !(TRAP_FLAG | DIRECTION_FLAG);
+    let mask = SignalSet(believed_mask.0 | action.mask.0);
+    let mask = if action.has(SA_NODEFER) { mask } else { mask.with(signal, true) };
+    thread.signals.blocks_faults = mask.contains(SIGSEGV);
+    context.mask = mask.for_kernel();
+    // SAFETY: the kernel made the context.
+    reset_floating_point(unsafe { context.vector_state() });
+}
+
+/// The signal is sent again, and arrives as the runtime's handler returns.
+fn take_default_action(signal: u32, context: &mut Context) {
+    let everything = SignalSet::ALL;
+    context.mask = context.mask.with(signal, false);
+    // SAFETY: the kernel only reads `everything`.
+    let _ = unsafe {
+        syscall!(
+            __NR_rt_sigprocmask,
+            linux_raw_sys::general::SIG_SETMASK,
+            &raw const everything,
+            0,
+            8
+        )
+        .and(Action::DEFAULT.install(signal))
+        .and(syscall!(__NR_gettid))
+        .and_then(|thread| syscall!(__NR_tkill, thread, signal))
+    };
+}
+
+/// A handler starts with an empty x87 stack and the default control words.
+fn reset_floating_point(state: &mut [u8]) {
+    const CONTROL_STATUS_AND_TAGS: [u8; 5] = [0x7f, 0x03, 0, 0, 0];
+    const MXCSR: u32 = 0x1f80;
+    state[..5].copy_from_slice(&CONTROL_STATUS_AND_TAGS);
+    state[24..28].copy_from_slice(&MXCSR.to_le_bytes());
+}
+
+fn push_frame(
+    thread: &mut Thread,
+    action: &Action,
+    info: &Info,
+    context: &mut Context,
+    mask: SignalSet,
+) -> Result {
+    let alternate = thread.signals.alternate_stack;
+    let switches = action.has(SA_ONSTACK) && alternate.size != 0 && !alternate.holds(context.rsp);
+    let top = if switches {
+        alternate.start.wrapping_add(alternate.size)
+    } else {
+        context.rsp.wrapping_sub(RED_ZONE)
+    };
+    let mut saved = *context;
+    // SAFETY: the kernel made the context.
+    let vector_state = unsafe { context.vector_state() };
+    saved.vector_state = top.wrapping_sub(vector_state.len() as u64) / 64 * 64;
+    (saved.stack, saved.mask) = (alternate.seen_from(saved.rsp), mask);
+    // As if just called: the stack pointer is eight short of aligned.
+    let frame =
+        (saved.vector_state.wrapping_sub(size_of::<Frame>() as u64) / 16 * 16).wrapping_sub(8);
+    let field = |offset: usize| frame.wrapping_add(offset as u64);
+
+    access::write_masked(thread, saved.vector_state, vector_state)?;
+    access::write(frame, &translation_of(action.restorer))?;
+    access::write_masked(thread, field(offset_of!(Frame, context)), saved.as_bytes())?;
+    access::write(field(offset_of!(Frame, info)), info)?;
+    let (mut spills, mut staging) = ([0; size_of::<Spills>()], [0; size_of::<Staging>()]);
+    spills.copy_from_slice(thread.pages.block.spills.as_bytes());
+    staging.copy_from_slice(thread.pages.staging.as_bytes());
+    access::write_masked(thread, field(offset_of!(Frame, spills)), &spills)?;
+    access::write_masked(thread, field(offset_of!(Frame, staging)), &staging)?;
+    if alternate.flags & u64::from(SS_AUTODISARM) != 0 {
+        thread.signals.alternate_stack = Stack::default();
+    }
+    Ok(frame)
+}
+
+/// `rt_sigreturn`: hands the kernel an unmasked copy of the frame.
+pub fn return_from_handler(thread: &mut Thread) -> Result {
+    block_all();
+    if thread.signals.is_waiting() {
+        return Err(RESTART);
+    }
+    let [stack_pointer] = gate::arguments(thread, [Register::Rsp]);
+    match unmasked_frame(thread, stack_pointer.wrapping_sub(8)) {
+        // SAFETY: the kernel reads a frame below the stack pointer, and the runtime's stack is done with.
+        Ok(context) => unsafe {
+            asm!("mov rsp, {}", "jmp {}", in(reg) context, sym return_from_signal, options(noreturn))
+        },
+        Err(_) => stop!("stopped: a signal handler returned to a damaged frame"),
+    }
+}
+
+fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
+    let field = |offset: usize| frame.wrapping_add(offset as u64);
+    let mut context = Context::zeroed();
+    access::read_bytes(field(offset_of!(Frame, context)), context.as_bytes_mut())?;
+    let mut bounce = Bounce::of(thread);
+    if context.vector_state != 0 {
+        let legacy: [u8; LEGACY_STATE_SIZE] = access::read(context.vector_state)?;
+        context.vector_state =
+            bounce.copy_in(context.vector_state, vector_state_size(&legacy) as u64)?.address;
+    }
+    let _ = change_alternate_stack(thread, context.stack, context.rsp);
+    thread.signals.blocks_faults = context.mask.contains(SIGSEGV);
+    context.mask = context.mask.for_kernel();
+    context.stack = own_stack(thread);
+    context.rip = translation_of(context.rip);
+
+    // The slots get new masks: the same bytes must not be stored there twice.
+    let mut spills = Spills::zeroed();
+    access::read_bytes(field(offset_of!(Frame, spills)), spills.as_bytes_mut())?;
+    for (index, slot) in spills.slots.iter().enumerate() {
+        let change: [u64; 4] = core::array::from_fn(|_| thread.fresh_mask());
+        let kept = &mut thread.pages.block.spills.slots[index];
+        kept.masked = core::array::from_fn(|lane| slot.masked[lane] ^ change[lane]);
+        kept.mask = core::array::from_fn(|lane| slot.mask[lane] ^ change[lane]);
+    }
+    thread.pages.block.spills.assembled_mask = spills.assembled_mask;
+    access::read_bytes(field(offset_of!(Frame, staging)), thread.pages.staging.as_bytes_mut())?;
+
+    let mut copy = bounce.allocate(size_of::<Frame>() as u64)?;
+    copy.bytes()[offset_of!(Frame, context)..offset_of!(Frame, info)]
+        .copy_from_slice(context.as_bytes());
+    Ok(copy.address + offset_of!(Frame, context) as u64)
+}
+
+/// `sigaltstack`
+pub fn set_alternate_stack(thread: &mut Thread, [new, old, ..]: Arguments) -> Result {
+    let [stack_pointer] = gate::arguments(thread, [Register::Rsp]);
+    let earlier = thread.signals.alternate_stack.seen_from(stack_pointer);
+    if new != 0 {
+        change_alternate_stack(thread, access::read(new)?, stack_pointer)?;
+    }
+    if old != 0 {
+        access::write(old, &earlier)?;
+    }
+    Ok(0)
+}
+
+fn change_alternate_stack(thread: &mut Thread, new: Stack, stack_pointer: u64) -> Result<()> {
+    let current = &mut thread.signals.alternate_stack;
+    let flags = new.flags as u32;
+    *current = match flags & !SS_AUTODISARM {
+        _ if current.holds(stack_pointer) => return Err(Errno(EPERM)),
+        SS_DISABLE => Stack::default(),
+        0 | SS_ONSTACK if new.size < MINSIGSTKSZ.into() => return Err(Errno(ENOMEM)),
+        0 | SS_ONSTACK => Stack { flags: (flags & SS_AUTODISARM).into(), ..new },
+        _ => return Err(Errno(EINVAL)),
+    };
+    Ok(())
+}

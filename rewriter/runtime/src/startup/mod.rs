@@ -1,0 +1,137 @@
+//! From the kernel's `execve` to the first translated instruction.
+
+mod load;
+mod stack;
+
+use core::arch::{asm, global_asm};
+use core::sync::atomic::Ordering;
+
+use cfx_abi::cpuid::Features;
+use cfx_abi::layout::{PAGE, SHADOW_BASE};
+use cfx_abi::manifest::Kind;
+use cfx_abi::marker::GS_BASE_EMULATED;
+use linux_raw_sys::general::{ARCH_SET_FS, MAP_ANONYMOUS, MAP_SHARED, PROT_READ, PROT_WRITE};
+
+use crate::linux::{Plain, Result};
+use crate::manifest::Manifest;
+use crate::memory::shadow;
+use crate::message::Shown;
+use crate::process::{self, PROCESS, Settings};
+use crate::thread::{FIRST_AREA, Register, Thread};
+use crate::{gate, modules, signals};
+use stack::KernelStack;
+
+const ARCH_SET_GS: u32 = 0x1001;
+
+// Relocates the launcher before any compiled code can read a pointer. All its relocations are relative.
+global_asm!(
+    ".globl _start",
+    "_start:",
+    "    lea r8, [rip + __ehdr_start]",
+    "    lea rsi, [rip + _DYNAMIC]",
+    "    xor ecx, ecx",
+    "2:  mov rax, [rsi]",
+    "    cmp rax, {DT_RELA}",
+    "    cmove rdi, [rsi + 8]",
+    "    cmp rax, {DT_RELASZ}",
+    "    cmove rcx, [rsi + 8]",
+    "    add rsi, 16",
+    "    test rax, rax",
+    "    jnz 2b",
+    "    add rdi, r8",
+    "3:  sub rcx, 24",
+    "    jb 4f",
+    "    mov rdx, [rdi + rcx]",
+    "    mov rax, [rdi + rcx + 16]",
+    "    add rax, r8",
+    "    mov [r8 + rdx], rax",
+    "    jmp 3b",
+    "4:  mov rdi, rsp",
+    "    call {start}",
+    DT_RELA = const linux_raw_sys::elf::DT_RELA,
+    DT_RELASZ = const linux_raw_sys::elf::DT_RELASZ,
+    start = sym start,
+);
+
+/// # Safety
+/// `stack` must be the stack pointer that the kernel started the process with.
+unsafe extern "C" fn start(stack: *const u64) -> ! {
+    // SAFETY: the caller vouches for it.
+    let kernel_stack = unsafe { KernelStack::parse(stack) };
+    let manifest = Manifest::of_this_launcher(kernel_stack.started_as()).unwrap_or_else(|error| {
+        stop!("cannot read the launcher {}: {error}", Shown(kernel_stack.started_as()))
+    });
+    if !Features::of_this_processor().has_avx2() {
+        stop!("this processor lacks AVX2, which hardened programs need");
+    }
+    let (thread, is_emulated) = set_up_address_space().unwrap_or_else(|error| {
+        stop!("cannot reserve 4 TiB of address space for masks ({error}); is `ulimit -v` set?")
+    });
+
+    let load = |mark| {
+        let module = manifest.module_marked(mark)?;
+        let path = manifest.path(module, Kind::Module)?;
+        let image = load::load(path.as_c_str(), module);
+        Some(image.unwrap_or_else(|error| stop!("cannot load {}: {error}", Shown(path.as_c_str()))))
+    };
+    let program = load(Kind::IsProgram).unwrap_or_else(|| stop!("the launcher names no program"));
+    let interpreter = load(Kind::IsInterpreter);
+    let settings = Settings {
+        features: manifest.features(),
+        manifest,
+        granule: program.code.header.granule,
+        loader: interpreter.as_ref().map_or(0..0, |loader| loader.code.translated()),
+        is_emulated,
+    };
+    // SAFETY: nothing has read the settings yet.
+    unsafe { process::fix_settings(settings) };
+
+    let stack_pointer = stack::build(&kernel_stack, &program, interpreter.as_ref())
+        .unwrap_or_else(|error| stop!("cannot map the program's stack: {error}"));
+    thread.set_register(Register::Rsp, stack_pointer);
+    thread.pages.staging.resume =
+        modules::translation_of(interpreter.as_ref().unwrap_or(&program).entry);
+    signals::take_over(thread);
+    gate::leave(thread)
+}
+
+/// Returns the first thread, and whether the verifier is watching.
+fn set_up_address_space() -> Result<(&'static mut Thread, bool)> {
+    shadow::reserve()?;
+    // The verifier takes randomness for a secret unless it lands in a thread block, and there is none
+    // before this choice. The kernel's own placement of the launcher is random enough for it.
+    FIRST_AREA.store((start as *const () as u64 / PAGE) as usize, Ordering::Relaxed);
+    let thread = Thread::allocate()?;
+    PROCESS.lock().memory.randomize([thread.fresh_mask(), thread.fresh_mask()]);
+    // Addresses are no secret from the host, so they must say nothing about masks.
+    thread.reseed();
+
+    let block = &mut thread.pages.block;
+    block.gate = gate::gate_entry as *const () as u64;
+    block.mxcsr_mask = mxcsr_mask();
+    // SAFETY: the kernel picks a free address, and nothing in the runtime relies on the segment bases so far.
+    let answer = unsafe {
+        // Shared with forked children, as memory that holds atomic words may be.
+        block.unmask_lock = syscall!(
+            __NR_mmap,
+            0,
+            PAGE,
+            PROT_READ | PROT_WRITE,
+            MAP_SHARED | MAP_ANONYMOUS,
+            -1,
+            0
+        )?;
+        syscall!(__NR_arch_prctl, ARCH_SET_FS, thread.address)?;
+        syscall!(__NR_arch_prctl, ARCH_SET_GS, SHADOW_BASE)?
+    };
+    Ok((thread, answer == GS_BASE_EMULATED))
+}
+
+fn mxcsr_mask() -> u64 {
+    #[repr(align(16))]
+    struct Area([u32; 128]);
+    let mut area = Area(Plain::zeroed());
+    // SAFETY: the area has the size and alignment that `fxsave` needs.
+    unsafe { asm!("fxsave64 [{}]", in(reg) &raw mut area, options(nostack, preserves_flags)) };
+    area.0[7].into()
+}

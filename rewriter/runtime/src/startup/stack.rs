@@ -1,0 +1,124 @@
+//! The program's first stack: the kernel's, rebuilt inside the arena.
+
+use core::ffi::CStr;
+
+use cfx_abi::layout::PAGE;
+use linux_raw_sys::auxvec::{
+    AT_BASE, AT_ENTRY, AT_EXECFN, AT_IGNORE, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM,
+    AT_SYSINFO_EHDR,
+};
+use linux_raw_sys::general::{MAP_NORESERVE, PROT_NONE, PROT_READ, PROT_WRITE, RLIMIT_STACK};
+
+use super::load::Image;
+use crate::linux::Result;
+use crate::memory::{Request, access};
+use crate::process::PROCESS;
+
+/// Stands in for `ulimit -s unlimited`.
+const LARGEST_STACK: u64 = 4 << 30;
+const GUARD: u64 = 1 << 20;
+
+pub struct KernelStack {
+    /// The argument count, the arguments and the environment, each list ended by zero.
+    vectors: &'static [u64],
+    auxiliary: &'static [[u64; 2]],
+}
+
+impl KernelStack {
+    /// # Safety
+    /// `stack` must be the stack pointer that the kernel started the process with.
+    pub unsafe fn parse(stack: *const u64) -> Self {
+        // SAFETY: the kernel lays the stack out so, and the runtime never writes to this part of it.
+        unsafe {
+            let mut length = *stack as usize + 2;
+            while *stack.add(length) != 0 {
+                length += 1;
+            }
+            let vectors = core::slice::from_raw_parts(stack, length + 1);
+            let pairs = vectors.as_ptr_range().end.cast::<[u64; 2]>();
+            let count = (0..usize::MAX)
+                .take_while(|index| (*pairs.add(*index))[0] != AT_NULL.into())
+                .count();
+            let auxiliary = core::slice::from_raw_parts(pairs, count + 1);
+            Self { vectors, auxiliary }
+        }
+    }
+
+    pub fn started_as(&self) -> &'static CStr {
+        let entry = self.auxiliary.iter().find(|[key, _]| *key == AT_EXECFN.into());
+        entry.map_or(c"", |[_, address]| self.string_at(*address))
+    }
+
+    fn string_at(&self, address: u64) -> &'static CStr {
+        // SAFETY: callers pass only pointers from the vectors, which are to strings.
+        unsafe { CStr::from_ptr(address as *const _) }
+    }
+}
+
+/// Returns the stack pointer.
+pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>) -> Result {
+    let mut top = map_stack()?;
+    let mut push = |bytes: &[u8]| {
+        top -= bytes.len() as u64;
+        access::write_bytes(top, bytes).map(|()| top)
+    };
+    let started_as = push(kernel.started_as().to_bytes_with_nul())?;
+
+    // Strings keep their order and stay adjacent, which programs that set their own title rely on.
+    let strings = || {
+        kernel.vectors[1..]
+            .iter()
+            .filter(|pointer| **pointer != 0)
+            .map(|pointer| kernel.string_at(*pointer))
+    };
+    let mut next_string = started_as;
+    for string in strings().rev() {
+        next_string = push(string.to_bytes_with_nul())?;
+    }
+    let platform = push(b"x86_64\0")?;
+    let random = push(&[0; 16])?;
+
+    let words = kernel.vectors.len() + 2 * kernel.auxiliary.len();
+    let stack_pointer = (random - 8 * words as u64) / 16 * 16;
+    let vectors = kernel.vectors.iter().enumerate().map(|(index, &word)| {
+        if index == 0 || word == 0 {
+            return word;
+        }
+        let length = kernel.string_at(word).count_bytes() as u64 + 1;
+        next_string += length;
+        next_string - length
+    });
+    let auxiliary = kernel.auxiliary.iter().flat_map(|&[key, value]| match key as u32 {
+        AT_PHDR => [key, program.program_headers],
+        AT_PHNUM => [key, program.program_header_count],
+        AT_ENTRY => [key, program.entry],
+        AT_BASE => [key, interpreter.map_or(0, |loader| loader.code.bias)],
+        AT_EXECFN => [key, started_as],
+        AT_PLATFORM => [key, platform],
+        AT_RANDOM => [key, random],
+        // The vDSO is not translated, so the program must make real calls.
+        AT_SYSINFO_EHDR => [AT_IGNORE.into(), 0],
+        _ => [key, value],
+    });
+    for (word, address) in vectors.chain(auxiliary).zip((stack_pointer..).step_by(8)) {
+        access::write(address, &word)?;
+    }
+    if let Some([_, bytes]) = kernel.auxiliary.iter().find(|[key, _]| *key == AT_RANDOM.into()) {
+        // SAFETY: the kernel put 16 bytes there.
+        access::write(random, unsafe { &*(*bytes as *const [u8; 16]) })?;
+    }
+    Ok(stack_pointer)
+}
+
+/// Returns the stack's top.
+fn map_stack() -> Result {
+    let mut limits = [0_u64; 2];
+    // SAFETY: the kernel writes only `limits`.
+    unsafe { syscall!(__NR_getrlimit, RLIMIT_STACK, &raw mut limits) }?;
+    let size = limits[0].min(LARGEST_STACK).next_multiple_of(PAGE);
+    let mut process = PROCESS.lock();
+    let bottom =
+        process.map(&Request::anonymous(0, GUARD + size, PROT_NONE, MAP_NORESERVE), 0)? + GUARD;
+    process.protect(bottom, size, PROT_READ | PROT_WRITE)?;
+    Ok(bottom + size)
+}

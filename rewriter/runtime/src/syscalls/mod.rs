@@ -1,0 +1,116 @@
+//! The system-call boundary. The kernel gets unmasked copies, never the program's own memory.
+
+mod bounce;
+mod clone;
+mod marshal;
+mod messages;
+mod multiplexed;
+mod paths;
+mod table;
+
+use cfx_abi::thread::GATE_JUMP_LENGTH;
+use linux_raw_sys::errno::{EINVAL, ENOSYS};
+use linux_raw_sys::general as numbers;
+
+pub use bounce::Bounce;
+
+use crate::gate;
+use crate::linux::{self, Arguments, Errno, Result};
+use crate::memory::{Request, access};
+use crate::process::PROCESS;
+use crate::signals::{self, RESTART};
+use crate::thread::{Register, Thread};
+
+/// Later calls are answered as an older kernel would answer them.
+const LAST_KNOWN_CALL: u32 = numbers::__NR_fchmodat2;
+
+pub fn serve(thread: &mut Thread) {
+    use Register::{R8, R9, R10, Rax, Rdi, Rdx, Rsi};
+    let [number, arguments @ ..] = gate::arguments(thread, [Rax, Rdi, Rsi, Rdx, R10, R8, R9]);
+    match dispatch(thread, number as u32, arguments) {
+        Err(RESTART) => thread.pages.staging.resume -= GATE_JUMP_LENGTH,
+        result => thread.set_register(Rax, linux::encode(result)),
+    }
+}
+
+fn dispatch(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
+    let [a, b, c, d, e, f] = arguments;
+    match number {
+        numbers::__NR_mmap => {
+            let request = Request {
+                address: a,
+                length: b,
+                protection: c as u32,
+                flags: d as u32,
+                descriptor: e,
+                offset: f,
+            };
+            PROCESS.lock().map(&request, thread.last_opened)
+        }
+        numbers::__NR_munmap => PROCESS.lock().unmap(a, b),
+        numbers::__NR_mprotect => PROCESS.lock().protect(a, b, c as u32),
+        numbers::__NR_madvise => PROCESS.lock().advise(a, b, c as u32),
+        numbers::__NR_mremap => PROCESS.lock().remap(a, b, c, d as u32, e),
+        numbers::__NR_brk => Ok(PROCESS.lock().set_break(a)),
+
+        numbers::__NR_rt_sigaction => signals::set_action(thread, arguments),
+        numbers::__NR_rt_sigprocmask => signals::change_mask(thread, arguments),
+        numbers::__NR_rt_sigreturn => signals::return_from_handler(thread),
+        numbers::__NR_sigaltstack => signals::set_alternate_stack(thread, arguments),
+
+        numbers::__NR_clone => clone::clone(thread, arguments),
+        numbers::__NR_fork => clone::clone(thread, clone::FORK),
+        numbers::__NR_vfork => clone::clone(thread, clone::VFORK),
+        numbers::__NR_exit => clone::exit_thread(thread, a),
+        numbers::__NR_arch_prctl => segment_base(thread, a as u32, b),
+
+        numbers::__NR_open | numbers::__NR_openat => paths::open(thread, number, arguments),
+        numbers::__NR_readlink | numbers::__NR_readlinkat => {
+            paths::read_link(thread, number, arguments)
+        }
+        numbers::__NR_execve | numbers::__NR_execveat => paths::execute(thread, number, arguments),
+
+        numbers::__NR_sendmsg => messages::send(thread, a, b, c),
+        numbers::__NR_recvmsg => messages::receive(thread, a, b, c),
+        numbers::__NR_sendmmsg => messages::send_many(thread, arguments),
+        numbers::__NR_recvmmsg => messages::receive_many(thread, arguments),
+
+        // With these the kernel would use the program's memory behind the runtime's back. Callers fall back.
+        numbers::__NR_rseq
+        | numbers::__NR_clone3
+        | numbers::__NR_io_setup
+        | numbers::__NR_futex_waitv
+        | numbers::__NR_pkey_alloc
+        | numbers::__NR_userfaultfd
+        | numbers::__NR_io_uring_setup..=numbers::__NR_io_uring_register => Err(Errno(ENOSYS)),
+        _ if number > LAST_KNOWN_CALL => Err(Errno(ENOSYS)),
+
+        _ => match multiplexed::signature(thread, number, &arguments)
+            .or_else(|| table::signature(number))
+        {
+            Some(signature) => marshal::call(thread, number, arguments, signature),
+            None => gate::stop_here(
+                thread,
+                format_args!("system call {number}, which cfx does not support"),
+            ),
+        },
+    }
+}
+
+/// `arch_prctl`. The real segment bases belong to the runtime.
+fn segment_base(thread: &mut Thread, operation: u32, address: u64) -> Result {
+    const SET_GS: u32 = 0x1001;
+    const GET_FS: u32 = 0x1003;
+    const GET_GS: u32 = 0x1004;
+    match operation {
+        numbers::ARCH_SET_FS => thread.pages.block.thread_pointer = address,
+        GET_FS => access::write(address, &thread.pages.block.thread_pointer)?,
+        GET_GS => access::write(address, &0_u64)?,
+        SET_GS => gate::stop_here(
+            thread,
+            format_args!("the program sets the GS base, which cfx uses for masks"),
+        ),
+        _ => return Err(Errno(EINVAL)),
+    }
+    Ok(0)
+}

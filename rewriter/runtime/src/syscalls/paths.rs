@@ -1,0 +1,105 @@
+//! Calls in which a hardened file stands in for an original, or the original for the launcher.
+
+use core::ffi::CStr;
+
+use cfx_abi::manifest::Kind;
+use linux_raw_sys::errno::{E2BIG, ENOSYS};
+use linux_raw_sys::general::{
+    __NR_execve, __NR_open, __NR_readlink, AT_FDCWD, O_CLOEXEC, O_LARGEFILE,
+};
+
+use super::bounce::{Bounce, Buffer};
+use super::{marshal, table};
+use crate::gate::declassified;
+use crate::linux::{Arguments, Errno, Result};
+use crate::memory::access;
+use crate::modules::module_for;
+use crate::process::settings;
+use crate::signals::interruptible_call;
+use crate::thread::Thread;
+
+/// More pointers than fit the kernel's limit on arguments and environment.
+const MOST_STRINGS: u64 = 1 << 20;
+
+fn as_written(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
+    marshal::call(thread, number, arguments, table::signature(number).ok_or(Errno(ENOSYS))?)
+}
+
+fn text(buffer: &mut Buffer) -> &CStr {
+    CStr::from_bytes_until_nul(buffer.bytes()).unwrap_or_default()
+}
+
+/// When the loader opens a library, it gets the hardened copy. Anyone else gets the original.
+pub fn open(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
+    let position = usize::from(number != __NR_open);
+    let is_loading = settings().loader.contains(&thread.pages.staging.resume)
+        && arguments[position + 1] as u32 & !O_LARGEFILE == O_CLOEXEC
+        && (position == 0 || arguments[0] as i32 == AT_FDCWD);
+    if is_loading
+        && let Some(module) =
+            module_for(text(&mut Bounce::of(thread).copy_in_string(arguments[position])?))
+        && let Some(hardened) = settings().manifest.path(module, Kind::Module)
+    {
+        thread.last_opened = module;
+        let mut redirected = arguments;
+        redirected[position] = hardened.as_c_str().as_ptr() as u64;
+        // SAFETY: the kernel only reads the path.
+        return unsafe { interruptible_call(number, &redirected) };
+    }
+    as_written(thread, number, arguments)
+}
+
+/// Programs find their data, and loaders `$ORIGIN`, from `/proc/self/exe`.
+pub fn read_link(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
+    let position = usize::from(number != __NR_readlink);
+    let [path, into, capacity] = [0, 1, 2].map(|offset| arguments[position + offset]);
+    let manifest = &settings().manifest;
+    if capacity as i32 > 0
+        && text(&mut Bounce::of(thread).copy_in_string(path)?) == c"/proc/self/exe"
+        && let Some(program) = manifest.module_marked(Kind::IsProgram)
+    {
+        let original = manifest.original(program).to_bytes();
+        let length = original.len().min(capacity as u32 as usize);
+        return access::write_bytes(into, &original[..length]).map(|()| length as u64);
+    }
+    as_written(thread, number, arguments)
+}
+
+/// A program that has a launcher is run through it. Any other runs unhardened.
+pub fn execute(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Result {
+    let position = usize::from(number != __NR_execve);
+    let mut bounce = Bounce::of(thread);
+    let mut path = bounce.copy_in_string(arguments[position])?;
+    let is_findable = position == 0
+        || arguments[0] as i32 == AT_FDCWD
+        || text(&mut path).to_bytes().starts_with(b"/");
+    let exists = is_findable && crate::linux::identity_of(text(&mut path)).is_ok();
+    let module = exists.then(|| module_for(text(&mut path))).flatten();
+    let launcher = module.and_then(|module| settings().manifest.path(module, Kind::Launcher));
+    arguments[position] =
+        launcher.as_ref().map_or(path.address, |launcher| launcher.as_c_str().as_ptr() as u64);
+    for list in &mut arguments[position + 1..=position + 2] {
+        *list = copy_in_strings(&mut bounce, *list)?;
+    }
+    // SAFETY: the kernel only reads the copies.
+    unsafe { interruptible_call(number, &arguments) }
+}
+
+/// Copies a null-terminated array of strings.
+fn copy_in_strings(bounce: &mut Bounce, list: u64) -> Result {
+    if list == 0 {
+        return Ok(0);
+    }
+    let mut count = 0;
+    while access::read::<u64>(list.wrapping_add(8 * count))? != 0 {
+        count = Some(count + 1).filter(|count| *count < MOST_STRINGS).ok_or(Errno(E2BIG))?;
+    }
+    let mut pointers = bounce.copy_in(list, 8 * (count + 1))?;
+    for pointer in pointers.bytes().as_chunks_mut().0 {
+        *pointer = bounce
+            .copy_in_string(declassified(u64::from_le_bytes(*pointer)))?
+            .address
+            .to_le_bytes();
+    }
+    Ok(pointers.address)
+}

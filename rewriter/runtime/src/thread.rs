@@ -1,0 +1,146 @@
+//! A thread's area: its pages for translated code, the runtime's state, two stacks and a bounce buffer.
+
+use core::arch::asm;
+use core::mem::offset_of;
+use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+
+use cfx_abi::layout::{THREAD_AREA_SIZE, THREAD_AREAS};
+use cfx_abi::thread::{Generators, ThreadPages};
+use linux_raw_sys::errno::EAGAIN;
+use linux_raw_sys::general::{MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_READ, PROT_WRITE};
+
+use crate::linux::{self, Errno, Result};
+use crate::manifest::ModuleIndex;
+use crate::memory::shadow;
+use crate::signals::ThreadSignals;
+
+// Offsets in an area. The bounce buffer takes the rest of it, and is mapped as it is needed.
+pub const SIGNAL_STACK_START: u64 = 32 << 10;
+pub const SIGNAL_STACK_END: u64 = 128 << 10;
+const STACK_END: u64 = 256 << 10;
+pub const BOUNCE_START: u64 = STACK_END;
+pub const FIRST_MAPPING_END: u64 = 1 << 20;
+
+const _: () = assert!(size_of::<Thread>() as u64 <= SIGNAL_STACK_START);
+
+const AREA_COUNT: usize = ((THREAD_AREAS.end - THREAD_AREAS.start) / THREAD_AREA_SIZE) as usize;
+const UNMAPPED: u8 = 0;
+const IN_USE: u8 = 1;
+pub const REUSABLE: u8 = 2;
+static AREA_STATES: [AtomicU8; AREA_COUNT] = [const { AtomicU8::new(UNMAPPED) }; AREA_COUNT];
+
+/// Where the search for a free area starts: random, so that the areas' addresses are.
+pub static FIRST_AREA: AtomicUsize = AtomicUsize::new(0);
+
+#[repr(C)]
+pub struct Thread {
+    pub pages: ThreadPages,
+    /// This area's own address.
+    pub address: u64,
+    pub stack_top: u64,
+    /// Where the gate goes once it has restored the program's registers.
+    pub exit_jump: u64,
+    /// While the runtime touches the program's memory, the stack pointer to go back to on a fault.
+    pub recovery: u64,
+    /// How far the area is mapped.
+    pub mapped_end: u64,
+    /// Whether the thread's creator, who waits for it, gives the area back.
+    pub is_vfork_child: bool,
+    /// The module that the loader is about to map.
+    pub last_opened: ModuleIndex,
+    pub signals: ThreadSignals,
+}
+
+impl Thread {
+    /// A thread's area, with a fresh generator and otherwise as a new thread has it.
+    pub fn allocate() -> Result<&'static mut Self> {
+        let first = FIRST_AREA.load(Ordering::Relaxed);
+        let claim = |index: usize| {
+            let taken = |state| (state != IN_USE).then_some(IN_USE);
+            Some((
+                index,
+                AREA_STATES[index]
+                    .fetch_update(Ordering::Acquire, Ordering::Relaxed, taken)
+                    .ok()?,
+            ))
+        };
+        let mut indices = (0..AREA_COUNT).map(|step| (first % AREA_COUNT + step) % AREA_COUNT);
+        let (index, state) = indices.find_map(claim).ok_or(Errno(EAGAIN))?;
+        let address = THREAD_AREAS.start + index as u64 * THREAD_AREA_SIZE;
+        if state == UNMAPPED {
+            let (range, flags) =
+                (address..address + FIRST_MAPPING_END, MAP_PRIVATE | MAP_FIXED_NOREPLACE);
+            shadow::map_zeros(&range, PROT_READ | PROT_WRITE, flags)
+                .inspect_err(|_| AREA_STATES[index].store(UNMAPPED, Ordering::Release))?;
+        }
+        // SAFETY: the area is mapped, aligned and claimed. It holds zeros, which are a valid `Thread`, or
+        // what an ended thread left.
+        let thread = unsafe { &mut *(address as *mut Self) };
+        thread.address = address;
+        thread.stack_top = address + STACK_END;
+        thread.mapped_end = thread.mapped_end.max(FIRST_MAPPING_END);
+        thread.is_vfork_child = false;
+        thread.signals = ThreadSignals::default();
+        thread.reseed();
+        Ok(thread)
+    }
+
+    /// Storing [`REUSABLE`] here gives the area back.
+    pub fn area_state(&self) -> &'static AtomicU8 {
+        &AREA_STATES[((self.address - THREAD_AREAS.start) / THREAD_AREA_SIZE) as usize]
+    }
+
+    /// # Safety
+    /// The FS base must be set. Where a signal interrupts the runtime, its handler may touch only what the
+    /// interrupted code treats as volatile.
+    pub unsafe fn current() -> &'static mut Self {
+        let address: *mut Self;
+        // SAFETY: the FS base is this thread's area, which holds its own address.
+        unsafe {
+            asm!("mov {}, fs:[{}]", out(reg) address, const offset_of!(Self, address), options(nostack, readonly));
+            &mut *address
+        }
+    }
+
+    pub fn reseed(&mut self) {
+        let generators = &mut self.pages.block.generators;
+        // SAFETY: `Generators` holds only integers.
+        linux::fill_random(unsafe {
+            core::slice::from_raw_parts_mut((&raw mut *generators).cast(), size_of::<Generators>())
+        });
+        for step in generators.wide_step.iter_mut().chain([&mut generators.weyl_step]) {
+            *step |= 1;
+        }
+    }
+
+    pub fn fresh_mask(&mut self) -> u64 {
+        let generators = &mut self.pages.block.generators;
+        generators.weyl = generators.weyl.wrapping_add(generators.weyl_step);
+        generators.weyl
+    }
+
+    pub fn register(&self, register: Register) -> u64 {
+        let saved = &self.pages.block.saved;
+        saved.general[register as usize] ^ saved.mask[register as usize % 2]
+    }
+
+    pub fn set_register(&mut self, register: Register, value: u64) {
+        let saved = &mut self.pages.block.saved;
+        saved.general[register as usize] = value ^ saved.mask[register as usize % 2];
+    }
+}
+
+/// The program's general registers that the runtime reads or writes, by the processor's numbers.
+#[derive(Clone, Copy)]
+pub enum Register {
+    Rax = 0,
+    Rcx = 1,
+    Rdx = 2,
+    Rbx = 3,
+    Rsp = 4,
+    Rsi = 6,
+    Rdi = 7,
+    R8 = 8,
+    R9 = 9,
+    R10 = 10,
+}
