@@ -4,12 +4,12 @@ set -euo pipefail
 images=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=scripts/cache.sh
 . "$images/../scripts/cache.sh"
+# shellcheck source=images/require.sh
+. "$images/require.sh"
 
 source_archive=/usr/src/linux-source-6.12.tar.xz
-if [ ! -r "$source_archive" ]; then
-    echo "cfx: $source_archive is missing; install Debian's linux-source-6.12" >&2
-    exit 2
-fi
+require "the guest kernel" "linux-source-6.12:$source_archive" gcc:cc make:make flex:flex bison:bison \
+    bc:bc xz-utils:xz libelf-dev:/usr/include/libelf.h
 
 build() {
     local tree=$1/tree

@@ -10,7 +10,7 @@ packages=(
     # the guest kernel
     linux-source-6.12 flex bison bc libelf-dev libssl-dev xz-utils
     # guests and images
-    qemu-system-x86 crun skopeo
+    qemu-system-x86 crun skopeo cpio ucspi-tcp
     # tests and lints
     shellcheck openssl libsodium-dev libmbedtls-dev nettle-dev libwolfssl-dev musl-tools
 )

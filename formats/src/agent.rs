@@ -18,13 +18,13 @@ pub enum Request {
     Hello,
     /// The attachment is the image's file system, as one tar archive without whiteouts.
     LoadRoot,
-    /// The attachment is a file that every later container sees, read-only.
+    /// The attachment is a file that the container sees, read-only.
     LoadFile(MountedFile),
-    /// The attachment is a tar archive of a folder that every later container may write to.
+    /// The attachment is a tar archive of a folder that the container may write to.
     LoadAnalysis,
     /// The reply's attachment is that folder, as it is now.
     FetchAnalysis,
-    /// Starts a container without a workload process, on a fresh copy of the root.
+    /// Starts the container, with what was loaded and without a workload process.
     CreateContainer,
     /// Starts a process in the container, ending the slot's earlier one. The attachment is its input.
     Spawn {

@@ -1,4 +1,4 @@
-//! One run of the workload, on a writable copy of the image that ends with it.
+//! The guest's one container, on a writable overlay of the image.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
@@ -7,7 +7,6 @@ use std::time::Duration;
 use std::{fs, io};
 
 use cfx_formats::agent::{Process, Slot};
-use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::boot::mount_new;
@@ -18,16 +17,14 @@ use crate::{inside, spec};
 const NAME: &str = "workload";
 const BUNDLE: &str = "/run/bundle";
 
-/// The fields are dropped in this order, which ends the processes before their files go.
 pub struct Container {
     processes: BTreeMap<Slot, Supervised>,
     holder: Supervised,
-    _bundle: Bundle,
 }
 
 impl Container {
     pub fn create(loaded: &[Bind]) -> io::Result<Self> {
-        let bundle = Bundle::mount()?;
+        mount_root()?;
         let hosts = in_bundle("hosts");
         fs::write(&hosts, format!("127.0.0.1 localhost {}\n", spec::HOSTNAME))?;
         let own = [
@@ -38,7 +35,7 @@ impl Container {
         fs::write(in_bundle("config.json"), config.to_string())?;
         let arguments = ["--no-new-keyring", "--bundle", BUNDLE, NAME];
         let holder = Supervised::start("run", &arguments, in_bundle("holder.pid"), 0, Vec::new())?;
-        Ok(Self { processes: BTreeMap::new(), holder, _bundle: bundle })
+        Ok(Self { processes: BTreeMap::new(), holder })
     }
 
     pub fn spawn(&mut self, slot: Slot, process: &Process, input: Vec<u8>) -> io::Result<()> {
@@ -88,25 +85,11 @@ impl Container {
     }
 }
 
-/// A file system that holds the container's configuration and all that it writes.
-struct Bundle;
-
-impl Bundle {
-    fn mount() -> io::Result<Self> {
-        mount_new("tmpfs", BUNDLE, c"mode=755,size=100%")?;
-        let bundle = Self;
-        fs::create_dir(in_bundle("changes"))?;
-        fs::create_dir(in_bundle("work"))?;
-        let layers = format!("lowerdir={IMAGE},upperdir={BUNDLE}/changes,workdir={BUNDLE}/work");
-        mount_new("overlay", in_bundle("root"), &CString::new(layers)?)?;
-        Ok(bundle)
-    }
-}
-
-impl Drop for Bundle {
-    fn drop(&mut self) {
-        let _ = unmount(BUNDLE, UnmountFlags::DETACH);
-    }
+fn mount_root() -> io::Result<()> {
+    fs::create_dir_all(in_bundle("changes"))?;
+    fs::create_dir(in_bundle("work"))?;
+    let layers = format!("lowerdir={IMAGE},upperdir={BUNDLE}/changes,workdir={BUNDLE}/work");
+    mount_new("overlay", in_bundle("root"), &CString::new(layers)?)
 }
 
 fn in_bundle(name: &str) -> PathBuf {

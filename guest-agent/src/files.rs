@@ -43,7 +43,7 @@ pub fn load_analysis(archive: impl Read) -> io::Result<Bind> {
 pub fn pack_analysis(out: &mut dyn Write) -> io::Result<()> {
     let mut archive = tar::Builder::new(out);
     archive.follow_symlinks(false);
-    archive.sparse(false);
+    archive.sparse(true);
     archive.append_dir_all(".", ANALYSIS)?;
     archive.finish()
 }

@@ -13,8 +13,8 @@ pub const PATH: &str = "/.cfx/init";
 pub const HOLD: &str = "hold";
 pub const EXEC: &str = "exec";
 
-/// The container's PID 1. The end of a PID 1 kills its whole namespace, so the workload does not take
-/// this place: every process has to get the time to write down its analysis.
+/// The container's PID 1. The workload does not take this place, because the container has to outlive
+/// a job, and because a PID 1 ignores the stop signal unless it handles it.
 pub fn hold() -> io::Result<Infallible> {
     // SAFETY: ignoring a signal installs no handler. The kernel then reaps this process's orphans.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };

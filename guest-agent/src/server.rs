@@ -88,10 +88,7 @@ impl Agent {
             }
             Request::LoadAnalysis => self.binds.push(files::load_analysis(attachment)?),
             Request::FetchAnalysis => files::pack_analysis(output).cannot("pack the analysis")?,
-            Request::CreateContainer => {
-                self.container = None;
-                self.container = Some(Container::create(&self.binds)?);
-            }
+            Request::CreateContainer => self.container = Some(Container::create(&self.binds)?),
             Request::Spawn { slot, process } => {
                 let mut input = Vec::new();
                 attachment.read_to_end(&mut input)?;
