@@ -2,10 +2,12 @@
 
 pub mod agent;
 pub mod document;
+pub mod enrollment;
 pub mod frames;
 pub mod manifest;
 pub mod output_folder;
 pub mod profile;
+pub mod release;
 pub mod repeats;
 pub mod report;
 pub mod settings;

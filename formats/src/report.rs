@@ -97,6 +97,7 @@ pub struct OpenItem {
 #[serde(rename_all = "kebab-case")]
 pub enum OpenKind {
     Repeat,
+    ExposedSecret,
     UnmaskedStore,
     UnhardenedProgram,
     UnhardenedModule,

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use cfx_formats::settings::{Level, MaskGenerator, Masking};
 use clap::{Args, Parser, Subcommand};
 
+use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
+
 /// Hardens programs and container images against ciphertext side channels.
 #[derive(Debug, Parser)]
 #[command(name = "cfxctl", version)]
@@ -24,6 +26,12 @@ pub enum Command {
     /// Start running a hardened workload
     #[command(subcommand)]
     Enroll(Enroll),
+    /// Show the production guests and their health
+    Status(Status),
+    /// Print what a production guest's workload has written
+    Logs(Logs),
+    /// Stop a production guest and forget it
+    Stop(Stop),
 }
 
 #[derive(Debug, Args)]
@@ -138,15 +146,6 @@ pub struct Verify {
 pub enum Enroll {
     /// Boot a production guest that runs a hardened workload
     Vm(EnrollVm),
-}
-
-#[derive(Debug, Args)]
-pub struct EnrollVm {
-    /// The guest's name
-    pub name: String,
-    /// The workload.toml that `cfxctl harden --workload` has hardened
-    #[arg(long, value_name = "FILE")]
-    pub workload: PathBuf,
 }
 
 #[cfg(test)]

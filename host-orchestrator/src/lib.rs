@@ -1,12 +1,18 @@
 //! `cfxctl`: hardens programs on this machine and container images in guests.
 
 pub mod cli;
+pub mod enroll;
 pub mod failure;
+pub mod guest;
 pub mod interrupt;
+pub mod janitor;
 pub mod local;
+pub mod oci;
 pub mod output_folder;
 pub mod pipeline;
 pub mod progress;
+pub mod tool;
+pub mod workload;
 
 use cli::{Cli, Command, Enroll};
 use failure::Failure;
@@ -15,10 +21,13 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
     interrupt::install()?;
     match cli.command {
         Command::Harden(arguments) => match &arguments.workload {
-            Some(_) => Err(Failure::refused("this build cannot harden a workload")),
+            Some(file) => workload::harden(file, &arguments),
             None => local::harden(&arguments),
         },
         Command::Verify(arguments) => local::verify(&arguments),
-        Command::Enroll(Enroll::Vm(_)) => Err(Failure::refused("this build cannot enroll a guest")),
+        Command::Enroll(Enroll::Vm(arguments)) => enroll::enroll(&arguments),
+        Command::Status(arguments) => enroll::status(&arguments),
+        Command::Logs(arguments) => enroll::logs(&arguments),
+        Command::Stop(arguments) => enroll::stop(&arguments),
     }
 }

@@ -49,13 +49,7 @@ pub struct Workload {
 impl Workload {
     /// A server keeps running while it is exercised. Any other workload runs to its end first.
     pub fn is_server(&self) -> bool {
-        !self.readiness().is_empty()
-    }
-
-    /// What must hold before a server is exercised or called healthy.
-    pub fn readiness(&self) -> Vec<Ready> {
-        let ports = self.ports.iter().map(|port| Ready::Port(port.guest));
-        ports.chain(self.ready.clone()).collect()
+        !self.ports.is_empty() || self.ready.is_some()
     }
 
     pub fn masking(&self) -> Masking {
@@ -127,7 +121,7 @@ pub struct Timeouts {
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self { boot: Seconds(120), ready: Seconds(600), exercise: Seconds(900), stop: Seconds(60) }
+        Self { boot: Seconds(120), ready: Seconds(600), exercise: Seconds(900), stop: Seconds(30) }
     }
 }
 

@@ -124,7 +124,7 @@ two\r
     #[test]
     fn a_server_is_read() {
         let workload = Workload::parse(SERVER.as_bytes()).unwrap();
-        assert_eq!(workload.readiness().len(), 3);
+        assert!(workload.is_server());
         assert_eq!(workload.ports[1].host, NonZeroU16::new(8443));
         assert_eq!(workload.masking().level, Level::Max);
         assert_eq!(workload.secret_sources().files[0].to_str(), Some("/run/key.pem"));

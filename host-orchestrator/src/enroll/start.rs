@@ -1,0 +1,60 @@
+//! `cfxctl enroll vm NAME --workload FILE`
+
+use cfx_formats::enrollment::{Enrollment, Health};
+
+use super::arguments::EnrollVm;
+use super::state::GuestFolder;
+use super::{Error, status};
+use crate::failure::Failure;
+use crate::guest::SIMULATED;
+use crate::interrupt;
+use crate::janitor::Scratch;
+use crate::progress::Step;
+use crate::workload::file::{Stage, WorkloadFile};
+use crate::workload::launch::Launcher;
+use crate::workload::{self, readiness, release};
+
+pub fn enroll(options: &EnrollVm) -> Result<(), Failure> {
+    if options.connect.is_some() {
+        return Err(Error::Libvirt.into());
+    }
+    let folder = GuestFolder::named(&options.name)?;
+    if folder.is_up() {
+        return Err(Error::Running(folder.name).into());
+    }
+    let workload = WorkloadFile::load(&options.workload)?;
+    let settings = &workload.settings;
+    let scratch = Scratch::temporary()?;
+    let release = options.release.clone().unwrap_or_else(|| workload.default_release());
+    let container = release::open_protected(&workload, &release, &scratch.path().join("image"))?;
+    let main = container.process(&container.command().ok_or(workload::Error::NoCommand)?)?;
+    let checks = readiness::checks(settings, &container)?;
+    let launcher = Launcher::new(&workload, Stage::Production, &scratch.path().join("boot"))?;
+
+    let step =
+        Step::start(format_args!("Starting the production guest {} (simulated)", folder.name));
+    let lock = folder.claim()?;
+    let state = Scratch::adopt(&folder.path)?;
+    let mut loaded = launcher.boot(&container, state.path(), lock.try_clone()?.into())?;
+    let job = readiness::start(&mut loaded.agent, Some(main), &checks, settings)
+        .map_err(|error| loaded.explain(error))?;
+    let record = Enrollment {
+        workload: workload.path.clone(),
+        image_id: container.image.id,
+        simulated: SIMULATED,
+        qemu_pid: loaded.guest.pid(),
+        ports: loaded.ports,
+        checks,
+        stop_signal: container.stop_signal,
+        stop_seconds: settings.timeouts.stop.0,
+    };
+    folder.write_record(&record)?;
+    interrupt::check()?;
+    state.keep();
+    loaded.guest.keep();
+    step.finish();
+
+    let health = if job.is_some() { Health::Completed } else { Health::Healthy };
+    let status = status::described(&folder, Some(record), health, None);
+    Ok(status::print(vec![status], options.json)?)
+}

@@ -1,0 +1,66 @@
+//! Container images: reading them from where users keep them, and writing the hardened one.
+
+mod archive;
+mod blob;
+mod documents;
+mod image;
+mod layer;
+mod layout;
+mod source;
+mod tree;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use self::archive::LayerBuilder;
+pub use self::documents::RunConfig;
+pub use self::image::Image;
+pub use self::layout::TAG;
+pub use self::source::Source;
+pub use self::tree::{Attributes, Kind, Node, Tree};
+use crate::interrupt::Interrupted;
+
+/// Messages do not name the image: callers do.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it does not exist; for an image in a registry, write docker://NAME")]
+    NotFound,
+    #[error("it is neither an OCI layout nor a `docker save` archive: {0}")]
+    NotAnImage(String),
+    #[error("cannot read {what}: {cause}")]
+    Read { what: String, cause: io::Error },
+    #[error("cannot write {path}: {cause}")]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("{what} is malformed: {cause}")]
+    Malformed { what: String, cause: serde_json::Error },
+    #[error("`{0}` is not a SHA-256 digest")]
+    BadDigest(String),
+    #[error("{what} is damaged: its digest is {found}, and should be {expected}")]
+    Damaged { what: String, expected: String, found: String },
+    #[error("it has {layers} layers, and its configuration describes {described}")]
+    LayerCount { layers: usize, described: usize },
+    #[error("it holds no image tagged {wanted}; its tags are: {tags}")]
+    NoSuchTag { wanted: String, tags: String },
+    #[error("it holds several images; add :TAG to its path, with one of: {0}")]
+    Ambiguous(String),
+    #[error("it is for {0}, and cfx hardens linux/amd64 only")]
+    Platform(String),
+    #[error("its indexes are nested too deeply")]
+    TooDeep,
+    #[error("the entry {path} of {what} {problem}")]
+    Entry { what: String, path: PathBuf, problem: tree::Problem },
+    #[error("cannot fetch it: {0}")]
+    Fetch(#[from] crate::tool::Error),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+}
+
+impl Error {
+    fn reading(what: impl ToString) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Read { what: what.to_string(), cause }
+    }
+
+    fn writing(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::Write { path: path.into(), cause }
+    }
+}

@@ -1,0 +1,67 @@
+//! Holds what the hardened workload did against what the original did.
+
+use cfx_formats::agent::Outcome;
+use cfx_formats::report::Comparison;
+
+/// One exit status or output of a pass.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Witnessed {
+    pub name: String,
+    /// Absent if the workload says that it varies.
+    pub value: Option<String>,
+}
+
+impl Witnessed {
+    pub fn status(of: &str, status: i32) -> Self {
+        Self { name: format!("the exit status of {of}"), value: Some(status.to_string()) }
+    }
+
+    pub fn both(of: &str, outcome: Outcome) -> [Self; 2] {
+        let output =
+            Self { name: format!("the output of {of}"), value: Some(outcome.stdout_sha256) };
+        [Self::status(of, outcome.status), output]
+    }
+
+    pub fn waived(self) -> Self {
+        Self { value: None, ..self }
+    }
+}
+
+/// Each image was run twice, plainly and under the analyzer. What varies between the original's two
+/// passes, such as a randomized signature, proves nothing either way.
+pub fn compare(original: [&[Witnessed]; 2], hardened: [&[Witnessed]; 2]) -> Comparison {
+    let mut comparison = Comparison::default();
+    for expected in original[0] {
+        let list = if expected.value.is_none() || !original[1].contains(expected) {
+            &mut comparison.not_comparable
+        } else if hardened.iter().all(|pass| pass.contains(expected)) {
+            &mut comparison.same
+        } else {
+            &mut comparison.different
+        };
+        list.push(expected.name.clone());
+    }
+    comparison
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_difference_in_either_hardened_pass_counts_unless_the_original_varies() {
+        let pass = |statuses: [i32; 4]| {
+            let named = ["a", "b", "c", "d"].into_iter().zip(statuses);
+            let waived = Witnessed::status("e", 0).waived();
+            named.map(|(of, status)| Witnessed::status(of, status)).chain([waived]).collect()
+        };
+        let [plain, analysed, hardened, verified]: [Vec<_>; 4] =
+            [[0, 0, 0, 0], [0, 1, 0, 0], [0, 2, 1, 0], [0, 3, 0, 1]].map(pass);
+        let comparison = compare([&plain, &analysed], [&hardened, &verified]);
+        let letters =
+            |names: &[String]| names.iter().flat_map(|it| it.chars().last()).collect::<String>();
+        assert_eq!(letters(&comparison.same), "a");
+        assert_eq!(letters(&comparison.not_comparable), "be");
+        assert_eq!(letters(&comparison.different), "cd");
+    }
+}

@@ -1,0 +1,130 @@
+//! A `workload.toml` on this machine, and the files that it names.
+
+use std::io::{self, Read};
+use std::path::{self, Path, PathBuf};
+use std::{env, fmt, fs};
+
+use cfx_formats::profile::sha256_hex;
+use cfx_formats::workload::{File, Workload};
+
+use super::Error;
+use crate::oci::{Image, Source};
+
+/// These files are held in memory, here and in the guest.
+const LARGEST_FILE: u64 = 256 << 20;
+
+const SECRET_MODE: u32 = 0o400;
+const PUBLIC_MODE: u32 = 0o444;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Staging,
+    Production,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if *self == Self::Staging { "staging" } else { "production" })
+    }
+}
+
+pub struct WorkloadFile {
+    /// Absolute.
+    pub path: PathBuf,
+    pub settings: Workload,
+}
+
+/// A file for the container.
+pub struct Mount {
+    pub path: PathBuf,
+    pub mode: u32,
+    pub contents: Vec<u8>,
+}
+
+impl WorkloadFile {
+    /// `path` is the file, or a folder that holds a `workload.toml`.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let path = if path.is_dir() { path.join("workload.toml") } else { path.into() };
+        let unreadable = |cause| Error::Read { path: path.clone(), cause };
+        let settings = Workload::parse(&read(&path).map_err(unreadable)?)
+            .map_err(|cause| Error::Invalid { path: path.clone(), cause })?;
+        Ok(Self { path: path::absolute(&path).map_err(unreadable)?, settings })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    /// Where a path is that the file names.
+    pub fn locate(&self, path: &Path) -> PathBuf {
+        match (path.strip_prefix("~"), env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => self.folder().join(path),
+        }
+    }
+
+    pub fn default_release(&self) -> PathBuf {
+        self.path.with_extension("release")
+    }
+
+    pub fn open_image(&self, scratch: &Path) -> Result<Image, Error> {
+        let name = &self.settings.image;
+        Source::parse(name, |path| self.locate(path))
+            .and_then(|source| Image::open(&source, scratch))
+            .map_err(|cause| Error::Image { name: name.clone(), cause })
+    }
+
+    pub fn kernel(&self) -> Result<Option<PathBuf>, Error> {
+        let Some(kernel) = &self.settings.guest.kernel else { return Ok(None) };
+        let path = self.locate(kernel);
+        fs::File::open(&path).map_err(|cause| Error::Read { path: path.clone(), cause })?;
+        Ok(Some(path))
+    }
+
+    /// Covers what decides which code runs and what in it is secret. Ports, values of files, exercises,
+    /// timeouts and the guest's size may change without a new release.
+    pub fn settings_sha256(&self) -> String {
+        let it = &self.settings;
+        let process = (&it.image, &it.command, &it.args, &it.user, &it.workdir, &it.env);
+        let covered = serde_json::json!([process, it.secret_sources(), it.masking()]);
+        sha256_hex(covered.to_string().as_bytes())
+    }
+
+    pub fn mounts(&self, stage: Stage) -> Result<Vec<Mount>, Error> {
+        let secret = self.settings.secrets.files.iter().map(|file| (file, true));
+        let public = self.settings.files.iter().map(|file| (file, false));
+        let mounted = secret.chain(public).filter(|(file, _)| file.staging.is_some());
+        mounted.map(|(file, is_secret)| self.mount(file, is_secret, stage)).collect()
+    }
+
+    fn mount(&self, file: &File, is_secret: bool, stage: Stage) -> Result<Mount, Error> {
+        let path = file.path.0.clone();
+        let (value, other) = match stage {
+            Stage::Staging => (&file.staging, &file.production),
+            Stage::Production => (&file.production, &file.staging),
+        };
+        let value = self.locate(value.as_ref().ok_or(Error::NoProductionValue(path.clone()))?);
+        let contents = read(&value).map_err(|cause| Error::Value {
+            path: path.clone(),
+            stage,
+            file: value,
+            cause,
+        })?;
+        // The other stage's value may well be on another machine, or be a pipe that gives it only once.
+        let other = other.as_ref().map(|it| self.locate(it)).filter(|it| is_secret && it.is_file());
+        if other.is_some_and(|other| read(&other).is_ok_and(|other| other == contents)) {
+            return Err(Error::SameSecret(path));
+        }
+        let usual_mode = if is_secret { SECRET_MODE } else { PUBLIC_MODE };
+        Ok(Mount { path, mode: file.mode.map_or(usual_mode, |mode| mode.0), contents })
+    }
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut contents = Vec::new();
+    fs::File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut contents)?;
+    if contents.len() as u64 > LARGEST_FILE {
+        return Err(io::Error::other(format!("it is larger than {} MiB", LARGEST_FILE >> 20)));
+    }
+    Ok(contents)
+}

@@ -1,0 +1,73 @@
+//! Workloads: from `workload.toml` through the staging guest to a release.
+
+mod accounts;
+mod compare;
+pub mod container;
+mod exercise;
+pub mod file;
+mod harden;
+pub mod launch;
+pub mod readiness;
+pub mod release;
+mod selection;
+pub mod staging;
+
+use std::io;
+use std::path::PathBuf;
+
+use cfx_formats::workload::WorkloadError;
+
+pub use self::harden::harden;
+use crate::interrupt::Interrupted;
+use crate::{guest, oci};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {path}: {cause}")]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("{path}: {cause}")]
+    Invalid { path: PathBuf, cause: WorkloadError },
+    #[error("cannot read {file}, the {stage} value of {path}: {cause}")]
+    Value { path: PathBuf, stage: file::Stage, file: PathBuf, cause: io::Error },
+    #[error("the file {0} needs a `production` value")]
+    NoProductionValue(PathBuf),
+    #[error(
+        "the secret {0} is the same in staging and production; staging needs a throwaway value"
+    )]
+    SameSecret(PathBuf),
+    #[error("the image {name}: {cause}")]
+    Image { name: String, cause: oci::Error },
+    #[error("the image is hardened already; name the original one")]
+    AlreadyHardened,
+    #[error("the image has no {kind} named {name}")]
+    NoSuchAccount { kind: &'static str, name: String },
+    #[error("the image's stop signal {0} is not one that cfx knows")]
+    StopSignal(String),
+    #[error("the image has no command; set `command` in the workload")]
+    NoCommand,
+    #[error("the image has no executable file {0}")]
+    NoProgram(String),
+    #[error("the image has no /bin/sh to run `{0}`; write the command as a list of words")]
+    NoShell(String),
+    #[error("the script {script} needs {interpreter}, which the image cannot run")]
+    NoInterpreter { script: PathBuf, interpreter: String },
+    /// The workload itself failed or hung.
+    #[error("{0}")]
+    Misbehaved(String),
+    #[error(
+        "the secret {0} was never read; exercise the workload so that it is, or correct its name"
+    )]
+    UnreadSecret(String),
+    #[error("no program handled a secret; name the workload's secrets under [secrets]")]
+    NoSecret,
+    #[error("{0}")]
+    Release(release::Problem),
+    #[error("cannot move the analysis between this machine and the guest: {0}")]
+    Transfer(io::Error),
+    #[error(transparent)]
+    Analyzer(#[from] cfx_analyzer::Error),
+    #[error(transparent)]
+    Guest(#[from] guest::Error),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+}

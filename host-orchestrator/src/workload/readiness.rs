@@ -1,0 +1,135 @@
+//! Starts a workload's own command, and tells whether it is well.
+
+use std::time::{Duration, Instant};
+
+use cfx_formats::agent::{Listeners, Outcome, Process, Request, Slot, Stream};
+use cfx_formats::enrollment::Check;
+use cfx_formats::workload::{Ready, Seconds, Workload};
+
+use super::Error;
+use super::container::Container;
+use crate::guest::Agent;
+use crate::tool::last_lines;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(300);
+
+/// A job has none.
+pub fn checks(workload: &Workload, container: &Container) -> Result<Vec<Check>, Error> {
+    let ports = workload.ports.iter().map(|port| Ok(Check::Published(port.guest.get())));
+    let ready = workload.ready.iter().map(|ready| match ready {
+        Ready::Port(port) => Ok(Check::Port(port.get())),
+        Ready::Socket(path) => Ok(Check::Socket(path.0.clone())),
+        Ready::Run(command) => container.process(command).map(Check::Succeeds),
+    });
+    ports.chain(ready).collect()
+}
+
+/// Creates the container and starts `main` in it. Returns when a server is ready, or with the outcome
+/// of a job that has succeeded.
+pub fn start(
+    agent: &mut Agent,
+    main: Option<Process>,
+    checks: &[Check],
+    workload: &Workload,
+) -> Result<Option<Outcome>, Error> {
+    agent.order(&Request::CreateContainer, |_| Ok(()))?;
+    let Some(main) = main else { return Ok(None) };
+    agent.spawn(Slot::Main, main, b"")?;
+    if workload.is_server() {
+        return wait_until_ready(agent, checks, workload.timeouts.ready).map(|()| None);
+    }
+    let timeout = workload.timeouts.exercise;
+    let problem = match agent.wait(Slot::Main, timeout.duration())? {
+        Some(outcome) if outcome.status == 0 => return Ok(Some(outcome)),
+        Some(outcome) => format!("failed with {}", ending(outcome.status)),
+        None => format!("{}; a server needs `ports` or `ready`", overdue(timeout)),
+    };
+    Err(misbehaved(agent, Slot::Main, format!("the workload's command {problem}")))
+}
+
+fn wait_until_ready(agent: &mut Agent, checks: &[Check], timeout: Seconds) -> Result<(), Error> {
+    let start = Instant::now();
+    let problem = loop {
+        if let Some(outcome) = agent.wait(Slot::Main, CHECK_INTERVAL)? {
+            break format!("ended with {} before it was ready", ending(outcome.status));
+        }
+        let left = timeout.duration().saturating_sub(start.elapsed());
+        match first_unmet(agent, checks, left.max(CHECK_INTERVAL))? {
+            None => return Ok(()),
+            Some(unmet) if start.elapsed() >= timeout.duration() => {
+                break format!("was not ready within {} s (timeouts.ready): {unmet}", timeout.0);
+            }
+            Some(_) => {}
+        }
+    };
+    Err(misbehaved(agent, Slot::Main, format!("the server {problem}")))
+}
+
+/// Says what is wrong, if anything is. A command gets `patience` to succeed in.
+pub fn first_unmet(
+    agent: &mut Agent,
+    checks: &[Check],
+    patience: Duration,
+) -> Result<Option<String>, Error> {
+    let listeners = agent.listeners()?;
+    for check in checks {
+        let unmet = match check {
+            Check::Succeeds(process) => {
+                agent.spawn(Slot::Helper, process.clone(), b"")?;
+                let command = process.arguments.join(" ");
+                match agent.wait(Slot::Helper, patience)?.map(|outcome| outcome.status) {
+                    Some(0) => None,
+                    Some(status) => Some(format!("`{command}` ends with {}", ending(status))),
+                    None => Some(format!("`{command}` has not succeeded")),
+                }
+            }
+            _ => unheard(check, &listeners),
+        };
+        if unmet.is_some() {
+            return Ok(unmet);
+        }
+    }
+    Ok(None)
+}
+
+fn unheard(check: &Check, listeners: &Listeners) -> Option<String> {
+    let on = |port: u16| listeners.tcp.iter().filter(move |address| address.port() == port);
+    match *check {
+        Check::Published(port) | Check::Port(port) if on(port).next().is_none() => {
+            Some(format!("nothing listens on port {port}"))
+        }
+        Check::Published(port) if on(port).all(|address| address.ip().is_loopback()) => {
+            Some(format!("it listens on port {port} of its own loopback only; make it use 0.0.0.0"))
+        }
+        Check::Socket(ref path) if !listeners.unix.contains(path) => {
+            Some(format!("nothing listens on {}", path.display()))
+        }
+        _ => None,
+    }
+}
+
+pub fn ending(status: i32) -> String {
+    match status {
+        129..=192 => format!("status {status} (signal {})", status - 128),
+        _ => format!("status {status}"),
+    }
+}
+
+pub fn overdue(timeout: Seconds) -> String {
+    format!("did not end within {} s (timeouts.exercise)", timeout.0)
+}
+
+/// `problem`, with the last words of the process that had it.
+pub fn misbehaved(agent: &mut Agent, slot: Slot, problem: String) -> Error {
+    let [stderr, stdout] = [Stream::Stderr, Stream::Stdout]
+        .map(|stream| agent.output(slot, stream, 0).map(|(bytes, _)| bytes).unwrap_or_default());
+    quoting(problem, &stderr, &stdout)
+}
+
+pub fn quoting(problem: String, stderr: &[u8], stdout: &[u8]) -> Error {
+    let mut said = [stderr, stdout].into_iter().map(last_lines);
+    Error::Misbehaved(match said.find(|lines| !lines.is_empty()) {
+        Some(lines) => format!("{problem}; its output ends with:\n  {lines}"),
+        None => problem,
+    })
+}

@@ -1,0 +1,106 @@
+//! A release's folder: the hardened image, and the record of its verification.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use cfx_formats::document::{Document, DocumentError};
+use cfx_formats::release::Release;
+use cfx_formats::report::Verdict;
+
+use super::Error;
+use super::container::Container;
+use super::file::WorkloadFile;
+use crate::oci::{self, Image, Kind, LayerBuilder, Node, Source, Tree};
+use crate::pipeline::store::Store;
+
+/// Where a hardened image has its hardened modules and launchers.
+pub const STORE: &str = "/.cfx/store";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("there is no release in {folder}; first run: cfxctl harden --workload {workload}")]
+    Missing { folder: PathBuf, workload: PathBuf },
+    #[error("{path}: {cause}")]
+    Malformed { path: PathBuf, cause: DocumentError },
+    #[error("the release in {0} did not pass verification; its report.json says why")]
+    Unprotected(PathBuf),
+    #[error(
+        "the workload's image, command, environment, secrets or masking changed after {0} was made; \
+         harden it again"
+    )]
+    Stale(PathBuf),
+    #[error("the image in {0} is not the one that was verified; harden the workload again")]
+    Replaced(PathBuf),
+}
+
+/// Writes the hardened image into `release`. `store_folder` holds the files of `store`.
+pub fn write_image(
+    original: &Container,
+    store: &Store,
+    store_folder: &Path,
+    release: &Path,
+) -> Result<(), oci::Error> {
+    let tree = &original.image.tree;
+    let mut layer = LayerBuilder::over(tree);
+    for file in store.files() {
+        layer.add(&Path::new(STORE).join(file), Node::public(Kind::File(store_folder.join(file))));
+    }
+    for (program, launcher) in &store.launchers {
+        let Some(node) = tree.node(program) else { continue };
+        // Under a name of its own, or it would become a link to the store's copy and take its owner.
+        let contents = store_folder.join(launcher).with_added_extension("in-place");
+        fs::hard_link(store_folder.join(launcher), &contents)
+            .or_else(|_| fs::copy(store_folder.join(launcher), &contents).map(drop))
+            .map_err(|cause| oci::Error::Write { path: contents.clone(), cause })?;
+        let replacement = Node { kind: Kind::File(contents), attributes: node.attributes.clone() };
+        let is_its_name = |path: &&Path| path == program || !store.launchers.contains_key(*path);
+        for path in hard_links(tree, node).filter(is_its_name) {
+            layer.add(path, replacement.clone());
+        }
+    }
+    original.image.write_layout(&layer, &original.run, &release.join(Release::IMAGE_FOLDER))
+}
+
+fn hard_links<'a>(tree: &'a Tree, file: &'a Node) -> impl Iterator<Item = &'a Path> {
+    tree.nodes().filter(|(_, node)| node.kind == file.kind).map(|(path, _)| path)
+}
+
+/// Reads the image back from the bytes in `release`, into the new folder `scratch`.
+pub fn open_image(release: &Path, scratch: &Path) -> Result<Container, Error> {
+    let path = release.join(Release::IMAGE_FOLDER);
+    let name = path.display().to_string();
+    let image = Image::open(&Source::Local { path, tag: Some(oci::TAG.into()) }, scratch)
+        .map_err(|cause| Error::Image { name, cause })?;
+    let run = image.run_config().clone();
+    Container::new(image, run, scratch.join("root"))
+}
+
+/// Opens a release for production: only the very image that passed verification for this workload.
+pub fn open_protected(
+    workload: &WorkloadFile,
+    folder: &Path,
+    scratch: &Path,
+) -> Result<Container, Error> {
+    let refuse = |problem: fn(PathBuf) -> Problem| Err(Error::Release(problem(folder.into())));
+    let path = folder.join(Release::FILE_NAME);
+    let json = fs::read(&path).map_err(|cause| match cause.kind() {
+        io::ErrorKind::NotFound => Error::Release(Problem::Missing {
+            folder: folder.into(),
+            workload: workload.path.clone(),
+        }),
+        _ => Error::Read { path: path.clone(), cause },
+    })?;
+    let release = Release::from_json(&json)
+        .map_err(|cause| Error::Release(Problem::Malformed { path, cause }))?;
+    if release.verdict != Verdict::Protected {
+        return refuse(Problem::Unprotected);
+    }
+    if release.settings_sha256 != workload.settings_sha256() {
+        return refuse(Problem::Stale);
+    }
+    let container = open_image(folder, scratch)?;
+    if container.image.id != release.image_id {
+        return refuse(Problem::Replaced);
+    }
+    Ok(container)
+}

@@ -1,0 +1,101 @@
+//! Runs a workload in staging guests. Each pass gets a new guest, so that none sees what another left.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::path::Path;
+use std::process::Stdio;
+
+use cfx_analyzer::{Observation, Session, Subject};
+use cfx_formats::agent::{ANALYSIS_FOLDER, Request};
+use cfx_formats::settings::Level;
+
+use super::Error;
+use super::compare::Witnessed;
+use super::container::Container;
+use super::exercise::Pass;
+use super::launch::{Launcher, Loaded};
+use crate::guest::{self, Agent};
+use crate::janitor::Scratch;
+use crate::progress::Step;
+
+pub struct Staging<'a> {
+    pub launcher: Launcher<'a>,
+    pub level: Level,
+}
+
+impl Staging<'_> {
+    /// Runs the workload as production would.
+    pub fn rehearse(&self, title: &str, container: &Container) -> Result<Vec<Witnessed>, Error> {
+        let scratch = Scratch::temporary().map_err(guest::Error::Prepare)?;
+        self.pass(title, container, scratch.path(), None)
+    }
+
+    /// Runs the workload under the analyzer.
+    pub fn observe(
+        &self,
+        title: &str,
+        container: &Container,
+        subject: Subject,
+    ) -> Result<(Vec<Witnessed>, Observation), Error> {
+        let scratch = Scratch::temporary().map_err(guest::Error::Prepare)?;
+        let folder = scratch.path().join("analysis");
+        let secrets = self.launcher.workload.settings.secret_sources();
+        let session =
+            Session::create(&folder, Path::new(ANALYSIS_FOLDER), &secrets, self.level, subject)?;
+        let witnessed = self.pass(title, container, scratch.path(), Some((&session, &folder)))?;
+        Ok((witnessed, session.finish(&container.folder)?))
+    }
+
+    fn pass(
+        &self,
+        title: &str,
+        container: &Container,
+        scratch: &Path,
+        analysis: Option<(&Session, &Path)>,
+    ) -> Result<Vec<Witnessed>, Error> {
+        let step = Step::start(format_args!("{title} in a staging guest (simulated)"));
+        let mut loaded = self.launcher.boot(container, scratch, Stdio::null())?;
+        let drive = |Loaded { agent, ports, .. }: &mut Loaded| {
+            let (session, folder) = analysis.unzip();
+            if let Some(folder) = folder {
+                agent.order(&Request::LoadAnalysis, |out| pack(folder, out))?;
+            }
+            let workload = self.launcher.workload;
+            let witnessed = Pass { workload, container, ports, agent, session }.run(&step)?;
+            folder.into_iter().try_for_each(|folder| fetch(agent, folder))?;
+            Ok(witnessed)
+        };
+        let witnessed = drive(&mut loaded).map_err(|error| loaded.explain(error))?;
+        step.finish();
+        Ok(witnessed)
+    }
+}
+
+/// The analyzer's journal is a huge sparse file, and travels as one.
+fn pack(folder: &Path, out: &mut dyn Write) -> io::Result<()> {
+    let mut archive = tar::Builder::new(out);
+    archive.sparse(true);
+    archive.append_dir_all(".", folder)?;
+    archive.finish()
+}
+
+fn fetch(agent: &mut Agent, folder: &Path) -> Result<(), Error> {
+    let mut archive = tempfile::tempfile().map_err(Error::Transfer)?;
+    agent.ask(&Request::FetchAnalysis, &mut archive)?;
+    replace_files(archive, folder).map_err(Error::Transfer)
+}
+
+/// The workload could write to the guest's copy, so only regular files that we sent are taken back.
+fn replace_files(mut archive: File, folder: &Path) -> io::Result<()> {
+    archive.rewind()?;
+    for entry in tar::Archive::new(io::BufReader::new(archive)).entries()? {
+        let mut entry = entry?;
+        let kind = entry.header().entry_type();
+        let ours = folder.join(entry.path()?.file_name().unwrap_or_default());
+        if (kind.is_file() || kind.is_gnu_sparse()) && ours.is_file() {
+            fs::remove_file(&ours)?;
+            entry.unpack(ours)?;
+        }
+    }
+    Ok(())
+}

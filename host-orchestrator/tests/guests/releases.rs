@@ -1,0 +1,143 @@
+//! From an image to a release, and into a production guest.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use cfx_formats::document::Document;
+use cfx_formats::enrollment::{FleetStatus, Health};
+use cfx_formats::profile::sha256_hex;
+use cfx_formats::report::{Report, Verdict};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::image_builder::{Layer, Layout, open, succeed};
+use crate::interruptions::start_with_guest;
+use crate::project::{Project, assert_fails, eventually};
+
+const PRODUCTION_KEY: &str = "the production key, of another length";
+const JOB: &str = "
+[[secrets.files]]
+path = '/run/key'
+staging = 'staging.key'
+production = 'production.key'
+";
+
+/// One test, because it takes an analysis in a guest to get a release.
+#[test]
+fn a_job_behind_a_script_is_hardened_and_then_runs_in_production() {
+    let layer = Layer::default()
+        .owned("entrypoint", "#!/bin/sh\n/opt/digest /run/key\necho done >&2", 0o755, 0)
+        .owned("opt/digest", fs::read("/usr/bin/sha256sum").unwrap(), 0o750, 10)
+        .hard_link("opt/alias", "opt/digest");
+    let project = Project::new(layer, json!({ "Entrypoint": ["/entrypoint"], "User": "10:10" }));
+    project
+        .write("staging.key", "a throwaway")
+        .write("production.key", PRODUCTION_KEY)
+        .workload(JOB);
+
+    let report =
+        Report::from_json(&succeed(&mut project.on_workload(&["harden", "--json"]))).unwrap();
+    let verification = &report.verification;
+    assert!(report.simulated);
+    assert_eq!(verification.verdict, Verdict::Protected, "{verification:?}");
+    assert!(verification.before.exceeds_chance());
+    assert_eq!(verification.output.same.len(), 2);
+    assert_eq!(project.remains(), [project.folder.join("workload.release")]);
+
+    check_image(&project);
+    check_production(&project);
+    check_losses(&project);
+    check_refusals(&project);
+}
+
+fn check_image(project: &Project) {
+    let mut skopeo = Command::new("skopeo");
+    let copy = ["copy", "oci:workload.release/image", "docker-archive:copy.tar"];
+    succeed(skopeo.current_dir(&project.folder).args(copy));
+    let image = open(&project.folder, "copy.tar").unwrap();
+    let node = |path| image.tree.node(Path::new(path)).unwrap();
+    let bytes = |path| fs::read(image.tree.contents(Path::new(path)).unwrap()).unwrap();
+    assert!(bytes("/opt/digest") == bytes("/.cfx/store/bin/digest"));
+    assert!(bytes("/bin/sh") == fs::read("/bin/sh").unwrap());
+    assert_eq!(node("/opt/alias"), node("/opt/digest"));
+    assert_eq!(
+        (node("/opt/digest").attributes.mode, node("/opt/digest").attributes.uid),
+        (0o750, 10)
+    );
+    let archive = fs::read(project.folder.join("copy.tar")).unwrap();
+    for secret in ["a throwaway", PRODUCTION_KEY] {
+        assert!(!archive.windows(secret.len()).any(|window| window == secret.as_bytes()));
+    }
+}
+
+fn enroll(project: &Project) -> Command {
+    project.on_workload(&["enroll", "vm", "job"])
+}
+
+fn healths(project: &Project) -> Vec<Health> {
+    let json = project.cfxctl(&["status", "--json"]).output().unwrap().stdout;
+    FleetStatus::from_json(&json).unwrap().guests.iter().map(|guest| guest.health).collect()
+}
+
+fn check_production(project: &Project) {
+    let line = String::from_utf8(succeed(&mut enroll(project))).unwrap();
+    assert!(line.starts_with("job: completed [simulated"), "{line}");
+    assert_eq!(healths(project), [Health::Completed]);
+    let logs = project.cfxctl(&["logs", "job", "--follow"]).output().unwrap();
+    let digest = format!("{}  /run/key\n", sha256_hex(PRODUCTION_KEY.as_bytes()));
+    assert_eq!((logs.stdout, logs.stderr), (digest.into(), "done\n".into()));
+    assert_fails(&mut enroll(project), 2, &["running already"]);
+    succeed(&mut project.cfxctl(&["stop", "job"]));
+    assert_eq!((healths(project), project.processes()), (vec![], vec![]));
+}
+
+fn check_losses(project: &Project) {
+    succeed(&mut enroll(project));
+    let qemu = project.processes()[0].file_name().unwrap().to_str().unwrap().parse().unwrap();
+    kill_process(Pid::from_raw(qemu).unwrap(), Signal::KILL).unwrap();
+    eventually("the guest is down", || healths(project) == [Health::Down]);
+    assert_fails(&mut project.cfxctl(&["status"]), 1, &["not healthy: job"]);
+
+    let mut cfxctl = start_with_guest(project, &mut enroll(project));
+    cfxctl.kill().unwrap();
+    cfxctl.wait().unwrap();
+    eventually("only the release remains", || {
+        project.remains().len() == 1 && healths(project).is_empty()
+    });
+}
+
+fn check_refusals(project: &Project) {
+    project.workload(&format!("env.NEW = 'value'{JOB}"));
+    assert_fails(&mut enroll(project), 2, &["harden it again"]);
+    project.workload(&JOB.replace("production = 'production.key'", ""));
+    assert_fails(&mut enroll(project), 2, &["needs a `production` value"]);
+
+    project.workload(JOB);
+    let layout = Layout::new(&project.folder.join("workload.release/image"));
+    let mut other = layout.image(&[], "amd64", json!({}));
+    other["annotations"] = json!({ "org.opencontainers.image.ref.name": cfxctl::oci::TAG });
+    layout.list(&[other]);
+    assert_fails(&mut enroll(project), 2, &["not the one that was verified"]);
+    let record = fs::read_to_string(project.folder.join("workload.release/release.json")).unwrap();
+    project.write("workload.release/release.json", record.replace("protected", "leaks"));
+    assert_fails(&mut enroll(project), 2, &["did not pass verification"]);
+}
+
+#[test]
+fn a_release_that_behaves_differently_fails_its_check() {
+    let project = Project::plain();
+    // The launcher that takes the program's place has another size.
+    let exercises = "[[exercise]]\nclient = ['stat', '-c', '%s', '/usr/bin/sha256sum']";
+    project.write("staging.key", "a throwaway");
+    project.workload(&format!("command = ['sha256sum', '/run/key']{JOB}{exercises}"));
+    let output =
+        assert_fails(&mut project.on_workload(&["harden", "--json"]), 1, &["do not use it"]);
+    let verification = Report::from_json(&output.stdout).unwrap().verification;
+    assert_eq!(verification.verdict, Verdict::Differs);
+    assert_eq!(
+        verification.output.different,
+        ["the output of exercise 1 (stat -c %s /usr/bin/sha256sum)"]
+    );
+    assert_fails(&mut enroll(&project), 2, &["did not pass verification"]);
+}
