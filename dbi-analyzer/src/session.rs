@@ -1,7 +1,8 @@
 //! The folder from which programs run under analysis.
 
 use std::ffi::OsString;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -69,7 +70,7 @@ impl Session {
             (CLIENT, include_bytes!(env!("CFX_CLIENT"))),
         ] {
             let path = folder.join(name);
-            fs::write(&path, bytes).map_err(Error::at(&path))?;
+            write_executable(&path, bytes).map_err(Error::at(&path))?;
             set_mode(&path, 0o755)?;
         }
         let journal = folder.join(cfx_journal::FILE_NAME);
@@ -116,6 +117,16 @@ fn options(folder: &Path) -> Option<OsString> {
     options.push(folder.join(CLIENT));
     options.push(format!(";0;{quote}"));
     Some(options)
+}
+
+/// A file cannot be executed while it is open for writing, and a child that another thread forks
+/// meanwhile keeps it open until its own `exec`. The lock lasts as long as any such copy.
+fn write_executable(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.write_all(bytes)?;
+    file.lock()?;
+    drop(file);
+    File::open(path)?.lock_shared()
 }
 
 fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {

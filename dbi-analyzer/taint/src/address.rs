@@ -48,6 +48,11 @@ impl Address {
         }
     }
 
+    /// Joins the words that `enter` copies or pushes, each of which lies below the last.
+    pub fn extend_down(self, next: Self) -> Self {
+        Self { len: self.len + next.len, ..next }
+    }
+
     #[inline]
     pub fn resolve(&self, machine: &impl Machine) -> u64 {
         self.resolve_plus(machine, 0)

@@ -73,13 +73,13 @@ impl Rule {
 #[inline]
 fn load(from: &Address, registers: &Registers, machine: &mut impl Machine) -> u64 {
     let (address, secret_address) = (from.resolve(machine), registers.any(from.registers));
-    let first = machine.load(address, from.len.min(64), secret_address);
-    match from.len {
-        ..=64 => first,
-        len => {
-            all_if(first | machine.load(address.wrapping_add(64), (len - 64).min(64), false) != 0)
-        }
+    if from.len <= 64 {
+        return machine.load(address, from.len, secret_address);
     }
+    let piece = |done: u32| {
+        machine.load(address.wrapping_add(done.into()), (from.len - done).min(64), secret_address)
+    };
+    all_if((0..from.len).step_by(64).map(piece).any(|taint| taint != 0))
 }
 
 #[inline]

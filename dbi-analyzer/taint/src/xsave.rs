@@ -40,6 +40,7 @@ impl Area {
     }
 }
 
+/// MXCSR and the header keep their taint: the processor does not always overwrite them.
 pub fn save(area: &Area, registers: &Registers, memory: &mut impl Memory) {
     let mut store = |offset: u64, len, taint| {
         let (address, secret_address) = (area.address.wrapping_add(offset), area.secret_address);
@@ -51,15 +52,8 @@ pub fn save(area: &Area, registers: &Registers, memory: &mut impl Memory) {
         store(X87_REGISTERS, 64, x87);
         store(X87_REGISTERS + 64, 64, x87);
     }
-    if area.components() & (SSE | AVX) != 0 {
-        // MXCSR and its mask.
-        store(24, 8, 0);
-    }
     for (_, place, offset) in area.vector_halves() {
         store(offset, 16, registers.read(place));
-    }
-    if area.requested.is_some() {
-        store(HEADER, 8, 0);
     }
 }
 

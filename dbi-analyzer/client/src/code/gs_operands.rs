@@ -90,7 +90,8 @@ fn displace_rdi(block: &Block, instruction: Instruction) {
     // SAFETY: these build values, and replace the first destination by one of the same size.
     let (gs_base, sum) = unsafe {
         let size = dr::opnd_get_size(dr::instr_get_dst(instruction.raw(), 0));
-        dr::instr_set_dst(instruction.raw(), 0, dr::opnd_create_base_disp(base, 0, 0, 0, size));
+        let plain = dr::opnd_create_far_base_disp(dr::DR_SEG_DS as _, base, 0, 0, 0, size);
+        dr::instr_set_dst(instruction.raw(), 0, plain);
         (
             dr::opnd_create_immed_int(thread::gs_base() as i64, dr::OPSZ_8 as _),
             dr::opnd_create_base_disp(base, index, 1, 0, dr::OPSZ_0 as _),

@@ -22,11 +22,12 @@ use cfx_abi::marker::GS_BASE_EMULATED;
 use cfx_journal::records::Exec;
 use dynamorio_sys as dr;
 use linux_raw_sys::general::{
-    __NR_arch_prctl, __NR_clone, __NR_clone3, __NR_creat, __NR_execve, __NR_execveat, __NR_open,
-    __NR_openat, __NR_openat2, __NR_rt_sigreturn, __NR_vfork,
+    __NR_arch_prctl, __NR_clone, __NR_clone3, __NR_close_range, __NR_creat, __NR_execve,
+    __NR_execveat, __NR_open, __NR_openat, __NR_openat2, __NR_rt_sigreturn, __NR_vfork,
 };
 
 pub use self::threads::inherited_registers;
+use crate::platform::linux;
 use crate::process::process;
 use crate::thread::Thread;
 
@@ -83,6 +84,13 @@ extern "C" fn before_call(context: *mut c_void, number: c_int) -> dr::bool_ {
         __NR_execve => call.exec = Some(exec::depart(arguments[0], arguments[1], arguments[2])),
         __NR_execveat => call.exec = Some(exec::depart(arguments[1], arguments[2], arguments[3])),
         __NR_clone | __NR_clone3 | __NR_vfork => threads::bequeath(&call, &thread.registers),
+        // DynamoRIO visits every number in the range, and never ends if that reaches the largest.
+        __NR_close_range => {
+            let [first, last, ..] = arguments.map(|argument| argument as u32);
+            let last = last.min(linux::descriptor_table_size().unwrap_or(last).max(first));
+            // SAFETY: this is the event's context.
+            unsafe { dr::dr_syscall_set_param(context, 1, last.min(i32::MAX as u32).into()) };
+        }
         __NR_rt_sigreturn => signals::leave_handler(&mut thread.registers),
         _ => {}
     }
@@ -96,6 +104,10 @@ extern "C" fn after_call(context: *mut c_void, _: c_int) {
     let call = &thread.system_call;
     if let Some(failed) = call.exec {
         failed.awaited_pid.set(0);
+    }
+    if call.number == __NR_close_range {
+        // SAFETY: this is the event's context. The program may count on the register's old value.
+        unsafe { dr::dr_syscall_set_param(context, 1, call.arguments[1]) };
     }
     outputs::account(call, result as i64);
     if (result as i64) >= 0 {

@@ -63,6 +63,14 @@ pub fn local_address(socket: u32) -> Option<Vec<u8>> {
     Some(address.get(..len as usize)?.into())
 }
 
+/// Every open descriptor is below this.
+pub fn descriptor_table_size() -> Option<u32> {
+    let status = read_proc(c"thread-self/status")?;
+    let size =
+        status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"FDSize:"))?;
+    core::str::from_utf8(size.trim_ascii()).ok()?.parse().ok()
+}
+
 /// The contents of a file below `/proc`. The first call must come before the program runs.
 pub fn read_proc(name: &CStr) -> Option<Vec<u8>> {
     // SAFETY: the path is a C string.

@@ -3,7 +3,7 @@
 use iced_x86::{CpuidFeature, EncodingKind, Mnemonic, OpAccess, OpKind, Register};
 
 use super::builder::Builder;
-use super::{may_keep_or_read, may_read, may_write};
+use super::{may_read, may_write};
 use crate::registers::{Cell, Place};
 use crate::steps::{Step, Steps};
 
@@ -19,9 +19,13 @@ impl Builder<'_> {
 
     /// Makes the whole accumulator depend on every input.
     pub fn read_all(&self, steps: &mut Steps) {
-        let loads = self.info.used_memory().iter().any(|it| may_keep_or_read(it.access()));
-        if loads {
+        if !self.info.used_memory().is_empty() {
             steps.push(Step::Spread { from: Place::low(Cell::LOADED, 64), at: 0 });
+        }
+        // iced takes its destination for a pure output.
+        if self.instruction.mnemonic() == Mnemonic::Insertq {
+            self.copy(steps, 0, 0);
+            steps.push(Step::Smear);
         }
         for used in self.info.used_registers() {
             if may_read(used.access())
@@ -42,6 +46,8 @@ impl Builder<'_> {
             let register = self.as_named(used.register());
             let Some(to) = Place::of(register).filter(|it| it.cell != Cell::RSP) else { continue };
             if to == X87 || matches!(used.access(), OpAccess::CondWrite | OpAccess::ReadCondWrite) {
+                // Whether a 32-bit register is written also decides whether it is zero-extended.
+                let to = if register.is_gpr32() { Place::low(to.cell, 8) } else { to };
                 steps.push(Step::Merge { to });
                 continue;
             }

@@ -15,7 +15,7 @@ impl Builder<'_> {
         match self.instruction.mnemonic() {
             Xor | Sub | Pxor | Vpxor | Xorps | Vxorps | Xorpd | Vxorpd | Pandn | Vpandn
             | Andnps | Vandnps | Andnpd | Vandnpd | Pcmpeqb | Vpcmpeqb | Pcmpeqw | Vpcmpeqw
-            | Pcmpeqd | Vpcmpeqd | Pcmpeqq | Vpcmpeqq | Sbb
+            | Pcmpeqd | Vpcmpeqd | Pcmpeqq | Vpcmpeqq | Sbb | Andn
                 if self.inputs_are_one_register() =>
             {
                 self.read_flags(&mut steps);

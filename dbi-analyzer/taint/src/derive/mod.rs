@@ -30,10 +30,13 @@ impl Rule {
         let info = factory.info(&instruction);
         let memory = info.used_memory();
         let operand = |wanted: fn(OpAccess) -> bool| {
-            let operand = memory.iter().find(|operand| wanted(operand.access()))?;
-            Some(Address::new(&instruction, operand))
+            let operands = memory.iter().filter(|operand| wanted(operand.access()));
+            operands.map(|operand| Address::new(&instruction, operand)).reduce(Address::extend_down)
         };
-        let (load, store) = (operand(may_keep_or_read), operand(may_write));
+        let store = operand(may_write);
+        // iced does not mark this store as one that may keep the old bytes.
+        let keeps = instruction.mnemonic() == Mnemonic::Maskmovq;
+        let load = if keeps { store } else { operand(may_keep_or_read) };
         let action = action(bytes, &instruction, info);
         let addressing = load.iter().chain(&store).fold(0, |set, at| set | at.registers);
         let changed = (info.used_registers().iter())

@@ -1,0 +1,16 @@
+//! Runs small C programs under DynamoRIO and the client.
+
+#[cfg(test)]
+mod endings;
+#[cfg(test)]
+mod flow;
+#[cfg(test)]
+mod hardened;
+#[cfg(test)]
+mod harness;
+#[cfg(test)]
+mod repeats;
+#[cfg(test)]
+mod sessions;
+#[cfg(test)]
+mod sources;

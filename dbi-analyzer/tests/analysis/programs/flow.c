@@ -1,0 +1,208 @@
+/* Secrets on their way through tables, registers, signals, threads and children. */
+#include <cpuid.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+
+#include "probe.h"
+
+static _Alignas(64) unsigned char out[4096], table[256];
+static volatile sig_atomic_t signals;
+
+static void tables(void)
+{
+    out[0] = ((volatile unsigned char *)table)[key[0]];
+    SECRET(out);
+
+    unsigned char index = key[0] & 0xfc;
+    __asm__ volatile("movl $1, (%0)" : : "r"(table + index) : "memory");
+    PUBLIC(table + ('k' & 0xfc));
+
+    /* The hardened form of a narrower store merges its granule through the secret address. */
+    index = key[1];
+    __asm__ volatile("movb $1, (%0)" : : "r"(table + index) : "memory");
+    SECRET(table + ('q' & 0xfc));
+    SECRET(table + ('q' | 3));
+    PUBLIC(table + ('q' | 3) + 1);
+}
+
+static void registers(void)
+{
+    /* The flags, saved and restored as translated code does it. */
+    __asm__ volatile("cmpb $1, %3; lahf; seto %%al; xor %%ecx, %%ecx; setz %0\n"
+                     "add $0x7f, %%al; sahf; setc %1; seto %2"
+                     : "=m"(out[0]), "=m"(out[1]), "=m"(out[2]) : "m"(key[0]) : "rax", "rcx", "cc");
+    PUBLIC(out);
+    SECRET(out + 1);
+    SECRET(out + 2);
+
+    /* A frame of secret size leaves the stack pointer and return addresses public. */
+    __asm__ volatile("movzbl %2, %%eax; mov %%rsp, %%rdx; sub $256, %%rsp; sub %%rax, %%rsp\n"
+                     "and $-16, %%rsp; call 1f; 1: pop %0; mov %%rsp, %1; mov %%rdx, %%rsp"
+                     : "=m"(out[8]), "=m"(out[16]) : "m"(key[0]) : "rax", "rdx", "cc", "memory");
+    PUBLIC(out + 8);
+    PUBLIC(out + 16);
+
+    *(volatile long double *)(out + 32) = (long double)*(volatile int *)key * 3;
+    SECRET(out + 39);
+
+    static __thread volatile unsigned char local;
+    local = key[0];
+    SECRET(&local);
+}
+
+/* Only byte 17 of ymm3 and byte 1 of xmm1 are secret across `between`. */
+#define AROUND(between) \
+    __asm__ volatile("vzeroall; vpinsrb $1, (%0), %%xmm1, %%xmm1; vinserti128 $1, %%xmm1, %%ymm3, %%ymm3\n" \
+                     "movzbl (%0), %%r12d\n" between "\n" \
+                     "vmovdqu %%ymm1, (%1); vmovdqu %%ymm3, 32(%1); mov %%r12, 64(%1); vzeroall" \
+                     : : "b"(key), "r"(out) \
+                     : "rax", "rcx", "rdx", "rsi", "rdi", "r11", "r12", "xmm1", "xmm3", "cc", "memory")
+
+static void check_kept_registers(void)
+{
+    for (int at = 0; at < 72; at++) {
+        if (at == 1 || at == 32 + 17 || at == 64)
+            SECRET(out + at);
+        else
+            PUBLIC(out + at);
+    }
+    CHECK(out[1] == 'k' && out[32 + 17] == 'k');
+    memset(out, 0, sizeof out);
+}
+
+static void saved_state(void)
+{
+    AROUND("mov $7, %%eax; xor %%edx, %%edx; xsave 1024(%1); vzeroall; vmovdqu (%0), %%ymm1; xrstor 1024(%1)");
+    check_kept_registers();
+    AROUND("fxsave 1024(%1); movdqu (%0), %%xmm3; pxor %%xmm1, %%xmm1; fxrstor 1024(%1)");
+    check_kept_registers();
+}
+
+/* Turns the taint of the registers upside down, and mends a fault. */
+static void on_signal(int number, siginfo_t *info, void *context)
+{
+    SECRET(&((ucontext_t *)context)->uc_mcontext.gregs[REG_R12]);
+    PUBLIC(&((ucontext_t *)context)->uc_mcontext.gregs[REG_RBX]);
+    __asm__ volatile("vzeroall; vmovdqu %0, %%ymm1" : : "m"(key) : "xmm1");
+    if (number == SIGSEGV)
+        CHECK(mprotect(info->si_addr, 1, PROT_READ | PROT_WRITE) == 0);
+    signals++;
+}
+
+static void *volatile forbidden __attribute__((used));
+
+static void signal_handlers(void)
+{
+    struct sigaction action = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO};
+    CHECK(sigaction(SIGUSR1, &action, NULL) == 0 && sigaction(SIGSEGV, &action, NULL) == 0);
+    AROUND("mov $39, %%eax; syscall; mov %%eax, %%edi; mov $10, %%esi; mov $62, %%eax; syscall");
+    check_kept_registers();
+
+    forbidden = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    AROUND("mov forbidden(%%rip), %%rax; mov (%%rax), %%rcx");
+    check_kept_registers();
+
+    CHECK(mprotect(forbidden, 1, PROT_READ) == 0);
+    AROUND("mov forbidden(%%rip), %%rax; faulting_store: mov %%r12, (%%rax)");
+    check_kept_registers();
+    CHECK(signals == 3);
+}
+
+static void count_signal(int number)
+{
+    signals++;
+}
+
+/* The loop makes no system call, and nearly all its time is spent in the analyzer. */
+static void busy_loop(void)
+{
+    signal(SIGALRM, count_signal);
+    for (int round = 1; round <= 20; round++) {
+        signals = 0;
+        CHECK(setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 2000}, NULL) == 0);
+        AROUND("1: cmpl $0, signals(%%rip); je 1b");
+        check_kept_registers();
+    }
+}
+
+static void *copy_key(void *to)
+{
+    for (int round = 0; round < 20000; round++) {
+        *(volatile uint32_t *)to = *(volatile uint32_t *)key + round;
+        SECRET(to);
+        *(volatile uint32_t *)to = round;
+        PUBLIC(to);
+    }
+    return *(void **)key;
+}
+
+static void threads(void)
+{
+    pthread_t threads[4];
+    for (int number = 0; number < 4; number++)
+        CHECK(pthread_create(&threads[number], NULL, copy_key, out + 4 * number) == 0);
+    for (int number = 0; number < 4; number++) {
+        void *result;
+        CHECK(pthread_join(threads[number], &result) == 0);
+        SECRET(&result);
+    }
+}
+
+static void wait_for_child(void)
+{
+    int status;
+    CHECK(wait(&status) > 0 && status == 0);
+}
+
+static void children(void)
+{
+    if (fork() == 0) {
+        SECRET(key);
+        cfx_declassify(key, 1);
+        _exit(0);
+    }
+    wait_for_child();
+    SECRET(key);
+
+    char argument[] = {'a', key[0], 0}, variable[] = {'V', '=', key[1], 0};
+    char *arguments[] = {"flow", "started", argument, NULL}, *environment[] = {variable, NULL};
+    if (vfork() == 0) {
+        execve("missing", arguments, environment);
+        execve("/proc/self/exe", arguments, environment);
+        _exit(1);
+    }
+    wait_for_child();
+}
+
+static void started(char **argv)
+{
+    PUBLIC(argv[2]);
+    SECRET(argv[2] + 1);
+    SECRET(getenv("V"));
+}
+
+static void cpu_features(void)
+{
+    unsigned a, b, c, d;
+    __cpuid_count(7, 0, a, b, c, d);
+    printf("%u %u %u", b, c, d);
+}
+
+int main(int argc, char **argv)
+{
+    if (strcmp(argv[1], "started") == 0)
+        return started(argv), 0;
+    read_key();
+    CASE(tables);
+    CASE(registers);
+    CASE(saved_state);
+    CASE(signal_handlers);
+    CASE(busy_loop);
+    CASE(threads);
+    CASE(children);
+    CASE(cpu_features);
+    return 2;
+}

@@ -1,0 +1,102 @@
+/* Stores that do, or do not, bring a block back to an earlier state. */
+#include <pthread.h>
+#include <semaphore.h>
+
+#include "probe.h"
+
+static _Alignas(16) unsigned char block[16];
+
+#define STORE(label, instruction, at, value) \
+    __asm__ volatile(#label ": " instruction " %1, %0" : "+m"(block[at]) : "r"(value) : "cc", "memory")
+
+static uint64_t secret_word(void)
+{
+    return *(volatile uint64_t *)key;
+}
+
+/* Stands for a mask generator, whose output is no secret. */
+static uint64_t next_mask(void)
+{
+    static uint64_t state;
+    uint64_t mask = state += 0x9e3779b97f4a7c15;
+    mask = (mask ^ mask >> 32) * 0xd6e8feb86659fd93;
+    return (mask ^ mask >> 32) * 0xd6e8feb86659fd93;
+}
+
+static void two_states(void)
+{
+    for (uint64_t round = 0; round < 10; round++)
+        STORE(alternating, "mov", 0, secret_word() + round % 2);
+}
+
+static void first_state(void)
+{
+    STORE(secret_zero, "mov", 0, secret_word() - secret_word());
+    STORE(public_zero, "mov", 0, (uint64_t)0);
+}
+
+static void masked_32(void)
+{
+    for (int round = 0; round < 200000; round++)
+        STORE(masked, "mov", 0, (uint32_t)(secret_word() ^ next_mask() >> 32));
+}
+
+static void masked_8(void)
+{
+    for (int round = 0; round < 1000; round++)
+        STORE(narrowly_masked, "mov", 0, (uint8_t)(secret_word() ^ next_mask() >> 56));
+}
+
+static void splits(void)
+{
+    block[0] = key[0];
+    STORE(same_32, "mov", 3, (uint8_t)0);
+    STORE(same_64, "mov", 4, (uint32_t)0);
+    STORE(other_64, "mov", 8, (uint8_t)0);
+    block[15] = key[0];
+    STORE(before_secret, "mov", 11, (uint16_t)0);
+    STORE(whole, "mov", 0, (uint64_t)0);
+}
+
+static void atomics(void)
+{
+    for (volatile int round = 0; round < 3; round++)
+        STORE(locked, "lock or", 0, secret_word());
+    uint64_t word = secret_word();
+    __asm__ volatile("xchg %1, %0" : "+m"(block[0]), "+r"(word) : : "memory");
+}
+
+static sem_t turns[2];
+
+static void *take_turns(void *argument)
+{
+    intptr_t number = (intptr_t)argument;
+    for (int round = 0; round < 3; round++) {
+        sem_wait(&turns[number]);
+        ((volatile unsigned char *)block)[number] = key[round];
+        sem_post(&turns[!number]);
+    }
+    return NULL;
+}
+
+static void shared_granule(void)
+{
+    pthread_t other;
+    CHECK(sem_init(&turns[0], 0, 1) == 0 && sem_init(&turns[1], 0, 0) == 0);
+    CHECK(pthread_create(&other, NULL, take_turns, (void *)1) == 0);
+    take_turns(0);
+    CHECK(pthread_join(other, NULL) == 0);
+}
+
+int main(int argc, char **argv)
+{
+    read_key();
+    CASE(two_states);
+    CASE(first_state);
+    CASE(masked_32);
+    CASE(masked_8);
+    CASE(splits);
+    CASE(atomics);
+    CASE(shared_granule);
+    return 2;
+}

@@ -1,0 +1,69 @@
+//! Each source of secrets, and the kernel's writes.
+
+use std::fs::File;
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+
+use crate::harness::Run;
+
+#[test]
+fn a_secret_file_is_known_by_any_name_descriptor_and_call() {
+    let mut run = Run::of("sources");
+    run.secrets.files.push("/missing key".into());
+    let seen = run.observe(&["files"]);
+    seen.assert_probes(14);
+    assert_eq!(seen.observation.unread_secrets, ["/missing key"]);
+}
+
+#[test]
+fn a_secret_file_may_be_replaced_and_unlinked() {
+    Run::of("sources").observe(&["replaced_file"]).assert_probes(1);
+}
+
+#[test]
+fn connections_to_a_secret_socket_bring_secrets() {
+    let mut run = Run::of("sources");
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    run.secrets.files.clear();
+    run.secrets.sockets =
+        vec![run.path("agent").display().to_string(), format!("tcp:{port}"), "@unused".into()];
+    let session = run.session();
+    let output = run.command(&session, &["sockets"]).stdin(OwnedFd::from(listener)).output();
+    let seen = run.finish(session, output.unwrap());
+    seen.assert_probes(5);
+    assert_eq!(seen.observation.unread_secrets, ["@unused"]);
+}
+
+#[test]
+fn a_secret_descriptor_is_what_the_command_inherited() {
+    let mut run = Run::of("sources");
+    run.secrets.files.clear();
+    run.secrets.descriptors = vec![0, 9];
+    let session = run.session();
+    let key = File::open(run.path("key")).unwrap();
+    let output = run.command(&session, &["descriptor"]).stdin(key).output();
+    let seen = run.finish(session, output.unwrap());
+    seen.assert_probes(2);
+    assert_eq!(seen.observation.unread_secrets, ["descriptor 9"]);
+}
+
+#[test]
+fn randomness_is_secret_except_the_key_of_malloc() {
+    let mut run = Run::of("sources");
+    run.observe(&["randomness"]).assert_probes(6);
+    run.secrets.randomness = false;
+    let seen = run.observe(&["public_randomness"]);
+    seen.assert_probes(1);
+    assert!(seen.observation.profile.modules.iter().all(|module| !module.program_held_secrets));
+}
+
+#[test]
+fn markers_classify_and_declassify() {
+    Run::of("sources").observe(&["markers"]).assert_probes(5);
+}
+
+#[test]
+fn what_the_kernel_writes_or_maps_is_public() {
+    Run::of("sources").observe(&["kernel_writes"]).assert_probes(10);
+}
