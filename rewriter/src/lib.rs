@@ -1,8 +1,8 @@
 //! Translates an ELF file so that it masks its secret stores.
 //!
 //! The passes, in order: `elf::input` reads the file, `code` finds its instructions and their
-//! liveness, `treatment` decides what each one needs, `translate` writes its new code, and
-//! `elf::output` appends that to the file.
+//! liveness, `treatment` decides what each one needs, `translate` writes its new code, `unwind`
+//! describes that code to exception handling, and `elf::output` appends it all to the file.
 
 mod assembler;
 #[cfg(test)]
@@ -15,6 +15,7 @@ mod statistics;
 mod translate;
 mod translation;
 mod treatment;
+mod unwind;
 
 use cfx_formats::profile::{ModuleProfile, sha256_hex};
 use cfx_formats::settings::Masking;
@@ -61,6 +62,6 @@ pub fn rewrite(
     let treatments = Treatments::new(&listing, sites, masking);
     let placement = Placement::after(&module);
     let translation = Translation::of(&listing, &treatments, masking, placement.code_address())?;
-    let elf = elf::output::write(&module, &placement, &translation, masking)?;
+    let elf = elf::output::write(&listing, &placement, &translation, masking)?;
     Ok(Hardened { elf, statistics: translation.statistics })
 }

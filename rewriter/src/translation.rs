@@ -16,6 +16,8 @@ const ADDRESS_LIMIT: u64 = i32::MAX as u64;
 
 pub struct Translation {
     pub code: Vec<u8>,
+    /// The address after the code.
+    pub end: u64,
     /// One for each instruction of the listing, in its order, and then one for each rare path.
     pub origins: Vec<Origin>,
     pub statistics: Statistics,
@@ -24,7 +26,7 @@ pub struct Translation {
 impl Translation {
     pub fn of(
         listing: &Listing<'_>,
-        treatments: &Treatments<'_>,
+        treatments: &Treatments<'_, '_>,
         masking: &Masking,
         base: u64,
     ) -> Result<Self, Error> {
@@ -78,7 +80,7 @@ impl Translation {
             instructions.at(address).map_or(address, |index| origins[index].translated.into())
         };
         let code = assembler.finish(base, translation_of);
-        Ok(Self { code, origins, statistics })
+        Ok(Self { end: base + code.len() as u64, code, origins, statistics })
     }
 
     /// Where the translation of each instruction starts.
@@ -89,7 +91,7 @@ impl Translation {
 
 fn count(
     statistics: &mut Statistics,
-    treatments: &Treatments<'_>,
+    treatments: &Treatments<'_, '_>,
     instruction: &Instruction,
     treatment: Treatment,
     outcome: Outcome,

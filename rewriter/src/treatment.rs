@@ -31,8 +31,8 @@ pub struct Treatment {
     pub store: Store,
 }
 
-pub struct Treatments<'a> {
-    listing: &'a Listing<'a>,
+pub struct Treatments<'a, 'file> {
+    listing: &'a Listing<'file>,
     sites: &'a BTreeMap<u64, Site>,
     masking: &'a Masking,
     /// Functions that touched a secret, and those that they jump into.
@@ -41,9 +41,9 @@ pub struct Treatments<'a> {
     copies_secrets: HashSet<usize>,
 }
 
-impl<'a> Treatments<'a> {
+impl<'a, 'file> Treatments<'a, 'file> {
     pub fn new(
-        listing: &'a Listing<'a>,
+        listing: &'a Listing<'file>,
         sites: &'a BTreeMap<u64, Site>,
         masking: &'a Masking,
     ) -> Self {

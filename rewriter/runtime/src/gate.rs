@@ -83,6 +83,7 @@ global_asm!(
 );
 
 extern "C" fn serve(thread: &mut Thread) -> ! {
+    thread.continuation = thread.pages.staging.resume;
     match Service::from_number(thread.pages.staging.service) {
         Service::SystemCall => syscalls::serve(thread),
         Service::Cpuid => {
@@ -105,14 +106,14 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
     leave(thread)
 }
 
-/// Goes on at the staging page's `resume`, by way of any signal that is waiting.
+/// Goes on at the thread's `continuation`, by way of any signal that is waiting.
 pub fn leave(thread: &mut Thread) -> ! {
     let exit_jump = &raw mut thread.exit_jump;
     // SAFETY: the writes are to this thread's own field, which a signal handler also sets to the trap: one
     // that comes before the test is seen by it, and one that comes after has the last word. The saved
-    // registers and `resume` describe a point in translated code.
+    // registers and `continuation` describe a point in translated code.
     unsafe {
-        exit_jump.write_volatile(thread.pages.staging.resume);
+        exit_jump.write_volatile(thread.continuation);
         if thread.signals.is_waiting() {
             exit_jump.write_volatile(gate_trap as *const () as u64);
         }

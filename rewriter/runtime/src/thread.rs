@@ -38,6 +38,8 @@ pub struct Thread {
     /// This area's own address.
     pub address: u64,
     pub stack_top: u64,
+    /// Where the program goes on: after its call to the runtime, or before it to make the call again.
+    pub continuation: u64,
     /// Where the gate goes once it has restored the program's registers.
     pub exit_jump: u64,
     /// While the runtime touches the program's memory, the stack pointer to go back to on a fault.

@@ -12,8 +12,8 @@ use iced_x86::{
 use crate::code::effects::Effects;
 use crate::code::{Instructions, falls_through};
 use crate::elf::input::Module;
-use crate::elf::unwind_input::UnwindEntries;
 use crate::translate::Class;
+use crate::unwind::input::UnwindEntries;
 
 pub fn decode(bytes: &[u8]) -> Instruction {
     Decoder::new(64, bytes, DecoderOptions::NONE).decode()
@@ -28,8 +28,7 @@ pub fn in_libraries(names: &[&str]) -> Vec<Instruction> {
             std::fs::read(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
         let module = Module::parse(&file).unwrap();
         let unwind = UnwindEntries::of(&module);
-        let mut starts: Vec<u64> =
-            unwind.entries.iter().map(|entry| entry.initial_address()).collect();
+        let mut starts: Vec<u64> = unwind.starts().collect();
         starts.extend(module.named_functions());
         starts.sort_unstable();
         let instructions = Instructions::discover(&module, &starts, std::iter::empty());

@@ -9,13 +9,14 @@ pub mod registers;
 use iced_x86::Instruction;
 
 use crate::elf::input::Module;
-use crate::elf::unwind_input::UnwindEntries;
+use crate::unwind::input::UnwindEntries;
 pub use discover::{Instructions, direct_target, falls_through};
 use flow::Flow;
 use registers::RegisterSet;
 
 pub struct Listing<'a> {
     pub module: &'a Module<'a>,
+    pub unwind: UnwindEntries<'a>,
     pub instructions: Instructions,
     /// Sorted addresses at which a function starts or ends.
     pub function_bounds: Vec<u64>,
@@ -26,8 +27,7 @@ impl<'a> Listing<'a> {
     /// `executed` are addresses at which instructions are known to start.
     pub fn of(module: &'a Module<'a>, executed: impl Iterator<Item = u64>) -> Self {
         let unwind = UnwindEntries::of(module);
-        let unwind_starts = unwind.entries.iter().map(|entry| entry.initial_address());
-        let mut functions: Vec<u64> = unwind_starts.chain(module.named_functions()).collect();
+        let mut functions: Vec<u64> = unwind.starts().chain(module.named_functions()).collect();
         functions.sort_unstable();
         functions.dedup();
 
@@ -41,7 +41,7 @@ impl<'a> Listing<'a> {
         function_bounds.extend(calls.map(Instruction::near_branch_target));
         function_bounds.sort_unstable();
         function_bounds.dedup();
-        Self { module, instructions, function_bounds, live_after }
+        Self { module, unwind, instructions, function_bounds, live_after }
     }
 
     /// What may be read after instruction `index`: for a branch or call, at its target.

@@ -4,4 +4,3 @@ pub mod input;
 pub mod linkage;
 pub mod origins;
 pub mod output;
-pub mod unwind_input;

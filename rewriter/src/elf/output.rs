@@ -1,19 +1,23 @@
 //! Writes the hardened file: the original, its code no longer executable, and then
 //!
 //! 1. an executable segment: the header and the translated code;
-//! 2. a read-only segment: new program headers and the origins;
+//! 2. a read-only segment: new program headers, the origins and the unwind tables;
 //! 3. the branch table, which the runtime maps itself.
 
 use cfx_abi::layout::PAGE;
 use cfx_abi::module::{Header, MAGIC, Origin};
 use cfx_formats::settings::Masking;
 use goblin::elf::ProgramHeader;
-use goblin::elf::program_header::{PF_R, PF_W, PF_X, PT_GNU_STACK, PT_LOAD, PT_PHDR};
+use goblin::elf::program_header::{
+    PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_GNU_STACK, PT_LOAD, PT_PHDR,
+};
 use goblin::elf64::program_header::SIZEOF_PHDR;
 
 use super::input::Module;
 use crate::Error;
+use crate::code::Listing;
 use crate::translation::Translation;
+use crate::unwind;
 
 /// The most padding to spend on keeping the new program headers at `__ehdr_start + e_phoff`, which is
 /// where loaders look for their own.
@@ -62,24 +66,28 @@ impl Placement {
             p_paddr: start,
             p_filesz: end - start,
             p_memsz: end - start,
-            p_align: if p_type == PT_LOAD { PAGE } else { 8 },
+            p_align: if p_type == PT_LOAD { PAGE } else { 4 },
         }
     }
 }
 
 pub fn write(
-    module: &Module<'_>,
+    listing: &Listing<'_>,
     placement: &Placement,
     translation: &Translation,
     masking: &Masking,
 ) -> Result<Vec<u8>, Error> {
+    let module = listing.module;
     let mut segments = without_execution(&module.elf.program_headers);
-    let segment_count = segments.len() + 2;
+    segments.retain(|segment| segment.p_type != PT_GNU_EH_FRAME);
+    let segment_count = segments.len() + 3;
 
-    let code_end = placement.code_address() + translation.code.len() as u64;
+    let code_end = translation.end;
     let tables_address = code_end.next_multiple_of(PAGE);
     let origins_address = tables_address + (segment_count * SIZEOF_PHDR) as u64;
-    let tables_end = origins_address + (translation.origins.len() * Origin::SIZE) as u64;
+    let unwind_address = origins_address + (translation.origins.len() * Origin::SIZE) as u64;
+    let unwind = unwind::tables(listing, translation, unwind_address)?;
+    let tables_end = unwind_address + unwind.bytes.len() as u64;
     let original = module.code_span();
     let header = Header {
         magic: MAGIC,
@@ -100,12 +108,14 @@ pub fn write(
         placement.segment(PT_LOAD, PF_R, tables_address, tables_end),
     ];
     segments.splice(after_loads..after_loads, new_loads);
+    let unwind_index = unwind_address + unwind.index_offset as u64;
+    segments.push(placement.segment(PT_GNU_EH_FRAME, PF_R, unwind_index, tables_end));
     for segment in segments.iter_mut().filter(|segment| segment.p_type == PT_PHDR) {
         *segment = placement.segment(PT_PHDR, PF_R, tables_address, origins_address);
     }
 
     let segment_count =
-        u16::try_from(segment_count).map_err(|_| Error::TooLarge("it has 65,534 segments"))?;
+        u16::try_from(segment_count).map_err(|_| Error::TooLarge("it has too many segments"))?;
     let mut file = module.file.to_vec();
     file[PHOFF_FIELD..][..8].copy_from_slice(&placement.offset_of(tables_address).to_le_bytes());
     file[PHNUM_FIELD..][..2].copy_from_slice(&segment_count.to_le_bytes());
@@ -116,6 +126,7 @@ pub fn write(
     file.resize(placement.offset_of(tables_address) as usize, 0);
     file.extend(segments.iter().flat_map(segment_bytes));
     file.extend(translation.origins.iter().flat_map(|origin| origin.to_bytes()));
+    file.extend(unwind.bytes);
     append_branch_table(&mut file, &header, translation);
     Ok(file)
 }

@@ -158,10 +158,12 @@ impl Translator {
         self.assembler.failed = true;
     }
 
-    /// Hints and padding are dropped. Markers stay, for the verifier.
+    /// Markers stay, for the verifier. Anything else shrinks to one byte, which keeps functions apart.
     fn inert(&mut self, bytes: &[u8]) {
         if bytes == marker::CLASSIFY || bytes == marker::DECLASSIFY {
             self.assembler.bytes(bytes);
+        } else {
+            emit!(self, Code::Nopd);
         }
         if bytes == marker::CLASSIFY {
             self.call_runtime(Service::Classify, None);

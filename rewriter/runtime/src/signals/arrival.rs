@@ -80,7 +80,7 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
     let is_stepping = thread.signals.steps_left > 0;
 
     if is_fault && context.rip == address_of(gate_trap) {
-        context.rip = thread.pages.staging.resume;
+        context.rip = thread.continuation;
         deliver_waiting(thread, context);
     } else if is_fault && is_stepping && signal == SIGTRAP {
         thread.signals.steps_left -= 1;

@@ -89,8 +89,7 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
     let stack_pointer = stack::build(&kernel_stack, &program, interpreter.as_ref())
         .unwrap_or_else(|error| stop!("cannot map the program's stack: {error}"));
     thread.set_register(Register::Rsp, stack_pointer);
-    thread.pages.staging.resume =
-        modules::translation_of(interpreter.as_ref().unwrap_or(&program).entry);
+    thread.continuation = modules::translation_of(interpreter.as_ref().unwrap_or(&program).entry);
     signals::take_over(thread);
     gate::leave(thread)
 }

@@ -93,7 +93,7 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
     (to.thread_pointer, to.gate, to.unmask_lock, to.mxcsr_mask) =
         (from.thread_pointer, from.gate, from.unmask_lock, from.mxcsr_mask);
     to.saved = from.saved.clone();
-    child.pages.staging.resume = parent.pages.staging.resume;
+    child.continuation = parent.continuation;
     request.apply_to(child);
     child.is_vfork_child = request.has(CLONE_VFORK);
     child.signals.initial_mask = mask;

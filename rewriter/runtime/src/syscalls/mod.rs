@@ -28,7 +28,7 @@ pub fn serve(thread: &mut Thread) {
     use Register::{R8, R9, R10, Rax, Rdi, Rdx, Rsi};
     let [number, arguments @ ..] = gate::arguments(thread, [Rax, Rdi, Rsi, Rdx, R10, R8, R9]);
     match dispatch(thread, number as u32, arguments) {
-        Err(RESTART) => thread.pages.staging.resume -= GATE_JUMP_LENGTH,
+        Err(RESTART) => thread.continuation -= GATE_JUMP_LENGTH,
         result => thread.set_register(Rax, linux::encode(result)),
     }
 }

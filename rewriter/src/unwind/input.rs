@@ -6,18 +6,25 @@ use gimli::{
 };
 use goblin::elf::program_header::PT_GNU_EH_FRAME;
 
-use super::input::Module;
+use crate::elf::input::Module;
 
 pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+pub type Entry<'a> = FrameDescriptionEntry<Bytes<'a>>;
 
 pub struct UnwindEntries<'a> {
-    pub entries: Vec<FrameDescriptionEntry<Bytes<'a>>>,
+    pub section: EhFrame<Bytes<'a>>,
+    pub bases: BaseAddresses,
+    pub entries: Vec<Entry<'a>>,
 }
 
 impl<'a> UnwindEntries<'a> {
-    /// Reads as far as the entries make sense: a module runs without them until it unwinds.
     pub fn of(module: &Module<'a>) -> Self {
         let (address, bytes) = locate(module).unwrap_or((0, &[]));
+        Self::parse(bytes, address)
+    }
+
+    /// Reads as far as the entries make sense: a module runs without them until it unwinds.
+    pub fn parse(bytes: &'a [u8], address: u64) -> Self {
         let mut section = EhFrame::new(bytes, LittleEndian);
         section.set_address_size(8);
         let bases = BaseAddresses::default().set_eh_frame(address);
@@ -28,7 +35,13 @@ impl<'a> UnwindEntries<'a> {
                 entries.extend(partial.parse(EhFrame::cie_from_offset));
             }
         }
-        Self { entries }
+        Self { section, bases, entries }
+    }
+
+    /// The first instruction of each entry. That of a signal trampoline starts one byte early.
+    pub fn starts(&self) -> impl Iterator<Item = u64> {
+        let early = |entry: &Entry<'_>| u64::from(entry.cie().is_signal_trampoline());
+        self.entries.iter().map(move |entry| entry.initial_address().wrapping_add(early(entry)))
     }
 }
 

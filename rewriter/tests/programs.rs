@@ -1,0 +1,133 @@
+//! Hardened programs behave as their originals do, on paths that no profile saw.
+//!
+//! A case is one source file in `programs/` whose first lines hold its directives:
+//!
+//! - `// build: COMMAND`, once for each way to build it;
+//! - `// plugin: COMMAND` builds the same source as `plugin.so`, whose path is the program's argument;
+//! - `// racy` if threads share memory with plain accesses, which rules out masking everything;
+//! - `// stops: TEXT` if the hardened program must stop with that message instead.
+#![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod harness;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use cfx_formats::settings::{Level, MaskGenerator, Masking};
+use harness::{EVERYTHING, INPUT_ONLY, assert_alike, harden, run, scratch};
+
+/// glibc opens it to unwind a thread.
+const UNWINDER: &str = "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1";
+
+fn build(command: &str, source: &Path, output: PathBuf) -> PathBuf {
+    let words: Vec<&str> = command.split(' ').collect();
+    let built = run(Command::new(words[0]).arg(source).args(&words[1..]).arg("-o").arg(&output));
+    assert!(built.status.success(), "{command}: {}", String::from_utf8_lossy(&built.stderr));
+    output
+}
+
+fn check(file: &str) {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(file);
+    let text = fs::read_to_string(&source).unwrap();
+    let directives = |name: &'static str| {
+        text.lines().filter_map(move |line| line.strip_prefix("// ")?.strip_prefix(name))
+    };
+    let maskings = if directives("racy").next().is_some() {
+        &[INPUT_ONLY][..]
+    } else {
+        &[INPUT_ONLY, EVERYTHING]
+    };
+    assert!(directives("build: ").next().is_some(), "{file} has no build directive");
+
+    for (variant, command) in directives("build: ").enumerate() {
+        let folder = scratch(&format!("{file}-{variant}"));
+        let program = build(command, &source, folder.join("program"));
+        let plugin = directives("plugin: ")
+            .next()
+            .map(|command| build(command, &source, folder.join("plugin.so")));
+        let plugins: Vec<PathBuf> = plugin.iter().cloned().chain([UNWINDER.into()]).collect();
+        let outcome =
+            |program: &Path| run(Command::new(program).args(&plugin).current_dir(&folder));
+        let original = outcome(&program);
+        assert!(!original.stdout.is_empty(), "{file} printed nothing: {original:?}");
+        for masking in maskings {
+            let hardened = outcome(&harden(
+                &program,
+                &plugins,
+                masking,
+                &scratch(&format!("{file}-{variant}/hardened")),
+            ));
+            if let Some(message) = directives("stops: ").next() {
+                assert_eq!(hardened.status.code(), Some(126), "{hardened:?}");
+                assert!(
+                    String::from_utf8_lossy(&hardened.stderr).contains(message),
+                    "{hardened:?}"
+                );
+            } else {
+                assert_alike(&original, &hardened, &format!("{file}, {command}, {masking:?}"));
+            }
+        }
+    }
+}
+
+macro_rules! cases {
+    ($($name:ident: $file:literal,)*) => {$(
+        #[test]
+        fn $name() {
+            check($file);
+        }
+    )*};
+}
+
+cases! {
+    conventions_outside_the_abi: "conventions.c",
+    exceptions: "exceptions.cc",
+    faults: "faults.c",
+    jumps_between_stacks: "jumps.c",
+    mappings: "mappings.c",
+    plugins: "plugins.c",
+    processes: "processes.c",
+    signals: "signals.c",
+    signals_between_two_stores: "torn_stores.c",
+    sockets: "sockets.c",
+    threads: "threads.c",
+    an_unknown_ioctl: "unknown_ioctl.c",
+    an_untranslated_instruction: "untranslated.c",
+}
+
+fn check_stock(program: &str, arguments: &[&str], masking: &Masking) {
+    let name = Path::new(program).file_name().unwrap().display();
+    let folder = scratch(&format!("stock-{name}-{}-{}", masking.level, masking.masks));
+    let original = run(Command::new(program).args(arguments));
+    assert!(original.status.success() && !original.stdout.is_empty(), "{original:?}");
+    let hardened =
+        run(Command::new(harden(Path::new(program), &[], masking, &folder)).args(arguments));
+    assert_alike(&original, &hardened, &format!("{program}, {masking:?}"));
+}
+
+#[test]
+fn stock_programs_survive_masking_everything() {
+    let script = r#"my %h = map { $_ => sqrt } 1..500; printf "%s %.9f\n", $_, $h{$_} for sort keys %h; print `echo child`"#;
+    check_stock("/usr/bin/perl", &["-e", script], &EVERYTHING);
+    check_stock("/usr/bin/ls", &["-lR", "/usr/include/x86_64-linux-gnu"], &EVERYTHING);
+    check_stock(
+        "/usr/bin/bash",
+        &["-c", "trap 'echo caught' USR1; kill -USR1 $$; echo $(echo a | tr a b)"],
+        &EVERYTHING,
+    );
+}
+
+#[test]
+fn every_level_and_generator_computes_the_same() {
+    use MaskGenerator::{Aes, Rdrand, Weyl, Xorshift};
+    for (level, masks) in
+        [(Level::Fast, Xorshift), (Level::Max, Weyl), (Level::Enhanced, Aes), (Level::Max, Rdrand)]
+    {
+        check_stock(
+            "/usr/bin/sort",
+            &["-r", "/usr/include/stdio.h"],
+            &Masking { level, masks, ..EVERYTHING },
+        );
+    }
+}
