@@ -17,6 +17,9 @@ use crate::modules::Modules;
 /// What a [`RepeatSite`] names as its module when the code is in none.
 const NO_MODULE: &str = "[code outside ELF files]";
 
+/// How many instructions of a module a warning names.
+const PLACES_NAMED: usize = 4;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Observation {
     pub profile: Profile,
@@ -139,12 +142,22 @@ fn blind_spots(journal: Journal, modules: &mut Modules) -> BTreeSet<String> {
             "{program} ran code that is in no ELF file, as a JIT does; that code cannot be hardened"
         ));
     }
+    let mut sharing = BTreeMap::<PathBuf, BTreeSet<u64>>::new();
     for site in journal.entries::<Site>().filter(|site| site.shared_granule_with_thread.is_set()) {
         let (module, address) = locate(&site, modules);
+        sharing.entry(module).or_default().insert(address);
+    }
+    for (module, addresses) in sharing {
+        let mut places: Vec<_> =
+            addresses.iter().take(PLACES_NAMED).map(|address| format!("{address:#x}")).collect();
+        if addresses.len() > PLACES_NAMED {
+            places.push(format!("{} more", addresses.len() - PLACES_NAMED));
+        }
         warnings.insert(format!(
-            "threads store to different bytes of one secret granule at {}+{address:#x}; \
+            "threads store to different bytes of one secret granule in {} ({}); \
              unless they hold a lock, masking can corrupt those bytes",
-            module.display()
+            module.display(),
+            places.join(", ")
         ));
     }
     warnings

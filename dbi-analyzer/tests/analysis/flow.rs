@@ -17,6 +17,11 @@ fn flags_x87_and_thread_locals_carry_secrets_and_the_stack_pointer_does_not() {
 }
 
 #[test]
+fn string_gather_and_masked_instructions_follow_each_element() {
+    Run::of("flow").observe(&["element_wise"]).assert_probes(7);
+}
+
+#[test]
 fn saved_vector_registers_come_back_with_exactly_their_taint() {
     Run::of("flow").observe(&["saved_state"]).assert_probes(2);
 }
@@ -44,7 +49,7 @@ fn threads_keep_neighbouring_words_apart() {
 #[test]
 fn secrets_follow_fork_and_exec() {
     let seen = Run::of("flow").observe(&["children"]);
-    seen.assert_probes(5);
+    seen.assert_probes(6);
     assert_eq!(seen.observation.warnings, [""; 0]);
 }
 

@@ -10,13 +10,12 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use cfx_journal::Id;
 use cfx_journal::records::File;
 use dynamorio_sys as dr;
-use spin::mutex::SpinMutex;
 
-use crate::platform::{linux, recover_after_fork};
+use crate::platform::{Mutex, linux, recover_after_fork};
 use crate::process::{give_up, process};
 
-static MAPPINGS: SpinMutex<Mappings> =
-    SpinMutex::new(Mappings { executable: Vec::new(), files: BTreeMap::new() });
+static MAPPINGS: Mutex<Mappings> =
+    Mutex::new(Mappings { executable: Vec::new(), files: BTreeMap::new() });
 static STALE: AtomicBool = AtomicBool::new(true);
 
 #[derive(Clone, Copy, Default)]

@@ -14,15 +14,14 @@ use cfx_journal::records::{Run, Site};
 use cfx_taint::Rule;
 use dynamorio_sys as dr;
 use spin::Once;
-use spin::mutex::SpinMutex;
 
 use super::ir::Instruction;
 use super::mappings::{self, Origin};
-use crate::platform::recover_after_fork;
+use crate::platform::{Mutex, recover_after_fork};
 use crate::process::{give_up, process};
 use crate::thread::CAPTURE_SLOTS;
 
-const MAX_SEGMENTS: usize = 1 << 25;
+const MAX_SEGMENTS: usize = 1 << 24;
 
 /// The most registers that one instruction captures.
 const MAX_CAPTURES: usize = 5;
@@ -32,7 +31,7 @@ static SEGMENTS: Once<&[AtomicPtr<Segment>]> = Once::new();
 static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(1);
 
 /// By instruction bytes.
-static RULES: SpinMutex<BTreeMap<u128, &'static Rule>> = SpinMutex::new(BTreeMap::new());
+static RULES: Mutex<BTreeMap<u128, &'static Rule>> = Mutex::new(BTreeMap::new());
 
 pub struct Segment {
     pub operations: Box<[Operation]>,

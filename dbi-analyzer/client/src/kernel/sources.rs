@@ -13,9 +13,8 @@ use cfx_journal::records::{Source, SourceKind};
 use linux_raw_sys::general::{GRND_NONBLOCK, S_IFCHR, S_IFMT, S_IFSOCK, stat};
 use linux_raw_sys::net::{AF_INET, AF_INET6, AF_UNIX};
 use spin::Once;
-use spin::mutex::SpinMutex;
 
-use crate::platform::{linux, recover_after_fork, stack_pointer};
+use crate::platform::{Mutex, linux, recover_after_fork, stack_pointer};
 use crate::process::process;
 
 /// The device numbers of `/dev/random` and `/dev/urandom`.
@@ -36,7 +35,7 @@ static NAMED: Once<Vec<Named>> = Once::new();
 
 /// Every file that a secret path has led to, with its position in [`NAMED`]. A file stays secret after
 /// it is unlinked or a `chroot` hides it.
-static FILES: SpinMutex<Vec<(usize, Identity)>> = SpinMutex::new(Vec::new());
+static FILES: Mutex<Vec<(usize, Identity)>> = Mutex::new(Vec::new());
 
 static MALLOC_HAS_KEY: AtomicBool = AtomicBool::new(false);
 

@@ -4,13 +4,12 @@ use alloc::collections::BTreeMap;
 
 use cfx_taint::Registers;
 use linux_raw_sys::general::{__NR_clone, __NR_clone3, CLONE_VM, clone_args};
-use spin::mutex::SpinMutex;
 
 use super::SystemCall;
-use crate::platform::{read_u64, recover_after_fork, stack_pointer};
+use crate::platform::{Mutex, read_u64, recover_after_fork, stack_pointer};
 
 /// By the stack pointer that the new thread starts with.
-static BEQUESTS: SpinMutex<BTreeMap<u64, Registers>> = SpinMutex::new(BTreeMap::new());
+static BEQUESTS: Mutex<BTreeMap<u64, Registers>> = Mutex::new(BTreeMap::new());
 
 pub fn bequeath(call: &SystemCall, registers: &Registers) {
     let [first, second, ..] = call.arguments;

@@ -4,9 +4,9 @@ use cfx_journal::records;
 use cfx_taint::ones;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
-use spin::mutex::{SpinMutex, SpinMutexGuard};
+use spin::mutex::SpinMutexGuard;
 
-use crate::platform::{self, linux, recover_after_fork};
+use crate::platform::{self, Mutex, linux, recover_after_fork};
 use crate::process::process;
 
 pub const BLOCK: u64 = 16;
@@ -17,8 +17,8 @@ const SHARD_COUNT: usize = 16;
 /// same few states, so it shows again at once.
 const STATES_PER_SHARD: usize = 220_000;
 
-static SHARDS: [SpinMutex<Shard>; SHARD_COUNT] =
-    [const { SpinMutex::new(Shard { blocks: HashTable::new(), states: HashTable::new() }) };
+static SHARDS: [Mutex<Shard>; SHARD_COUNT] =
+    [const { Mutex::new(Shard { blocks: HashTable::new(), states: HashTable::new() }) };
         SHARD_COUNT];
 
 #[derive(Default)]

@@ -6,8 +6,8 @@ use core::mem::MaybeUninit;
 
 use dynamorio_sys as dr;
 use linux_raw_sys::general::{
-    __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_openat, __NR_read, __NR_stat,
-    O_CLOEXEC, stat,
+    __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_openat, __NR_read,
+    __NR_sched_yield, __NR_stat, O_CLOEXEC, stat,
 };
 use spin::Once;
 
@@ -38,6 +38,11 @@ unsafe fn call(number: u32, arguments: [u64; 3]) -> Option<u64> {
 pub fn pid() -> u64 {
     // SAFETY: the call touches no memory.
     unsafe { call(__NR_getpid, [0; 3]).unwrap_or(0) }
+}
+
+pub fn yield_processor() {
+    // SAFETY: the call touches no memory.
+    unsafe { call(__NR_sched_yield, [0; 3]) };
 }
 
 pub fn descriptor_status(descriptor: u32) -> Option<stat> {

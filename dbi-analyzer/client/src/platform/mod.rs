@@ -3,11 +3,13 @@
 mod heap;
 mod intrinsics;
 pub mod linux;
+mod lock;
 
-use core::mem::{self, MaybeUninit};
+use core::mem::MaybeUninit;
 
 use dynamorio_sys as dr;
-use spin::mutex::SpinMutex;
+
+pub use self::lock::{Mutex, recover_after_fork};
 
 #[cfg(not(test))]
 #[panic_handler]
@@ -46,14 +48,4 @@ pub fn stack_pointer() -> Option<u64> {
     let context = registers(dr::dr_mcontext_flags_t::DR_MC_CONTROL)?;
     // SAFETY: the union's members are two names for one integer.
     Some(unsafe { context.__bindgen_anon_4.rsp })
-}
-
-/// In the child of a fork, empties a mutex that another thread of the parent held: that thread is gone
-/// and may have left the contents half changed.
-pub fn recover_after_fork<T: Default>(mutex: &SpinMutex<T>) {
-    if mutex.is_locked() {
-        // SAFETY: the child has one thread, which holds none of the client's locks during a fork.
-        unsafe { mutex.force_unlock() };
-        mem::forget(mem::take(&mut *mutex.lock()));
-    }
 }

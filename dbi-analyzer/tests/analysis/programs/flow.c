@@ -53,13 +53,33 @@ static void registers(void)
     SECRET(&local);
 }
 
+static void element_wise(void)
+{
+    __asm__ volatile("lea 7(%0), %%rsi; lea 8(%1), %%rdi; mov $8, %%ecx; std; rep movsb; cld"
+                     : : "r"(key), "r"(out) : "rsi", "rdi", "rcx", "memory");
+    PUBLIC(out);
+    SECRET(out + 1);
+    SECRET(out + 8);
+    PUBLIC(out + 9);
+
+    /* Only the last element is gathered from the key, and only it and the first are stored. */
+    static const int32_t indices[8] = {8, 8, 8, 8, 8, 8, 8, 1}, mask[8] = {-1, [7] = -1};
+    cfx_classify(out + 64, 32);
+    __asm__ volatile("vmovdqu %1, %%ymm1; vmovdqu %2, %%ymm2; vpcmpeqd %%ymm0, %%ymm0, %%ymm0\n"
+                     "vpgatherdd %%ymm0, (%0,%%ymm1,4), %%ymm3; vpmaskmovd %%ymm3, %%ymm2, 64(%0); vzeroupper"
+                     : : "r"(out), "m"(indices), "m"(mask) : "xmm0", "xmm1", "xmm2", "xmm3", "memory");
+    PUBLIC(out + 64);
+    SECRET(out + 68);
+    SECRET(out + 92);
+}
+
 /* Only byte 17 of ymm3 and byte 1 of xmm1 are secret across `between`. */
 #define AROUND(between) \
     __asm__ volatile("vzeroall; vpinsrb $1, (%0), %%xmm1, %%xmm1; vinserti128 $1, %%xmm1, %%ymm3, %%ymm3\n" \
                      "movzbl (%0), %%r12d\n" between "\n" \
                      "vmovdqu %%ymm1, (%1); vmovdqu %%ymm3, 32(%1); mov %%r12, 64(%1); vzeroall" \
                      : : "b"(key), "r"(out) \
-                     : "rax", "rcx", "rdx", "rsi", "rdi", "r11", "r12", "xmm1", "xmm3", "cc", "memory")
+                     : "rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "xmm1", "xmm3", "cc", "memory")
 
 static void check_kept_registers(void)
 {
@@ -78,6 +98,10 @@ static void saved_state(void)
     AROUND("mov $7, %%eax; xor %%edx, %%edx; xsave 1024(%1); vzeroall; vmovdqu (%0), %%ymm1; xrstor 1024(%1)");
     check_kept_registers();
     AROUND("fxsave 1024(%1); movdqu (%0), %%xmm3; pxor %%xmm1, %%xmm1; fxrstor 1024(%1)");
+    check_kept_registers();
+
+    /* The first call of a function goes through the loader, which saves the argument registers. */
+    AROUND("mov %%rsp, %%r13; sub $128, %%rsp; and $-16, %%rsp; call getppid@PLT; mov %%r13, %%rsp");
     check_kept_registers();
 }
 
@@ -167,6 +191,12 @@ static void children(void)
     wait_for_child();
     SECRET(key);
 
+    /* The child of a vfork starts with its parent's registers. */
+    AROUND("mov $58, %%eax; syscall; test %%eax, %%eax; jz 1f; xor %%r12d, %%r12d; jmp 2f\n"
+           "1: mov %%r12, 128(%1); xor %%edi, %%edi; mov $60, %%eax; syscall; 2:");
+    wait_for_child();
+    SECRET(out + 128);
+
     char argument[] = {'a', key[0], 0}, variable[] = {'V', '=', key[1], 0};
     char *arguments[] = {"flow", "started", argument, NULL}, *environment[] = {variable, NULL};
     if (vfork() == 0) {
@@ -198,6 +228,7 @@ int main(int argc, char **argv)
     read_key();
     CASE(tables);
     CASE(registers);
+    CASE(element_wise);
     CASE(saved_state);
     CASE(signal_handlers);
     CASE(busy_loop);
