@@ -72,6 +72,8 @@ pub enum Verdict {
     Differs,
     /// The run handled no secret, so it proves nothing.
     NoSecret,
+    /// The hardened program worked, but not under the analyzer.
+    Unobserved,
 }
 
 /// Exit status and outputs against the original's. Each string names one output and says how.

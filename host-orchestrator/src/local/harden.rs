@@ -140,6 +140,6 @@ fn conclude(
             "{} does not behave like the original; do not use it",
             launcher.display()
         ))),
-        Verdict::Protected | Verdict::Leaks | Verdict::NoSecret => Ok(()),
+        Verdict::Protected | Verdict::Leaks | Verdict::NoSecret | Verdict::Unobserved => Ok(()),
     }
 }

@@ -129,16 +129,7 @@ impl<'a> Trial<'a> {
         step.finish();
         let process::Finished { ending, last_words, .. } = &hardened.finished;
         let after = if ending.is_success() {
-            let step = Step::start("Watching the hardened program's memory blocks");
-            let mut after = self.observe(&launcher, Subject::Hardened)?;
-            findings::attribute(
-                &mut after.repeats,
-                shipped.modules,
-                shipped.folder,
-                shipped.folder,
-            );
-            step.finish();
-            Some(after)
+            self.observe_hardened(&launcher, shipped)?
         } else {
             progress::line(format_args!("The hardened program {ending}{last_words}"));
             None
@@ -153,6 +144,28 @@ impl<'a> Trial<'a> {
         };
         step.finish();
         Ok(findings::verification(before, after.as_ref(), output))
+    }
+
+    fn observe_hardened(
+        &mut self,
+        launcher: &Path,
+        shipped: &Shipped,
+    ) -> Result<Option<Observation>, Error> {
+        let step = Step::start("Watching the hardened program's memory blocks");
+        match self.observe(launcher, Subject::Hardened) {
+            Ok(mut after) => {
+                step.finish();
+                let Shipped { folder, modules, .. } = shipped;
+                findings::attribute(&mut after.repeats, modules, folder, folder);
+                Ok(Some(after))
+            }
+            Err(Error::FailedUnderAnalysis { ending, last_words }) => {
+                drop(step);
+                progress::line(format_args!("Under the analyzer it {ending}{last_words}"));
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     fn run_original(&mut self) -> Result<(), Error> {

@@ -68,6 +68,7 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     summary::print(&verification, &text, options.json)?;
     match verification.verdict {
         Verdict::Protected => Ok(()),
+        Verdict::Unobserved => Err(Failure::refused(summary::verdict(&verification))),
         Verdict::NoSecret => Err(Error::NoSecret.into()),
         Verdict::Leaks | Verdict::Differs => {
             Err(Failure::check_failed(summary::verdict(&verification)))

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Metadata};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -120,6 +120,9 @@ fn fingerprint(path: &Path) -> Option<Fingerprint> {
         return None;
     }
     let mut hash = Sha256::new();
-    io::copy(&mut File::open(path).ok()?, &mut hash).ok()?;
+    let file = File::open(path).ok()?;
+    // Another process may be appending as fast as we read.
+    let length = file.metadata().ok()?.len();
+    io::copy(&mut file.take(length), &mut hash).ok()?;
     Some(hash.finalize().into())
 }

@@ -40,8 +40,9 @@ pub fn verification(
 ) -> Verification {
     let held_secrets = before.repeats.secret_stores > 0
         || before.profile.modules.iter().any(|module| module.program_held_secrets);
-    let verdict = match after.filter(|_| output.different.is_empty()) {
-        None => Verdict::Differs,
+    let verdict = match after {
+        _ if !output.different.is_empty() => Verdict::Differs,
+        None => Verdict::Unobserved,
         Some(after) if after.repeats.exceeds_chance() => Verdict::Leaks,
         Some(after) if !held_secrets || after.repeats.secret_stores == 0 => Verdict::NoSecret,
         Some(_) => Verdict::Protected,

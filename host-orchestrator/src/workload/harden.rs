@@ -179,6 +179,6 @@ fn conclude(report: &Report, folder: &Path, json: bool) -> Result<(), Failure> {
         Verdict::Differs => Err(Failure::check_failed(
             "the hardened image does not behave like the original; do not use it",
         )),
-        Verdict::Protected | Verdict::Leaks | Verdict::NoSecret => Ok(()),
+        Verdict::Protected | Verdict::Leaks | Verdict::NoSecret | Verdict::Unobserved => Ok(()),
     }
 }

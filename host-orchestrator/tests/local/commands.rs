@@ -121,3 +121,11 @@ fn a_secret_that_arrives_over_a_socket() {
     let report = bench.harden("--secret-socket door -- ./mixer message1 socket door");
     assert_protected(&report.verification);
 }
+
+#[test]
+fn a_program_that_was_not_watched_is_not_called_protected() {
+    let bench = Bench::with_mixer();
+    let report = bench.harden("--secret-file key1 -- ./mixer key1 balk");
+    assert_eq!(report.verification.verdict, Verdict::Unobserved);
+    assert_eq!(bench.verify(2, "").after, None);
+}

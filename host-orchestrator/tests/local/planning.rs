@@ -48,7 +48,7 @@ fn modules_that_the_analysis_never_loaded_still_load() {
 #[test]
 fn a_damaged_optional_module_is_left_open() {
     let bench = Bench::with_mixer();
-    bench.write("libgcc_s.so.1", "not a library");
+    bench.write("libnss_dns.so.2", "not a library");
     bench.shell(
         0,
         r#"LD_LIBRARY_PATH=. "$CFXCTL" harden --out out --secret-file key1 -- ./mixer key1"#,
@@ -56,7 +56,7 @@ fn a_damaged_optional_module_is_left_open() {
     let report = bench.report();
     assert_protected(&report.verification);
     let mut open = report.open.iter().filter(|item| item.kind == OpenKind::UnhardenedModule);
-    assert!(open.any(|item| item.detail.contains("libgcc_s.so.1")), "{:#?}", report.open);
+    assert!(open.any(|item| item.detail.contains("libnss_dns.so.2")), "{:#?}", report.open);
 }
 
 #[test]

@@ -74,6 +74,8 @@ int main(int argc, char **argv)
         return create(argv[3], is_loaded_low());
     if (!strcmp(action, "print-layout"))
         digest += is_loaded_low();
+    if (!strcmp(action, "balk") && is_loaded_low() && getenv("DYNAMORIO_OPTIONS"))
+        return 4;
     if (!strcmp(action, "random"))
         absorb(open("/proc/sys/kernel/random/uuid", O_RDONLY));
     if (!strcmp(action, "socket") && absorb_through_socket(argv[3]))
