@@ -96,6 +96,18 @@ cases! {
     an_untranslated_instruction: "untranslated.c",
 }
 
+#[test]
+fn an_unhardened_library_is_refused_by_name() {
+    let folder = scratch("unhardened-library");
+    let program = harden(Path::new("/usr/bin/ls"), &[], &INPUT_ONLY, &folder);
+    let output = run(Command::new(program).arg("-d").env("LD_PRELOAD", UNWINDER));
+    assert_eq!(output.stdout, b".\n");
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("libgcc_s.so.1 was not hardened"),
+        "{output:?}"
+    );
+}
+
 fn check_stock(program: &str, arguments: &[&str], masking: &Masking) {
     let name = Path::new(program).file_name().unwrap().display();
     let folder = scratch(&format!("stock-{name}-{}-{}", masking.level, masking.masks));

@@ -25,15 +25,28 @@ pub fn stop(message: fmt::Arguments<'_>) -> ! {
 }
 
 pub fn say(message: fmt::Arguments<'_>) {
-    let mut line = Line { bytes: [0; 1024], length: 0 };
+    let mut line = Line::default();
     let _ = writeln!(line, "cfx: {message}");
     // SAFETY: the kernel only reads the line.
-    let _ = unsafe { syscall!(__NR_write, 2, line.bytes.as_ptr(), line.length) };
+    let _ = unsafe { syscall!(__NR_write, 2, line.as_ptr(), line.length) };
 }
 
-struct Line {
+/// Room to format text in.
+pub struct Line {
     bytes: [u8; 1024],
     length: usize,
+}
+
+impl Default for Line {
+    fn default() -> Self {
+        Self { bytes: [0; 1024], length: 0 }
+    }
+}
+
+impl Line {
+    pub fn as_ptr(&self) -> *const u8 {
+        self.bytes.as_ptr()
+    }
 }
 
 impl Write for Line {

@@ -9,7 +9,7 @@ mod paths;
 mod table;
 
 use cfx_abi::thread::GATE_JUMP_LENGTH;
-use linux_raw_sys::errno::{EINVAL, ENOSYS};
+use linux_raw_sys::errno::{EACCES, EINVAL, ENOSYS};
 use linux_raw_sys::general as numbers;
 
 pub use bounce::Bounce;
@@ -45,7 +45,11 @@ fn dispatch(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
                 descriptor: e,
                 offset: f,
             };
-            PROCESS.lock().map(&request, thread.last_opened)
+            let result = PROCESS.lock().map(&request, thread.last_opened);
+            if result == Err(Errno(EACCES)) && request.protection & numbers::PROT_EXEC != 0 {
+                paths::explain_refused_library(thread, request.descriptor);
+            }
+            result
         }
         numbers::__NR_munmap => PROCESS.lock().unmap(a, b),
         numbers::__NR_mprotect => PROCESS.lock().protect(a, b, c as u32),

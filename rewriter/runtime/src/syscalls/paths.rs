@@ -1,6 +1,7 @@
 //! Calls in which a hardened file stands in for an original, or the original for the launcher.
 
 use core::ffi::CStr;
+use core::fmt::Write;
 
 use cfx_abi::manifest::Kind;
 use linux_raw_sys::errno::{E2BIG, ENOSYS};
@@ -11,8 +12,9 @@ use linux_raw_sys::general::{
 use super::bounce::{Bounce, Buffer};
 use super::{marshal, table};
 use crate::gate::declassified;
-use crate::linux::{Arguments, Errno, Result};
+use crate::linux::{Arguments, Errno, PATH_MAX, Result};
 use crate::memory::access;
+use crate::message::{Line, Shown, say};
 use crate::modules::module_for;
 use crate::process::settings;
 use crate::signals::interruptible_call;
@@ -47,6 +49,24 @@ pub fn open(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
         return unsafe { interruptible_call(number, &redirected) };
     }
     as_written(thread, number, arguments)
+}
+
+/// The loader's own message would not say why it cannot map a library. A JIT compiler that is refused
+/// falls back by itself, and needs none.
+pub fn explain_refused_library(thread: &Thread, descriptor: u64) {
+    if !settings().loader.contains(&thread.pages.staging.resume) || (descriptor as i32) < 0 {
+        return;
+    }
+    let (mut link, mut path) = (Line::default(), [0_u8; PATH_MAX]);
+    let _ = write!(link, "/proc/self/fd/{}\0", descriptor as i32);
+    // SAFETY: the kernel reads the link's name, and writes only within `path`, short of its last byte.
+    let named = unsafe { syscall!(__NR_readlink, link.as_ptr(), path.as_mut_ptr(), PATH_MAX - 1) };
+    let path =
+        named.ok().and_then(|_| CStr::from_bytes_until_nul(&path).ok()).unwrap_or(c"a library");
+    say(format_args!(
+        "{} was not hardened and cannot be loaded; harden again with a run that uses it",
+        Shown(path)
+    ));
 }
 
 /// Programs find their data, and loaders `$ORIGIN`, from `/proc/self/exe`.
