@@ -10,13 +10,16 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 build: packages
 	$(CARGO) build --release
 
+# Tests always unwind. With cfxctl unwinding too, its dependencies are compiled once instead of twice.
+test demo: export CARGO_PROFILE_DEV_PANIC = unwind
+
 test: packages
 	$(CARGO) test --workspace
 
-# With the tests' profile and features, so that after `make test` nothing is compiled again.
+# Builds cfxctl as `make test` does, so that nothing is compiled again after it.
 demo: export CFXCTL = $(TARGET)/debug/cfxctl
 demo: packages
-	$(CARGO) test --workspace --no-run --quiet
+	$(CARGO) test --workspace --no-run --test local
 	examples/ladder/demo.sh
 	examples/signing-service/demo.sh
 
