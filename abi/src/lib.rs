@@ -10,3 +10,4 @@ pub mod manifest;
 pub mod marker;
 pub mod module;
 pub mod thread;
+pub mod xsave;

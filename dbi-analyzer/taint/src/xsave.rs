@@ -1,20 +1,14 @@
 //! The memory image of the x87 and vector registers, as in `xsave` and in signal frames.
-//!
-//! These components lie at the same offsets in the standard and the compacted format.
+
+use cfx_abi::xsave::{AVX, HEADER, HIGH_HALVES, LOW_HALVES, SSE, X87, X87_REGISTERS};
 
 use crate::machine::{Memory, Store};
 use crate::registers::{Cell, Place, Registers, all_if, ones};
 
-const X87: u64 = 1;
-const SSE: u64 = 2;
-const AVX: u64 = 4;
-
 /// The x87 status word, within the first 16 bytes.
 const STATUS_WORD: u64 = 0b1100;
-const X87_REGISTERS: u64 = 32;
-const HEADER: u64 = 512;
 /// For each half of the vector registers: its component, its offset in the register and in the area.
-const VECTOR_HALVES: [(u64, u8, u64); 2] = [(SSE, 0, 160), (AVX, 16, 576)];
+const VECTOR_HALVES: [(u8, u8, usize); 2] = [(SSE, 0, LOW_HALVES), (AVX, 16, HIGH_HALVES)];
 
 pub struct Area {
     pub address: u64,
@@ -24,17 +18,21 @@ pub struct Area {
 }
 
 impl Area {
-    fn components(&self) -> u64 {
-        self.requested.unwrap_or(X87 | SSE)
+    fn components(&self) -> u8 {
+        self.requested.map_or(X87 | SSE, |requested| requested as u8)
+    }
+
+    fn at(&self, offset: usize) -> u64 {
+        self.address.wrapping_add(offset as u64)
     }
 
     /// The requested vector halves, each with its component and its offset in the area.
-    fn vector_halves(&self) -> impl Iterator<Item = (u64, Place, u64)> {
+    fn vector_halves(&self) -> impl Iterator<Item = (u8, Place, usize)> {
         let requested = VECTOR_HALVES.into_iter().filter(|half| self.components() & half.0 != 0);
         requested.flat_map(|(component, offset, start)| {
             (0..16).map(move |number| {
                 let place = Place { cell: Cell::vector(number), offset, len: 16 };
-                (component, place, start + 16 * number as u64)
+                (component, place, start + 16 * number)
             })
         })
     }
@@ -42,8 +40,8 @@ impl Area {
 
 /// MXCSR and the header keep their taint: the processor does not always overwrite them.
 pub fn save(area: &Area, registers: &Registers, memory: &mut impl Memory) {
-    let mut store = |offset: u64, len, taint| {
-        let (address, secret_address) = (area.address.wrapping_add(offset), area.secret_address);
+    let mut store = |offset: usize, len, taint| {
+        let (address, secret_address) = (area.at(offset), area.secret_address);
         memory.store(Store { address, len, taint: taint & ones(len), secret_address });
     };
     if area.components() & X87 != 0 {
@@ -60,12 +58,12 @@ pub fn save(area: &Area, registers: &Registers, memory: &mut impl Memory) {
 pub fn restore(area: &Area, registers: &mut Registers, memory: &mut impl Memory) {
     // A component that the header marks as absent is zeroed, not read.
     let mut present = [u8::MAX];
-    if area.requested.is_some() && !memory.read(area.address.wrapping_add(HEADER), &mut present) {
+    if area.requested.is_some() && !memory.read(area.at(HEADER), &mut present) {
         return;
     }
-    let mut load = |component: u64, offset: u64, len| match u64::from(present[0]) & component {
+    let mut load = |component: u8, offset: usize, len| match present[0] & component {
         0 => 0,
-        _ => memory.load(area.address.wrapping_add(offset), len, area.secret_address),
+        _ => memory.load(area.at(offset), len, area.secret_address),
     };
     if area.components() & X87 != 0 {
         let values = load(X87, X87_REGISTERS, 64) | load(X87, X87_REGISTERS + 64, 64);

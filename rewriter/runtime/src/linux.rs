@@ -35,7 +35,13 @@ macro_rules! words {
         }
     )*};
 }
-words!(u64, usize, u32, i32);
+words!(u64, usize, i32);
+
+impl Word for u32 {
+    fn word(self) -> u64 {
+        self.into()
+    }
+}
 
 impl<T> Word for *const T {
     fn word(self) -> u64 {

@@ -12,7 +12,6 @@ mod linux;
 mod message;
 
 mod gate;
-mod intrinsics;
 mod manifest;
 mod memory;
 mod modules;
@@ -22,6 +21,8 @@ mod signals;
 mod startup;
 mod syscalls;
 mod thread;
+
+use cfx_freestanding as _;
 
 #[cfg(not(test))]
 #[panic_handler]

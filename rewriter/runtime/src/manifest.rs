@@ -47,11 +47,11 @@ impl Path {
         let mut path = Self::EMPTY;
         let room = path.bytes.as_mut_ptr();
         // SAFETY: the kernel writes only within the path, short of its last byte.
-        if let Ok(length) =
-            unsafe { syscall!(__NR_readlink, c"/proc/self/exe".as_ptr(), room, PATH_MAX - 1) }
-        {
-            path.length = length as usize;
-            return Ok(path);
+        let link =
+            unsafe { syscall!(__NR_readlink, c"/proc/self/exe".as_ptr(), room, PATH_MAX - 1) };
+        if let Ok(length) = link {
+            // Under DynamoRIO the rest of the room is not left as it was.
+            return Self::EMPTY.joined(&path.bytes[..length as usize]);
         }
         if !started_as.to_bytes().starts_with(b"/") {
             // SAFETY: the kernel writes only within the path.

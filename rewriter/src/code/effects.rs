@@ -59,15 +59,10 @@ impl Effects {
                 only(gprs(&[7, 6]), RegisterSet::NONE)
             }
             M::Cpuid => Self { reads: self.reads | RegisterSet::gpr(Gpr::RCX), ..self },
-            M::Fxsave
-            | M::Fxsave64
-            | M::Xsave
-            | M::Xsave64
-            | M::Xsavec
-            | M::Xsavec64
-            | M::Xsaveopt
-            | M::Xsaveopt64 => Self { reads: self.reads | RegisterSet::VECTORS, ..self },
-            M::Fxrstor | M::Fxrstor64 | M::Xrstor | M::Xrstor64 => {
+            _ if saves_state(instruction) => {
+                Self { reads: self.reads | RegisterSet::VECTORS, ..self }
+            }
+            _ if restores_state(instruction) => {
                 Self { changes: self.changes | RegisterSet::VECTORS, ..self }
             }
             _ => self,
@@ -77,6 +72,17 @@ impl Effects {
     pub fn live_before(&self, live_after: RegisterSet) -> RegisterSet {
         (live_after - self.replaces) | self.reads
     }
+}
+
+pub fn saves_state(instruction: &Instruction) -> bool {
+    use Mnemonic::{Fxsave, Fxsave64, Xsave, Xsave64, Xsavec, Xsavec64, Xsaveopt, Xsaveopt64};
+    [Fxsave, Fxsave64, Xsave, Xsave64, Xsavec, Xsavec64, Xsaveopt, Xsaveopt64]
+        .contains(&instruction.mnemonic())
+}
+
+pub fn restores_state(instruction: &Instruction) -> bool {
+    use Mnemonic::{Fxrstor, Fxrstor64, Xrstor, Xrstor64};
+    [Fxrstor, Fxrstor64, Xrstor, Xrstor64].contains(&instruction.mnemonic())
 }
 
 fn is_read(access: OpAccess) -> bool {

@@ -4,7 +4,7 @@ use iced_x86::{
     Code, CpuidFeature, EncodingKind, FlowControl, Instruction, Mnemonic, OpKind, Register,
 };
 
-use crate::code::effects::Effects;
+use crate::code::effects::{Effects, restores_state, saves_state};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Class {
@@ -49,15 +49,8 @@ impl Class {
             _ if instruction.is_string_instruction() => Self::String,
             _ if instruction.has_lock_prefix() => Self::Atomic,
             M::Xchg | M::Cmpxchg8b | M::Cmpxchg16b if has_memory_operand => Self::Atomic,
-            M::Fxsave
-            | M::Fxsave64
-            | M::Xsave
-            | M::Xsave64
-            | M::Xsavec
-            | M::Xsavec64
-            | M::Xsaveopt
-            | M::Xsaveopt64 => Self::SaveState,
-            M::Fxrstor | M::Fxrstor64 | M::Xrstor | M::Xrstor64 => Self::RestoreState,
+            _ if saves_state(instruction) => Self::SaveState,
+            _ if restores_state(instruction) => Self::RestoreState,
             M::Vmaskmovps
             | M::Vmaskmovpd
             | M::Vpmaskmovd

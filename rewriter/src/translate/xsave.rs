@@ -4,6 +4,9 @@
 //! instruction handles only the x87 state, in the staging page. Components beyond AVX are left alone:
 //! a hardened program cannot use them.
 
+use cfx_abi::xsave::{
+    AVX, HEADER, HIGH_HALVES, LOW_HALVES, MXCSR, MXCSR_MASK, SSE, X87, X87_REGISTERS,
+};
 use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, Register};
 
 use super::Translator;
@@ -12,18 +15,10 @@ use crate::assembler::Target;
 use crate::code::registers::{Gpr, Vector};
 use crate::treatment::Store;
 
-// Component bits, and offsets in the save area. The compacted format puts AVX state in the same place.
-const X87: i32 = 1;
-const SSE: i32 = 2;
-const AVX: i32 = 4;
-const X87_RANGES: [(usize, usize); 2] = [(0, 24), (32, 128)];
-const MXCSR: usize = 24;
-const MXCSR_MASK: usize = 28;
-const LOW_HALVES: usize = 160;
-const STORED_COMPONENTS: usize = 512;
-const COMPACTED_COMPONENTS: usize = 520;
-const COMPACTED_FLAG_BYTE: usize = 527;
-const HIGH_HALVES: usize = 576;
+/// Offsets and sizes of the x87 state, which MXCSR interrupts.
+const X87_RANGES: [(usize, usize); 2] = [(0, MXCSR), (X87_REGISTERS, LOW_HALVES - X87_REGISTERS)];
+/// The header's second word, whose top bit says that the area is compacted.
+const COMPACTED_COMPONENTS: usize = HEADER + 8;
 
 #[derive(Clone, Copy)]
 struct Area {
@@ -87,13 +82,13 @@ impl Translator {
     fn write_header(&mut self, area: Address, is_compacted: bool) {
         let components = self.borrow_gpr();
         emit!(self, Code::Mov_r32_rm32, components.sized(4), Register::EAX);
-        emit!(self, Code::And_rm32_imm8, components.sized(4), X87 | SSE | AVX);
+        emit!(self, Code::And_rm32_imm8, components.sized(4), u32::from(X87 | SSE | AVX));
         if !is_compacted {
             let earlier = self.borrow_gpr();
-            self.load_gpr(earlier, area.plus(STORED_COMPONENTS), 8);
+            self.load_gpr(earlier, area.plus(HEADER), 8);
             emit!(self, Code::Or_r64_rm64, components.full(), earlier.full());
         }
-        self.store_gpr(area.plus(STORED_COMPONENTS), components, 8, Store::Public);
+        self.store_gpr(area.plus(HEADER), components, 8, Store::Public);
         if is_compacted {
             emit!(self, Code::Bts_rm64_imm8, components.full(), 63);
             self.store_gpr(area.plus(COMPACTED_COMPONENTS), components, 8, Store::Public);
@@ -105,16 +100,16 @@ impl Translator {
             let staged = thread!(staging.x87_state);
             let stored = thread!(staging.operand);
             if area.is_legacy {
-                emit!(this, Code::Mov_rm8_imm8, stored.data(), X87 | SSE);
+                emit!(this, Code::Mov_rm8_imm8, stored.data(), u32::from(X87 | SSE));
             } else {
-                this.copy_to_staging(area.address.plus(STORED_COMPONENTS), stored, 16);
+                this.copy_to_staging(area.address.plus(HEADER), stored, 16);
             }
             this.if_requested(area, X87, |this| {
                 for (offset, size) in X87_RANGES {
                     this.copy_to_staging(area.address.plus(offset), staged.plus(offset), size);
                 }
-                emit!(this, Code::Test_rm8_imm8, stored.data(), X87);
-                emit!(this, Code::Setne_rm8, staged.plus(STORED_COMPONENTS).data());
+                emit!(this, Code::Test_rm8_imm8, stored.data(), u32::from(X87));
+                emit!(this, Code::Setne_rm8, staged.plus(HEADER).data());
                 this.on_staged_x87_state(if area.is_wide {
                     Code::Xrstor64_mem
                 } else {
@@ -125,10 +120,10 @@ impl Translator {
                 let skip = this.assembler.label();
                 if !area.is_legacy {
                     // In the compacted format MXCSR belongs to the SSE component alone.
-                    let compacted = stored.plus(COMPACTED_FLAG_BYTE - STORED_COMPONENTS);
+                    let compacted = stored.plus(COMPACTED_COMPONENTS - HEADER + 7);
                     emit!(this, Code::Test_rm8_imm8, compacted.data(), 0x80);
                     this.unless_zero(|this| {
-                        emit!(this, Code::Test_AL_imm8, Register::AL, SSE);
+                        emit!(this, Code::Test_AL_imm8, Register::AL, u32::from(SSE));
                         this.assembler.jump_if(ConditionCode::e, Target::Label(skip));
                     });
                 }
@@ -137,10 +132,10 @@ impl Translator {
                 this.assembler.bind(skip);
             });
             // A component that was not stored is restored as zeros.
-            let load_half = |this: &mut Self, component: i32, slot: Address| {
+            let load_half = |this: &mut Self, component: u8, slot: Address| {
                 let half = this.borrow_vector();
                 this.zero(half);
-                emit!(this, Code::Test_rm8_imm8, stored.data(), component);
+                emit!(this, Code::Test_rm8_imm8, stored.data(), u32::from(component));
                 this.unless_zero(|this| this.load_vector(half, slot, 16));
                 half.xmm()
             };
@@ -197,9 +192,9 @@ impl Translator {
         }
     }
 
-    fn if_requested(&mut self, area: Area, components: i32, body: impl FnOnce(&mut Self)) {
+    fn if_requested(&mut self, area: Area, components: u8, body: impl FnOnce(&mut Self)) {
         if !area.is_legacy {
-            emit!(self, Code::Test_AL_imm8, Register::AL, components);
+            emit!(self, Code::Test_AL_imm8, Register::AL, u32::from(components));
             self.unless_zero(body);
         } else if components != AVX {
             self.scoped(body);
@@ -216,7 +211,7 @@ impl Translator {
     fn each_half(
         &mut self,
         area: Area,
-        component: i32,
+        component: u8,
         offset: usize,
         body: impl Fn(&mut Self, Vector, Address),
     ) {
@@ -236,7 +231,7 @@ impl Translator {
             this.pool.take(Gpr::RAX);
             this.pool.take(Gpr::RDX);
             let (low, high) = (this.borrow_gpr(), this.borrow_gpr());
-            emit!(this, Code::Mov_r32_imm32, low.sized(4), X87);
+            emit!(this, Code::Mov_r32_imm32, low.sized(4), u32::from(X87));
             emit!(this, Code::Mov_r32_imm32, high.sized(4), 0);
             this.swapped(low, Gpr::RAX, |this, _| {
                 this.swapped(high, Gpr::RDX, |this, _| {

@@ -1,12 +1,12 @@
 //! What a Rust program needs from its surroundings, without a C library.
 
 mod heap;
-mod intrinsics;
 pub mod linux;
 mod lock;
 
 use core::mem::MaybeUninit;
 
+use cfx_freestanding as _;
 use dynamorio_sys as dr;
 
 pub use self::lock::{Mutex, recover_after_fork};

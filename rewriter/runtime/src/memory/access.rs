@@ -23,14 +23,10 @@ fn guarded(address: u64, length: usize, mut body: impl FnMut()) -> Result<()> {
         body();
     }
     let in_arena = address.checked_add(length as u64).is_some_and(|end| end <= ARENA.end);
+    let mut body: &mut dyn FnMut() = &mut body;
     // SAFETY: `run` is called with the argument that it expects, and `recover` unwinds no destructor.
-    if length == 0
-        || in_arena && unsafe { call_with_recovery(&mut (&mut body as &mut dyn FnMut()), run) }
-    {
-        Ok(())
-    } else {
-        Err(Errno(EFAULT))
-    }
+    let finished = length == 0 || in_arena && unsafe { call_with_recovery(&mut body, run) };
+    if finished { Ok(()) } else { Err(Errno(EFAULT)) }
 }
 
 type Body<'a, 'b> = &'a mut &'b mut dyn FnMut();
@@ -120,6 +116,21 @@ pub fn write_bytes(address: u64, bytes: &[u8]) -> Result<()> {
         }
         // SAFETY: this is guarded, and the arena holds no Rust value.
         unsafe { core::ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) };
+    })
+}
+
+/// Writes public bytes where they differ from what is there, and leaves all masks as they are.
+pub fn write_changes(address: u64, bytes: &[u8]) -> Result<()> {
+    guarded(address, bytes.len(), || {
+        for (byte, at) in bytes.iter().zip(address..) {
+            // SAFETY: this is guarded.
+            unsafe {
+                let mask: u8 = load(at + SHADOW_BASE);
+                if load::<u8>(at) ^ mask != *byte {
+                    store(at, byte ^ mask);
+                }
+            }
+        }
     })
 }
 

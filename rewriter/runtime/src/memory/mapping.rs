@@ -107,7 +107,8 @@ impl Process {
             address = self
                 .memory
                 .find_room(length, if flags & MAP_HUGETLB != 0 { HUGE_PAGE } else { PAGE })?;
-            flags |= MAP_FIXED_NOREPLACE;
+            // The room is known to be free. DynamoRIO would take MAP_FIXED_NOREPLACE for a hint.
+            flags |= MAP_FIXED;
         }
         // SAFETY: the mapping lands in the arena, where the runtime keeps nothing.
         let address =
@@ -165,10 +166,11 @@ impl Process {
         // SAFETY: the range is in the arena, and the runtime expects faults there.
         unsafe { syscall!(__NR_mprotect, address, length, protection) }?;
         let mut next = range.start;
-        for shared in self.memory.shared_files.within(&range).chain([range.end..range.end]) {
+        for shared in self.memory.shared_files.within(&range) {
             mirrored(shadow::protect(&(next..shared.start), protection));
             next = shared.end;
         }
+        mirrored(shadow::protect(&(next..range.end), protection));
         Ok(0)
     }
 
@@ -246,12 +248,7 @@ impl Process {
         let (old_end, new_end) = (heap.end.next_multiple_of(PAGE), wanted.next_multiple_of(PAGE));
         let changed = match new_end.cmp(&old_end) {
             core::cmp::Ordering::Greater => self.map(
-                &Request::anonymous(
-                    old_end,
-                    new_end - old_end,
-                    PROT_READ | PROT_WRITE,
-                    MAP_FIXED_NOREPLACE,
-                ),
+                &Request::anonymous(old_end, new_end - old_end, PROT_READ | PROT_WRITE, MAP_FIXED),
                 0,
             ),
             core::cmp::Ordering::Less => self.unmap(new_end, old_end - new_end),

@@ -4,6 +4,7 @@ use core::arch::asm;
 use core::mem::offset_of;
 
 use cfx_abi::thread::{Spills, Staging};
+use cfx_abi::xsave::MXCSR;
 use linux_raw_sys::errno::{EINVAL, ENOMEM, EPERM};
 use linux_raw_sys::general::{
     MINSIGSTKSZ, SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SIGSEGV, SS_AUTODISARM, SS_DISABLE,
@@ -110,9 +111,9 @@ fn take_default_action(signal: u32, context: &mut Context) {
 /// A handler starts with an empty x87 stack and the default control words.
 fn reset_floating_point(state: &mut [u8]) {
     const CONTROL_STATUS_AND_TAGS: [u8; 5] = [0x7f, 0x03, 0, 0, 0];
-    const MXCSR: u32 = 0x1f80;
+    const DEFAULT_MXCSR: u32 = 0x1f80;
     state[..5].copy_from_slice(&CONTROL_STATUS_AND_TAGS);
-    state[24..28].copy_from_slice(&MXCSR.to_le_bytes());
+    state[MXCSR..][..4].copy_from_slice(&DEFAULT_MXCSR.to_le_bytes());
 }
 
 fn push_frame(

@@ -3,10 +3,9 @@
 //! The shadow of such a mapping is read-only. When a store to it faults, the store is skipped and the
 //! mask that it was to write becomes zero, so the data that follows is stored unmasked.
 
-use super::context::Context;
+use cfx_abi::xsave::{HIGH_HALVES, LOW_HALVES};
 
-const LOW_HALVES: usize = 160;
-const HIGH_HALVES: usize = 576;
+use super::context::Context;
 
 /// Decodes the few instructions with which translated code writes masks. Returns false for any other.
 pub fn skip_mask_store(context: &mut Context) -> bool {

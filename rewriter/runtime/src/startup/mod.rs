@@ -132,5 +132,5 @@ fn mxcsr_mask() -> u64 {
     let mut area = Area(Plain::zeroed());
     // SAFETY: the area has the size and alignment that `fxsave` needs.
     unsafe { asm!("fxsave64 [{}]", in(reg) &raw mut area, options(nostack, preserves_flags)) };
-    area.0[7].into()
+    area.0[cfx_abi::xsave::MXCSR_MASK / 4].into()
 }

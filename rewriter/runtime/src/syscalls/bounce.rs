@@ -3,7 +3,7 @@
 use cfx_abi::layout::{PAGE, THREAD_AREA_SIZE};
 use linux_raw_sys::errno::{EINVAL, ENOMEM};
 use linux_raw_sys::general::{
-    MADV_DONTNEED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_READ, PROT_WRITE, UIO_MAXIOV,
+    MADV_DONTNEED, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE, UIO_MAXIOV,
 };
 
 use crate::linux::{Errno, Result};
@@ -94,7 +94,7 @@ impl Bounce {
         let mapped_end = unsafe { &mut *self.mapped_end };
         if end > *mapped_end {
             let more = self.area + *mapped_end..self.area + end.next_power_of_two();
-            shadow::map_zeros(&more, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED_NOREPLACE)?;
+            shadow::map_zeros(&more, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED)?;
             *mapped_end = end.next_power_of_two();
         }
         self.used = end;

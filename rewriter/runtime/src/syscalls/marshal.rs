@@ -166,7 +166,9 @@ fn finish(
         }
         (Argument::Out(_), Ok(_)) | (Argument::OutIfAny(_), Ok(1..)) => buffer,
         (Argument::OutIfInterrupted(_), Err(Errno(EINTR))) => buffer,
-        (Argument::InOut(_), _) if result != Err(RESTART) => buffer,
+        (Argument::InOut(_), _) if result != Err(RESTART) => {
+            return access::write_changes(pointer, { buffer }.bytes());
+        }
         (Argument::Filled(size, _), Ok(count)) => buffer.first(count.saturating_mul(size.into())),
         (Argument::Measured, Ok(_)) => {
             let mut length = 0_u32;

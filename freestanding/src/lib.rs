@@ -1,4 +1,7 @@
-//! The C functions that compiled Rust calls. Written in Rust, they would compile to calls of themselves.
+//! The C functions that compiled Rust calls, for the parts that link no C library. Written in Rust, they
+//! would compile to calls of themselves.
+
+#![no_std]
 
 core::arch::global_asm!(
     ".macro function name",
@@ -68,7 +71,7 @@ core::arch::global_asm!(
     "    jne 2b",
     "    ret",
     //
-    // The precompiled `alloc` names these, but a panic never unwinds.
+    // The precompiled `core` and `alloc` name these, but a panic never unwinds.
     "function rust_eh_personality",
     "function _Unwind_Resume",
     "    ud2",
