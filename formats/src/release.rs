@@ -1,5 +1,7 @@
 //! What binds a hardened image to the verification that it went through.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use crate::document::Document;
@@ -7,6 +9,8 @@ use crate::report::Verdict;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Release {
+    /// The `workload.toml` that it was made from.
+    pub workload: PathBuf,
     /// The digest of the hardened image's configuration, which covers all its layers.
     pub image_id: String,
     pub original_image_id: String,

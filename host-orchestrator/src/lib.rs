@@ -24,6 +24,9 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
             Some(file) => workload::harden(file, &arguments),
             None => local::harden(&arguments),
         },
+        Command::Verify(arguments) if workload::release::is_release(&arguments.folder) => {
+            workload::verify(&arguments)
+        }
         Command::Verify(arguments) => local::verify(&arguments),
         Command::Enroll(Enroll::Vm(arguments)) => enroll::enroll(&arguments),
         Command::Status(arguments) => enroll::status(&arguments),

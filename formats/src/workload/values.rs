@@ -28,7 +28,10 @@ impl fmt::Display for CommandLine {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Words(words) => formatter.write_str(&words.join(" ")),
-            Self::Script(script) => formatter.write_str(script.trim()),
+            Self::Script(script) => match script.trim().split_once('\n') {
+                Some((first_line, _)) => write!(formatter, "{first_line} ..."),
+                None => formatter.write_str(script.trim()),
+            },
         }
     }
 }

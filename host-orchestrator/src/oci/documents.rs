@@ -8,6 +8,8 @@ use super::blob::Digest;
 
 pub const REF_NAME: &str = "org.opencontainers.image.ref.name";
 const FULL_NAME: &str = "io.containerd.image.name";
+const ATTACHMENT_MARKS: [&str; 2] =
+    ["io.containerd.manifest.subject", "vnd.docker.reference.digest"];
 
 /// An index, or a manifest.
 #[derive(Deserialize)]
@@ -28,6 +30,11 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
+    /// Whether it is a signature or an attestation of another entry, and no image itself.
+    pub fn is_attachment(&self) -> bool {
+        ATTACHMENT_MARKS.iter().any(|mark| self.annotations.contains_key(*mark))
+    }
+
     pub fn names(&self) -> Vec<String> {
         [REF_NAME, FULL_NAME].iter().filter_map(|key| self.annotations.get(*key).cloned()).collect()
     }

@@ -128,11 +128,14 @@ impl Files {
     /// The configuration and the layers.
     fn choose(&self, tag: Option<&str>) -> Result<(Part, Vec<Part>), Error> {
         let (index, saved) = (Part::named("index.json"), Part::named("manifest.json"));
-        if self.locate(&index.path).is_ok() {
+        let [has_index, is_saved] = [&index, &saved].map(|part| self.locate(&part.path).is_ok());
+        if has_index {
             let index: Listing = self.document(&index)?;
-            return self.descend(with_tag(index.manifests, tag, Descriptor::names)?);
-        }
-        if self.locate(&saved.path).is_err() {
+            // Some versions of Docker leave the index empty for an image without a tag.
+            if !index.manifests.is_empty() || !is_saved {
+                return self.descend(with_tag(index.manifests, tag, Descriptor::names)?);
+            }
+        } else if !is_saved {
             return Err(Error::NotAnImage("it has no index.json and no manifest.json".into()));
         }
         let tags = |image: &SavedImage| image.repo_tags.clone();
@@ -202,7 +205,9 @@ fn with_tag<T>(
 }
 
 fn for_our_platform(manifests: &[Descriptor]) -> Result<&Descriptor, Error> {
-    let fits = |it: &&Descriptor| it.platform.as_ref().is_none_or(Platform::is_supported);
+    let fits = |it: &&Descriptor| {
+        !it.is_attachment() && it.platform.as_ref().is_none_or(Platform::is_supported)
+    };
     let variant = |it: &Descriptor| it.platform.as_ref().and_then(|it| it.variant.clone());
     // The baseline variant sorts first, and runs on every processor.
     let Some(chosen) = manifests.iter().filter(fits).min_by_key(|it| variant(it)) else {

@@ -5,7 +5,7 @@ use std::path::{self, Path, PathBuf};
 use std::{env, fmt, fs};
 
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::workload::{File, Workload};
+use cfx_formats::workload::{File, Seconds, Workload};
 
 use super::Error;
 use crate::oci::{Image, Source};
@@ -49,6 +49,14 @@ impl WorkloadFile {
         let settings = Workload::parse(&read(&path).map_err(unreadable)?)
             .map_err(|cause| Error::Invalid { path: path.clone(), cause })?;
         Ok(Self { path: path::absolute(&path).map_err(unreadable)?, settings })
+    }
+
+    /// Applies the command line's `--timeout`.
+    pub fn with_timeout(mut self, seconds: Option<u64>) -> Self {
+        if let Some(seconds) = seconds.map(|it| Seconds(it.try_into().unwrap_or(u32::MAX))) {
+            (self.settings.timeouts.ready, self.settings.timeouts.exercise) = (seconds, seconds);
+        }
+        self
     }
 
     pub fn folder(&self) -> &Path {

@@ -2,55 +2,39 @@
 
 use std::path::Path;
 
-use cfx_analyzer::{Observation, Subject};
 use cfx_formats::release::Release;
-use cfx_formats::report::{Comparison, OpenItem, OpenKind, Report, Verdict, Verification};
-use cfx_formats::workload::{Action, Seconds};
+use cfx_formats::report::{OpenItem, OpenKind, Report, Verdict};
 
-use super::compare::{Witnessed, compare};
-use super::container::{Container, overridden};
+use super::baseline::Baseline;
+use super::container::Container;
 use super::file::{Stage, WorkloadFile};
 use super::launch::Launcher;
 use super::release::{self, STORE};
 use super::staging::Staging;
-use super::{Error, readiness, selection};
+use super::{original, selection};
 use crate::cli::Harden;
 use crate::failure::Failure;
 use crate::guest::SIMULATED;
 use crate::janitor::{Janitor, Scratch};
 use crate::output_folder::OutputFolder;
-use crate::pipeline::linking::Linker;
 use crate::pipeline::store::{Job, Store};
 use crate::pipeline::{findings, summary};
 use crate::progress::Step;
 
 const PROFILE: &str = "profile.json";
 
-/// What the original did: plainly, and under the analyzer.
-struct Baseline {
-    passes: [Vec<Witnessed>; 2],
-    observation: Observation,
-}
-
 pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
-    let mut workload = WorkloadFile::load(path)?;
-    if let Some(seconds) = options.timeout {
-        let timeouts = &mut workload.settings.timeouts;
-        [timeouts.ready, timeouts.exercise] = [Seconds(seconds.try_into().unwrap_or(u32::MAX)); 2];
-    }
+    let workload = WorkloadFile::load(path)?.with_timeout(options.timeout);
     let masking = options.masking.over(workload.settings.masking());
     let output = OutputFolder::begin(options.out.as_ref().unwrap_or(&workload.default_release()))?;
     let _janitor = Janitor::for_folder(output.path())?;
     let scratch = Scratch::temporary()?;
     let within = |name| scratch.path().join(name);
 
-    let original = open_original(&workload, &within("original"))?;
-    let library_path = original.environment.get("LD_LIBRARY_PATH");
-    let linker = Linker::new(original.root.clone(), library_path.map(String::as_str));
-    preflight(&workload, &original, &linker)?;
+    let (original, linker) = original::open(&workload, &within("original"))?;
     let launcher = Launcher::new(&workload, Stage::Staging, &within("boot"))?;
     let staging = Staging { launcher, level: masking.level };
-    let baseline = analyse(&staging, &original)?;
+    let baseline = Baseline::take(&staging, &original)?;
 
     let (profile, folder) = (&baseline.observation.profile, within("store"));
     let plan = selection::plan(&linker, profile, &masking)?;
@@ -63,8 +47,9 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let hardened = release::open_image(output.path(), &within("hardened"))?;
     step.finish();
 
-    let verification = verify(&staging, &hardened, &baseline, &store, &folder)?;
+    let verification = baseline.verify(&staging, &hardened, &store.modules)?;
     let release = Release {
+        workload: workload.path.clone(),
         image_id: hardened.image.id,
         original_image_id: original.image.id,
         settings_sha256: workload.settings_sha256(),
@@ -79,85 +64,6 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let destination = output.destination().to_owned();
     output.commit()?;
     conclude(&report, &destination, options.json)
-}
-
-fn open_original(workload: &WorkloadFile, scratch: &Path) -> Result<Container, Error> {
-    let step = Step::start(format_args!("Reading the image {}", workload.settings.image));
-    let image = workload.open_image(scratch)?;
-    if image.tree.node(Path::new(STORE)).is_some() {
-        return Err(Error::AlreadyHardened);
-    }
-    let run = overridden(image.run_config(), &workload.settings);
-    let container = Container::new(image, run, scratch.join("root"))?;
-    step.finish();
-    Ok(container)
-}
-
-/// Refuses, before any guest boots, a command that the image cannot run or cfx cannot harden.
-fn preflight(
-    workload: &WorkloadFile,
-    container: &Container,
-    linker: &Linker,
-) -> Result<(), Failure> {
-    let settings = &workload.settings;
-    let mut watched = Vec::from_iter(container.command());
-    let has_command = !watched.is_empty();
-    for exercise in &settings.exercises {
-        match &exercise.action {
-            Action::Run(command) => watched.push(command.clone()),
-            Action::Client(command) => drop(container.process(command)?),
-            Action::Host(_) | Action::Port(_) => {}
-        }
-    }
-    if watched.is_empty() || settings.is_server() && !has_command {
-        return Err(Error::NoCommand.into());
-    }
-    readiness::checks(settings, container)?;
-    for command in &watched {
-        linker.preflight(&container.process(command)?.executable)?;
-    }
-    Ok(())
-}
-
-fn analyse(staging: &Staging, original: &Container) -> Result<Baseline, Error> {
-    let plain = staging.rehearse("Running the original", original)?;
-    let (analysed, observation) = staging
-        .observe("Analysing the original", original, Subject::Original)
-        .map_err(|error| match error {
-            Error::Misbehaved(how) => Error::Misbehaved(format!("under the analyzer, {how}")),
-            other => other,
-        })?;
-    if !observation.unread_secrets.is_empty() {
-        return Err(Error::UnreadSecret(observation.unread_secrets.join(", ")));
-    }
-    if !observation.profile.modules.iter().any(|module| module.program_held_secrets) {
-        return Err(Error::NoSecret);
-    }
-    Ok(Baseline { passes: [plain, analysed], observation })
-}
-
-fn verify(
-    staging: &Staging,
-    hardened: &Container,
-    baseline: &Baseline,
-    store: &Store,
-    store_folder: &Path,
-) -> Result<Verification, Error> {
-    let passes = staging.rehearse("Running the hardened image", hardened).and_then(|plain| {
-        Ok((plain, staging.observe("Verifying the hardened image", hardened, Subject::Hardened)?))
-    });
-    let (after, comparison) = match passes {
-        Ok((plain, (verified, mut after))) => {
-            findings::attribute(&mut after.repeats, &store.modules, store_folder, Path::new(STORE));
-            let original = baseline.passes.each_ref().map(Vec::as_slice);
-            (Some(after), compare(original, [&plain, &verified]))
-        }
-        Err(Error::Misbehaved(how)) => {
-            (None, Comparison { different: vec![how], ..Comparison::default() })
-        }
-        Err(error) => return Err(error),
-    };
-    Ok(findings::verification(&baseline.observation, after.as_ref(), comparison))
 }
 
 fn secrets_in_image(workload: &WorkloadFile, container: &Container) -> Vec<OpenItem> {

@@ -1,16 +1,19 @@
 //! Workloads: from `workload.toml` through the staging guest to a release.
 
 mod accounts;
+mod baseline;
 mod compare;
 pub mod container;
 mod exercise;
 pub mod file;
 mod harden;
 pub mod launch;
+mod original;
 pub mod readiness;
 pub mod release;
 mod selection;
 pub mod staging;
+mod verify;
 
 use std::io;
 use std::path::PathBuf;
@@ -18,6 +21,7 @@ use std::path::PathBuf;
 use cfx_formats::workload::WorkloadError;
 
 pub use self::harden::harden;
+pub use self::verify::verify;
 use crate::interrupt::Interrupted;
 use crate::{guest, oci};
 
@@ -60,6 +64,10 @@ pub enum Error {
     UnreadSecret(String),
     #[error("no program handled a secret; name the workload's secrets under [secrets]")]
     NoSecret,
+    #[error(
+        "a release is verified with its workload's secrets and exercises; change those instead"
+    )]
+    VerifyOptions,
     #[error("{0}")]
     Release(release::Problem),
     #[error("cannot move the analysis between this machine and the guest: {0}")]

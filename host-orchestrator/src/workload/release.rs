@@ -1,7 +1,7 @@
 //! A release's folder: the hardened image, and the record of its verification.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use cfx_formats::document::{Document, DocumentError};
 use cfx_formats::release::Release;
@@ -75,32 +75,46 @@ pub fn open_image(release: &Path, scratch: &Path) -> Result<Container, Error> {
     Container::new(image, run, scratch.join("root"))
 }
 
-/// Opens a release for production: only the very image that passed verification for this workload.
+pub fn is_release(folder: &Path) -> bool {
+    folder.join(Release::FILE_NAME).exists()
+}
+
+pub fn read<D: Document>(folder: &Path, name: &str) -> Result<D, Error> {
+    let path = folder.join(name);
+    let json = fs::read(&path).map_err(|cause| Error::Read { path: path.clone(), cause })?;
+    D::from_json(&json).map_err(|cause| Error::Release(Problem::Malformed { path, cause }))
+}
+
+/// Opens the image only if it is the very one that `release` records, and was made for this workload.
+pub fn open_recorded(
+    workload: &WorkloadFile,
+    release: &Release,
+    folder: &Path,
+    scratch: &Path,
+) -> Result<Container, Error> {
+    if release.settings_sha256 != workload.settings_sha256() {
+        return Err(Error::Release(Problem::Stale(folder.into())));
+    }
+    let container = open_image(folder, scratch)?;
+    if container.image.id != release.image_id {
+        return Err(Error::Release(Problem::Replaced(folder.into())));
+    }
+    Ok(container)
+}
+
+/// Opens a release for production, which takes only what passed verification.
 pub fn open_protected(
     workload: &WorkloadFile,
     folder: &Path,
     scratch: &Path,
 ) -> Result<Container, Error> {
-    let refuse = |problem: fn(PathBuf) -> Problem| Err(Error::Release(problem(folder.into())));
-    let path = folder.join(Release::FILE_NAME);
-    let json = fs::read(&path).map_err(|cause| match cause.kind() {
-        io::ErrorKind::NotFound => Error::Release(Problem::Missing {
-            folder: folder.into(),
-            workload: workload.path.clone(),
-        }),
-        _ => Error::Read { path: path.clone(), cause },
-    })?;
-    let release = Release::from_json(&json)
-        .map_err(|cause| Error::Release(Problem::Malformed { path, cause }))?;
+    if !is_release(folder) {
+        let (folder, workload) = (folder.into(), workload.path.clone());
+        return Err(Error::Release(Problem::Missing { folder, workload }));
+    }
+    let release: Release = read(folder, Release::FILE_NAME)?;
     if release.verdict != Verdict::Protected {
-        return refuse(Problem::Unprotected);
+        return Err(Error::Release(Problem::Unprotected(folder.into())));
     }
-    if release.settings_sha256 != workload.settings_sha256() {
-        return refuse(Problem::Stale);
-    }
-    let container = open_image(folder, scratch)?;
-    if container.image.id != release.image_id {
-        return refuse(Problem::Replaced);
-    }
-    Ok(container)
+    open_recorded(workload, &release, folder, scratch)
 }

@@ -141,7 +141,7 @@ impl Layout {
 
 /// Opens `name` as a workload in `folder` would.
 pub fn open(folder: &Path, name: &str) -> Result<Image, Error> {
-    let scratch = tempfile::tempdir_in(folder).unwrap().keep();
+    let scratch = tempfile::TempDir::with_prefix_in("scratch", folder).unwrap().keep();
     Image::open(&Source::parse(name, |path| folder.join(path))?, &scratch)
 }
 

@@ -61,6 +61,11 @@ fn an_index_gives_its_amd64_image_or_names_what_it_has() {
     let manifests = ["arm64", "unknown", "amd64"].map(|it| for_platform(&layout, it));
     layout.list(&[layout.document(INDEX, json!({ "manifests": manifests }))]);
     assert_eq!(says(folder.path(), "image"), "amd64");
+    let mark = json!({ "io.containerd.manifest.subject": manifests[2]["digest"] });
+    let signature =
+        with(layout.image(&saying("signature"), "amd64", json!({})), "annotations", mark);
+    layout.list(&[signature, manifests[2].clone()]);
+    assert_eq!(says(folder.path(), "image"), "amd64");
     layout.list(&manifests[..1]);
     assert!(refusal(folder.path(), "image").contains("it is for linux/arm64"));
     layout.list(&[layout.image(&saying(""), "riscv64", json!({}))]);
@@ -102,7 +107,14 @@ fn archives_of_both_docker_styles_are_read() {
         .file(&config_name, config)
         .file("manifest.json", manifest.to_string());
     fs::write(folder.join("old.tar"), old.tar()).unwrap();
-    for name in ["new.tgz", "old.tar", "skopeo.tar", "docker-archive:skopeo.tar:app:v1"] {
+    fs::write(
+        folder.join("untagged.tar"),
+        old.clone().file("index.json", r#"{"manifests":null}"#).tar(),
+    )
+    .unwrap();
+    for name in
+        ["new.tgz", "old.tar", "untagged.tar", "skopeo.tar", "docker-archive:skopeo.tar:app:v1"]
+    {
         assert_eq!(says(folder, name), "saved", "{name}");
     }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use cfx_formats::document::Document;
 use cfx_formats::enrollment::{FleetStatus, Health};
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::report::{Report, Verdict};
+use cfx_formats::report::{Report, Verdict, Verification};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -48,6 +48,7 @@ fn a_job_behind_a_script_is_hardened_and_then_runs_in_production() {
     check_image(&project);
     check_production(&project);
     check_losses(&project);
+    check_difference(&project);
     check_refusals(&project);
 }
 
@@ -124,20 +125,16 @@ fn check_refusals(project: &Project) {
     assert_fails(&mut enroll(project), 2, &["did not pass verification"]);
 }
 
-#[test]
-fn a_release_that_behaves_differently_fails_its_check() {
-    let project = Project::plain();
-    // The launcher that takes the program's place has another size.
-    let exercises = "[[exercise]]\nclient = ['stat', '-c', '%s', '/usr/bin/sha256sum']";
-    project.write("staging.key", "a throwaway");
-    project.workload(&format!("command = ['sha256sum', '/run/key']{JOB}{exercises}"));
-    let output =
-        assert_fails(&mut project.on_workload(&["harden", "--json"]), 1, &["do not use it"]);
-    let verification = Report::from_json(&output.stdout).unwrap().verification;
+/// `verify` takes new exercises. This one sees that a launcher has another size than its program.
+fn check_difference(project: &Project) {
+    project.workload(&format!("{JOB}[[exercise]]\nclient = ['stat', '-c', '%s', '/opt/digest']"));
+    let mut verify = project.cfxctl(&["verify", "--json"]);
+    verify.arg(project.folder.join("workload.release"));
+    let output = assert_fails(&mut verify, 1, &["does not behave like the original"]);
+    let verification = Verification::from_json(&output.stdout).unwrap();
     assert_eq!(verification.verdict, Verdict::Differs);
     assert_eq!(
         verification.output.different,
-        ["the output of exercise 1 (stat -c %s /usr/bin/sha256sum)"]
+        ["the output of exercise 1 (stat -c %s /opt/digest)"]
     );
-    assert_fails(&mut enroll(&project), 2, &["did not pass verification"]);
 }

@@ -1,0 +1,54 @@
+//! `cfxctl verify DIR`, for a release.
+
+use cfx_formats::release::Release;
+use cfx_formats::report::{Report, Verdict};
+
+use super::baseline::Baseline;
+use super::file::{Stage, WorkloadFile};
+use super::launch::Launcher;
+use super::release::{self, Problem};
+use super::staging::Staging;
+use super::{Error, original};
+use crate::cli::{SecretSources, Verify};
+use crate::failure::Failure;
+use crate::janitor::Scratch;
+use crate::pipeline::summary;
+
+/// Uses the workload's present exercises and staging values, which the analysis need not have seen.
+pub fn verify(options: &Verify) -> Result<(), Failure> {
+    let Verify { folder, secrets, arguments, .. } = options;
+    let SecretSources { files, sockets, descriptors, public_randomness } = secrets;
+    let named = files.len() + sockets.len() + descriptors.len() + arguments.len();
+    if named > 0 || *public_randomness {
+        return Err(Error::VerifyOptions.into());
+    }
+    let release: Release = release::read(folder, Release::FILE_NAME)?;
+    let report: Report = release::read(folder, Report::FILE_NAME)?;
+    // The project's folder may have moved, with the release in its usual place.
+    let beside = folder.with_extension("toml");
+    let has_moved = !release.workload.exists() && beside.exists();
+    let workload = WorkloadFile::load(if has_moved { &beside } else { &release.workload })?
+        .with_timeout(options.timeout);
+    let scratch = Scratch::temporary()?;
+    let within = |name| scratch.path().join(name);
+    let hardened = release::open_recorded(&workload, &release, folder, &within("hardened"))?;
+    let (original, _) = original::open(&workload, &within("original"))?;
+    if original.image.id != release.original_image_id {
+        return Err(Error::Release(Problem::Stale(folder.clone())).into());
+    }
+
+    let launcher = Launcher::new(&workload, Stage::Staging, &within("boot"))?;
+    let staging = Staging { launcher, level: report.masking.level };
+    let verification =
+        Baseline::take(&staging, &original)?.verify(&staging, &hardened, &report.modules)?;
+    let subject = format!("{} [simulated: no SEV-SNP hardware]", report.subject);
+    summary::print(
+        &verification,
+        &summary::of_verification(&subject, &verification),
+        options.json,
+    )?;
+    match verification.verdict {
+        Verdict::Protected => Ok(()),
+        _ => Err(Failure::check_failed(summary::verdict(&verification))),
+    }
+}
