@@ -7,7 +7,7 @@ use cfx_formats::report::Comparison;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Witnessed {
     pub name: String,
-    /// Absent if the workload says that it varies.
+    /// Absent if it means nothing, as when the workload says that it varies.
     pub value: Option<String>,
 }
 
@@ -32,9 +32,11 @@ impl Witnessed {
 pub fn compare(original: [&[Witnessed]; 2], hardened: [&[Witnessed]; 2]) -> Comparison {
     let mut comparison = Comparison::default();
     for expected in original[0] {
-        let list = if expected.value.is_none() || !original[1].contains(expected) {
+        let waived = expected.clone().waived();
+        let agrees = |pass: &[Witnessed]| pass.contains(expected) || pass.contains(&waived);
+        let list = if expected.value.is_none() || !agrees(original[1]) {
             &mut comparison.not_comparable
-        } else if hardened.iter().all(|pass| pass.contains(expected)) {
+        } else if hardened.iter().all(|pass| agrees(pass)) {
             &mut comparison.same
         } else {
             &mut comparison.different
@@ -63,5 +65,13 @@ mod tests {
         assert_eq!(letters(&comparison.same), "a");
         assert_eq!(letters(&comparison.not_comparable), "be");
         assert_eq!(letters(&comparison.different), "cd");
+    }
+
+    #[test]
+    fn a_value_that_one_pass_waives_is_judged_by_the_other() {
+        let [zero, one] = [0, 1].map(|status| [Witnessed::status("a", status)]);
+        let waived = zero.clone().map(Witnessed::waived);
+        assert_eq!(compare([&zero, &waived], [&zero, &waived]).same.len(), 1);
+        assert_eq!(compare([&zero, &waived], [&one, &waived]).different.len(), 1);
     }
 }

@@ -59,7 +59,8 @@ impl Pass<'_> {
     fn stop(&mut self) -> Result<Option<Witnessed>, Error> {
         let settings = &self.workload.settings;
         let grace = settings.timeouts.stop;
-        for name in self.agent.stop_container(self.container.stop_signal, grace.0)? {
+        let killed = self.agent.stop_container(self.container.stop_signal, grace.0)?;
+        for name in &killed {
             progress::line(format_args!(
                 "  {name:?} did not stop within {} s and was killed",
                 grace.0
@@ -69,7 +70,10 @@ impl Pass<'_> {
             return Ok(None);
         }
         let outcome = self.agent.wait(Slot::Main, grace.duration())?;
-        Ok(outcome.map(|outcome| Witnessed::status("the server", outcome.status)))
+        let status = outcome.map(|outcome| Witnessed::status("the server", outcome.status));
+        // The analyzer can slow a server past its grace period. A real hang shows in the plain pass.
+        let was_cut_short = self.session.is_some() && !killed.is_empty();
+        Ok(status.map(|status| if was_cut_short { status.waived() } else { status }))
     }
 
     fn check_server(&mut self) -> Result<(), Error> {

@@ -14,6 +14,8 @@ use crate::failure::Failure;
 use crate::janitor::Scratch;
 use crate::pipeline::summary;
 
+const SIMULATION: &str = "simulated: no SEV-SNP hardware";
+
 /// Uses the workload's present exercises and staging values, which the analysis need not have seen.
 pub fn verify(options: &Verify) -> Result<(), Failure> {
     let Verify { folder, secrets, arguments, .. } = options;
@@ -39,14 +41,12 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
 
     let launcher = Launcher::new(&workload, Stage::Staging, &within("boot"))?;
     let staging = Staging { launcher, level: report.masking.level };
-    let verification =
+    let mut verification =
         Baseline::take(&staging, &original)?.verify(&staging, &hardened, &report.modules)?;
-    let subject = format!("{} [simulated: no SEV-SNP hardware]", report.subject);
-    summary::print(
-        &verification,
-        &summary::of_verification(&subject, &verification),
-        options.json,
-    )?;
+    let subject = format!("{} [{SIMULATION}]", report.subject);
+    let text = summary::of_verification(&subject, &verification);
+    verification.warnings.push(SIMULATION.into());
+    summary::print(&verification, &text, options.json)?;
     match verification.verdict {
         Verdict::Protected => Ok(()),
         _ => Err(Failure::check_failed(summary::verdict(&verification))),
