@@ -42,24 +42,27 @@ impl Baseline {
         hardened: &Container,
         modules: &[ModuleReport],
     ) -> Result<Verification, Error> {
-        let passes = staging.rehearse("Running the hardened image", hardened).and_then(|plain| {
-            Ok((
-                plain,
-                staging.observe("Verifying the hardened image", hardened, Subject::Hardened)?,
-            ))
-        });
-        let (after, comparison) = match passes {
-            Ok((plain, (verified, mut after))) => {
-                let folder = hardened.folder.join(STORE.trim_start_matches('/'));
-                findings::attribute(&mut after.repeats, modules, &folder, Path::new(STORE));
-                let original = self.passes.each_ref().map(Vec::as_slice);
-                (Some(after), compare(original, [&plain, &verified]))
-            }
+        let original = self.passes.each_ref().map(Vec::as_slice);
+        let plain = match staging.rehearse("Running the hardened image", hardened) {
             Err(Error::Misbehaved(how)) => {
-                (None, Comparison { different: vec![how], ..Comparison::default() })
+                let comparison = Comparison { different: vec![how], ..Comparison::default() };
+                return Ok(findings::verification(&self.observation, None, comparison));
             }
-            Err(error) => return Err(error),
+            plain => plain?,
         };
-        Ok(findings::verification(&self.observation, after.as_ref(), comparison))
+        let observed = staging.observe("Verifying the hardened image", hardened, Subject::Hardened);
+        let (verified, mut after) = match observed {
+            Err(Error::Misbehaved(how)) => {
+                let comparison = compare(original, [&plain, &plain]);
+                let mut verification = findings::verification(&self.observation, None, comparison);
+                verification.warnings.push(format!("under the analyzer, {how}"));
+                return Ok(verification);
+            }
+            observed => observed?,
+        };
+        let folder = hardened.folder.join(STORE.trim_start_matches('/'));
+        findings::attribute(&mut after.repeats, modules, &folder, Path::new(STORE));
+        let comparison = compare(original, [&plain, &verified]);
+        Ok(findings::verification(&self.observation, Some(&after), comparison))
     }
 }
