@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use cfx_formats::profile::Site;
 use cfx_formats::settings::{Level, Masking};
-use iced_x86::{Instruction, OpKind, Register};
+use iced_x86::{Code, Instruction, OpKind, Register};
 
 use crate::code::{Listing, direct_target};
 use crate::translate::is_plain_move;
@@ -14,13 +14,16 @@ use crate::translate::is_plain_move;
 /// How far before a store to look for the load of the value that it copies.
 const COPY_DISTANCE: usize = 64;
 
+/// A push that ran less often than this is cheap to mask, and was not seen enough to be trusted.
+const TELLING_EXECUTIONS: u64 = 100;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Store {
     /// Zero the mask.
     Public,
     /// Draw a fresh mask.
     Secret,
-    /// For a string copy: draw a fresh mask where the source has one.
+    /// As `Public`, but an instruction that loads what it stores draws a fresh mask if it meets one.
     LikeSource,
 }
 
@@ -93,17 +96,15 @@ impl<'a, 'file> Treatments<'a, 'file> {
         let site = self.site(instruction);
         let is_secret = match site {
             Some(site) if self.saw_secret_store(site) => true,
+            // A prologue saves its callers' registers, and a few runs say little about all callers.
+            _ if instruction.code() == Code::Push_r64 && !self.handles_secrets.is_empty() => {
+                site.is_none_or(|site| site.executions < TELLING_EXECUTIONS)
+            }
             // Which path of a copy routine runs depends on the length, not on what is copied.
             Some(_) => self.copies_secrets.contains(&function) && is_copy(self.listing, index),
             None => self.handles_secrets.contains(&function),
         };
-        let is_string_copy =
-            instruction.is_string_instruction() && instruction.op1_kind() == OpKind::MemorySegRSI;
-        let store = match is_secret {
-            true => Store::Secret,
-            false if is_string_copy => Store::LikeSource,
-            false => Store::Public,
-        };
+        let store = if is_secret { Store::Secret } else { Store::LikeSource };
         Treatment { expects_masks: site.is_some_and(|site| site.secret_loads > 0), store }
     }
 }

@@ -23,6 +23,8 @@ fn masked_stores_pass_and_the_same_stores_with_zero_masks_fail() {
     assert_eq!(masked.observation.repeats.repeating_stores, 0);
     assert_eq!(control.repeats_at("data_store"), 99);
     assert!(control.observation.repeats.exceeds_chance());
+    assert!(masked.observation.repeats.expected_by_chance > 0.0);
+    assert_eq!(control.observation.repeats.expected_by_chance, 0.0);
 
     let copies = BoundaryStores { secret_stores: 100, repeating_stores: 99 };
     assert_eq!(masked.observation.repeats.runtime_copies, copies);

@@ -31,6 +31,16 @@ fn the_folder_moves_and_verify_checks_what_is_in_it() {
 }
 
 #[test]
+fn a_launcher_with_a_short_path_is_verified() {
+    let bench = Bench::new();
+    bench.compile_with("cc", "cases/byte_swap", "-o s");
+    let short = tempfile::Builder::new().prefix("").tempdir().unwrap();
+    let out = short.path().display();
+    bench.run(0, &format!("cfxctl harden --out '{out}' --secret-file key1 -- ./s key1 message1"));
+    bench.run(0, &format!("cfxctl verify '{out}'"));
+}
+
+#[test]
 fn a_missed_path_leaks_until_its_profile_is_merged() {
     let bench = Bench::with_mixer();
     bench.harden("--secret-file key1 -- ./mixer key1");

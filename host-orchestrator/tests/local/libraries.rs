@@ -24,11 +24,23 @@ macro_rules! cases {
     };
 }
 
-cases!(sodium_hash, sodium_aead, sodium_base64, sodium_ed25519, sodium_x25519);
+cases!(sodium_hash, sodium_aead, sodium_base64, sodium_ed25519, sodium_x25519, sodium_guarded);
 cases!(nettle_hash, nettle_aead, nettle_base64, nettle_ed25519, nettle_x25519);
 // mbedTLS has no Ed25519.
 cases!(mbedtls_hash, mbedtls_aead, mbedtls_base64, mbedtls_x25519);
 cases!(byte_swap);
+
+#[test]
+fn a_system_call_unmasks_only_its_own_arguments() {
+    let repeats_at_the_boundary = |flags: &str| {
+        let bench = Bench::new();
+        bench.compile_with("cc", "cases/idle_registers", &format!("{flags} -o idle"));
+        let report = bench.harden("--secret-file key1 -- ./idle key1 message1");
+        report.verification.after.unwrap().runtime_copies.repeating_stores
+    };
+    assert!(repeats_at_the_boundary("-DCALL=SYS_getpid") < 100);
+    assert!(repeats_at_the_boundary("-DCALL=SYS_close") > 1000);
+}
 
 #[test]
 fn level_max() {
@@ -89,6 +101,10 @@ fn openssl_signs_another_message_with_another_key() {
     let other = format!("{sign} -in letter -inkey other.pem");
     bench.assert_same_output("/usr/bin/openssl", "out/bin/openssl", &other);
     assert_protected(&bench.verify(0, &format!("-- {other}")));
+
+    // Long enough that malloc grows the heap, on a path that the analysis never saw.
+    bench.write("book", vec![b'x'; 100_003]);
+    assert_protected(&bench.verify(0, &format!("-- {sign} -in book -inkey other.pem")));
 
     // A provider that the analysis never loaded.
     bench.assert_same_output("openssl", "out/bin/openssl", "dgst -provider legacy -md4 letter");

@@ -37,6 +37,10 @@ impl Translator {
         // A borrowed register in the address may need a REX prefix, which rules out AH to BH.
         let is_encodable =
             high_byte_operand(instruction).is_none() || original.segment_prefix() != Register::FS;
+        let when_masked = match treatment.store {
+            Store::LikeSource => Access { store: Store::Secret, ..access },
+            _ => access,
+        };
         let as_written = |this: &mut Self| this.execute(written.put_into(instruction));
         if !is_encodable || self.effects.stores && treatment.store == Store::Secret {
             self.unmasked(access);
@@ -47,14 +51,14 @@ impl Translator {
             self.unmasked(access);
         } else if !self.pool.flags_live && size <= 16 {
             let test = |this: &mut Self, masked| this.jump_if_masked(address, size, masked);
-            self.fork(test, as_written, |this| this.unmasked(access));
+            self.fork(test, as_written, |this| this.unmasked(when_masked));
         } else if let Some(spare) =
             self.spare_register(access).filter(|_| matches!(size, 1 | 2 | 4 | 8))
         {
             let test = |this: &mut Self, masked| {
                 this.jump_if_masked_keeping_flags(address, size, spare, masked)
             };
-            self.fork(test, as_written, |this| this.unmasked(access));
+            self.fork(test, as_written, |this| this.unmasked(when_masked));
         } else {
             self.unmasked(access);
         }

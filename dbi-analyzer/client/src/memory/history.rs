@@ -80,14 +80,14 @@ pub fn before(address: u64, writer: Writer) -> Option<Ticket> {
 
 /// Notes its state after the store. `None` if another thread's store came between, so that the state
 /// cannot be put down to this one.
-pub fn after(address: u64, ticket: Ticket, is_ordinary: bool, is_narrow: bool) -> Option<Outcome> {
+pub fn after(address: u64, ticket: Ticket, is_ordinary: bool, may_repeat: bool) -> Option<Outcome> {
     let (mut shard, key) = shard_of(address);
     let Shard { blocks, states } = &mut *shard;
     let block = blocks.find_mut(key, |block| block.address == address)?;
     if block.stores_announced != ticket.number {
         return None;
     }
-    let chances = if is_ordinary && is_narrow { block.state_count.into() } else { 0 };
+    let chances = if is_ordinary && may_repeat { block.state_count.into() } else { 0 };
     let repeated = block.enter(state(address, key)?, states);
     if is_ordinary {
         block.tally(repeated, chances);

@@ -5,11 +5,14 @@
 
 use alloc::vec::Vec;
 
+use cfx_abi::layout::SHADOW_BASE;
 use cfx_journal::records::{Site, StoreClass};
 use cfx_taint::{Store, ones};
 
 use super::history::{self, BLOCK, Ticket, Writer};
 use super::split::Splits;
+use crate::platform;
+use crate::process::process;
 
 /// A store that writes this many bytes of a block gets no allowance: 64 fresh bits do not repeat.
 const WIDE_BYTES: u32 = 8;
@@ -85,8 +88,8 @@ impl Judge {
         let is_ordinary = class == StoreClass::Ordinary;
         let (mut repeated, mut chances) = (false, 0);
         for Written { block, bytes, ticket } in self.blocks.drain(..) {
-            let is_narrow = bytes.count_ones() < WIDE_BYTES;
-            if let Some(outcome) = history::after(block, ticket, is_ordinary, is_narrow) {
+            let may_repeat = bytes.count_ones() < WIDE_BYTES && may_be_masked(block, bytes);
+            if let Some(outcome) = history::after(block, ticket, is_ordinary, may_repeat) {
                 repeated |= outcome.repeated;
                 chances += outcome.chances;
             }
@@ -99,4 +102,12 @@ impl Judge {
             site.chances.add(chances);
         }
     }
+}
+
+/// Chance excuses only a store that drew a mask. An original program may be masking by itself.
+fn may_be_masked(block: u64, bytes: u16) -> bool {
+    let mut masks = [0; BLOCK as usize];
+    !process().is_hardened
+        || platform::read_bytes(block.wrapping_add(SHADOW_BASE), &mut masks)
+            && masks.iter().enumerate().any(|(offset, mask)| bytes >> offset & 1 != 0 && *mask != 0)
 }

@@ -108,11 +108,11 @@ static void store_key(int masked)
         uint64_t mask = 0;
         if (masked)
             __asm__ volatile("1: ds rdrand %0; jnc 1b; add %%fs:0, %0" : "=r"(mask) : : "cc");
-        __asm__ volatile("mask_store: mov %0, %%gs:data(%%rip); xor key(%%rip), %0\n"
-                         "data_store: mov %0, data(%%rip)\n"
-                         "xor %%gs:data(%%rip), %0; mov %0, (%1)"
+        __asm__ volatile("mask_store: mov %k0, %%gs:data(%%rip); xor key(%%rip), %k0\n"
+                         "data_store: mov %k0, data(%%rip)\n"
+                         "xor %%gs:data(%%rip), %k0; mov %0, (%1)"
                          : "+&r"(mask) : "r"(BOUNDARY) : "cc", "memory");
-        REQUIRE(mask == *(uint64_t *)key);
+        REQUIRE(mask == *(uint32_t *)key);
     }
 }
 

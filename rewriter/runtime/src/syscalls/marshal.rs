@@ -8,7 +8,7 @@ use crate::memory::access;
 use crate::signals::{RESTART, interruptible_call};
 use crate::thread::Thread;
 
-/// Arguments that a signature leaves out are values.
+/// Every argument that the call takes. No other register is read.
 pub type Signature = &'static [Argument];
 
 #[derive(Clone, Copy)]

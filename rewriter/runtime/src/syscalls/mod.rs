@@ -13,6 +13,7 @@ use linux_raw_sys::errno::{EACCES, EINVAL, ENOSYS};
 use linux_raw_sys::general as numbers;
 
 pub use bounce::Bounce;
+use marshal::Signature;
 
 use crate::gate;
 use crate::linux::{self, Arguments, Errno, Result};
@@ -24,16 +25,52 @@ use crate::thread::{Register, Thread};
 /// Later calls are answered as an older kernel would answer them.
 const LAST_KNOWN_CALL: u32 = numbers::__NR_fchmodat2;
 
+/// With these the kernel would use the program's memory behind the runtime's back. Callers fall back.
+const DECLINED_CALLS: [u32; 9] = [
+    numbers::__NR_rseq,
+    numbers::__NR_clone3,
+    numbers::__NR_io_setup,
+    numbers::__NR_futex_waitv,
+    numbers::__NR_pkey_alloc,
+    numbers::__NR_userfaultfd,
+    numbers::__NR_io_uring_setup,
+    numbers::__NR_io_uring_enter,
+    numbers::__NR_io_uring_register,
+];
+
 pub fn serve(thread: &mut Thread) {
-    use Register::{R8, R9, R10, Rax, Rdi, Rdx, Rsi};
-    let [number, arguments @ ..] = gate::arguments(thread, [Rax, Rdi, Rsi, Rdx, R10, R8, R9]);
-    match dispatch(thread, number as u32, arguments) {
+    let number = gate::arguments(thread, [Register::Rax])[0] as u32;
+    let result = if number > LAST_KNOWN_CALL || DECLINED_CALLS.contains(&number) {
+        Err(Errno(ENOSYS))
+    } else if let Some(signature) =
+        multiplexed::signature(thread, number).or_else(|| table::signature(number))
+    {
+        dispatch(thread, number, first_arguments(thread, signature.len()), signature)
+    } else {
+        gate::stop_here(thread, format_args!("system call {number}, which cfx does not support"))
+    };
+    match result {
         Err(RESTART) => thread.continuation -= GATE_JUMP_LENGTH,
-        result => thread.set_register(Rax, linux::encode(result)),
+        result => thread.set_register(Register::Rax, linux::encode(result)),
     }
 }
 
-fn dispatch(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
+/// The rest are zero. Their registers may hold a secret, which must not be unmasked.
+fn first_arguments(thread: &Thread, count: usize) -> Arguments {
+    use Register::{R8, R9, R10, Rdi, Rdx, Rsi};
+    let mut arguments = [0; 6];
+    for (argument, register) in arguments.iter_mut().zip([Rdi, Rsi, Rdx, R10, R8, R9]).take(count) {
+        [*argument] = gate::arguments(thread, [register]);
+    }
+    arguments
+}
+
+fn dispatch(
+    thread: &mut Thread,
+    number: u32,
+    arguments: Arguments,
+    signature: Signature,
+) -> Result {
     let [a, b, c, d, e, f] = arguments;
     match number {
         numbers::__NR_mmap => {
@@ -68,9 +105,11 @@ fn dispatch(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
         numbers::__NR_exit => clone::exit_thread(thread, a),
         numbers::__NR_arch_prctl => segment_base(thread, a as u32, b),
 
-        numbers::__NR_open | numbers::__NR_openat => paths::open(thread, number, arguments),
+        numbers::__NR_open | numbers::__NR_openat => {
+            paths::open(thread, number, arguments, signature)
+        }
         numbers::__NR_readlink | numbers::__NR_readlinkat => {
-            paths::read_link(thread, number, arguments)
+            paths::read_link(thread, number, arguments, signature)
         }
         numbers::__NR_execve | numbers::__NR_execveat => paths::execute(thread, number, arguments),
 
@@ -79,25 +118,7 @@ fn dispatch(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
         numbers::__NR_sendmmsg => messages::send_many(thread, arguments),
         numbers::__NR_recvmmsg => messages::receive_many(thread, arguments),
 
-        // With these the kernel would use the program's memory behind the runtime's back. Callers fall back.
-        numbers::__NR_rseq
-        | numbers::__NR_clone3
-        | numbers::__NR_io_setup
-        | numbers::__NR_futex_waitv
-        | numbers::__NR_pkey_alloc
-        | numbers::__NR_userfaultfd
-        | numbers::__NR_io_uring_setup..=numbers::__NR_io_uring_register => Err(Errno(ENOSYS)),
-        _ if number > LAST_KNOWN_CALL => Err(Errno(ENOSYS)),
-
-        _ => match multiplexed::signature(thread, number, &arguments)
-            .or_else(|| table::signature(number))
-        {
-            Some(signature) => marshal::call(thread, number, arguments, signature),
-            None => gate::stop_here(
-                thread,
-                format_args!("system call {number}, which cfx does not support"),
-            ),
-        },
+        _ => marshal::call(thread, number, arguments, signature),
     }
 }
 

@@ -7,7 +7,7 @@ use super::marshal::Signature;
 use super::marshal::Size::{self, Bytes};
 use super::table::{INT, LONG, TIME};
 use crate::gate;
-use crate::linux::Arguments;
+use crate::thread::Register::{Rdi, Rdx, Rsi};
 use crate::thread::Thread;
 
 const TERMINAL_SETTINGS: Size = Bytes(36);
@@ -16,14 +16,19 @@ const INTERFACE_REQUEST: Size = Bytes(40);
 const FILE_LOCK: Size = Bytes(32);
 
 /// `None` for a call that is not one of these.
-pub fn signature(thread: &Thread, number: u32, arguments: &Arguments) -> Option<Signature> {
-    let [first, second, third] = [arguments[0] as u32, arguments[1] as u32, arguments[2] as u32];
+pub fn signature(thread: &Thread, number: u32) -> Option<Signature> {
+    let argument = |register| gate::arguments(thread, [register])[0] as u32;
+    let by = |name, operation, of: fn(u32) -> Option<Signature>| (name, operation, of(operation));
     let (name, operation, signature) = match number {
-        general::__NR_ioctl => ("ioctl", second, of_ioctl(second)),
-        general::__NR_fcntl => ("fcntl", second, of_fcntl(second)),
-        general::__NR_futex => ("futex", second, of_futex(second & general::FUTEX_CMD_MASK as u32)),
-        general::__NR_prctl => ("prctl", first, of_prctl(first)),
-        general::__NR_setsockopt if holds_pointer(second, third) => ("setsockopt", third, None),
+        general::__NR_ioctl => by("ioctl", argument(Rsi), of_ioctl),
+        general::__NR_fcntl => by("fcntl", argument(Rsi), of_fcntl),
+        general::__NR_futex => {
+            by("futex", argument(Rsi) & general::FUTEX_CMD_MASK as u32, of_futex)
+        }
+        general::__NR_prctl => by("prctl", argument(Rdi), of_prctl),
+        general::__NR_setsockopt if holds_pointer(argument(Rsi), argument(Rdx)) => {
+            ("setsockopt", argument(Rdx), None)
+        }
         _ => return None,
     };
     signature.or_else(|| {
@@ -39,8 +44,8 @@ fn holds_pointer(level: u32, option: u32) -> bool {
 fn of_ioctl(request: u32) -> Option<Signature> {
     use ioctl::*;
     Some(match request {
-        FIOCLEX | FIONCLEX | TCSBRK | TCSBRKP | TCXONC | TCFLSH | TIOCSCTTY | TIOCNOTTY
-        | TIOCEXCL | TIOCNXCL | TIOCGPTPEER | FICLONE => &[],
+        FIOCLEX | FIONCLEX | TIOCNOTTY | TIOCEXCL | TIOCNXCL => &[Value; 2],
+        TCSBRK | TCSBRKP | TCXONC | TCFLSH | TIOCSCTTY | TIOCGPTPEER | FICLONE => &[Value; 3],
         FIONBIO | FIOASYNC | TIOCSPGRP | TIOCSPTLCK | TIOCPKT | FS_IOC_SETFLAGS => {
             &[Value, Value, In(INT)]
         }
@@ -61,9 +66,11 @@ fn of_ioctl(request: u32) -> Option<Signature> {
 fn of_fcntl(command: u32) -> Option<Signature> {
     use general::*;
     Some(match command {
-        F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD | F_GETFL | F_SETFL | F_GETOWN | F_SETOWN
-        | F_GETSIG | F_SETSIG | F_GETLEASE | F_SETLEASE | F_NOTIFY | F_GETPIPE_SZ
-        | F_SETPIPE_SZ | F_GET_SEALS | F_ADD_SEALS => &[],
+        F_GETFD | F_GETFL | F_GETOWN | F_GETSIG | F_GETLEASE | F_GETPIPE_SZ | F_GET_SEALS => {
+            &[Value; 2]
+        }
+        F_DUPFD | F_DUPFD_CLOEXEC | F_SETFD | F_SETFL | F_SETOWN | F_SETSIG | F_SETLEASE
+        | F_NOTIFY | F_SETPIPE_SZ | F_ADD_SEALS => &[Value; 3],
         F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => &[Value, Value, In(FILE_LOCK)],
         F_GETLK | F_OFD_GETLK => &[Value, Value, InOut(FILE_LOCK)],
         F_SETOWN_EX => &[Value, Value, In(LONG)],
@@ -76,13 +83,14 @@ fn of_futex(operation: u32) -> Option<Signature> {
     use general::*;
     Some(match operation {
         // The word may be freed and reused by now, and the kernel does not read it.
-        FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_REQUEUE => &[],
-        FUTEX_WAIT | FUTEX_WAIT_BITSET | FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => {
-            &[Shared, Value, Value, In(TIME)]
-        }
-        FUTEX_UNLOCK_PI | FUTEX_TRYLOCK_PI => &[Shared],
+        FUTEX_WAKE => &[Value; 3],
+        FUTEX_REQUEUE => &[Value; 5],
+        FUTEX_WAKE_BITSET => &[Value; 6],
+        FUTEX_WAIT | FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => &[Shared, Value, Value, In(TIME)],
+        FUTEX_WAIT_BITSET => &[Shared, Value, Value, In(TIME), Value, Value],
+        FUTEX_UNLOCK_PI | FUTEX_TRYLOCK_PI => &[Shared, Value],
         FUTEX_CMP_REQUEUE | FUTEX_CMP_REQUEUE_PI | FUTEX_WAKE_OP => {
-            &[Shared, Value, Value, Value, Shared]
+            &[Shared, Value, Value, Value, Shared, Value]
         }
         FUTEX_WAIT_REQUEUE_PI => &[Shared, Value, Value, In(TIME), Shared],
         _ => return None,
@@ -112,7 +120,7 @@ fn of_prctl(option: u32) -> Option<Signature> {
         | PR_CAP_AMBIENT
         | PR_GET_SPECULATION_CTRL
         | PR_SET_SPECULATION_CTRL
-        | PR_SET_PTRACER => &[],
+        | PR_SET_PTRACER => &[Value; 5],
         PR_GET_PDEATHSIG | PR_GET_CHILD_SUBREAPER => &[Value, Out(INT)],
         PR_SET_NAME => &[Value, Text],
         PR_GET_NAME => &[Value, Out(Bytes(16))],

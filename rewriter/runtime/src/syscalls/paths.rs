@@ -4,13 +4,13 @@ use core::ffi::CStr;
 use core::fmt::Write;
 
 use cfx_abi::manifest::Kind;
-use linux_raw_sys::errno::{E2BIG, ENOSYS};
+use linux_raw_sys::errno::E2BIG;
 use linux_raw_sys::general::{
     __NR_execve, __NR_open, __NR_readlink, AT_FDCWD, O_CLOEXEC, O_LARGEFILE,
 };
 
 use super::bounce::{Bounce, Buffer};
-use super::{marshal, table};
+use super::marshal::{self, Signature};
 use crate::gate::declassified;
 use crate::linux::{Arguments, Errno, PATH_MAX, Result};
 use crate::memory::access;
@@ -23,16 +23,17 @@ use crate::thread::Thread;
 /// More pointers than fit the kernel's limit on arguments and environment.
 const MOST_STRINGS: u64 = 1 << 20;
 
-fn as_written(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
-    marshal::call(thread, number, arguments, table::signature(number).ok_or(Errno(ENOSYS))?)
-}
-
 fn text(buffer: &mut Buffer) -> &CStr {
     CStr::from_bytes_until_nul(buffer.bytes()).unwrap_or_default()
 }
 
 /// When the loader opens a library, it gets the hardened copy. Anyone else gets the original.
-pub fn open(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
+pub fn open(
+    thread: &mut Thread,
+    number: u32,
+    arguments: Arguments,
+    signature: Signature,
+) -> Result {
     let position = usize::from(number != __NR_open);
     let is_loading = settings().loader.contains(&thread.pages.staging.resume)
         && arguments[position + 1] as u32 & !O_LARGEFILE == O_CLOEXEC
@@ -48,7 +49,7 @@ pub fn open(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
         // SAFETY: the kernel only reads the path.
         return unsafe { interruptible_call(number, &redirected) };
     }
-    as_written(thread, number, arguments)
+    marshal::call(thread, number, arguments, signature)
 }
 
 /// The loader's own message would not say why it cannot map a library. A JIT compiler that is refused
@@ -70,7 +71,12 @@ pub fn explain_refused_library(thread: &Thread, descriptor: u64) {
 }
 
 /// Programs find their data, and loaders `$ORIGIN`, from `/proc/self/exe`.
-pub fn read_link(thread: &mut Thread, number: u32, arguments: Arguments) -> Result {
+pub fn read_link(
+    thread: &mut Thread,
+    number: u32,
+    arguments: Arguments,
+    signature: Signature,
+) -> Result {
     let position = usize::from(number != __NR_readlink);
     let [path, into, capacity] = [0, 1, 2].map(|offset| arguments[position + offset]);
     let manifest = &settings().manifest;
@@ -82,7 +88,7 @@ pub fn read_link(thread: &mut Thread, number: u32, arguments: Arguments) -> Resu
         let length = original.len().min(capacity as u32 as usize);
         return access::write_bytes(into, &original[..length]).map(|()| length as u64);
     }
-    as_written(thread, number, arguments)
+    marshal::call(thread, number, arguments, signature)
 }
 
 /// A program that has a launcher is run through it. Any other runs unhardened.

@@ -32,96 +32,122 @@ macro_rules! signatures {
 }
 
 signatures! {
+    // Calls that the runtime carries out itself, and whose pointers it follows itself.
+    __NR_fork __NR_vfork __NR_rt_sigreturn => [];
+    __NR_brk __NR_exit => [Value];
+    __NR_munmap __NR_sigaltstack __NR_arch_prctl => [Value, Value];
+    __NR_mprotect __NR_madvise __NR_execve __NR_sendmsg __NR_recvmsg => [Value; 3];
+    __NR_rt_sigaction __NR_rt_sigprocmask __NR_sendmmsg => [Value; 4];
+    __NR_mremap __NR_clone __NR_execveat __NR_recvmmsg => [Value; 5];
+    __NR_mmap => [Value; 6];
+
     // Calls that take no pointer, or whose pointers the kernel only compares or remembers.
-    __NR_close __NR_lseek __NR_dup __NR_dup2 __NR_dup3 __NR_pause __NR_sched_yield __NR_getpid
-    __NR_getppid __NR_gettid __NR_getuid __NR_geteuid __NR_getgid __NR_getegid __NR_getpgrp
-    __NR_getpgid __NR_getsid __NR_setpgid __NR_setsid __NR_setuid __NR_setgid __NR_setreuid
-    __NR_setregid __NR_setresuid __NR_setresgid __NR_setfsuid __NR_setfsgid __NR_alarm
-    __NR_socket __NR_shutdown __NR_listen __NR_kill __NR_tkill __NR_tgkill __NR_exit_group
-    __NR_flock __NR_fsync __NR_fdatasync __NR_sync __NR_syncfs __NR_sync_file_range
-    __NR_ftruncate __NR_fallocate __NR_fadvise64 __NR_readahead __NR_fchdir __NR_fchmod
-    __NR_fchown __NR_umask __NR_getpriority __NR_setpriority __NR_ioprio_get __NR_ioprio_set
-    __NR_sched_getscheduler __NR_sched_get_priority_max __NR_sched_get_priority_min
-    __NR_personality __NR_mlock __NR_mlock2 __NR_munlock __NR_mlockall __NR_munlockall
-    __NR_msync __NR_membarrier __NR_epoll_create __NR_epoll_create1 __NR_eventfd __NR_eventfd2
-    __NR_timerfd_create __NR_timer_getoverrun __NR_timer_delete __NR_inotify_init
-    __NR_inotify_init1 __NR_inotify_rm_watch __NR_tee __NR_unshare __NR_setns __NR_close_range
-    __NR_pidfd_open __NR_pidfd_getfd __NR_set_robust_list __NR_semget __NR_msgget __NR_kcmp
-    __NR_landlock_restrict_self __NR_vhangup => [];
+    __NR_pause __NR_sched_yield __NR_getpid __NR_getppid __NR_gettid __NR_getuid __NR_geteuid
+    __NR_getgid __NR_getegid __NR_getpgrp __NR_setsid __NR_sync __NR_munlockall
+    __NR_inotify_init __NR_vhangup => [];
+    __NR_close __NR_dup __NR_getpgid __NR_getsid __NR_setuid __NR_setgid __NR_setfsuid
+    __NR_setfsgid __NR_alarm __NR_exit_group __NR_fsync __NR_fdatasync __NR_syncfs __NR_fchdir
+    __NR_umask __NR_sched_getscheduler __NR_sched_get_priority_max __NR_sched_get_priority_min
+    __NR_personality __NR_mlockall __NR_epoll_create __NR_epoll_create1 __NR_eventfd
+    __NR_timer_getoverrun __NR_timer_delete __NR_inotify_init1 __NR_unshare => [Value];
+    __NR_dup2 __NR_setpgid __NR_setreuid __NR_setregid __NR_shutdown __NR_listen __NR_kill
+    __NR_tkill __NR_flock __NR_ftruncate __NR_fchmod __NR_getpriority __NR_ioprio_get __NR_mlock
+    __NR_munlock __NR_eventfd2 __NR_timerfd_create __NR_inotify_rm_watch __NR_setns
+    __NR_pidfd_open __NR_set_robust_list __NR_msgget __NR_landlock_restrict_self => [Value, Value];
+    __NR_lseek __NR_dup3 __NR_setresuid __NR_setresgid __NR_socket __NR_tgkill __NR_readahead
+    __NR_fchown __NR_setpriority __NR_ioprio_set __NR_mlock2 __NR_msync __NR_membarrier
+    __NR_close_range __NR_pidfd_getfd __NR_semget => [Value; 3];
+    __NR_sync_file_range __NR_fallocate __NR_fadvise64 __NR_tee => [Value; 4];
+    __NR_kcmp => [Value; 5];
 
     // Data.
-    __NR_read __NR_pread64 => [Value, Received];
-    __NR_getrandom => [Received];
-    __NR_write __NR_pwrite64 => [Value, Sent];
-    __NR_readv __NR_preadv __NR_preadv2 => [Value, Scattered];
-    __NR_writev __NR_pwritev __NR_pwritev2 => [Value, Gathered];
+    __NR_read => [Value, Received, Value];
+    __NR_pread64 => [Value, Received, Value, Value];
+    __NR_getrandom => [Received, Value, Value];
+    __NR_write => [Value, Sent, Value];
+    __NR_pwrite64 => [Value, Sent, Value, Value];
+    __NR_readv => [Value, Scattered, Value];
+    __NR_preadv => [Value, Scattered, Value, Value, Value];
+    __NR_preadv2 => [Value, Scattered, Value, Value, Value, Value];
+    __NR_writev => [Value, Gathered, Value];
+    __NR_pwritev => [Value, Gathered, Value, Value, Value];
+    __NR_pwritev2 => [Value, Gathered, Value, Value, Value, Value];
     __NR_recvfrom => [Value, Received, Value, Value, Measured, InOut(INT)];
-    __NR_sendto => [Value, Sent, Value, Value, In(Elements(1, 5))];
-    __NR_sendfile => [Value, Value, InOut(LONG)];
-    __NR_splice __NR_copy_file_range => [Value, InOut(LONG), Value, InOut(LONG)];
+    __NR_sendto => [Value, Sent, Value, Value, In(Elements(1, 5)), Value];
+    __NR_sendfile => [Value, Value, InOut(LONG), Value];
+    __NR_splice __NR_copy_file_range => [Value, InOut(LONG), Value, InOut(LONG), Value, Value];
 
     // Files.
-    __NR_open __NR_creat __NR_access __NR_chdir __NR_chroot __NR_mkdir __NR_rmdir __NR_unlink
-    __NR_chmod __NR_chown __NR_lchown __NR_truncate __NR_mknod __NR_memfd_create __NR_umount2
-        => [Text];
-    __NR_openat __NR_faccessat __NR_faccessat2 __NR_mkdirat __NR_unlinkat __NR_fchmodat
-    __NR_fchmodat2 __NR_fchownat __NR_mknodat __NR_inotify_add_watch __NR_fremovexattr
-        => [Value, Text];
+    __NR_open __NR_chown __NR_lchown __NR_mknod => [Text, Value, Value];
+    __NR_creat __NR_access __NR_mkdir __NR_chmod __NR_truncate __NR_memfd_create __NR_umount2
+        => [Text, Value];
+    __NR_chdir __NR_chroot __NR_rmdir __NR_unlink => [Text];
+    __NR_openat __NR_faccessat2 __NR_fchmodat2 __NR_mknodat => [Value, Text, Value, Value];
+    __NR_faccessat __NR_mkdirat __NR_unlinkat __NR_fchmodat __NR_inotify_add_watch
+        => [Value, Text, Value];
+    __NR_fchownat => [Value, Text, Value, Value, Value];
+    __NR_fremovexattr => [Value, Text];
     __NR_rename __NR_link __NR_symlink __NR_removexattr __NR_lremovexattr __NR_pivot_root
         => [Text, Text];
-    __NR_renameat __NR_renameat2 __NR_linkat => [Value, Text, Value, Text];
+    __NR_renameat => [Value, Text, Value, Text];
+    __NR_renameat2 __NR_linkat => [Value, Text, Value, Text, Value];
     __NR_symlinkat => [Text, Value, Text];
-    __NR_openat2 => [Value, Text, In(Elements(1, 3))];
+    __NR_openat2 => [Value, Text, In(Elements(1, 3)), Value];
     __NR_stat __NR_lstat => [Text, Out(STAT)];
     __NR_fstat => [Value, Out(STAT)];
-    __NR_newfstatat => [Value, Text, Out(STAT)];
+    __NR_newfstatat => [Value, Text, Out(STAT), Value];
     __NR_statx => [Value, Text, Value, Value, Out(Bytes(256))];
     __NR_statfs => [Text, Out(STATFS)];
     __NR_fstatfs => [Value, Out(STATFS)];
-    __NR_getdents __NR_getdents64 __NR_flistxattr => [Value, Filled(1, 2)];
-    __NR_getcwd => [Filled(1, 1)];
-    __NR_readlink __NR_listxattr __NR_llistxattr => [Text, Filled(1, 2)];
-    __NR_readlinkat __NR_fgetxattr => [Value, Text, Filled(1, 3)];
-    __NR_getxattr __NR_lgetxattr => [Text, Text, Filled(1, 3)];
-    __NR_setxattr __NR_lsetxattr => [Text, Text, In(Elements(1, 3))];
-    __NR_fsetxattr => [Value, Text, In(Elements(1, 3))];
+    __NR_getdents __NR_getdents64 __NR_flistxattr => [Value, Filled(1, 2), Value];
+    __NR_getcwd => [Filled(1, 1), Value];
+    __NR_readlink __NR_listxattr __NR_llistxattr => [Text, Filled(1, 2), Value];
+    __NR_readlinkat __NR_fgetxattr => [Value, Text, Filled(1, 3), Value];
+    __NR_getxattr __NR_lgetxattr => [Text, Text, Filled(1, 3), Value];
+    __NR_setxattr __NR_lsetxattr => [Text, Text, In(Elements(1, 3)), Value, Value];
+    __NR_fsetxattr => [Value, Text, In(Elements(1, 3)), Value, Value];
     __NR_utime => [Text, In(TIME)];
     __NR_utimes => [Text, In(TWO_TIMES)];
-    __NR_utimensat __NR_futimesat => [Value, Text, In(TWO_TIMES)];
-    __NR_pipe __NR_pipe2 => [Out(LONG)];
+    __NR_utimensat => [Value, Text, In(TWO_TIMES), Value];
+    __NR_futimesat => [Value, Text, In(TWO_TIMES)];
+    __NR_pipe => [Out(LONG)];
+    __NR_pipe2 => [Out(LONG), Value];
     __NR_mount => [Text, Text, Text, Value, Text];
     __NR_mincore => [Value, Value, Out(Pages)];
 
     // Sockets.
-    __NR_bind __NR_connect => [Value, In(Elements(1, 2))];
-    __NR_accept __NR_accept4 __NR_getsockname __NR_getpeername => [Value, Measured, InOut(INT)];
+    __NR_bind __NR_connect => [Value, In(Elements(1, 2)), Value];
+    __NR_accept __NR_getsockname __NR_getpeername => [Value, Measured, InOut(INT)];
+    __NR_accept4 => [Value, Measured, InOut(INT), Value];
     __NR_socketpair => [Value, Value, Value, Out(LONG)];
-    __NR_setsockopt => [Value, Value, Value, In(Elements(1, 4))];
+    __NR_setsockopt => [Value, Value, Value, In(Elements(1, 4)), Value];
     __NR_getsockopt => [Value, Value, Value, Measured, InOut(INT)];
 
     // Waiting.
-    __NR_poll => [InOut(Elements(8, 1))];
-    __NR_ppoll => [InOut(Elements(8, 1)), Value, InOut(TIME), In(SIGNAL_SET)];
+    __NR_poll => [InOut(Elements(8, 1)), Value, Value];
+    __NR_ppoll => [InOut(Elements(8, 1)), Value, InOut(TIME), In(SIGNAL_SET), Value];
     __NR_select => [Value, DESCRIPTORS, DESCRIPTORS, DESCRIPTORS, InOut(TIME)];
     __NR_pselect6 => [Value, DESCRIPTORS, DESCRIPTORS, DESCRIPTORS, InOut(TIME), SignalSetPair];
     __NR_epoll_ctl => [Value, Value, Value, In(Bytes(EPOLL_EVENT))];
-    __NR_epoll_wait => [Value, Filled(EPOLL_EVENT, 2)];
-    __NR_epoll_pwait => [Value, Filled(EPOLL_EVENT, 2), Value, Value, In(SIGNAL_SET)];
-    __NR_epoll_pwait2 => [Value, Filled(EPOLL_EVENT, 2), Value, In(TIME), In(SIGNAL_SET)];
+    __NR_epoll_wait => [Value, Filled(EPOLL_EVENT, 2), Value, Value];
+    __NR_epoll_pwait => [Value, Filled(EPOLL_EVENT, 2), Value, Value, In(SIGNAL_SET), Value];
+    __NR_epoll_pwait2 => [Value, Filled(EPOLL_EVENT, 2), Value, In(TIME), In(SIGNAL_SET), Value];
     __NR_nanosleep => [In(TIME), OutIfInterrupted(TIME)];
     __NR_clock_nanosleep => [Value, Value, In(TIME), OutIfInterrupted(TIME)];
     __NR_wait4 => [Value, OutIfAny(INT), Value, OutIfAny(USAGE)];
     __NR_waitid => [Value, Value, Out(SIGNAL_INFO), Value, Out(USAGE)];
-    __NR_semop => [Value, In(Elements(6, 2))];
+    __NR_semop => [Value, In(Elements(6, 2)), Value];
     __NR_semtimedop => [Value, In(Elements(6, 2)), Value, In(TIME)];
 
     // Signals and timers.
-    __NR_rt_sigpending => [Out(SIGNAL_SET)];
-    __NR_rt_sigsuspend => [In(SIGNAL_SET)];
-    __NR_rt_sigtimedwait => [In(SIGNAL_SET), Out(SIGNAL_INFO), In(TIME)];
-    __NR_rt_sigqueueinfo __NR_pidfd_send_signal => [Value, Value, In(SIGNAL_INFO)];
+    __NR_rt_sigpending => [Out(SIGNAL_SET), Value];
+    __NR_rt_sigsuspend => [In(SIGNAL_SET), Value];
+    __NR_rt_sigtimedwait => [In(SIGNAL_SET), Out(SIGNAL_INFO), In(TIME), Value];
+    __NR_rt_sigqueueinfo => [Value, Value, In(SIGNAL_INFO)];
+    __NR_pidfd_send_signal => [Value, Value, In(SIGNAL_INFO), Value];
     __NR_rt_tgsigqueueinfo => [Value, Value, Value, In(SIGNAL_INFO)];
-    __NR_signalfd __NR_signalfd4 => [Value, In(SIGNAL_SET)];
+    __NR_signalfd => [Value, In(SIGNAL_SET), Value];
+    __NR_signalfd4 => [Value, In(SIGNAL_SET), Value, Value];
     __NR_time => [Out(LONG)];
     __NR_gettimeofday => [Out(TIME), Out(LONG)];
     __NR_clock_gettime __NR_clock_getres __NR_sched_rr_get_interval => [Value, Out(TIME)];
@@ -137,7 +163,7 @@ signatures! {
     __NR_get_robust_list => [Value, Out(LONG), Out(LONG)];
     __NR_uname => [Out(Bytes(390))];
     __NR_sysinfo => [Out(Bytes(112))];
-    __NR_sethostname __NR_setdomainname => [In(Elements(1, 1))];
+    __NR_sethostname __NR_setdomainname => [In(Elements(1, 1)), Value];
     __NR_getrlimit => [Value, Out(LIMIT)];
     __NR_setrlimit => [Value, In(LIMIT)];
     __NR_prlimit64 => [Value, Value, In(LIMIT), Out(LIMIT)];
@@ -145,7 +171,7 @@ signatures! {
     __NR_getgroups => [Value, Filled(4, 0)];
     __NR_setgroups => [Value, In(Elements(4, 0))];
     __NR_getresuid __NR_getresgid => [Out(INT), Out(INT), Out(INT)];
-    __NR_getcpu => [Out(INT), Out(INT)];
+    __NR_getcpu => [Out(INT), Out(INT), Value];
     __NR_capget => [InOut(LONG), Out(CAPABILITIES)];
     __NR_capset => [InOut(LONG), In(CAPABILITIES)];
     __NR_sched_getaffinity => [Value, Value, Filled(1, 1)];
