@@ -19,6 +19,10 @@ fn the_folder_moves_and_verify_checks_what_is_in_it() {
     bench.assert_same_output("./mixer", "out/bin/mixer", "key2");
     bench.shell(0, r#"cd out/lib && "$CFXCTL" verify .. && "$CFXCTL" verify .. -- ../../key2"#);
 
+    // The analyzer's own path is longer than the launcher's, which it has to stand in for.
+    bench.shell(0, r#"mkdir scratch && TMPDIR=$PWD/scratch "$CFXCTL" verify out"#);
+    assert!(bench.listing("scratch").is_empty());
+
     // A run that reads no secret proves nothing.
     let stderr = text(&bench.run(2, "cfxctl verify out -- -").stderr);
     assert!(stderr.contains("read no secret"), "{stderr}");
