@@ -26,6 +26,8 @@ pub struct ThreadBlock {
     pub gate: u64,
     /// The address of the process's spin lock, held while an atomic word is unmasked in place.
     pub unmask_lock: u64,
+    /// All ones until the process starts a thread or maps shared memory, and zero from then on.
+    pub alone: u64,
     /// The `MXCSR_MASK` field of this processor's `fxsave` area.
     pub mxcsr_mask: u64,
 }

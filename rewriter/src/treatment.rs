@@ -23,7 +23,8 @@ pub enum Store {
     Public,
     /// Draw a fresh mask.
     Secret,
-    /// As `Public`, but an instruction that loads what it stores draws a fresh mask if it meets one.
+    /// As `Public`, but a store that meets a mask in what it loads, or in a granule that it would
+    /// split, draws a fresh one.
     LikeSource,
 }
 
@@ -40,7 +41,7 @@ pub struct Treatments<'a, 'file> {
     masking: &'a Masking,
     /// Functions that touched a secret, and those that they jump into.
     handles_secrets: HashSet<usize>,
-    /// Functions that call nothing and were seen to copy a secret, as `memcpy` is.
+    /// The same for functions that copied a secret, as long as they call nothing, like `memcpy`.
     copies_secrets: HashSet<usize>,
 }
 
@@ -56,18 +57,13 @@ impl<'a, 'file> Treatments<'a, 'file> {
             secret_sites().map(|(address, _)| function_of(listing, *address)).collect();
         let copies = secret_sites().filter_map(|(address, _)| listing.instructions.at(*address));
         let copies = copies.filter(|index| is_copy(listing, *index));
-        let mut copies_secrets: HashSet<usize> = copies
-            .map(|index| function_of(listing, listing.instructions.all[index].ip()))
-            .collect();
+        let copied = copies.map(|index| function_of(listing, listing.instructions.all[index].ip()));
 
-        let mut handles_secrets = touched.clone();
+        let handles_secrets = with_jump_targets(listing, touched);
+        let mut copies_secrets = with_jump_targets(listing, copied.collect());
         for instruction in &listing.instructions.all[..listing.instructions.swept] {
             if instruction.is_call_near() || instruction.is_call_near_indirect() {
                 copies_secrets.remove(&function_of(listing, instruction.ip()));
-            } else if let Some(target) = direct_target(instruction)
-                && touched.contains(&function_of(listing, instruction.ip()))
-            {
-                handles_secrets.insert(function_of(listing, target));
             }
         }
         Self { listing, sites, masking, handles_secrets, copies_secrets }
@@ -107,6 +103,17 @@ impl<'a, 'file> Treatments<'a, 'file> {
         let store = if is_secret { Store::Secret } else { Store::LikeSource };
         Treatment { expects_masks: site.is_some_and(|site| site.secret_loads > 0), store }
     }
+}
+
+/// Compilers split functions, and hand-written ones share their tails.
+fn with_jump_targets(listing: &Listing<'_>, functions: HashSet<usize>) -> HashSet<usize> {
+    let jumps = listing.instructions.all[..listing.instructions.swept]
+        .iter()
+        .filter(|it| !it.is_call_near());
+    let targets = jumps.filter_map(|jump| {
+        direct_target(jump).filter(|_| functions.contains(&function_of(listing, jump.ip())))
+    });
+    targets.map(|target| function_of(listing, target)).chain(functions.iter().copied()).collect()
 }
 
 fn function_of(listing: &Listing<'_>, address: u64) -> usize {

@@ -14,7 +14,7 @@ pub fn named_paths(invocation: &Invocation) -> Vec<PathBuf> {
 }
 
 /// The files in `new` that stand where one of `secret_files` stood in `recorded`: in the same
-/// option, or failing that at the same position.
+/// option, or failing that at the same position of a command line of the same shape.
 pub fn successors(
     recorded: &Invocation,
     secret_files: &[PathBuf],
@@ -32,10 +32,12 @@ pub fn successors(
             let option = option.filter(|option| option.0.as_bytes().starts_with(b"-"));
             let after_option = new.arguments.windows(2).filter(|pair| Some(&pair[0]) == option);
             let with_prefix = new.arguments.iter().filter(|_| !prefix.is_empty());
+            let is_alike = new.arguments.len() == recorded.arguments.len()
+                || new.arguments.starts_with(&recorded.arguments[..position]);
             let candidates = after_option
                 .map(|pair| &pair[1])
                 .chain(with_prefix)
-                .chain(new.arguments.get(position));
+                .chain(new.arguments.get(position).filter(|_| is_alike));
             let mut files = candidates.filter_map(|candidate| {
                 let path = OsStr::from_bytes(candidate.0.as_bytes().strip_prefix(prefix)?);
                 fs::canonicalize(new.working_folder.join(path)).ok().filter(|path| path.is_file())
@@ -81,6 +83,8 @@ mod tests {
             ("--key=old message", "-v message --key=new", Some("new")),
             ("-pass file:old", "-v -pass file:new", Some("new")),
             ("-kold", "-knew", Some("new")),
+            ("hash old", "hash new -v", Some("new")),
+            ("hash old", "swap message new", None),
             ("message old", "new", None),
             ("message", "new", None),
         ] {

@@ -33,6 +33,10 @@ enum Error {
     OriginalChanged(PathBuf),
     #[error("the command was analysed in {0}, which is gone; give its arguments after --")]
     WorkingFolderGone(PathBuf),
+    #[error("the secret file {0} is gone; give arguments with another key after --")]
+    SecretGone(PathBuf),
+    #[error("cannot replay {path}: {cause}; give the command's input on standard input")]
+    Replay { path: PathBuf, cause: io::Error },
     #[error("the run read no secret, so it proves nothing; see --secret-file and --secret-fd")]
     NoSecret,
     #[error("cannot prepare the runs: {0}")]
@@ -50,13 +54,20 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     let secrets = all_secrets(&manifest, &invocation, &named);
     let is_recorded = invocation.arguments == manifest.invocation.arguments
         && invocation.working_folder == manifest.invocation.working_folder;
+    let mut recorded_files = manifest.secrets.files.iter().filter(|_| is_recorded);
+    if let Some(gone) =
+        recorded_files.find(|file| !file.exists() && !manifest.created_files.contains(file))
+    {
+        return Err(Error::SecretGone(gone.clone()).into());
+    }
     let mut earlier_results = SetAside::default();
     for path in manifest.created_files.iter().filter(|_| is_recorded) {
         earlier_results.clear(path).map_err(Error::Prepare)?;
     }
     let mut trial = Trial::new(&invocation, &secrets, report.masking.level, options.timeout)?;
     if let (Some(recorded), Some(input)) = (&manifest.input, trial.standard_input()) {
-        replay_unless_given(input, &folder.join(recorded)).map_err(Error::Prepare)?;
+        let path = folder.join(recorded);
+        replay_unless_given(input, &path).map_err(|cause| Error::Replay { path, cause })?;
     }
 
     let before = trial.observe_original()?;
@@ -69,6 +80,8 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     match verification.verdict {
         Verdict::Protected => Ok(()),
         Verdict::Unobserved => Err(Failure::refused(summary::verdict(&verification))),
+        // With every store masked, protection does not depend on finding secrets.
+        Verdict::NoSecret if report.masking.mask_everything && count(&secrets) == 0 => Ok(()),
         Verdict::NoSecret => Err(Error::NoSecret.into()),
         Verdict::Leaks | Verdict::Differs => {
             Err(Failure::check_failed(summary::verdict(&verification)))
@@ -127,7 +140,15 @@ fn all_secrets(manifest: &Manifest, invocation: &Invocation, named: &Secrets) ->
     all.sockets.extend_from_slice(&recorded.sockets);
     if count(named) == 0 {
         all.descriptors.extend_from_slice(&recorded.descriptors);
-        all.files.extend(arguments::successors(&manifest.invocation, &recorded.files, invocation));
+        for file in arguments::successors(&manifest.invocation, &recorded.files, invocation) {
+            if !all.files.contains(&file) {
+                let shown = file.display();
+                progress::line(format_args!(
+                    "Taking {shown} as secret; if it is not the key, give --secret-file"
+                ));
+                all.files.push(file);
+            }
+        }
     }
     secrets::without_duplicates(all)
 }

@@ -12,6 +12,9 @@ use cfx_formats::settings::{Level, Masking};
 
 use super::store::Store;
 
+const SEVERAL_PROGRAMS: &str = "several programs ran: a secret that one passes to another through a \
+    pipe or a file is not followed, unless that is named as a secret too";
+
 /// Moves the sites of a hardened run to the original modules and offsets.
 ///
 /// The hardened files are in `folder`, which the program saw as `seen_as`.
@@ -28,6 +31,12 @@ pub fn attribute(repeats: &mut Repeats, modules: &[ModuleReport], folder: &Path,
             }
         }
     }
+    // What is left in the folder is a launcher, and the folder may be a draft that is about to move.
+    for site in &mut repeats.sites {
+        if let Ok(launcher) = site.module.strip_prefix(seen_as) {
+            site.module = launcher.into();
+        }
+    }
     // One original instruction becomes several stores.
     repeats.sites = RepeatSite::ranked(std::mem::take(&mut repeats.sites));
 }
@@ -38,17 +47,19 @@ pub fn verification(
     after: Option<&Observation>,
     output: Comparison,
 ) -> Verification {
-    let held_secrets = before.repeats.secret_stores > 0
-        || before.profile.modules.iter().any(|module| module.program_held_secrets);
+    let stored_secrets = before.repeats.secret_stores > 0;
     let verdict = match after {
         _ if !output.different.is_empty() => Verdict::Differs,
         None => Verdict::Unobserved,
         Some(after) if after.repeats.exceeds_chance() => Verdict::Leaks,
-        Some(after) if !held_secrets || after.repeats.secret_stores == 0 => Verdict::NoSecret,
+        Some(after) if !stored_secrets || after.repeats.secret_stores == 0 => Verdict::NoSecret,
         Some(_) => Verdict::Protected,
     };
     let mut warnings: Vec<_> =
         [before].into_iter().chain(after).flat_map(|run| run.warnings.clone()).collect();
+    if before.profile.modules.iter().filter(|module| module.program).count() > 1 {
+        warnings.push(SEVERAL_PROGRAMS.into());
+    }
     warnings.sort();
     warnings.dedup();
     let (before, after) = (before.repeats.clone(), after.map(|after| after.repeats.clone()));

@@ -51,7 +51,7 @@ pub fn verdict(verification: &Verification) -> &'static str {
         Verdict::Leaks => "NOT PROTECTED: secret blocks still repeat",
         Verdict::Differs => "FAILED: the hardened program does not behave like the original",
         Verdict::Unobserved => "NOT VERIFIED: the hardened program fails under the analyzer",
-        Verdict::NoSecret => "NOT VERIFIED: the run handled no secret, so it proves nothing",
+        Verdict::NoSecret => "NOT VERIFIED: the run stored no secret, so it proves nothing",
     }
 }
 

@@ -45,6 +45,29 @@ fn a_launcher_with_a_short_path_is_verified() {
 }
 
 #[test]
+fn a_longer_copy_of_a_secret_takes_another_path_through_memcpy_and_is_masked() {
+    let bench = Bench::new();
+    bench.write("short", &bench.read("key1")[..32]);
+    bench.write("long", vec![0x5a; 5000]);
+    bench.harden("--secret-file short -- base64 short");
+    assert_protected(&bench.verify(0, "-- long"));
+    fs::remove_file(bench.path("short")).unwrap();
+    assert!(text(&bench.run(2, "cfxctl verify out").stderr).contains("short is gone"));
+}
+
+#[test]
+fn a_secret_that_only_crosses_a_pipe_is_not_called_protected() {
+    let bench = Bench::new();
+    let report = bench.harden("--secret-file key1 -- sh -c 'cat key1 | sha256sum'");
+    assert_eq!(report.verification.verdict, Verdict::NoSecret);
+    assert!(
+        report.open.iter().any(|item| item.detail.contains("through a pipe")),
+        "{:#?}",
+        report.open
+    );
+}
+
+#[test]
 fn a_missed_path_leaks_until_its_profile_is_merged() {
     let bench = Bench::with_mixer();
     bench.harden("--secret-file key1 -- ./mixer key1");

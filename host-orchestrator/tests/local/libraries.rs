@@ -28,7 +28,7 @@ cases!(sodium_hash, sodium_aead, sodium_base64, sodium_ed25519, sodium_x25519, s
 cases!(nettle_hash, nettle_aead, nettle_base64, nettle_ed25519, nettle_x25519);
 // mbedTLS has no Ed25519.
 cases!(mbedtls_hash, mbedtls_aead, mbedtls_base64, mbedtls_x25519);
-cases!(byte_swap);
+cases!(byte_swap, secret_paths, moving_neighbour);
 
 #[test]
 fn a_system_call_unmasks_only_its_own_arguments() {

@@ -48,6 +48,7 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
     fastrand::Rng::with_seed(trial.generator_seed).fill(machine.thread_block_bytes());
     let block = &mut machine.thread().block;
     (block.thread_pointer, block.unmask_lock) = (trial.registers.fs_base, Machine::UNMASK_LOCK);
+    block.alone = if trial.generator_seed.is_multiple_of(2) { u64::MAX } else { 0 };
     block.mxcsr_mask = u32::from_le_bytes(expected.x87[28..32].try_into().unwrap()).into();
     let (ending, actual) =
         machine.run(TRANSLATED, &Registers { fs_base: Machine::THREAD, ..trial.registers.clone() });

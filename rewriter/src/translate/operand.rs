@@ -45,8 +45,16 @@ impl Translator {
         if !is_encodable || self.effects.stores && treatment.store == Store::Secret {
             self.unmasked(access);
         } else if !self.effects.loads {
-            self.clear_mask(address, size);
-            as_written(self);
+            let public = |this: &mut Self| {
+                this.clear_mask(address, size);
+                as_written(this);
+            };
+            if treatment.store == Store::LikeSource && size < self.granule && !self.pool.flags_live
+            {
+                self.fork_on_split(address, as_written, public, |this| this.unmasked(when_masked));
+            } else {
+                public(self);
+            }
         } else if treatment.expects_masks || self.is_cheap_load(access) {
             self.unmasked(access);
         } else if !self.pool.flags_live && size <= 16 {

@@ -129,6 +129,33 @@ impl Translator {
         self.fork_on_alignment(address, self.granule, aligned, unaligned);
     }
 
+    /// Chooses the form of a public store that is narrower than a granule: `plain` where no mask is
+    /// near, `secret` where it would leave only part of one, and else `public`. Widening is safe only
+    /// in a process that shares no memory with another thread, so others never take `secret`.
+    /// Destroys the flags.
+    pub(super) fn fork_on_split(
+        &mut self,
+        address: Address,
+        plain: impl FnOnce(&mut Self),
+        public: impl FnOnce(&mut Self),
+        secret: impl FnOnce(&mut Self),
+    ) {
+        let granule = self.granule;
+        let is_near = |this: &mut Self, near| {
+            this.jump_if_masked(address.minus(granule - 1), 2 * granule, near)
+        };
+        self.fork(is_near, plain, |this| {
+            let start = this.hold_address(address);
+            emit!(this, Code::And_rm64_imm8, start.full(), -(granule as i32));
+            emit!(this, codes::mov(granule), start.sized(granule), Address::at(start).mask());
+            emit!(this, Code::And_r64_rm64, start.full(), thread!(block.alone).data());
+            this.pool.give_back(start);
+            let splits =
+                |this: &mut Self, splits| this.assembler.jump_if(ConditionCode::ne, splits);
+            this.fork(splits, public, secret);
+        });
+    }
+
     fn fork_on_alignment(
         &mut self,
         address: Address,

@@ -11,7 +11,7 @@
 
 static char *page;
 static sigjmp_buf escape;
-static volatile int repairs;
+static volatile int repairs, deepest;
 
 static void on_fault(int signal, siginfo_t *info, void *context)
 {
@@ -24,7 +24,7 @@ static void on_fault(int signal, siginfo_t *info, void *context)
 __attribute__((noinline)) static int overflow(int depth)
 {
     volatile char frame[1000];
-    frame[0] = depth;
+    frame[0] = deepest = depth;
     return overflow(depth + 1) + frame[0];
 }
 
@@ -45,6 +45,13 @@ int main(void)
 
     if (!sigsetjmp(escape, 1))
         overflow(0);
+    struct rlimit limit;
+    getrlimit(RLIMIT_STACK, &limit);
+    limit.rlim_cur = limit.rlim_max < 64 << 20 ? limit.rlim_max : 64 << 20;
+    setrlimit(RLIMIT_STACK, &limit);
+    if (!sigsetjmp(escape, 1))
+        overflow(0);
+    printf("the stack grew past 32 MB: %d\n", deepest > 32000);
     puts("overflowed");
 
     void *volatile wild = (void *)8;

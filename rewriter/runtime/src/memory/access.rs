@@ -100,7 +100,7 @@ pub fn string_length(address: u64, limit: usize) -> Result<usize> {
         let is_end = |at: u64| unsafe { load::<u8>(at) == load::<u8>(at + SHADOW_BASE) };
         length = (address..).take(limit).position(is_end).unwrap_or(limit);
     })?;
-    Ok(length)
+    Ok(declassified(length))
 }
 
 /// Writes public bytes. Masks that are zero already are left alone, and their pages clean.

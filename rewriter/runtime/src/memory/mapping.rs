@@ -28,6 +28,8 @@ pub struct AddressSpace {
     pub shared_files: RangeSet,
     /// From the heap's start to the program break.
     heap: Range<u64>,
+    /// The part of the first thread's stack that can be used.
+    pub(super) stack: Range<u64>,
 }
 
 pub struct Request {
@@ -68,8 +70,13 @@ fn mirrored(result: Result<()>) {
 }
 
 impl AddressSpace {
-    pub const EMPTY: Self =
-        Self { free: RangeSet::EMPTY, placeable: 0..0, shared_files: RangeSet::EMPTY, heap: 0..0 };
+    pub const EMPTY: Self = Self {
+        free: RangeSet::EMPTY,
+        placeable: 0..0,
+        shared_files: RangeSet::EMPTY,
+        heap: 0..0,
+        stack: 0..0,
+    };
 
     /// Mappings go down from a random top, and the heap goes up from a random start below them all.
     pub fn randomize(&mut self, [top, heap]: [u64; 2]) {

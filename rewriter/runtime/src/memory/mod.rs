@@ -4,5 +4,6 @@ pub mod access;
 mod mapping;
 mod ranges;
 pub mod shadow;
+mod stack;
 
 pub use mapping::{AddressSpace, Request};

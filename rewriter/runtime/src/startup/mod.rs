@@ -107,6 +107,7 @@ fn set_up_address_space() -> Result<(&'static mut Thread, bool)> {
 
     let block = &mut thread.pages.block;
     block.gate = gate::gate_entry as *const () as u64;
+    block.alone = u64::MAX;
     block.mxcsr_mask = mxcsr_mask();
     // SAFETY: the kernel picks a free address, and nothing in the runtime relies on the segment bases so far.
     let answer = unsafe {

@@ -2,21 +2,15 @@
 
 use core::ffi::CStr;
 
-use cfx_abi::layout::PAGE;
 use linux_raw_sys::auxvec::{
     AT_BASE, AT_ENTRY, AT_EXECFN, AT_IGNORE, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM,
     AT_SYSINFO_EHDR,
 };
-use linux_raw_sys::general::{MAP_NORESERVE, PROT_NONE, PROT_READ, PROT_WRITE, RLIMIT_STACK};
 
 use super::load::Image;
 use crate::linux::Result;
-use crate::memory::{Request, access};
+use crate::memory::access;
 use crate::process::PROCESS;
-
-/// Stands in for `ulimit -s unlimited`.
-const LARGEST_STACK: u64 = 4 << 30;
-const GUARD: u64 = 1 << 20;
 
 pub struct KernelStack {
     /// The argument count, the arguments and the environment, each list ended by zero.
@@ -57,7 +51,7 @@ impl KernelStack {
 
 /// Returns the stack pointer.
 pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>) -> Result {
-    let mut top = map_stack()?;
+    let mut top = PROCESS.lock().map_stack()?;
     let mut push = |bytes: &[u8]| {
         top -= bytes.len() as u64;
         access::write_bytes(top, bytes).map(|()| top)
@@ -108,17 +102,4 @@ pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>)
         access::write(random, unsafe { &*(*bytes as *const [u8; 16]) })?;
     }
     Ok(stack_pointer)
-}
-
-/// Returns the stack's top.
-fn map_stack() -> Result {
-    let mut limits = [0_u64; 2];
-    // SAFETY: the kernel writes only `limits`.
-    unsafe { syscall!(__NR_getrlimit, RLIMIT_STACK, &raw mut limits) }?;
-    let size = limits[0].min(LARGEST_STACK).next_multiple_of(PAGE);
-    let mut process = PROCESS.lock();
-    let bottom =
-        process.map(&Request::anonymous(0, GUARD + size, PROT_NONE, MAP_NORESERVE), 0)? + GUARD;
-    process.protect(bottom, size, PROT_READ | PROT_WRITE)?;
-    Ok(bottom + size)
 }

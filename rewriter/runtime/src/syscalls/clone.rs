@@ -89,6 +89,11 @@ fn fork(thread: &mut Thread, request: &Request) -> Result {
 
 fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Result {
     let child = Thread::allocate()?;
+    // A `vfork` child runs only while its parent waits.
+    if !request.has(CLONE_VFORK) {
+        parent.pages.block.alone = 0;
+    }
+    child.pages.block.alone = parent.pages.block.alone;
     let (from, to) = (&parent.pages.block, &mut child.pages.block);
     (to.thread_pointer, to.gate, to.unmask_lock, to.mxcsr_mask) =
         (from.thread_pointer, from.gate, from.unmask_lock, from.mxcsr_mask);

@@ -82,6 +82,10 @@ fn dispatch(
                 descriptor: e,
                 offset: f,
             };
+            let shares = numbers::MAP_SHARED | numbers::MAP_ANONYMOUS;
+            if request.flags & shares == shares {
+                thread.pages.block.alone = 0;
+            }
             let result = PROCESS.lock().map(&request, thread.last_opened);
             if result == Err(Errno(EACCES)) && request.protection & numbers::PROT_EXEC != 0 {
                 paths::explain_refused_library(thread, request.descriptor);
@@ -93,6 +97,11 @@ fn dispatch(
         numbers::__NR_madvise => PROCESS.lock().advise(a, b, c as u32),
         numbers::__NR_mremap => PROCESS.lock().remap(a, b, c, d as u32, e),
         numbers::__NR_brk => Ok(PROCESS.lock().set_break(a)),
+
+        numbers::__NR_setrlimit | numbers::__NR_prlimit64 => {
+            let answer = marshal::call(thread, number, arguments, signature)?;
+            PROCESS.lock().grow_stack_to_limit().map(|()| answer)
+        }
 
         numbers::__NR_rt_sigaction => signals::set_action(thread, arguments),
         numbers::__NR_rt_sigprocmask => signals::change_mask(thread, arguments),
