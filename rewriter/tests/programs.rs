@@ -90,6 +90,7 @@ cases! {
     processes: "processes.c",
     signals: "signals.c",
     signals_between_two_stores: "torn_stores.c",
+    signals_in_long_fills: "long_fills.c",
     sockets: "sockets.c",
     threads: "threads.c",
     an_unknown_ioctl: "unknown_ioctl.c",

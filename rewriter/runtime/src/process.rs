@@ -15,12 +15,15 @@ pub static PROCESS: Mutex<Process> = Mutex::new(Process {
     memory: AddressSpace::EMPTY,
     modules: Modules::EMPTY,
     actions: Actions::DEFAULT,
+    auxiliary_vector: 0..0,
 });
 
 pub struct Process {
     pub memory: AddressSpace,
     pub modules: Modules,
     pub actions: Actions,
+    /// The one on the program's stack. The kernel's own describes the launcher, and has the vDSO.
+    pub auxiliary_vector: Range<u64>,
 }
 
 /// What is fixed before the program starts.

@@ -150,7 +150,7 @@ impl Trial {
                 *self.gpr(instruction.op0_register()) = ORIGINAL_TARGET;
             }
             _ if instruction.is_string_instruction() => {
-                *self.gpr(Register::RCX) = random.u64(..12);
+                *self.gpr(Register::RCX) = random.u64(..12) * random.u64(1..9);
                 self.registers.flags |= DIRECTION_FLAG & random.u64(..);
             }
             _ if instruction.is_vsib() => {

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use cfx_abi::layout::PAGE;
-use cfx_abi::module::LOW_CODE_END;
 use goblin::container::{Container, Ctx, Endian};
 use goblin::elf::dynamic::DF_TEXTREL;
 use goblin::elf::header::{
@@ -118,9 +117,6 @@ impl<'a> Module<'a> {
         let code = self.code_span();
         if code.end - code.start > CODE_SPAN_LIMIT {
             return Err(Error::TooLarge("it has more than 256 MiB of code"));
-        }
-        if !self.is_position_independent() && code.end > LOW_CODE_END {
-            return Err(Error::TooLarge("its code has a fixed address above 512 MiB"));
         }
         Ok(())
     }

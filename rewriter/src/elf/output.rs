@@ -5,7 +5,7 @@
 //! 3. the branch table, which the runtime maps itself.
 
 use cfx_abi::layout::PAGE;
-use cfx_abi::module::{Header, MAGIC, Origin};
+use cfx_abi::module::{Header, LOW_CODE_END, MAGIC, Origin};
 use cfx_formats::settings::Masking;
 use goblin::elf::ProgramHeader;
 use goblin::elf::program_header::{
@@ -83,6 +83,12 @@ pub fn write(
     let segment_count = segments.len() + 3;
 
     let code_end = translation.end;
+    // Return addresses are looked up in the branch table too.
+    if !module.is_position_independent() && code_end > LOW_CODE_END {
+        return Err(Error::TooLarge(
+            "it has fixed addresses, and with its translation exceeds 512 MiB",
+        ));
+    }
     let tables_address = code_end.next_multiple_of(PAGE);
     let origins_address = tables_address + (segment_count * SIZEOF_PHDR) as u64;
     let unwind_address = origins_address + (translation.origins.len() * Origin::SIZE) as u64;

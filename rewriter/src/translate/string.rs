@@ -1,4 +1,7 @@
 //! String instructions, as loops over their elements.
+//!
+//! Each turn gives back all that it borrowed and goes to the translation's start, where a signal can be
+//! delivered as it would be between two repetitions.
 
 use cfx_abi::layout::SHADOW_BASE;
 use iced_x86::{Code, ConditionCode, Instruction, OpKind, Register};
@@ -53,33 +56,37 @@ impl Translator {
         };
         let size = instruction.memory_size().size();
         let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
-        if operation == Operation::Fill && repeats && store != Store::Secret {
-            return self.fill_public(instruction);
+        if !repeats {
+            return self.step(operation, size, store);
         }
-        // Comparisons overwrite every flag, unless they never run.
+        let (again, done) = (self.assembler.here(), self.assembler.label());
+        self.assembler.short_branch(&[JRCXZ], Target::Label(done));
+        if operation == Operation::Fill && store != Store::Secret {
+            self.scoped(|this| this.fill_some_public(instruction));
+        } else {
+            self.scoped(|this| this.step(operation, size, store));
+            emit!(self, Code::Lea_r64_m, Register::RCX, Address::at(Gpr::RCX).minus(1).data());
+        }
+        match (operation.compares(), instruction.has_repne_prefix()) {
+            (false, _) => self.assembler.jump(Target::Label(again)),
+            (true, false) => self.assembler.jump_if(ConditionCode::e, Target::Label(again)),
+            (true, true) => self.assembler.jump_if(ConditionCode::ne, Target::Label(again)),
+        }
+        self.assembler.bind(done);
+    }
+
+    fn step(&mut self, operation: Operation, size: usize, store: Store) {
+        // Comparisons overwrite every flag.
         if operation.compares() {
             self.pool.flags_live = false;
         } else {
             self.borrow_flags();
         }
         let value = self.borrow_gpr();
-        let (again, done) = (self.assembler.here(), self.assembler.label());
-        if repeats {
-            self.assembler.short_branch(&[JRCXZ], Target::Label(done));
-        }
         self.scoped(|this| this.element(operation, value, size, store));
         for pointer in operation.pointers() {
             self.advance(*pointer, size, value);
         }
-        if repeats {
-            emit!(self, Code::Lea_r64_m, Register::RCX, Address::at(Gpr::RCX).minus(1).data());
-            match (operation.compares(), instruction.has_repne_prefix()) {
-                (false, _) => self.assembler.jump(Target::Label(again)),
-                (true, false) => self.assembler.jump_if(ConditionCode::e, Target::Label(again)),
-                (true, true) => self.assembler.jump_if(ConditionCode::ne, Target::Label(again)),
-            }
-        }
-        self.assembler.bind(done);
     }
 
     fn element(&mut self, operation: Operation, value: Gpr, size: usize, store: Store) {
@@ -136,27 +143,29 @@ impl Translator {
         });
     }
 
-    /// Runs the instruction twice: with zeros on the shadow, and as it is.
-    fn fill_public(&mut self, instruction: &Instruction) {
-        self.scoped(|this| {
-            let kept = [Gpr::RAX, Gpr::RCX, Gpr::RDI]
-                .map(|register| (register.full(), this.borrow_gpr().full()));
-            for (register, copy) in kept {
-                emit!(this, Code::Mov_r64_rm64, copy, register);
-            }
-            emit!(this, Code::Mov_r64_imm64, Register::RAX, SHADOW_BASE);
-            emit!(
-                this,
-                Code::Lea_r64_m,
-                Register::RDI,
-                Address::new(Register::RDI, Register::RAX, 1, 0).data()
-            );
-            emit!(this, Code::Mov_r32_imm32, Register::EAX, 0);
-            this.assembler.emit(Ok(*instruction));
-            for (register, copy) in kept {
-                emit!(this, Code::Mov_r64_rm64, register, copy);
-            }
-        });
-        self.execute(*instruction);
+    /// Runs the instruction for a few elements, twice: with zeros on the shadow, and as it is.
+    fn fill_some_public(&mut self, instruction: &Instruction) {
+        use Register::{EAX, ECX, RAX, RCX, RDI};
+        const MOST_ELEMENTS: u32 = 32;
+        self.borrow_flags();
+        let rest = self.borrow_gpr().full();
+        emit!(self, Code::Mov_r64_rm64, rest, RCX);
+        emit!(self, Code::Mov_r32_imm32, ECX, MOST_ELEMENTS);
+        emit!(self, Code::Cmp_r64_rm64, rest, RCX);
+        emit!(self, Code::Cmovb_r64_rm64, RCX, rest);
+        emit!(self, Code::Sub_r64_rm64, rest, RCX);
+        let kept = [RAX, RCX, RDI].map(|register| (register, self.borrow_gpr().full()));
+        for (register, copy) in kept {
+            emit!(self, Code::Mov_r64_rm64, copy, register);
+        }
+        emit!(self, Code::Mov_r64_imm64, RAX, SHADOW_BASE);
+        emit!(self, Code::Add_r64_rm64, RDI, RAX);
+        emit!(self, Code::Mov_r32_imm32, EAX, 0);
+        self.assembler.emit(Ok(*instruction));
+        for (register, copy) in kept {
+            emit!(self, Code::Mov_r64_rm64, register, copy);
+        }
+        self.assembler.emit(Ok(*instruction));
+        emit!(self, Code::Mov_r64_rm64, RCX, rest);
     }
 }

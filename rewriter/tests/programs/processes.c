@@ -1,10 +1,13 @@
 // build: cc -O2
 // build: cc -O2 -static-pie
 // build: musl-gcc -O2 -static
+#include <fcntl.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -40,6 +43,10 @@ int main(int count, char **arguments)
 
     char own[4096] = "";
     printf("%s\n", readlink("/proc/self/exe", own, sizeof own - 1) > 0 ? own : "unknown");
+    struct stat status;
+    fstat(open("/proc/self/exe", O_RDONLY | O_CLOEXEC), &status);
+    printf("%s has %ld bytes\n", realpath("/proc/self/exe", own), (long)status.st_size);
+    mlockall(MCL_CURRENT);
     setenv("GREETING", "hello", 1);
     execl("/proc/self/exe", "program", "an argument", NULL);
 }

@@ -1,6 +1,7 @@
 // build: cc -O2
 #define _GNU_SOURCE
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
@@ -32,6 +33,13 @@ int main(void)
     char first[4] = "", second[16] = "...............";
     printf(" %lx %x %d %zd", ready[0].data.u64, polled.revents, waiting, readv(server, (struct iovec[]){{first, 3}, {second + 1, 9}}, 2));
     printf(" %s %s\n", first, second);
+
+    static char large[64 << 20], drained[1 << 16];
+    int ends[2];
+    long moved = pipe2(ends, O_NONBLOCK);
+    while (moved < (long)sizeof large && write(ends[1], large + moved, sizeof large - moved) > 0)
+        moved += read(ends[0], drained, sizeof drained);
+    printf("moved %ld\n", moved);
 
     int pair[2];
     socketpair(AF_UNIX, SOCK_DGRAM, 0, pair);

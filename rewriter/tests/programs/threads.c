@@ -36,8 +36,27 @@ static void *wait_forever(void *argument)
     pthread_cleanup_pop(0);
 }
 
+static void *read_own_byte(void *byte)
+{
+    long wrong = 0;
+    int file = open("/usr/include/stdio.h", O_RDONLY);
+    char expected[256];
+    wrong += read(file, expected, sizeof expected) != sizeof expected;
+    for (int round = 0; round < 100000; round++)
+        wrong += pread(file, byte, 1, round % 256) != 1 || *(volatile char *)byte != expected[round % 256];
+    return (void *)wrong;
+}
+
 int main(void)
 {
+    static _Alignas(8) char neighbours[2];
+    pthread_t reader;
+    void *wrong;
+    pthread_create(&reader, NULL, read_own_byte, neighbours);
+    printf("wrong bytes %ld", (long)read_own_byte(neighbours + 1));
+    pthread_join(reader, &wrong);
+    printf(" %ld\n", (long)wrong);
+
     long total = 0;
     for (int round = 0; round < ROUNDS; round++) {
         /* Zeros that were read are masked, so the threads race to unmask the counters. */

@@ -149,11 +149,15 @@ pub fn refresh_masks(thread: &mut Thread, address: u64, length: u64) {
 }
 
 /// Gives every granule that the range touches a fresh mask. Bytes that `new` does not cover keep their values.
+/// Where another thread could be using the bytes beside the range, they are left alone.
 fn mask_range(thread: &mut Thread, address: u64, length: usize, new: &[u8]) -> Result<()> {
-    let granule = settings().granule;
+    let (whole, widens) = (settings().granule, thread.pages.block.alone != 0);
     guarded(address, length, || {
-        let mut at = address / granule * granule;
-        while at < address + length as u64 {
+        let end = address + length as u64;
+        let mut at = if widens { address / whole * whole } else { address };
+        while at < end {
+            let granule =
+                if widens || at.is_multiple_of(whole) && at + whole <= end { whole } else { 1 };
             let (mask, rest) = (thread.fresh_mask(), new.get(at.wrapping_sub(address) as usize..));
             if let Some(word) = rest.and_then(<[u8]>::first_chunk).filter(|_| at.is_multiple_of(8))
             {

@@ -4,7 +4,9 @@ use core::arch::{global_asm, naked_asm};
 use core::mem::offset_of;
 
 use cfx_abi::layout::{SHADOW, SHADOW_BASE};
-use linux_raw_sys::general::{__NR_rt_sigreturn, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
+use linux_raw_sys::general::{
+    __NR_rt_sigreturn, SEGV_ACCERR, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP,
+};
 
 use super::context::{Context, Info, TRAP_FLAG};
 use super::masks::SignalSet;
@@ -12,6 +14,7 @@ use super::{Waiting, frame, shared_files};
 use crate::gate::gate_trap;
 use crate::linux::{self, Arguments, Errno, Result};
 use crate::memory::access;
+use crate::message::say;
 use crate::modules;
 use crate::process::{PROCESS, settings};
 use crate::thread::Thread;
@@ -19,7 +22,7 @@ use crate::thread::Thread;
 /// The answer to a call that a signal came before: deliver the signal, then make the call again.
 pub const RESTART: Errno = Errno(512);
 
-/// Enough for any translation but that of a long string instruction, which can be interrupted.
+/// More than any translation takes, unless it waits for a lock.
 const MOST_STEPS: u32 = 4096;
 
 unsafe extern "C" {
@@ -124,6 +127,7 @@ fn step_or_deliver(thread: &mut Thread, context: &mut Context, in_runtime: bool)
     if thread.signals.steps_left > 0
         && !in_runtime
         && !PROCESS.lock().modules.is_between_instructions(context.rip)
+        && !moves_flags(context.rip)
     {
         context.rflags |= TRAP_FLAG;
         return;
@@ -133,6 +137,14 @@ fn step_or_deliver(thread: &mut Thread, context: &mut Context, in_runtime: bool)
     if !in_runtime {
         deliver_waiting(thread, context);
     }
+}
+
+/// `pushf` would show the program the trap flag, and `popf` would clear it. Before either, no store is
+/// half done.
+fn moves_flags(translated: u64) -> bool {
+    // SAFETY: translated code is readable, and no instruction ends with a prefix.
+    let byte = |offset: u64| unsafe { ((translated + offset) as *const u8).read() };
+    matches!(byte(u64::from(byte(0) == 0x66)), 0x9c | 0x9d)
 }
 
 fn deliver_waiting(thread: &mut Thread, context: &mut Context) {
@@ -152,6 +164,9 @@ fn on_fault(thread: &mut Thread, info: &mut Info, context: &mut Context) {
         }
         if let Some(place) = PROCESS.lock().modules.place_of_original(context.rip) {
             stop!("stopped at {place}: a jump to an address that has no translation");
+        }
+        if info.code == SEGV_ACCERR as i32 {
+            say(format_args!("the program jumped into its data or stack, which cfx cannot run"));
         }
     }
     if info.signal == SIGSEGV && SHADOW.contains(&info.address) {

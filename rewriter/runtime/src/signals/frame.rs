@@ -27,6 +27,9 @@ use crate::thread::{Register, Thread};
 
 const RED_ZONE: u64 = 128;
 
+/// How much larger a frame is than the kernel's.
+pub const FRAME_GROWTH: u64 = (size_of::<Spills>() + size_of::<Staging>()) as u64;
+
 plain!(Spills, Staging);
 
 #[repr(C)]
@@ -139,6 +142,11 @@ fn push_frame(
     let frame =
         (saved.vector_state.wrapping_sub(size_of::<Frame>() as u64) / 16 * 16).wrapping_sub(8);
     let field = |offset: usize| frame.wrapping_add(offset as u64);
+    if (switches || alternate.holds(saved.rsp)) && !alternate.holds(frame) {
+        stop!(
+            "stopped: the alternate signal stack is too small; hardened frames take {FRAME_GROWTH} bytes more"
+        );
+    }
 
     access::write_masked(thread, saved.vector_state, vector_state)?;
     access::write(frame, &translation_of(action.restorer))?;

@@ -15,7 +15,7 @@ use linux_raw_sys::general::{SIGSEGV, SIGTRAP};
 
 pub use actions::{Actions, set_action};
 pub use arrival::{RESTART, interruptible_call};
-pub use frame::{return_from_handler, set_alternate_stack};
+pub use frame::{FRAME_GROWTH, return_from_handler, set_alternate_stack};
 pub use masks::{SignalSet, block_all, change_mask, restore_mask};
 
 use crate::thread::{SIGNAL_STACK_END, SIGNAL_STACK_START, Thread};

@@ -3,14 +3,15 @@
 use core::ffi::CStr;
 
 use linux_raw_sys::auxvec::{
-    AT_BASE, AT_ENTRY, AT_EXECFN, AT_IGNORE, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM,
-    AT_SYSINFO_EHDR,
+    AT_BASE, AT_ENTRY, AT_EXECFN, AT_IGNORE, AT_MINSIGSTKSZ, AT_NULL, AT_PHDR, AT_PHNUM,
+    AT_PLATFORM, AT_RANDOM, AT_SYSINFO_EHDR,
 };
 
 use super::load::Image;
 use crate::linux::Result;
 use crate::memory::access;
 use crate::process::PROCESS;
+use crate::signals::FRAME_GROWTH;
 
 pub struct KernelStack {
     /// The argument count, the arguments and the environment, each list ended by zero.
@@ -90,6 +91,7 @@ pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>)
         AT_EXECFN => [key, started_as],
         AT_PLATFORM => [key, platform],
         AT_RANDOM => [key, random],
+        AT_MINSIGSTKSZ => [key, value + FRAME_GROWTH],
         // The vDSO is not translated, so the program must make real calls.
         AT_SYSINFO_EHDR => [AT_IGNORE.into(), 0],
         _ => [key, value],
@@ -101,5 +103,7 @@ pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>)
         // SAFETY: the kernel put 16 bytes there.
         access::write(random, unsafe { &*(*bytes as *const [u8; 16]) })?;
     }
+    let end = stack_pointer + 8 * words as u64;
+    PROCESS.lock().auxiliary_vector = end - size_of_val(kernel.auxiliary) as u64..end;
     Ok(stack_pointer)
 }

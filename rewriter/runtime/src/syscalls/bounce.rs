@@ -3,7 +3,8 @@
 use cfx_abi::layout::{PAGE, THREAD_AREA_SIZE};
 use linux_raw_sys::errno::{EINVAL, ENOMEM};
 use linux_raw_sys::general::{
-    MADV_DONTNEED, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE, UIO_MAXIOV,
+    F_GETFL, MADV_DONTNEED, MAP_FIXED, MAP_PRIVATE, O_NONBLOCK, PROT_READ, PROT_WRITE, SEEK_CUR,
+    UIO_MAXIOV,
 };
 
 use crate::linux::{Errno, Result};
@@ -73,6 +74,18 @@ impl Buffer {
     }
 }
 
+/// How many of `length` bytes to copy for one write. A pipe or socket that does not block takes only a
+/// little at a time, and copying all the rest for each call would take quadratic time.
+pub fn sendable(descriptor: u64, length: u64) -> u64 {
+    const PORTION: u64 = 256 << 10;
+    // SAFETY: neither call touches memory or changes the descriptor.
+    let takes_little = || unsafe {
+        syscall!(__NR_fcntl, descriptor, F_GETFL).is_ok_and(|flags| flags as u32 & O_NONBLOCK != 0)
+            && syscall!(__NR_lseek, descriptor, 0, SEEK_CUR).is_err()
+    };
+    if length > PORTION && takes_little() { PORTION } else { length.min(LARGEST_TRANSFER) }
+}
+
 /// The program's buffers in an array of `iovec`.
 fn parts(vector: u64, count: u64) -> impl Iterator<Item = Result<Buffer>> {
     (0..count).map(move |index| access::read(vector.wrapping_add(16 * index)))
@@ -138,8 +151,10 @@ impl Bounce {
         self.allocate(parts(vector, count).try_fold(0, add)?.min(LARGEST_TRANSFER))
     }
 
-    pub fn gather(&mut self, vector: u64, count: u64) -> Result<Buffer> {
-        let mut whole = self.room_for_parts(vector, count)?;
+    /// What is to be sent to `descriptor` from an array of `iovec`.
+    pub fn gather(&mut self, descriptor: u64, vector: u64, count: u64) -> Result<Buffer> {
+        let room = self.room_for_parts(vector, count)?;
+        let mut whole = room.first(sendable(descriptor, room.length));
         let mut rest = whole.bytes();
         for part in parts(vector, count) {
             let part = part?;

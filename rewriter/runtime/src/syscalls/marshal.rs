@@ -2,7 +2,7 @@
 
 use linux_raw_sys::errno::{EINTR, EINVAL};
 
-use super::bounce::{Bounce, Buffer, LARGEST_TRANSFER};
+use super::bounce::{Bounce, Buffer, LARGEST_TRANSFER, sendable};
 use crate::linux::{Arguments, Errno, Plain, Result};
 use crate::memory::access;
 use crate::signals::{RESTART, interruptible_call};
@@ -27,7 +27,7 @@ pub enum Argument {
     /// An array of elements of this size. The argument at this position is its capacity, and the call
     /// returns how many it filled.
     Filled(u16, u8),
-    /// Bytes to send, their count in the next argument.
+    /// Bytes to send to the descriptor in the first argument, their count in the next argument.
     Sent,
     /// Bytes that may be secret, their capacity in the next argument. They are masked as they enter.
     Received,
@@ -118,9 +118,9 @@ fn prepare(
         Argument::Filled(size, capacity) => {
             bounce.allocate(Size::Elements(size, capacity).of(given)?)?
         }
-        Argument::Sent => bounce.copy_in(pointer, next.min(LARGEST_TRANSFER))?,
+        Argument::Sent => bounce.copy_in(pointer, sendable(given[0], next))?,
         Argument::Received => bounce.allocate(next.min(LARGEST_TRANSFER))?,
-        Argument::Gathered => bounce.gather(pointer, next)?,
+        Argument::Gathered => bounce.gather(given[0], pointer, next)?,
         Argument::Scattered => bounce.room_for_parts(pointer, next)?,
         Argument::Measured => {
             bounce.zeroed(u64::from(access::read::<u32>(next)?).min(LARGEST_TRANSFER))?

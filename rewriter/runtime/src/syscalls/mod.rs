@@ -11,6 +11,7 @@ mod table;
 use cfx_abi::thread::GATE_JUMP_LENGTH;
 use linux_raw_sys::errno::{EACCES, EINVAL, ENOSYS};
 use linux_raw_sys::general as numbers;
+use linux_raw_sys::prctl::PR_GET_AUXV;
 
 pub use bounce::Bounce;
 use marshal::Signature;
@@ -98,6 +99,20 @@ fn dispatch(
         numbers::__NR_mremap => PROCESS.lock().remap(a, b, c, d as u32, e),
         numbers::__NR_brk => Ok(PROCESS.lock().set_break(a)),
 
+        // Locked as they are touched: otherwise the kernel would fill in the whole shadow.
+        numbers::__NR_mlockall => marshal::call(
+            thread,
+            number,
+            [a | u64::from(numbers::MCL_ONFAULT), 0, 0, 0, 0, 0],
+            signature,
+        ),
+        numbers::__NR_prctl if a as u32 == PR_GET_AUXV => {
+            let vector = PROCESS.lock().auxiliary_vector.clone();
+            let length = vector.end - vector.start;
+            let mut bounce = Bounce::of(thread);
+            access::write_bytes(b, bounce.copy_in(vector.start, length.min(c))?.bytes())
+                .map(|()| length)
+        }
         numbers::__NR_setrlimit | numbers::__NR_prlimit64 => {
             let answer = marshal::call(thread, number, arguments, signature)?;
             PROCESS.lock().grow_stack_to_limit().map(|()| answer)
@@ -114,9 +129,7 @@ fn dispatch(
         numbers::__NR_exit => clone::exit_thread(thread, a),
         numbers::__NR_arch_prctl => segment_base(thread, a as u32, b),
 
-        numbers::__NR_open | numbers::__NR_openat => {
-            paths::open(thread, number, arguments, signature)
-        }
+        numbers::__NR_open | numbers::__NR_openat => paths::open(thread, number, arguments),
         numbers::__NR_readlink | numbers::__NR_readlinkat => {
             paths::read_link(thread, number, arguments, signature)
         }

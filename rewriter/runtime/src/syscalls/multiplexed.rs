@@ -122,6 +122,7 @@ fn of_prctl(option: u32) -> Option<Signature> {
         | PR_SET_SPECULATION_CTRL
         | PR_SET_PTRACER => &[Value; 5],
         PR_GET_PDEATHSIG | PR_GET_CHILD_SUBREAPER => &[Value, Out(INT)],
+        PR_GET_AUXV => &[Value; 3],
         PR_SET_NAME => &[Value, Text],
         PR_GET_NAME => &[Value, Out(Bytes(16))],
         PR_SET_VMA => &[Value, Value, Value, Value, Text],

@@ -12,7 +12,8 @@ use linux_raw_sys::general::{
 use super::bounce::{Bounce, Buffer};
 use super::marshal::{self, Signature};
 use crate::gate::declassified;
-use crate::linux::{Arguments, Errno, PATH_MAX, Result};
+use crate::linux::{self, Arguments, Errno, PATH_MAX, Result};
+use crate::manifest::Path;
 use crate::memory::access;
 use crate::message::{Line, Shown, say};
 use crate::modules::module_for;
@@ -23,39 +24,39 @@ use crate::thread::Thread;
 /// More pointers than fit the kernel's limit on arguments and environment.
 const MOST_STRINGS: u64 = 1 << 20;
 
+const OWN_EXECUTABLE: &CStr = c"/proc/self/exe";
+
 fn text(buffer: &mut Buffer) -> &CStr {
     CStr::from_bytes_until_nul(buffer.bytes()).unwrap_or_default()
 }
 
 /// When the loader opens a library, it gets the hardened copy. Anyone else gets the original.
-pub fn open(
-    thread: &mut Thread,
-    number: u32,
-    arguments: Arguments,
-    signature: Signature,
-) -> Result {
+pub fn open(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Result {
     let position = usize::from(number != __NR_open);
     let is_loading = settings().loader.contains(&thread.pages.staging.resume)
         && arguments[position + 1] as u32 & !O_LARGEFILE == O_CLOEXEC
         && (position == 0 || arguments[0] as i32 == AT_FDCWD);
-    if is_loading
-        && let Some(module) =
-            module_for(text(&mut Bounce::of(thread).copy_in_string(arguments[position])?))
-        && let Some(hardened) = settings().manifest.path(module, Kind::Module)
-    {
-        thread.last_opened = module;
-        let mut redirected = arguments;
-        redirected[position] = hardened.as_c_str().as_ptr() as u64;
-        // SAFETY: the kernel only reads the path.
-        return unsafe { interruptible_call(number, &redirected) };
-    }
-    marshal::call(thread, number, arguments, signature)
+    let (manifest, mut bounce) = (&settings().manifest, Bounce::of(thread));
+    let mut path = bounce.copy_in_string(arguments[position])?;
+    let module = is_loading.then(|| module_for(text(&mut path))).flatten();
+    let hardened = module.and_then(|module| manifest.path(module, Kind::Module));
+    let program = names_launcher(text(&mut path)).then(|| manifest.module_marked(Kind::IsProgram));
+    let original = program.flatten().map(|program| manifest.original(program));
+    let substitute = hardened.as_ref().map(Path::as_c_str).or(original);
+    arguments[position] = substitute.map_or(path.address, |path| path.as_ptr() as u64);
+    thread.last_opened = module.unwrap_or(thread.last_opened);
+    // SAFETY: the kernel only reads the path.
+    unsafe { interruptible_call(number, &arguments) }
 }
 
 /// The loader's own message would not say why it cannot map a library. A JIT compiler that is refused
 /// falls back by itself, and needs none.
 pub fn explain_refused_library(thread: &Thread, descriptor: u64) {
-    if !settings().loader.contains(&thread.pages.staging.resume) || (descriptor as i32) < 0 {
+    // A static program is its own loader.
+    let loader = &settings().loader;
+    if !loader.is_empty() && !loader.contains(&thread.pages.staging.resume)
+        || (descriptor as i32) < 0
+    {
         return;
     }
     let (mut link, mut path) = (Line::default(), [0_u8; PATH_MAX]);
@@ -70,6 +71,15 @@ pub fn explain_refused_library(thread: &Thread, descriptor: u64) {
     ));
 }
 
+/// Whether `path` is `/proc/self/exe` under any of its names.
+fn names_launcher(path: &CStr) -> bool {
+    let (name, identity) = (path.to_bytes(), |path| linux::identity_of(path).ok());
+    path == OWN_EXECUTABLE
+        || name.starts_with(b"/proc/")
+            && name.ends_with(b"/exe")
+            && identity(path).is_some_and(|file| Some(file) == identity(OWN_EXECUTABLE))
+}
+
 /// Programs find their data, and loaders `$ORIGIN`, from `/proc/self/exe`.
 pub fn read_link(
     thread: &mut Thread,
@@ -81,7 +91,7 @@ pub fn read_link(
     let [path, into, capacity] = [0, 1, 2].map(|offset| arguments[position + offset]);
     let manifest = &settings().manifest;
     if capacity as i32 > 0
-        && text(&mut Bounce::of(thread).copy_in_string(path)?) == c"/proc/self/exe"
+        && names_launcher(text(&mut Bounce::of(thread).copy_in_string(path)?))
         && let Some(program) = manifest.module_marked(Kind::IsProgram)
     {
         let original = manifest.original(program).to_bytes();
@@ -99,7 +109,7 @@ pub fn execute(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Re
     let is_findable = position == 0
         || arguments[0] as i32 == AT_FDCWD
         || text(&mut path).to_bytes().starts_with(b"/");
-    let exists = is_findable && crate::linux::identity_of(text(&mut path)).is_ok();
+    let exists = is_findable && linux::identity_of(text(&mut path)).is_ok();
     let module = exists.then(|| module_for(text(&mut path))).flatten();
     let launcher = module.and_then(|module| settings().manifest.path(module, Kind::Launcher));
     arguments[position] =
