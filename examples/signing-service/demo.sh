@@ -29,6 +29,8 @@ done
 openssl pkey -in production-key.pem -pubout -out public-key.pem
 
 show harden --workload workload.toml
+skopeo copy --quiet oci:workload.release/image:hardened oci-archive:hardened.tar
+echo "skopeo accepts the hardened image"
 show enroll vm signer --workload workload.toml
 port=$("$cfxctl" status signer | grep -o '127\.0\.0\.1:[0-9]*' | cut -d: -f2)
 
