@@ -6,8 +6,9 @@
 //! - At a branch through a loader-bound word, `r11` and the flags are dead: lazy binding destroys them.
 //! - At a return or an indirect call the flags are dead, unless code in this module is seen to pass
 //!   flags that way.
-//! - The high half of a vector register is live only where known code reads it. A register is lent
-//!   out only if its low half is dead too, and nothing relies on the high half of such a register.
+//! - The high halves of `ymm8` to `ymm15` are dead outside the code that [`super::wide`] finds. Those of
+//!   the other registers are live only where known code reads them, but are given up only with their low
+//!   halves, when nothing can rely on them.
 
 use iced_x86::InstructionInfoFactory;
 
@@ -16,18 +17,28 @@ use super::effects::Effects;
 use super::flow::{Edges, Exit, Flow};
 use super::registers::{Gpr, RegisterSet};
 
-pub fn live_after(instructions: &Instructions, flow: &Flow, functions: &[u64]) -> Vec<RegisterSet> {
+pub fn live_after(
+    instructions: &Instructions,
+    flow: &Flow,
+    functions: &[u64],
+    is_wide: &[bool],
+) -> Vec<RegisterSet> {
     let solver = Solver::new(instructions, flow);
     let entries: Vec<usize> =
         functions.iter().filter_map(|address| instructions.at(*address)).collect();
     let passing = FlagPassing::find(&solver, &entries);
 
-    let registers = RegisterSet::GPRS | RegisterSet::LOW_HALVES;
-    solver.solve(|index, exit| match exit {
-        Exit::Bound if !passing.indirectly => registers - RegisterSet::gpr(Gpr::R11),
-        Exit::Return if !passing.indirectly && !passing.returns[index] => registers,
-        Exit::IndirectCall if !passing.indirectly => registers,
-        _ => registers | RegisterSet::FLAGS,
+    solver.solve(|index, exit| {
+        let mut registers = RegisterSet::GPRS | RegisterSet::LOW_HALVES;
+        if is_wide[index] && exit != Exit::Bound {
+            registers |= RegisterSet::TRACKED_HIGH_HALVES;
+        }
+        match exit {
+            Exit::Bound if !passing.indirectly => registers - RegisterSet::gpr(Gpr::R11),
+            Exit::Return if !passing.indirectly && !passing.returns[index] => registers,
+            Exit::IndirectCall if !passing.indirectly => registers,
+            _ => registers | RegisterSet::FLAGS,
+        }
     })
 }
 

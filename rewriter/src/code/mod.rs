@@ -5,6 +5,7 @@ pub mod effects;
 mod flow;
 mod liveness;
 pub mod registers;
+mod wide;
 
 use iced_x86::Instruction;
 
@@ -33,14 +34,16 @@ impl<'a> Listing<'a> {
 
         let instructions = Instructions::discover(module, &functions, executed);
         let flow = Flow::of(module, &instructions);
-        let live_after = liveness::live_after(&instructions, &flow, &functions);
 
-        let mut function_bounds = functions;
+        let mut function_bounds = functions.clone();
         function_bounds.extend(unwind.entries.iter().map(|entry| entry.end_address()));
         let calls = instructions.all.iter().filter(|instruction| instruction.is_call_near());
         function_bounds.extend(calls.map(Instruction::near_branch_target));
         function_bounds.sort_unstable();
         function_bounds.dedup();
+
+        let is_wide = wide::is_wide(&instructions, &flow, &function_bounds);
+        let live_after = liveness::live_after(&instructions, &flow, &functions, &is_wide);
         Self { module, unwind, instructions, function_bounds, live_after }
     }
 

@@ -80,6 +80,8 @@ impl RegisterSet {
     pub const GPRS: Self = Self(0xffff);
     pub const LOW_HALVES: Self = Self(0xffff << Self::LOW_SHIFT);
     pub const HIGH_HALVES: Self = Self(0xffff << Self::HIGH_SHIFT);
+    /// Those of `ymm8` to `ymm15`, whose liveness holds even while their low halves are live.
+    pub const TRACKED_HIGH_HALVES: Self = Self(0xff00 << Self::HIGH_SHIFT);
     pub const VECTORS: Self = Self(Self::LOW_HALVES.0 | Self::HIGH_HALVES.0);
     pub const FLAGS: Self = Self::flags(u32::MAX);
 

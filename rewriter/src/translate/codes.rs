@@ -52,6 +52,14 @@ pub fn vector_xor(size: usize) -> Code {
     if size > 16 { Code::VEX_Vpxor_ymm_ymm_ymmm256 } else { Code::VEX_Vpxor_xmm_xmm_xmmm128 }
 }
 
+pub fn vector_add(size: usize) -> Code {
+    if size > 16 { Code::VEX_Vpaddq_ymm_ymm_ymmm256 } else { Code::VEX_Vpaddq_xmm_xmm_xmmm128 }
+}
+
+pub fn vector_subtract(size: usize) -> Code {
+    if size > 16 { Code::VEX_Vpsubq_ymm_ymm_ymmm256 } else { Code::VEX_Vpsubq_xmm_xmm_xmmm128 }
+}
+
 /// Cuts `size` bytes into pieces that fit a general register: each one's offset and size.
 pub fn pieces(size: usize) -> impl Iterator<Item = (usize, usize)> {
     let mut offset = 0;

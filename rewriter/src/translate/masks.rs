@@ -34,21 +34,10 @@ impl Translator {
     pub(super) fn fresh_vector_mask(&mut self, mask: Vector, size: usize) {
         match self.generator {
             MaskGenerator::Weyl => {
-                let ymm = mask.ymm();
-                emit!(
-                    self,
-                    Code::VEX_Vmovdqa_ymm_ymmm256,
-                    ymm,
-                    thread!(block.generators.wide).data()
-                );
-                self.step_wide_generator(mask);
-                emit!(
-                    self,
-                    Code::VEX_Vpsubq_ymm_ymm_ymmm256,
-                    ymm,
-                    ymm,
-                    thread!(block.generators.wide_step).data()
-                );
+                let (state, step) = (mask.sized(size), thread!(block.generators.wide_step).data());
+                emit!(self, codes::vector_load(size), state, thread!(block.generators.wide).data());
+                self.step_wide_generator(mask, size);
+                emit!(self, codes::vector_subtract(size), state, state, step);
             }
             MaskGenerator::Aes => self.aes(mask, size),
             MaskGenerator::Xorshift | MaskGenerator::Rdrand => self.scoped(|this| {
@@ -63,17 +52,11 @@ impl Translator {
         }
     }
 
-    /// `state` holds the wide generator's state, and is left holding the next one.
-    pub(super) fn step_wide_generator(&mut self, state: Vector) {
-        let ymm = state.ymm();
-        emit!(
-            self,
-            Code::VEX_Vpaddq_ymm_ymm_ymmm256,
-            ymm,
-            ymm,
-            thread!(block.generators.wide_step).data()
-        );
-        emit!(self, Code::VEX_Vmovdqa_ymmm256_ymm, thread!(block.generators.wide).data(), ymm);
+    /// `state` holds `size` bytes of the wide generator's state, and is left holding the next.
+    pub(super) fn step_wide_generator(&mut self, state: Vector, size: usize) {
+        let (state, step) = (state.sized(size), thread!(block.generators.wide_step).data());
+        emit!(self, codes::vector_add(size), state, state, step);
+        emit!(self, codes::vector_store(size), thread!(block.generators.wide).data(), state);
     }
 
     fn weyl(&mut self, mask: Gpr) {

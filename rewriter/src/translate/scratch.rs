@@ -8,8 +8,8 @@ use std::mem::offset_of;
 use cfx_abi::thread::{SPILL_SLOTS, Spill};
 use iced_x86::{Code, Register};
 
-use super::Translator;
 use super::address::Address;
+use super::{Translator, codes};
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet, Vector};
 
@@ -26,7 +26,7 @@ pub struct Pool {
 }
 
 pub enum Undo {
-    Unspill(Vector, Address),
+    Unspill(Vector, usize, Address),
     Unpark(Gpr, Vector, i32),
     RestoreFlags(Gpr),
 }
@@ -91,7 +91,7 @@ impl Translator {
         body(self);
         for undo in self.undo.split_off(depth).into_iter().rev() {
             match undo {
-                Undo::Unspill(register, slot) => self.unspill(register, slot),
+                Undo::Unspill(register, size, slot) => self.unspill(register, size, slot),
                 Undo::Unpark(register, parking, 0) => {
                     emit!(self, Code::VEX_Vmovq_rm64_xmm, register.full(), parking.xmm())
                 }
@@ -205,34 +205,27 @@ impl Translator {
         let slot =
             thread!(block.spills.slots).plus(self.pool.spill_slots_used * size_of::<Spill>());
         self.pool.spill_slots_used += 1;
-        let (ymm, unused_mask) = (register.ymm(), thread!(block.generators.wide).data());
-        emit!(self, Code::VEX_Vpxor_ymm_ymm_ymmm256, ymm, ymm, unused_mask);
-        emit!(
-            self,
-            Code::VEX_Vmovdqa_ymmm256_ymm,
-            slot.plus(offset_of!(Spill, masked)).data(),
-            ymm
-        );
-        emit!(self, Code::VEX_Vmovdqa_ymm_ymmm256, ymm, unused_mask);
-        emit!(self, Code::VEX_Vmovdqa_ymmm256_ymm, slot.plus(offset_of!(Spill, mask)).data(), ymm);
-        self.step_wide_generator(register);
-        self.undo.push(Undo::Unspill(register, slot));
+        let is_narrow = (RegisterSet::TRACKED_HIGH_HALVES - self.pool.live)
+            .overlaps(RegisterSet::high_half(register));
+        let size = if is_narrow { 16 } else { 32 };
+        let (value, unused_mask) = (register.sized(size), thread!(block.generators.wide).data());
+        emit!(self, codes::vector_xor(size), value, value, unused_mask);
+        emit!(self, codes::vector_store(size), slot.plus(offset_of!(Spill, masked)).data(), value);
+        emit!(self, codes::vector_load(size), value, unused_mask);
+        emit!(self, codes::vector_store(size), slot.plus(offset_of!(Spill, mask)).data(), value);
+        self.step_wide_generator(register, size);
+        self.undo.push(Undo::Unspill(register, size, slot));
         register
     }
 
-    fn unspill(&mut self, register: Vector, slot: Address) {
-        let ymm = register.ymm();
+    fn unspill(&mut self, register: Vector, size: usize, slot: Address) {
+        let value = register.sized(size);
+        emit!(self, codes::vector_load(size), value, slot.plus(offset_of!(Spill, masked)).data());
         emit!(
             self,
-            Code::VEX_Vmovdqa_ymm_ymmm256,
-            ymm,
-            slot.plus(offset_of!(Spill, masked)).data()
-        );
-        emit!(
-            self,
-            Code::VEX_Vpxor_ymm_ymm_ymmm256,
-            ymm,
-            ymm,
+            codes::vector_xor(size),
+            value,
+            value,
             slot.plus(offset_of!(Spill, mask)).data()
         );
     }

@@ -19,10 +19,14 @@ __asm__(".text\n"
         "table_in_text: lea 1f(%rip), %rax; mov 4(%rax), %eax; ret\n"
         "1:  .long 0x0f0f0f0f, 1234, 0xffffffff\n"
         "push_and_return: lea leaf(%rip), %rax; push %rax; ret\n"
+        "keeps_wide: vpcmpeqb %ymm15, %ymm15, %ymm15; call leaf; call relay; mov $39, %eax; syscall\n"
+        "    lea 1f(%rip), %rax; jmp *%rax\n"
+        "1:  vpmovmskb %ymm15, %eax; vzeroupper; ret\n"
+        "relay: mov (%rdi), %rax; adc %rax, 8(%rdi); jmp leaf\n"
         "keeps_high_half: vpcmpeqb %ymm0, %ymm0, %ymm0; movdqu (%rdi), %xmm0\n"
         "    vpmovmskb %ymm0, %eax; vzeroupper; ret\n");
 long reads_carry(long *), keeps_scratch(long *), flags_across_jump(long *), into_the_middle(long *);
-long table_in_text(void), keeps_high_half(long *);
+long table_in_text(void), keeps_high_half(long *), keeps_wide(long *);
 void push_and_return(long *);
 const char *data_after_call(void);
 
@@ -46,6 +50,7 @@ int main(void)
         long carry = reads_carry(value), kept = keeps_scratch(value), above = flags_across_jump(value);
         push_and_return(value);
         printf("%ld %ld %ld %ld", carry, kept, above, into_the_middle(value));
+        printf(" %lx", keeps_wide((long[2]){0}));
         printf(" %lx %ld\n", keeps_high_half(value), by_table(value[0] % 7, value[0]));
     }
     volatile long double third = 1.0L / 3;
