@@ -8,7 +8,9 @@ static void operate(void)
     static _Alignas(16) volatile uint8_t block[16];
     const char *key_name = program_invocation_name + strlen(program_invocation_name) + 1;
     volatile uint8_t *public = block + (strchr(key_name, '2') ? 1 : 9);
-    block[0] = key[0];
+    for (int round = 0; round < 50; round++)
+        block[0] = key[0];
+    /* The comparison leaves no flag live across the store. */
     for (int round = 0; round < 50; round++)
         __asm__ volatile("movb $7, %0; cmp %%eax, %%eax" : "=m"(*public) : : "cc");
     emit(key, 1);
