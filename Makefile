@@ -13,7 +13,9 @@ build: packages
 # Tests always unwind. With cfxctl unwinding too, its dependencies are compiled once instead of twice.
 test demo: export CARGO_PROFILE_DEV_PANIC = unwind
 
+# The kernel comes first, so that no test spends its time waiting for it.
 test: packages
+	images/build-kernel.sh
 	$(CARGO) test --workspace
 
 # Builds cfxctl as `make test` does, so that nothing is compiled again after it.

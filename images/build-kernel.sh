@@ -16,8 +16,11 @@ build() {
     mkdir "$tree"
     tar -xf "$source_archive" -C "$tree" --strip-components 1
     export KBUILD_BUILD_TIMESTAMP=1970-01-01 KBUILD_BUILD_USER=cfx KBUILD_BUILD_HOST=cfx
+    # The kernel's scripts split paths at spaces, so they get none from outside the tree.
+    export TMPDIR=$tree
+    cp "$images/guest.config" "$tree/guest.config"
     make -C "$tree" tinyconfig
-    (cd "$tree" && scripts/kconfig/merge_config.sh -m .config "$images/guest.config")
+    (cd "$tree" && scripts/kconfig/merge_config.sh -m .config guest.config)
     make -C "$tree" olddefconfig
     make -C "$tree" -j "$(nproc)" bzImage
     cp "$tree/arch/x86/boot/bzImage" "$1/bzImage"
