@@ -76,6 +76,7 @@ fn profile(journal: Journal, mut modules: Modules) -> Profile {
             executions: 0,
             secret_loads: site.secret_loads.get(),
             secret_stores: site.secret_stores.get(),
+            secret_overwrites: site.secret_overwrites.get(),
             splits32: site.splits32.get(),
             splits64: site.splits64.get(),
         };

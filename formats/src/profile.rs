@@ -83,6 +83,9 @@ pub struct Site {
     pub secret_loads: u64,
     #[serde(skip_serializing_if = "is_zero")]
     pub secret_stores: u64,
+    /// Stores that replaced at least one secret byte, whatever they stored.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub secret_overwrites: u64,
     /// Stores that covered part of an aligned 32-bit granule whose other bytes held a secret.
     #[serde(skip_serializing_if = "is_zero")]
     pub splits32: u64,
@@ -96,6 +99,7 @@ impl Site {
         self.executions = self.executions.saturating_add(other.executions);
         self.secret_loads = self.secret_loads.saturating_add(other.secret_loads);
         self.secret_stores = self.secret_stores.saturating_add(other.secret_stores);
+        self.secret_overwrites = self.secret_overwrites.saturating_add(other.secret_overwrites);
         self.splits32 = self.splits32.saturating_add(other.splits32);
         self.splits64 = self.splits64.saturating_add(other.splits64);
     }

@@ -73,10 +73,11 @@ fn run(thread: &mut Thread, segment: &'static Segment, done: &[Operation], frame
 
 /// What one execution of an instruction did with secrets.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-#[repr(align(4))]
+#[repr(align(8))]
 struct Seen {
     secret_load: bool,
     secret_store: bool,
+    secret_overwrite: bool,
     split32: bool,
     split64: bool,
 }
@@ -98,6 +99,7 @@ impl Execution<'_> {
         for (count, happened) in [
             (&site.secret_loads, seen.secret_load),
             (&site.secret_stores, seen.secret_store),
+            (&site.secret_overwrites, seen.secret_overwrite),
             (&site.splits32, seen.split32),
             (&site.splits64, seen.split64),
         ] {
@@ -149,10 +151,12 @@ impl Memory for Execution<'_> {
     #[inline]
     fn store(&mut self, store: Store) {
         let neighbours = Neighbours::of(store.address, store.len);
-        if store.taint == 0 && !store.secret_address && neighbours.are_public() {
-            shadow::write(store.address, store.len, 0);
-        } else {
+        let overwrites = shadow::read(store.address, store.len) != 0;
+        self.seen.secret_overwrite |= overwrites;
+        if store.taint != 0 || store.secret_address || !neighbours.are_public() {
             self.store_near_secrets(store, neighbours);
+        } else if overwrites {
+            shadow::write(store.address, store.len, 0);
         }
     }
 

@@ -84,6 +84,7 @@ records! {
         offset,
         secret_loads,
         secret_stores,
+        secret_overwrites,
         splits32,
         splits64,
         /// Indexed by [`StoreClass`].

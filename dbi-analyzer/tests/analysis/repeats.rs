@@ -23,6 +23,8 @@ fn a_block_that_alternates_repeats() {
 fn the_state_before_the_first_secret_counts_and_a_public_wipe_does_not() {
     let seen = Run::of("repeats").observe(&["first_state"]);
     assert_eq!([seen.repeats_at("secret_zero"), seen.repeats_at("public_zero")], [1, 0]);
+    let overwrites = ["secret_zero", "public_zero"].map(|it| seen.site(it).secret_overwrites);
+    assert_eq!(overwrites, [0, 1]);
     assert!(seen.observation.repeats.exceeds_chance());
 }
 
