@@ -1,10 +1,11 @@
 //! What `cfxctl` asks of a guest's agent. Each request gets one reply; [`crate::frames`] carries both.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddrV4;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+
+use crate::listeners::Listeners;
 
 /// The name of the virtio-serial port.
 pub const PORT_NAME: &str = "cfx.agent";
@@ -116,10 +117,4 @@ pub struct Outcome {
     /// The exit status, or 128 plus the number of the fatal signal.
     pub status: i32,
     pub stdout_sha256: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Listeners {
-    pub tcp: Vec<SocketAddrV4>,
-    pub unix: Vec<PathBuf>,
 }

@@ -4,6 +4,7 @@ pub mod agent;
 pub mod document;
 pub mod enrollment;
 pub mod frames;
+pub mod listeners;
 pub mod manifest;
 pub mod output_folder;
 pub mod profile;

@@ -9,10 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::document::Document;
 use crate::settings::Secrets;
+use crate::workload::{CommandLine, Ready};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     pub invocation: Invocation,
+    pub exercising: Option<Exercising>,
     pub secrets: Secrets,
     /// The program's launcher, relative to the folder.
     pub launcher: PathBuf,
@@ -43,6 +45,17 @@ pub struct Invocation {
     pub arguments: Vec<Argument>,
     pub working_folder: PathBuf,
     pub library_path: Option<String>,
+}
+
+/// What is done to a command besides starting it. The words mean what they mean in a workload.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exercising {
+    /// With none, the exercises begin when the command has ended or gone into the background.
+    pub ready: Vec<Ready>,
+    pub exercises: Vec<CommandLine>,
+    pub stop_signal: i32,
+    /// Where the exercises run.
+    pub working_folder: PathBuf,
 }
 
 /// In JSON a string, or an array of bytes where it is not UTF-8.

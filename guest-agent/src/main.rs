@@ -6,7 +6,6 @@ mod container;
 mod context;
 mod files;
 mod inside;
-mod listeners;
 mod network;
 mod process;
 mod server;

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use cfx_formats::agent::{PORT_NAME, Reply, Request};
 use cfx_formats::frames::{self, FrameError};
+use cfx_formats::listeners::Listeners;
 use rustix::process::Signal;
 use rustix::system::{RebootCommand, reboot};
 
 use crate::container::Container;
 use crate::context::Context;
 use crate::files::{self, Bind};
-use crate::listeners;
 use crate::process::wait_until;
 
 /// A port without a client reads as ended and cannot be waited on, so it is tried this often.
@@ -104,7 +104,7 @@ impl Agent {
                 *output = bytes;
                 return Ok(Reply::Output { end });
             }
-            Request::ListListeners => return listeners::list().map(Reply::Listeners),
+            Request::ListListeners => return Listeners::now().map(Reply::Listeners),
             Request::StopContainer { signal, grace_seconds } => {
                 let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
                 let grace = Duration::from_secs(grace_seconds.into());

@@ -7,6 +7,8 @@ use cfx_formats::settings::{Level, MaskGenerator, Masking};
 use clap::{Args, Parser, Subcommand};
 
 use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
+use crate::local::exercising::ExerciseOptions;
+use crate::local::keeper::Keep;
 
 /// Hardens programs and container images against ciphertext side channels.
 #[derive(Debug, Parser)]
@@ -32,6 +34,8 @@ pub enum Command {
     Logs(Logs),
     /// Stop a production guest and forget it
     Stop(Stop),
+    #[command(hide = true)]
+    Keep(Keep),
 }
 
 #[derive(Debug, Args)]
@@ -43,12 +47,14 @@ pub struct Harden {
     pub out: Option<PathBuf>,
     /// Harden the container image that this workload.toml describes, in a staging guest
     #[arg(long, value_name = "FILE")]
-    #[arg(conflicts_with_all = ["command", "SecretSources", "profiles"])]
+    #[arg(conflicts_with_all = ["command", "SecretSources", "ExerciseOptions", "profiles"])]
     pub workload: Option<PathBuf>,
     #[command(flatten)]
     pub secrets: SecretSources,
     #[command(flatten)]
     pub masking: MaskingOptions,
+    #[command(flatten)]
+    pub exercising: ExerciseOptions,
     /// Also protect what an earlier run saw: the profile.json of its folder (repeatable)
     #[arg(long = "profile", value_name = "FILE")]
     pub profiles: Vec<PathBuf>,
@@ -130,6 +136,8 @@ pub struct Verify {
     pub folder: PathBuf,
     #[command(flatten)]
     pub secrets: SecretSources,
+    #[command(flatten)]
+    pub exercising: ExerciseOptions,
     /// Stop the original if it runs longer; hardened and analysed runs get 30 times as long
     /// [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]

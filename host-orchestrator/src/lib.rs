@@ -11,6 +11,7 @@ pub mod oci;
 pub mod output_folder;
 pub mod pipeline;
 pub mod progress;
+pub mod stop_signal;
 pub mod tool;
 pub mod workload;
 
@@ -32,5 +33,6 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
         Command::Status(arguments) => enroll::status(&arguments),
         Command::Logs(arguments) => enroll::logs(&arguments),
         Command::Stop(arguments) => enroll::stop(&arguments),
+        Command::Keep(arguments) => Ok(local::keeper::keep(&arguments)?),
     }
 }

@@ -8,8 +8,9 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use cfx_formats::agent::{Listeners, Outcome, Process, Reply, Request, Slot, Stream};
+use cfx_formats::agent::{Outcome, Process, Reply, Request, Slot, Stream};
 use cfx_formats::frames::{self, FrameError};
+use cfx_formats::listeners::Listeners;
 
 use super::Error;
 use crate::interrupt::{self, POLL_INTERVAL};

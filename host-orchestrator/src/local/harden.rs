@@ -44,12 +44,14 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
     let (invocation, linker, process) = preflight(&options.command)?;
     let masking = options.masking.over(Masking::default());
     let secrets = secrets::resolve(&options.secrets)?;
+    let exercising = options.exercising.over(None)?;
     let earlier = options.profiles.iter().map(|path| profiles::load(path, &process.program.path));
     let earlier = earlier.collect::<Result<Vec<_>, _>>()?;
     let output = OutputFolder::begin(options.out.as_deref().ok_or(Error::Usage)?)?;
     let folder = output.path().canonicalize().map_err(Error::Output)?;
 
-    let mut trial = Trial::new(&invocation, &secrets, masking.level, options.timeout)?;
+    let mut trial =
+        Trial::new(&invocation, exercising.as_ref(), &secrets, masking.level, options.timeout)?;
     let before = trial.observe_original()?;
     if !before.unread_secrets.is_empty() {
         return Err(secrets::Error::NeverRead(before.unread_secrets.join(", ")).into());
@@ -71,6 +73,7 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
         created_files: trial.watch().created().iter().cloned().collect(),
         files: store.files().map(hash).collect::<io::Result<_>>().map_err(Error::Output)?,
         invocation: invocation.clone(),
+        exercising: exercising.clone(),
         secrets: secrets.clone(),
         launcher,
     };

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::{FdFlags, fcntl_getfd, ioctl_fionread};
 
-use super::process::wait_for;
+use super::capture::wait_for;
 
 pub const CHUNK: usize = 1 << 16;
 

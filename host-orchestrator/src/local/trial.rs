@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use cfx_analyzer::{Observation, Session, Subject};
-use cfx_formats::manifest::Invocation;
+use cfx_formats::manifest::{Exercising, Invocation};
 use cfx_formats::report::{ModuleReport, Verification};
 use cfx_formats::settings::{Level, Secrets};
 
-use super::comparison::{Outcome, compare};
+use super::comparison::{Attempt, Outcome, compare};
 use super::input::Input;
-use super::process::{self, Ending};
+use super::pass::{self, Pass, Problem};
+use super::stale_sockets::NewSockets;
 use super::written_files::Watch;
 use super::{arguments, secrets};
 use crate::interrupt::{self, Interrupted};
@@ -33,18 +33,18 @@ const FILE_CLOCK_TICK: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the command {ending}{last_words}")]
-    Failed { ending: Ending, last_words: String },
-    #[error("the command worked once, but cfx has to repeat it, and then it {ending}{last_words}")]
-    NotRepeatable { ending: Ending, last_words: String },
-    #[error("the command works, but under the analyzer it {ending}{last_words}")]
-    FailedUnderAnalysis { ending: Ending, last_words: String },
+    #[error("the command {0}")]
+    Failed(Problem),
+    #[error("the command worked once, but cfx has to repeat it, and then it {0}")]
+    NotRepeatable(Problem),
+    #[error("the command works, but under the analyzer it {0}")]
+    FailedUnderAnalysis(Problem),
     #[error("the secret descriptor {0} is not open for reading; redirect the secret to it")]
     ClosedDescriptor(u32),
     #[error("cannot prepare a run: {0}")]
     Io(#[from] io::Error),
     #[error(transparent)]
-    Process(#[from] process::Error),
+    Pass(#[from] pass::Error),
     #[error(transparent)]
     Analyzer(#[from] cfx_analyzer::Error),
     #[error(transparent)]
@@ -53,6 +53,7 @@ pub enum Error {
 
 pub struct Trial<'a> {
     invocation: &'a Invocation,
+    exercising: Option<&'a Exercising>,
     secrets: &'a Secrets,
     level: Level,
     timeout: Duration,
@@ -72,6 +73,7 @@ pub struct Shipped<'a> {
 impl<'a> Trial<'a> {
     pub fn new(
         invocation: &'a Invocation,
+        exercising: Option<&'a Exercising>,
         secrets: &'a Secrets,
         level: Level,
         timeout_seconds: Option<u64>,
@@ -90,7 +92,7 @@ impl<'a> Trial<'a> {
         }
         let timeout = Duration::from_secs(timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
         let (watch, originals) = (Watch::new(invocation), Vec::new());
-        Ok(Self { invocation, secrets, level, timeout, inputs, watch, originals })
+        Ok(Self { invocation, exercising, secrets, level, timeout, inputs, watch, originals })
     }
 
     pub fn standard_input(&mut self) -> Option<&mut Input> {
@@ -109,7 +111,7 @@ impl<'a> Trial<'a> {
         let step = Step::start("Analysing the original");
         let observation = match self.observe(&self.invocation.program, Subject::Original) {
             // A command that cannot be repeated is not the analyzer's fault.
-            Err(error @ Error::FailedUnderAnalysis { .. }) => self.run_original().and(Err(error)),
+            Err(error @ Error::FailedUnderAnalysis(_)) => self.run_original().and(Err(error)),
             result => result,
         }?;
         step.finish();
@@ -127,12 +129,12 @@ impl<'a> Trial<'a> {
         let step = Step::start("Running the hardened program");
         let hardened = self.run(Command::new(&launcher), self.slow_timeout())?;
         step.finish();
-        let process::Finished { ending, last_words, .. } = &hardened.finished;
-        let after = if ending.is_success() {
-            self.observe_hardened(&launcher, shipped)?
-        } else {
-            progress::line(format_args!("The hardened program {ending}{last_words}"));
-            None
+        let after = match &hardened {
+            Ok(_) => self.observe_hardened(&launcher, shipped)?,
+            Err(problem) => {
+                progress::line(format_args!("The hardened program {problem}"));
+                None
+            }
         };
         let step = Step::start("Comparing with the original");
         let output = loop {
@@ -159,9 +161,9 @@ impl<'a> Trial<'a> {
                 findings::attribute(&mut after.repeats, modules, folder, folder);
                 Ok(Some(after))
             }
-            Err(Error::FailedUnderAnalysis { ending, last_words }) => {
+            Err(Error::FailedUnderAnalysis(problem)) => {
                 drop(step);
-                progress::line(format_args!("Under the analyzer it {ending}{last_words}"));
+                progress::line(format_args!("Under the analyzer it {problem}"));
                 Ok(None)
             }
             Err(error) => Err(error),
@@ -170,15 +172,17 @@ impl<'a> Trial<'a> {
 
     fn run_original(&mut self) -> Result<(), Error> {
         let outcome = self.run(Command::new(&self.invocation.program), self.timeout)?;
-        if outcome.finished.ending.is_success() {
-            self.originals.push(outcome);
-            return Ok(());
+        let is_first = self.originals.is_empty();
+        let failure = if is_first { Error::Failed } else { Error::NotRepeatable };
+        let outcome = outcome.map_err(failure)?;
+        if is_first && outcome.witnessed.is_server && self.exercising.is_none() {
+            progress::line(
+                "The command left processes running, which were stopped; \
+                 if it is a server, drive it with --exercise",
+            );
         }
-        let process::Finished { ending, last_words, .. } = outcome.finished;
-        match self.originals.is_empty() {
-            true => Err(Error::Failed { ending, last_words }),
-            false => Err(Error::NotRepeatable { ending, last_words }),
-        }
+        self.originals.push(outcome);
+        Ok(())
     }
 
     fn observe(&mut self, program: &Path, subject: Subject) -> Result<Observation, Error> {
@@ -187,24 +191,29 @@ impl<'a> Trial<'a> {
         fs::set_permissions(scratch.path(), Permissions::from_mode(0o711))?;
         let folder = scratch.path().canonicalize()?.join("session");
         let session = Session::create(&folder, &folder, self.secrets, self.level, subject)?;
-        let outcome = self.run(session.command(program), self.slow_timeout())?;
-        let process::Finished { ending, last_words, .. } = outcome.finished;
-        if !ending.is_success() {
-            return Err(Error::FailedUnderAnalysis { ending, last_words });
-        }
+        self.run(session.command(program), self.slow_timeout())?
+            .map_err(Error::FailedUnderAnalysis)?;
         Ok(session.finish(Path::new("/"))?)
     }
 
-    fn run(&mut self, mut command: Command, limit: Duration) -> Result<Outcome, Error> {
+    fn run(&mut self, mut command: Command, limit: Duration) -> Result<Attempt, Error> {
         let Invocation { name, arguments, working_folder, library_path, .. } = self.invocation;
-        command.arg0(&name.0).args(arguments.iter().map(|argument| &argument.0));
+        command.args(arguments.iter().map(|argument| &argument.0));
         command.current_dir(working_folder).env("PWD", working_folder);
         command.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
         self.watch.clear_created()?;
         interrupt::sleep(FILE_CLOCK_TICK)?;
         let snapshot = self.watch.snapshot();
-        let finished = process::run(command, &mut self.inputs, limit)?;
-        Ok(Outcome { finished, files: self.watch.written_since(&snapshot) })
+        let sockets = NewSockets::expect(self.invocation, self.exercising, self.secrets);
+        let pass = Pass { exercising: self.exercising, limit };
+        let witnessed = pass.run(&command, &name.0, &mut self.inputs);
+        drop(sockets);
+        let files = self.watch.written_since(&snapshot);
+        match witnessed {
+            Ok(witnessed) => Ok(Ok(Outcome { witnessed, files })),
+            Err(pass::Error::Misbehaved(problem)) => Ok(Err(problem)),
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn slow_timeout(&self) -> Duration {

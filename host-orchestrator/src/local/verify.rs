@@ -50,6 +50,7 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     check_hashes(&folder, &manifest, &report)?;
 
     let invocation = invocation(&manifest.invocation, options)?;
+    let exercising = options.exercising.over(manifest.exercising.as_ref())?;
     let named = secrets::resolve(&options.secrets)?;
     let secrets = all_secrets(&manifest, &invocation, &named);
     let is_recorded = invocation.arguments == manifest.invocation.arguments
@@ -64,7 +65,13 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     for path in manifest.created_files.iter().filter(|_| is_recorded) {
         earlier_results.clear(path).map_err(Error::Prepare)?;
     }
-    let mut trial = Trial::new(&invocation, &secrets, report.masking.level, options.timeout)?;
+    let mut trial = Trial::new(
+        &invocation,
+        exercising.as_ref(),
+        &secrets,
+        report.masking.level,
+        options.timeout,
+    )?;
     if let (Some(recorded), Some(input)) = (&manifest.input, trial.standard_input()) {
         let path = folder.join(recorded);
         replay_unless_given(input, &path).map_err(|cause| Error::Replay { path, cause })?;

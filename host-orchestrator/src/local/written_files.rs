@@ -13,7 +13,7 @@ use cfx_formats::manifest::Invocation;
 use sha2::{Digest, Sha256};
 
 use super::arguments::named_paths;
-use super::process::Fingerprint;
+use super::capture::Fingerprint;
 use super::set_aside::SetAside;
 
 /// The most entries looked at for one watched folder.

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use cfx_formats::agent::{Process, User};
 use cfx_formats::workload::{CommandLine, Workload};
-use rustix::process::Signal;
 
 use super::{Error, accounts};
 use crate::oci::{Image, RunConfig};
 use crate::pipeline::root::Root;
+use crate::stop_signal;
 
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -67,7 +67,8 @@ impl Container {
             .chain(run.env.iter().filter_map(|assignment| assignment.split_once('=')))
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
             .collect();
-        let stop_signal = signal_number(&run.stop_signal)?;
+        let stop_signal = stop_signal::number(&run.stop_signal)
+            .ok_or_else(|| Error::StopSignal(run.stop_signal.clone()))?;
         Ok(Self { image, run, folder, root, user, environment, stop_signal })
     }
 
@@ -115,20 +116,4 @@ impl Container {
         let line = start.split('\n').next()?.trim_matches(BLANKS);
         Some(line.splitn(2, BLANKS).map(|word| word.trim_matches(BLANKS).to_owned()).collect())
     }
-}
-
-fn signal_number(name: &str) -> Result<i32, Error> {
-    let signal = match name.to_uppercase().trim_start_matches("SIG") {
-        "" | "TERM" => Some(Signal::TERM),
-        "HUP" => Some(Signal::HUP),
-        "INT" => Some(Signal::INT),
-        "QUIT" => Some(Signal::QUIT),
-        "KILL" => Some(Signal::KILL),
-        "USR1" => Some(Signal::USR1),
-        "USR2" => Some(Signal::USR2),
-        "WINCH" => Some(Signal::WINCH),
-        "PWR" => Some(Signal::POWER),
-        number => number.parse().ok().and_then(Signal::from_named_raw),
-    };
-    signal.map(Signal::as_raw).ok_or_else(|| Error::StopSignal(name.into()))
 }

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use cfx_formats::agent::{Listeners, Outcome, Process, Request, Slot, Stream};
+use cfx_formats::agent::{Outcome, Process, Request, Slot, Stream};
 use cfx_formats::enrollment::Check;
+use cfx_formats::listeners::Listeners;
 use cfx_formats::workload::{Ready, Seconds, Workload};
 
 use super::Error;
@@ -93,7 +94,7 @@ pub fn first_unmet(
 }
 
 fn unheard(check: &Check, listeners: &Listeners) -> Option<String> {
-    let on = |port: u16| listeners.tcp.iter().filter(move |address| address.port() == port);
+    let on = |port: u16| listeners.on_port(port);
     match *check {
         Check::Published(port) | Check::Port(port) if on(port).next().is_none() => {
             Some(format!("nothing listens on port {port}"))

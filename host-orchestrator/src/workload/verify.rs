@@ -18,10 +18,10 @@ const SIMULATION: &str = "simulated: no SEV-SNP hardware";
 
 /// Uses the workload's present exercises and staging values, which the analysis need not have seen.
 pub fn verify(options: &Verify) -> Result<(), Failure> {
-    let Verify { folder, secrets, arguments, .. } = options;
+    let Verify { folder, secrets, exercising, arguments, .. } = options;
     let SecretSources { files, sockets, descriptors, public_randomness } = secrets;
     let named = files.len() + sockets.len() + descriptors.len() + arguments.len();
-    if named > 0 || *public_randomness {
+    if named > 0 || *public_randomness || *exercising != Default::default() {
         return Err(Error::VerifyOptions.into());
     }
     let release: Release = release::read(folder, Release::FILE_NAME)?;
