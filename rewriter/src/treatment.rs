@@ -117,7 +117,7 @@ fn with_jump_targets(listing: &Listing<'_>, functions: HashSet<usize>) -> HashSe
 }
 
 fn function_of(listing: &Listing<'_>, address: u64) -> usize {
-    listing.function_bounds.partition_point(|bound| *bound <= address)
+    listing.functions.containing(address)
 }
 
 /// Whether instruction `index` stores a register that was last set by a load, the stack aside.

@@ -10,12 +10,11 @@ use iced_x86::{Instruction, Register};
 use super::discover::Instructions;
 use super::effects::{restores_state, saves_state};
 use super::flow::Flow;
+use super::functions::Functions;
 
 /// By instruction: whether its function names one of those registers, or such a function leads to it.
-pub fn is_wide(instructions: &Instructions, flow: &Flow, function_bounds: &[u64]) -> Vec<bool> {
-    let function_of = |instruction: &Instruction| {
-        function_bounds.partition_point(|bound| *bound <= instruction.ip())
-    };
+pub fn is_wide(instructions: &Instructions, flow: &Flow, functions: &Functions) -> Vec<bool> {
+    let function_of = |instruction: &Instruction| functions.containing(instruction.ip());
     let functions: Vec<usize> = instructions.all.iter().map(function_of).collect();
     let mut leads_to: HashMap<usize, Vec<usize>> = HashMap::new();
     for (edges, from) in flow.edges.iter().zip(&functions) {
