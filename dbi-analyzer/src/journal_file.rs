@@ -6,7 +6,7 @@ use std::path::Path;
 
 use cfx_formats::settings::{Level, Secrets};
 use cfx_journal::records::{Header, Source, SourceKind};
-use cfx_journal::{FILE_SIZE, Journal, Word};
+use cfx_journal::{COMMONS_SIZE, FILE_SIZE, Journal, Word};
 
 use crate::{Error, Subject};
 
@@ -62,7 +62,7 @@ pub fn create(
     }
     let mut file = File::create(path)?;
     file.write_all(&words.iter().flat_map(|word| word.get().to_le_bytes()).collect::<Vec<_>>())?;
-    file.set_len(FILE_SIZE as u64)
+    file.set_len((FILE_SIZE + COMMONS_SIZE) as u64)
 }
 
 /// The part of the journal that is in use.

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use cfx_formats::profile::{self, Profile};
 use cfx_formats::repeats::{BoundaryStores, RepeatSite, Repeats, Tally};
-use cfx_journal::Journal;
 use cfx_journal::records::{
     Block, CHANCE_UNIT, Exec, Failure, Process, Run, Site, Source, StoreClass,
 };
+use cfx_journal::{Journal, Word};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -18,7 +18,7 @@ use crate::modules::Modules;
 const NO_MODULE: &str = "[code outside ELF files]";
 
 /// How many instructions of a module a warning names.
-const PLACES_NAMED: usize = 4;
+const PLACES_NAMED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Observation {
@@ -26,6 +26,8 @@ pub struct Observation {
     pub repeats: Repeats,
     /// The named sources that yielded no byte.
     pub unread_secrets: Vec<String>,
+    /// The programs whose processes ran code that is in no ELF file.
+    pub generated_code: Vec<PathBuf>,
     pub warnings: Vec<String>,
 }
 
@@ -49,7 +51,9 @@ impl Observation {
             .filter(|(source, _)| !source.bytes_read.is_set())
             .map(|(_, name)| name.clone())
             .collect();
-        Ok(Self { profile: profile(journal, modules), repeats, unread_secrets, warnings })
+        let generated_code = programs(journal, &mut modules, |it| &it.ran_code_outside_files);
+        let profile = profile(journal, modules);
+        Ok(Self { profile, repeats, unread_secrets, generated_code, warnings })
     }
 }
 
@@ -129,6 +133,17 @@ fn locate(site: &Site, modules: &mut Modules) -> (PathBuf, u64) {
         .unwrap_or_else(|| (NO_MODULE.into(), offset))
 }
 
+/// The programs of the processes that have a flag set.
+fn programs(journal: Journal, modules: &mut Modules, flag: fn(&Process) -> &Word) -> Vec<PathBuf> {
+    let flagged = journal.entries::<Process>().filter(|process| flag(process).is_set());
+    let paths = flagged.map(|process| {
+        modules
+            .of_file(process.program.get())
+            .map_or("a program".into(), |it| it.profile.path.clone())
+    });
+    paths.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
 /// What the analysis did not follow, and what masking cannot keep correct.
 fn blind_spots(journal: Journal, modules: &mut Modules) -> BTreeSet<String> {
     let mut warnings = BTreeSet::new();
@@ -136,27 +151,32 @@ fn blind_spots(journal: Journal, modules: &mut Modules) -> BTreeSet<String> {
         let program = String::from_utf8_lossy(&exec.tail()).into_owned();
         warnings.insert(format!("the analyzer could not follow a process into {program}"));
     }
-    for process in journal.entries::<Process>().filter(|it| it.ran_code_outside_files.is_set()) {
-        let program = (modules.of_file(process.program.get()))
-            .map_or("a program".into(), |module| module.profile.path.display().to_string());
+    for program in programs(journal, modules, |it| &it.ran_code_outside_files) {
         warnings.insert(format!(
-            "{program} ran code that is in no ELF file, as a JIT does; that code cannot be hardened"
+            "{} ran code that is in no ELF file, as a JIT does; that code cannot be hardened",
+            program.display()
         ));
     }
-    let mut sharing = BTreeMap::<PathBuf, BTreeSet<u64>>::new();
-    for site in journal.entries::<Site>().filter(|site| site.shared_granule_with_thread.is_set()) {
-        let (module, address) = locate(&site, modules);
-        sharing.entry(module).or_default().insert(address);
+    for program in programs(journal, modules, |it| &it.shared_too_much) {
+        warnings.insert(format!(
+            "{} shared more memory or pipes than the analyzer can follow between processes",
+            program.display()
+        ));
     }
-    for (module, addresses) in sharing {
+    let mut racing = BTreeMap::<PathBuf, BTreeSet<u64>>::new();
+    for site in journal.entries::<Site>().filter(|site| site.raced.is_set()) {
+        let (module, address) = locate(&site, modules);
+        racing.entry(module).or_default().insert(address);
+    }
+    for (module, addresses) in racing {
         let mut places: Vec<_> =
             addresses.iter().take(PLACES_NAMED).map(|address| format!("{address:#x}")).collect();
         if addresses.len() > PLACES_NAMED {
             places.push(format!("{} more", addresses.len() - PLACES_NAMED));
         }
         warnings.insert(format!(
-            "threads store to different bytes of one secret granule in {} ({}); \
-             unless they hold a lock, masking can corrupt those bytes",
+            "threads or processes race on masked memory with plain instructions in {} ({}); \
+             the hardened program can compute wrong values there",
             module.display(),
             places.join(", ")
         ));

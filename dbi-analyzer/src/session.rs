@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cfx_formats::settings::{Level, Secrets};
+use cfx_journal::CODE_CACHE_BASE;
 
 use crate::{Error, Observation, journal_file};
 
@@ -22,8 +23,7 @@ const DYNAMORIO_OPTIONS: &str = concat!(
     "-code_api -disable_rseq -no_enable_reset -stderr_mask 0xc",
     // The client sees each block once, as a straight run of instructions.
     " -disable_traces -max_elide_jmp 0 -max_elide_call 0",
-    // Clear of every range in `cfx_abi::layout`.
-    " -no_vm_base_near_app -vm_base 0x600000000000",
+    " -no_vm_base_near_app",
 );
 
 /// What is being run.
@@ -113,7 +113,9 @@ fn options(folder: &Path) -> Option<OsString> {
     }
     // DynamoRIO knows three kinds of quotes and no escapes.
     let quote = char::from(*b"\"'`".iter().find(|quote| !bytes.contains(quote))?);
-    let mut options = OsString::from(format!("{DYNAMORIO_OPTIONS} -client_lib {quote}"));
+    let mut options = OsString::from(format!(
+        "{DYNAMORIO_OPTIONS} -vm_base {CODE_CACHE_BASE:#x} -client_lib {quote}"
+    ));
     options.push(folder.join(CLIENT));
     options.push(format!(";0;{quote}"));
     Some(options)

@@ -7,8 +7,9 @@ use cfx_taint::{Machine, Memory, Store, ones};
 use crate::code::segment::{Ending, Operation, Segment};
 use crate::code::trampoline::Frame;
 use crate::memory::judge::Judge;
-use crate::memory::shadow;
+use crate::memory::races::{self, Racer};
 use crate::memory::split::Neighbours;
+use crate::memory::{pointers, shadow};
 use crate::platform;
 use crate::process::{Process, process};
 use crate::thread::{Thread, ThreadView};
@@ -55,13 +56,15 @@ fn run(thread: &mut Thread, segment: &'static Segment, done: &[Operation], frame
         executions.set(executions.get() + 1);
     }
     let process = process();
-    if !process.has_met_secret() && !segment.has_source {
+    if !process.may_hold_secrets() && !segment.has_source {
         return;
     }
     thread.judge.conclude();
-    let Some(operation) = done.first() else { return };
+    thread.racer.conclude_atomic();
+    let (Some(operation), Some(last)) = (done.first(), done.last()) else { return };
     let (view, judge, seen) = (thread.view, &mut thread.judge, Seen::default());
-    let mut execution = Execution { process, view, frame, segment, operation, judge, seen };
+    let racer = races::are_possible().then_some(&mut thread.racer);
+    let mut execution = Execution { process, view, frame, segment, operation, judge, racer, seen };
     for operation in done {
         execution.operation = operation;
         operation.rule.apply(&mut thread.registers, &mut execution);
@@ -69,6 +72,10 @@ fn run(thread: &mut Thread, segment: &'static Segment, done: &[Operation], frame
             execution.record();
         }
     }
+    // The frame holds the registers from before the last instruction.
+    thread.registers.publish_copies_of_size(|number| {
+        frame?.general(number).filter(|_| last.rule.changed_registers >> number & 1 == 0)
+    });
 }
 
 /// What one execution of an instruction did with secrets.
@@ -90,12 +97,18 @@ struct Execution<'a> {
     segment: &'static Segment,
     operation: &'a Operation,
     judge: &'a mut Judge,
+    /// Absent where no race is looked for.
+    racer: Option<&'a mut Racer>,
     seen: Seen,
 }
 
 impl Execution<'_> {
     fn record(&mut self) {
         let (site, seen) = (self.segment.site(self.operation), core::mem::take(&mut self.seen));
+        // It may have come through shared memory.
+        if seen.secret_load && !self.process.record.held_secrets.is_set() {
+            self.process.meet_secret();
+        }
         for (count, happened) in [
             (&site.secret_loads, seen.secret_load),
             (&site.secret_stores, seen.secret_store),
@@ -106,6 +119,36 @@ impl Execution<'_> {
             if happened {
                 count.set(count.get() + 1);
             }
+        }
+    }
+
+    /// Wider accesses are no atomic ones in C, and cannot be meant to race.
+    #[inline]
+    fn watch_for_race(&mut self, address: u64, len: u32) {
+        if let Some(racer) = &mut self.racer
+            && len <= 8
+            && !self.operation.rule.is_atomic
+            && let Some(store) = racer.touch(address, len)
+        {
+            store.raced.set(1);
+            self.segment.site(self.operation).raced.set(1);
+        }
+    }
+
+    /// An instruction that has once stored a secret will mask all that it stores.
+    #[inline]
+    fn announce_to_racers(&mut self, store: &Store) {
+        let Some(racer) = &mut self.racer else { return };
+        let (granule, seen) = (self.process.granule, self.seen);
+        let splits = granule == 4 && seen.split32 || granule == 8 && seen.split64;
+        if self.operation.rule.is_atomic {
+            racer.atomic = Some(store.address);
+        } else if store.len <= 8
+            && (seen.secret_store
+                || splits
+                || self.operation.known_site().is_some_and(|site| site.secret_stores.is_set()))
+        {
+            racer.mask(store.address, store.len, self.segment.site(self.operation));
         }
     }
 
@@ -143,13 +186,19 @@ impl Execution<'_> {
 impl Memory for Execution<'_> {
     #[inline]
     fn load(&mut self, address: u64, len: u32, secret_address: bool) -> u64 {
-        let taint = if secret_address { ones(len) } else { shadow::read(address, len) };
+        self.watch_for_race(address, len);
+        let taint = if secret_address {
+            pointers::look_up(address, len)
+        } else {
+            shadow::read(address, len)
+        };
         self.seen.secret_load |= taint != 0;
         taint
     }
 
     #[inline]
     fn store(&mut self, store: Store) {
+        self.watch_for_race(store.address, store.len);
         let neighbours = Neighbours::of(store.address, store.len);
         let overwrites = shadow::read(store.address, store.len) != 0;
         self.seen.secret_overwrite |= overwrites;
@@ -158,6 +207,7 @@ impl Memory for Execution<'_> {
         } else if overwrites {
             shadow::write(store.address, store.len, 0);
         }
+        self.announce_to_racers(&store);
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> bool {
@@ -189,6 +239,10 @@ impl Machine for Execution<'_> {
 
     fn direction_flag(&self) -> bool {
         self.frame.is_some_and(Frame::direction_flag)
+    }
+
+    fn is_writable(&self, address: u64) -> bool {
+        pointers::is_writable(address)
     }
 
     fn draw_randomness(&mut self) -> bool {

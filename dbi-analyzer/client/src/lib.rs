@@ -9,6 +9,7 @@
 extern crate alloc;
 
 mod code;
+mod commons;
 mod execution;
 mod kernel;
 mod memory;
@@ -26,6 +27,7 @@ static _USES_DR_VERSION_: c_int = dr::_USES_DR_VERSION_;
 #[unsafe(no_mangle)]
 extern "C" fn dr_client_main(id: dr::client_id_t, _: c_int, _: *const *const c_char) {
     process::start(id);
+    memory::races::start();
     thread::reserve_slots();
     code::start();
     kernel::start();
@@ -42,8 +44,10 @@ extern "C" fn dr_client_main(id: dr::client_id_t, _: c_int, _: *const *const c_c
     }
 }
 
-extern "C" fn on_fork(_: *mut c_void) {
+extern "C" fn on_fork(context: *mut c_void) {
     code::after_fork();
     kernel::after_fork();
-    memory::history::after_fork();
+    memory::after_fork();
+    // SAFETY: this is the event's context.
+    unsafe { thread::Thread::of(context) }.racer = memory::races::Racer::new();
 }

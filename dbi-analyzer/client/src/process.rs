@@ -6,25 +6,34 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cfx_abi::cpuid::Features;
 use cfx_journal::records::{self, Failure, Record};
-use cfx_journal::{Entry, FILE_NAME, FILE_SIZE, Journal, Word};
+use cfx_journal::{COMMONS_SIZE, Entry, FILE_NAME, FILE_SIZE, Journal, Word};
 use dynamorio_sys as dr;
 use spin::Once;
+
+use crate::commons::Commons;
 
 static PROCESS: Once<Process> = Once::new();
 
 pub struct Process {
     pub journal: Journal<'static>,
+    pub commons: &'static Commons,
+    /// Where this client was loaded from.
+    pub client_path: &'static CStr,
     pub record: &'static records::Process,
     pub is_hardened: bool,
     pub granule: u64,
     pub secret_randomness: bool,
     pub features: Features,
     /// Until this is set nothing is tainted, and no rule needs to be applied.
-    met_secret: AtomicBool,
+    may_hold_secrets: AtomicBool,
 }
 
 pub fn start(client: dr::client_id_t) {
-    let Some(journal) = map_journal(client) else { give_up("cannot map the journal") };
+    // SAFETY: DynamoRIO keeps the client's path, a C string, for the life of the process.
+    let client_path = unsafe { CStr::from_ptr(dr::dr_get_client_path(client)) };
+    let Some((journal, commons)) = map_journal(client_path.to_bytes()) else {
+        give_up("cannot map the journal")
+    };
     let header = journal.header;
     let Some(record) = journal.append(&[]) else { give_up("the journal is full") };
     let features = Features::of_this_processor();
@@ -33,29 +42,31 @@ pub fn start(client: dr::client_id_t) {
     }
     PROCESS.call_once(|| Process {
         journal,
+        commons,
+        client_path,
         record: record.fields,
         is_hardened: header.hardened.is_set(),
         granule: header.granule.get().clamp(1, 8),
         secret_randomness: header.secret_randomness.is_set(),
         features,
-        met_secret: AtomicBool::new(false),
+        may_hold_secrets: AtomicBool::new(false),
     });
 }
 
 /// The journal lies beside the client.
-fn map_journal(client: dr::client_id_t) -> Option<Journal<'static>> {
-    // SAFETY: DynamoRIO keeps the client's path, a C string, for the life of the process.
-    let client = unsafe { CStr::from_ptr(dr::dr_get_client_path(client)) }.to_bytes();
+fn map_journal(client: &[u8]) -> Option<(Journal<'static>, &'static Commons)> {
     let folder = &client[..=client.iter().rposition(|&byte| byte == b'/')?];
     let path = CString::new([folder, FILE_NAME.as_bytes()].concat()).ok()?;
-    let (mut size, access) = (FILE_SIZE, dr::DR_MEMPROT_READ | dr::DR_MEMPROT_WRITE);
-    // SAFETY: the mapping is never removed, and `Word`s are atomic, so other processes may share them.
+    let (mut size, access) = (FILE_SIZE + COMMONS_SIZE, dr::DR_MEMPROT_READ | dr::DR_MEMPROT_WRITE);
+    // SAFETY: the mapping is never removed, and `Word`s and the commons are made to be shared.
     unsafe {
         let file = dr::dr_open_file(path.as_ptr(), dr::DR_FILE_READ | dr::DR_FILE_WRITE_APPEND);
         let words = dr::dr_map_file(file, &mut size, 0, core::ptr::null_mut(), access, 0);
         dr::dr_close_file(file);
         let words = core::ptr::NonNull::new(words.cast::<Word>())?;
-        Journal::open(core::slice::from_raw_parts(words.as_ptr(), FILE_SIZE / size_of::<Word>()))
+        let commons = words.byte_add(FILE_SIZE).cast().as_ref();
+        let words = core::slice::from_raw_parts(words.as_ptr(), FILE_SIZE / size_of::<Word>());
+        Some((Journal::open(words)?, commons))
     }
 }
 
@@ -87,12 +98,17 @@ impl Process {
     }
 
     #[inline]
-    pub fn has_met_secret(&self) -> bool {
-        self.met_secret.load(Relaxed)
+    pub fn may_hold_secrets(&self) -> bool {
+        self.may_hold_secrets.load(Relaxed)
+    }
+
+    /// Another process may put secrets into this one's memory.
+    pub fn expect_secrets(&self) {
+        self.may_hold_secrets.store(true, Relaxed);
     }
 
     pub fn meet_secret(&self) {
-        self.met_secret.store(true, Relaxed);
+        self.expect_secrets();
         self.record.held_secrets.set(1);
     }
 }

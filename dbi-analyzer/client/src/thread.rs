@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 use core::cell::Cell;
 use core::ffi::c_void;
 use core::mem::{MaybeUninit, offset_of};
-use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use cfx_taint::Registers;
 use dynamorio_sys as dr;
@@ -14,6 +14,7 @@ use crate::code::ir;
 use crate::code::segment::Segment;
 use crate::kernel::{self, SystemCall};
 use crate::memory::judge::Judge;
+use crate::memory::races::{self, Racer};
 use crate::process::give_up;
 
 pub const CAPTURE_SLOTS: usize = 16;
@@ -46,7 +47,7 @@ static OFFSETS: Once<Offsets> = Once::new();
 /// What the program has set as its GS base, for all its threads.
 static GS_BASE: AtomicU64 = AtomicU64::new(0);
 
-static THREADS_STARTED: AtomicU32 = AtomicU32::new(0);
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 #[repr(C, align(16))]
 struct Stack {
@@ -57,6 +58,7 @@ struct Stack {
 pub struct Thread {
     pub registers: Registers,
     pub judge: Judge,
+    pub racer: Racer,
     pub view: ThreadView,
     pub system_call: SystemCall,
     /// The segment whose rules were applied last.
@@ -112,14 +114,18 @@ pub extern "C" fn on_start(context: *mut c_void) {
         }
     };
     view.gs_base.set(gs_base());
-    let number = THREADS_STARTED.fetch_add(1, Relaxed) + 1;
+    let is_first = !HAS_STARTED.swap(true, Relaxed);
+    if !is_first {
+        races::expect_company();
+    }
     let mut stack = Box::<Stack>::new_uninit();
     let top = stack.as_mut_ptr().wrapping_byte_add(offset_of!(Stack, thread)).cast::<*mut Thread>();
     let thread = Box::into_raw(Box::new(Thread {
-        registers: if number == 1 { Registers::default() } else { kernel::inherited_registers() },
-        judge: Judge::new(number),
+        registers: if is_first { Registers::default() } else { kernel::inherited_registers() },
+        judge: Judge::default(),
+        racer: Racer::new(),
         view,
-        system_call: SystemCall::default(),
+        system_call: SystemCall::none(),
         last_segment: None,
         segments_since_dispatch: 0,
         _stack: stack,

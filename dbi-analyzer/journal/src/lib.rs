@@ -23,6 +23,12 @@ pub const FILE_NAME: &str = "journal";
 /// The file is sparse: only what is used takes space.
 pub const FILE_SIZE: usize = 2 << 30;
 
+/// After [`FILE_SIZE`], the file has this many more bytes in which the clients share their state.
+pub const COMMONS_SIZE: usize = (2 << 30) + (64 << 20);
+
+/// Where DynamoRIO is told to keep its code cache: clear of every range in `cfx_abi::layout`.
+pub const CODE_CACHE_BASE: u64 = 0x6000_0000_0000;
+
 /// The last byte is the format's version.
 const MAGIC: u64 = u64::from_le_bytes(*b"cfxjrnl\x01");
 
@@ -132,6 +138,12 @@ impl<'a> Journal<'a> {
         }
         let tail = rest.get(words_of::<R>()..)?.get(..tail_bytes.div_ceil(8))?;
         Some(Entry { id, fields: view(rest)?, tail, tail_bytes })
+    }
+
+    /// The id of the entry with these fields.
+    pub fn id_of<R: Record>(&self, fields: &R) -> Id {
+        let offset = core::ptr::from_ref(fields).addr().wrapping_sub(self.words.as_ptr().addr());
+        (offset / size_of::<Word>()).saturating_sub(1) as Id
     }
 
     /// The entries of one kind, oldest first.

@@ -69,6 +69,8 @@ records! {
         program,
         held_secrets,
         ran_code_outside_files,
+        /// Set if some shared memory or pipe could not be followed for lack of room.
+        shared_too_much,
     }
 
     /// Instructions that run together. The tail is the file offset of each that touches memory.
@@ -92,11 +94,13 @@ records! {
         repeating[3],
         /// The ordinary repeats to expect by chance, in units of [`CHANCE_UNIT`].
         chances,
-        shared_granule_with_thread,
+        /// Set on a masked store, and on another thread's access, that raced.
+        raced,
     }
 
     /// A 16-byte block that an ordinary store made repeat.
     Block = 7 {
+        /// 0 for shared memory, whose blocks are numbered alike in all processes.
         pid,
         address,
         repeating,

@@ -1,9 +1,10 @@
 //! Where an instruction's memory operand lies.
 
-use iced_x86::{CodeSize, Instruction, Mnemonic, Register, UsedMemory};
+use iced_x86::{CodeSize, Instruction, Mnemonic, OpAccess, Register, UsedMemory};
 
 use crate::machine::Machine;
-use crate::registers::{Place, ones};
+use crate::pointers::Term;
+use crate::registers::{Place, Registers, ones};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
@@ -46,6 +47,42 @@ impl Address {
             relative_to_instruction: instruction.is_ip_rel_memory_operand() && base.is_none(),
             wraps_at_32_bits: memory.address_size() == CodeSize::Code32,
         }
+    }
+
+    /// Only good for [`Self::is_offset_pointer`].
+    pub fn of_lea(instruction: &Instruction) -> Self {
+        let (base, index) = (instruction.memory_base(), instruction.memory_index());
+        let size =
+            if base.is_gpr32() || index.is_gpr32() { CodeSize::Code32 } else { CodeSize::Code64 };
+        let (scale, len) = (instruction.memory_index_scale(), instruction.memory_size());
+        let memory = UsedMemory::new2(
+            Register::DS,
+            base,
+            index,
+            scale,
+            0,
+            len,
+            OpAccess::NoMemAccess,
+            size,
+            0,
+        );
+        Self::new(instruction, &memory)
+    }
+
+    pub fn is_sum(&self) -> bool {
+        self.base.is_some() && self.index.is_some()
+    }
+
+    /// See [`crate::pointers`]. Asks for the values of registers only if [`Self::is_sum`].
+    pub fn is_offset_pointer(&self, registers: &Registers, machine: &impl Machine) -> bool {
+        if self.wraps_at_32_bits || self.bit_offset.is_some() {
+            return false;
+        }
+        let (Some(base), Some(index)) = (self.base, self.index) else {
+            return self.base.is_some() && registers.offset_pointers & self.registers != 0;
+        };
+        let [base, index] = [base, index].map(|it| Term::of_register(it.cell, registers, machine));
+        base.moves_by(index, machine) || self.scale == 1 && index.moves_by(base, machine)
     }
 
     /// Joins the words that `enter` copies or pushes, each of which lies below the last.

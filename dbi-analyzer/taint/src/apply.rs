@@ -2,6 +2,7 @@
 
 use crate::address::Address;
 use crate::machine::{Machine, Store};
+use crate::pointers::{Operand, Outcome};
 use crate::registers::{Cell, Registers, all_if, ones};
 use crate::rule::{Action, Rule};
 use crate::steps::Steps;
@@ -31,7 +32,7 @@ impl Rule {
                 let exact = shift.by_bytes.get(count as usize / 8).filter(|_| whole_bytes);
                 self.run(exact.unwrap_or(&shift.otherwise), registers, machine);
             }
-            (Action::String(operation), _) => operation.apply(registers, machine),
+            (Action::String(operation), _) => return operation.apply(registers, machine),
             (Action::MaskedMove(masked), Some(at)) => masked.apply(at, registers, machine),
             (Action::Gather(gather), Some(at)) => gather.apply(at, registers, machine),
             (&Action::SaveState { extended }, Some(at)) => {
@@ -50,21 +51,55 @@ impl Rule {
             }
             _ => {}
         }
+        registers.forget_origins(self.changed_registers);
     }
 
     #[inline(always)]
     fn run(&self, steps: &Steps, registers: &mut Registers, machine: &mut impl Machine) {
         let loaded = self.load.as_ref().map_or(0, |from| load(from, registers, machine));
         // The instruction may overwrite a register that its store's address came from.
-        let secret_address = self.store.as_ref().is_some_and(|to| registers.any(to.registers));
+        let secret_address = (self.store.as_ref()).is_some_and(|to| {
+            registers.any(to.registers) && !to.is_offset_pointer(registers, machine)
+        });
+        if registers.any(self.size_registers)
+            && let Some(check) = self.size_check
+        {
+            check.apply(registers, machine);
+        }
+        let outcome = match &self.pointer {
+            Some(rule) if loaded != 0 || registers.any_steers(rule.inputs) => {
+                rule.outcome(self.load.as_ref(), loaded, registers, machine)
+            }
+            _ => Outcome::AsComputed,
+        };
+        registers.forget_origins(self.changed_registers);
         let mut stored = 0;
         if loaded != 0 || registers.any(steps.cells) {
             registers.set(Cell::LOADED, loaded);
             steps.run(registers);
             stored = registers.get(Cell::STORED);
         }
+        if outcome != Outcome::AsComputed {
+            self.correct(outcome, registers, &mut stored);
+        }
         if let Some(to) = &self.store {
             store(to, stored, secret_address, machine);
+        }
+    }
+
+    fn correct(&self, outcome: Outcome, registers: &mut Registers, stored: &mut u64) {
+        match (self.pointer.map(|rule| rule.output), outcome) {
+            (Some(Operand::Register(cell)), Outcome::OffsetPointer) => {
+                registers.set(cell, 0);
+                registers.offset_pointers |= cell.bit();
+            }
+            (Some(Operand::Register(cell)), Outcome::Distance(len)) => {
+                registers.set(cell, ones(len))
+            }
+            (Some(Operand::Register(cell)), Outcome::Masked) => registers.masked |= cell.bit(),
+            (_, Outcome::OffsetPointer) => *stored = 0,
+            (_, Outcome::Distance(len)) => *stored = ones(len),
+            _ => {}
         }
     }
 }
@@ -72,7 +107,7 @@ impl Rule {
 /// An operand of more than 64 bytes, such as an x87 state, is secret as a whole or not at all.
 #[inline]
 fn load(from: &Address, registers: &Registers, machine: &mut impl Machine) -> u64 {
-    let (address, secret_address) = (from.resolve(machine), registers.any(from.registers));
+    let (address, secret_address) = (from.resolve(machine), registers.any_steers(from.registers));
     if from.len <= 64 {
         return machine.load(address, from.len, secret_address);
     }
@@ -101,6 +136,6 @@ fn state_area(
     xsave::Area {
         address: at.resolve(machine),
         requested: extended.then(|| machine.general(Cell::RAX.index())),
-        secret_address: registers.any(at.registers),
+        secret_address: registers.any_steers(at.registers),
     }
 }

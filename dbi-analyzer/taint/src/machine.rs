@@ -7,11 +7,12 @@ pub struct Store {
     pub len: u32,
     /// Has no bits beyond `len`.
     pub taint: u64,
+    /// Not set for a pointer that a secret has only offset.
     pub secret_address: bool,
 }
 
 pub trait Memory {
-    /// The taint of at most 64 bytes. `secret_address` makes them all secret, as in a table look-up.
+    /// The taint of at most 64 bytes. `secret_address` makes them secret, as in a table look-up.
     fn load(&mut self, address: u64, len: u32, secret_address: bool) -> u64;
 
     fn store(&mut self, store: Store);
@@ -36,6 +37,9 @@ pub trait Machine: Memory {
 
     /// Asked only if [`crate::Rule::is_urgent`].
     fn direction_flag(&self) -> bool;
+
+    /// Whether a value is the address of writable memory, or of its end.
+    fn is_writable(&self, address: u64) -> bool;
 
     /// `rdrand` or `rdseed` runs: is its result a secret?
     fn draw_randomness(&mut self) -> bool;

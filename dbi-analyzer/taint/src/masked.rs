@@ -64,7 +64,7 @@ impl MaskedMove {
     }
 
     pub fn apply(&self, at: &Address, registers: &mut Registers, machine: &mut impl Machine) {
-        let (len, secret_address) = (self.mask.element_len, registers.any(at.registers));
+        let (len, secret_address) = (self.mask.element_len, registers.any_steers(at.registers));
         let mut loaded = 0;
         for Element { offset, selected, secretly_selected } in
             self.mask.elements(registers, machine)
@@ -124,7 +124,8 @@ impl Gather {
                 let index = bytes.iter().rev().fold(sign, |it, &byte| it << 8 | i64::from(byte));
                 let address = at.resolve_plus(machine, index.wrapping_mul(at.scale.into()) as u64);
                 let index_taint = registers.get(Cell::vector(self.indices)) >> start;
-                let secret = index_taint & ones(self.index_len) != 0 || registers.any(at.registers);
+                let secret =
+                    index_taint & ones(self.index_len) != 0 || registers.any_steers(at.registers);
                 machine.load(address, len, secret)
             } else {
                 registers.get(self.destination) >> element.offset

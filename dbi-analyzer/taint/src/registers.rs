@@ -2,6 +2,8 @@
 
 use iced_x86::Register;
 
+use crate::sizes::Size;
+
 /// The taint of `bytes` secret bytes, for up to 64 of them.
 #[inline]
 pub const fn ones(bytes: u32) -> u64 {
@@ -101,11 +103,25 @@ pub struct Registers {
     cells: [u64; 64],
     /// The set of cells that are not zero.
     tainted: u64,
+    /// The set of public general registers that hold an offset pointer: see [`crate::pointers`].
+    pub(crate) offset_pointers: u64,
+    /// The set of secret general registers that `and` with a variable has produced.
+    pub(crate) masked: u64,
+    /// The secret whose sign was tested last.
+    pub(crate) last_tested: Option<u64>,
+    pub(crate) new_size: Option<Size>,
 }
 
 impl Default for Registers {
     fn default() -> Self {
-        Self { cells: [0; 64], tainted: 0 }
+        Self {
+            cells: [0; 64],
+            tainted: 0,
+            offset_pointers: 0,
+            masked: 0,
+            last_tested: None,
+            new_size: None,
+        }
     }
 }
 
@@ -126,6 +142,19 @@ impl Registers {
     #[inline]
     pub(crate) fn any(&self, cells: u64) -> bool {
         self.tainted & cells != 0
+    }
+
+    /// Whether a secret decides an address that is computed from these cells.
+    #[inline]
+    pub(crate) fn any_steers(&self, cells: u64) -> bool {
+        (self.tainted | self.offset_pointers) & cells != 0
+    }
+
+    /// Drops what is known about general registers beyond their taint.
+    #[inline]
+    pub fn forget_origins(&mut self, registers: u16) {
+        self.offset_pointers &= !u64::from(registers);
+        self.masked &= !u64::from(registers);
     }
 
     #[inline]

@@ -5,7 +5,9 @@ use alloc::vec::Vec;
 
 use crate::address::Address;
 use crate::masked::{Gather, MaskedMove};
+use crate::pointers::PointerRule;
 use crate::registers::Place;
+use crate::sizes::SizeCheck;
 use crate::steps::Steps;
 use crate::strings::StringOperation;
 
@@ -15,6 +17,10 @@ pub struct Rule {
     pub(crate) action: Action,
     pub(crate) load: Option<Address>,
     pub(crate) store: Option<Address>,
+    pub(crate) pointer: Option<PointerRule>,
+    pub(crate) size_check: Option<SizeCheck>,
+    /// The set of registers that `size_check` looks at.
+    pub(crate) size_registers: u64,
     /// The general registers whose values the rule needs, as bits by register number.
     pub needed_registers: u16,
     /// The general registers that the instruction may change.

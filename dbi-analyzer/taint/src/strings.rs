@@ -73,8 +73,18 @@ impl StringOperation {
         }
         let counter = if self.repeated { Cell::RCX.bit() } else { 0 };
         let advanced = self.target.registers | self.source.map_or(0, |it| it.registers) | counter;
+        if self.kind == Kind::Load {
+            registers.forget_origins(Cell::RAX.bit() as u16);
+        }
         for cell in [Cell::RCX, Cell::RSI, Cell::RDI] {
-            if advanced & cell.bit() != 0 && (secret_count || registers.get(cell) != 0) {
+            let is_secret = registers.get(cell) != 0;
+            if advanced & cell.bit() == 0 || !secret_count && !is_secret {
+                continue;
+            }
+            if cell != Cell::RCX && !is_secret && machine.is_writable(machine.general(cell.index()))
+            {
+                registers.offset_pointers |= cell.bit();
+            } else {
                 registers.set(cell, ones(8));
             }
         }
@@ -96,7 +106,7 @@ impl StringOperation {
     ) -> u64 {
         if let Some(source) = &self.source {
             let address = source.resolve_plus(machine, distance);
-            return machine.load(address, len, registers.any(source.registers));
+            return machine.load(address, len, registers.any_steers(source.registers));
         }
         let element = ones(self.element_len);
         let pattern = (registers.get(Cell::RAX) & element) * (u64::MAX / element);
@@ -152,7 +162,7 @@ impl StringOperation {
             let distance = self.distance(element, machine);
             let address = self.target.resolve_plus(machine, distance);
             secret |= self.source_taint(distance, len, registers, machine) != 0;
-            secret |= machine.load(address, len, registers.any(self.target.registers)) != 0;
+            secret |= machine.load(address, len, registers.any_steers(self.target.registers)) != 0;
 
             let (mut left, mut right) = (machine.general(Cell::RAX.index()).to_le_bytes(), [0; 8]);
             let (left, right) = (&mut left[..len as usize], &mut right[..len as usize]);

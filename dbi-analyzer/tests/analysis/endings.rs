@@ -2,7 +2,9 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use crate::harness::Run;
+use cfx_analyzer::Observation;
+
+use crate::harness::{Run, build_with};
 
 #[test]
 fn a_fatal_signal_loses_nothing() {
@@ -17,7 +19,7 @@ fn a_fatal_signal_loses_nothing() {
 
 #[test]
 fn exec_and_confinement_lose_nothing() {
-    for case in ["replaced", "confined"] {
+    for case in ["replaced", "confined", "filtered"] {
         let seen = Run::of("endings").observe(&[case]);
         seen.assert_probes(1);
         assert_eq!(seen.observation.warnings, [""; 0]);
@@ -26,8 +28,22 @@ fn exec_and_confinement_lose_nothing() {
 
 #[test]
 fn code_that_cannot_be_followed_or_hardened_is_named() {
-    for (case, text) in [("generated_code", "no ELF file"), ("unfollowed", "into /bin/true")] {
-        let warnings = Run::of("endings").observe(&[case]).observation.warnings;
+    for (case, text) in [("generated_code", "no ELF file"), ("unfollowed", "into /memfd:nameless")]
+    {
+        let run = Run::of("endings");
+        let Observation { warnings, generated_code, .. } = run.observe(&[case]).observation;
+        assert_eq!(
+            generated_code,
+            Vec::from_iter((case == "generated_code").then_some(run.program))
+        );
         assert!(matches!(&warnings[..], [only] if only.contains(text)), "{warnings:?}");
     }
+}
+
+#[test]
+fn a_program_in_a_jail_without_the_analyzer_runs_and_is_named() {
+    let run = Run::of_file(build_with("endings", "cc -static"));
+    std::fs::copy(&run.program, run.path("copy")).unwrap();
+    let warnings = run.observe(&["jailed"]).observation.warnings;
+    assert_eq!(warnings, ["the analyzer could not follow a process into /copy"]);
 }

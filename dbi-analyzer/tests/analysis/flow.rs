@@ -6,7 +6,7 @@ use crate::harness::{Run, build_with};
 
 #[test]
 fn look_ups_by_a_secret_are_secret() {
-    Run::of("flow").observe(&["tables"]).assert_probes(5);
+    Run::of("flow").observe(&["tables"]).assert_probes(6);
 }
 
 #[test]

@@ -113,6 +113,10 @@ impl Seen {
         modules.iter().find(|module| module.path == self.program)?.sites.get(&address).copied()
     }
 
+    pub fn address(&self, label: &str) -> u64 {
+        self.labels[label]
+    }
+
     /// What the instruction at a label did.
     pub fn site(&self, label: &str) -> Site {
         self.site_at(self.labels[label]).unwrap_or_default()

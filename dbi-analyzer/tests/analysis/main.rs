@@ -9,8 +9,14 @@ mod hardened;
 #[cfg(test)]
 mod harness;
 #[cfg(test)]
+mod pointers;
+#[cfg(test)]
+mod races;
+#[cfg(test)]
 mod repeats;
 #[cfg(test)]
 mod sessions;
+#[cfg(test)]
+mod sharing;
 #[cfg(test)]
 mod sources;

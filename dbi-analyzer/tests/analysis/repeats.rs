@@ -58,14 +58,3 @@ fn atomic_words_are_counted_apart() {
     assert_eq!(repeats.atomic_words, BoundaryStores { secret_stores: 4, repeating_stores: 3 });
     assert_eq!((repeats.secret_stores, repeats.exceeds_chance()), (0, false));
 }
-
-#[test]
-fn threads_that_share_a_granule_get_a_warning() {
-    for (level, count) in [(Level::Enhanced, 1), (Level::Fast, 0)] {
-        let seen = Run { level, ..Run::of("repeats") }.observe(&["shared_granule"]);
-        let warnings = seen.observation.warnings;
-        assert!(
-            warnings.len() == count && warnings.iter().all(|it| it.contains("one secret granule"))
-        );
-    }
-}

@@ -11,8 +11,8 @@ use cfx_journal::Id;
 use cfx_journal::records::File;
 use dynamorio_sys as dr;
 
-use crate::platform::{Mutex, linux, recover_after_fork};
-use crate::process::{give_up, process};
+use crate::platform::{Mutex, maps, recover_after_fork};
+use crate::process::process;
 
 static MAPPINGS: Mutex<Mappings> =
     Mutex::new(Mappings { executable: Vec::new(), files: BTreeMap::new() });
@@ -34,8 +34,7 @@ impl Origin {
 struct Mapping {
     addresses: Range<u64>,
     origin: Origin,
-    /// The device and the inode, as text.
-    identity: Vec<u8>,
+    object: u64,
     is_from_kernel: bool,
 }
 
@@ -51,39 +50,32 @@ impl Mappings {
     }
 
     fn refresh(&mut self) {
-        let Some(list) = linux::read_proc(c"thread-self/maps") else {
-            give_up("cannot read /proc/thread-self/maps")
-        };
-        let lines = list.split(|&byte| byte == b'\n');
-        self.executable = lines.filter_map(|line| self.parse(line)).collect();
+        let mut executable = Vec::new();
+        maps::for_each(|mapping| executable.extend(self.describe(mapping)));
+        self.executable = executable;
     }
 
-    /// A line is `START-END PERMISSIONS OFFSET DEVICE INODE   PATH`.
-    fn parse(&mut self, line: &[u8]) -> Option<Mapping> {
-        let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
-        let [range, [_, _, b'x', _], offset, device, inode, path] = fields[..] else { return None };
-        let number = |digits| u64::from_str_radix(core::str::from_utf8(digits).ok()?, 16).ok();
-        let mut bounds = range.split(|&byte| byte == b'-').map(number);
-        let addresses = bounds.next()??..bounds.next()??;
+    fn describe(&mut self, mapping: maps::Mapping) -> Option<Mapping> {
+        let maps::Mapping { addresses, is_executable: true, offset, object, path, .. } = mapping
+        else {
+            return None;
+        };
         let start = addresses.start as *const u8;
         // SAFETY: these only look the address up.
         if unsafe { dr::dr_memory_is_dr_internal(start) | dr::dr_memory_is_in_client(start) } != 0 {
             return None;
         }
-        let (path, identity) = (path.trim_ascii_start(), [device, inode].join(&b' '));
-        let origin = match self.file(path, &identity) {
-            Some(file) => {
-                Origin { file, file_start: addresses.start.wrapping_sub(number(offset)?) }
-            }
+        let origin = match self.file(path, object) {
+            Some(file) => Origin { file, file_start: addresses.start.wrapping_sub(offset) },
             None => Origin::default(),
         };
         let is_from_kernel = path == b"[vdso]" || path == b"[vsyscall]";
-        Some(Mapping { addresses, origin, identity, is_from_kernel })
+        Some(Mapping { addresses, origin, object, is_from_kernel })
     }
 
     /// A file that stays mapped keeps the name it had, through a `chroot` or a rename.
-    fn file(&mut self, path: &[u8], identity: &[u8]) -> Option<Id> {
-        if let Some(known) = self.executable.iter().find(|it| it.identity == identity) {
+    fn file(&mut self, path: &[u8], object: u64) -> Option<Id> {
+        if let Some(known) = self.executable.iter().find(|it| it.object == object) {
             return Some(known.origin.file).filter(|&file| file != 0);
         }
         (path.starts_with(b"/") && !path.ends_with(b" (deleted)")).then(|| {

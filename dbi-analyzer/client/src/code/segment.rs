@@ -17,7 +17,7 @@ use spin::Once;
 
 use super::ir::Instruction;
 use super::mappings::{self, Origin};
-use crate::platform::{Mutex, recover_after_fork};
+use crate::platform::{self, Mutex, recover_after_fork};
 use crate::process::{give_up, process};
 use crate::thread::CAPTURE_SLOTS;
 
@@ -71,6 +71,13 @@ pub struct Operation {
 }
 
 impl Operation {
+    /// `None` until it has met a secret.
+    #[inline]
+    pub fn known_site(&self) -> Option<&'static Site> {
+        // SAFETY: the pointer is null or into the journal, which is never unmapped.
+        unsafe { self.site.load(Ordering::Relaxed).as_ref() }
+    }
+
     #[inline]
     pub fn slot_of(&self, register: usize) -> usize {
         (self.slots >> (4 * register)) as usize % CAPTURE_SLOTS
@@ -87,8 +94,7 @@ impl Segment {
 
     /// The operation's entry in the journal, made when it first meets a secret.
     pub fn site(&self, operation: &Operation) -> &'static Site {
-        // SAFETY: the pointer is null or into the journal, which is never unmapped.
-        unsafe { operation.site.load(Ordering::Relaxed).as_ref() }.unwrap_or_else(|| {
+        operation.known_site().unwrap_or_else(|| {
             let site = process().append::<Site>(&[]).fields;
             site.file.set(self.origin.file);
             site.offset.set(self.origin.offset_of(operation.address));
@@ -99,16 +105,8 @@ impl Segment {
 }
 
 pub fn start() {
-    let size = MAX_SEGMENTS * size_of::<AtomicPtr<Segment>>();
-    let access = dr::DR_MEMPROT_READ | dr::DR_MEMPROT_WRITE;
-    // SAFETY: the new mapping is all null pointers, takes no memory until used, and is never removed.
-    SEGMENTS.call_once(|| unsafe {
-        let table = dr::dr_raw_mem_alloc(size, access, core::ptr::null_mut());
-        if table.is_null() {
-            give_up("out of memory");
-        }
-        core::slice::from_raw_parts(table.cast(), MAX_SEGMENTS)
-    });
+    // SAFETY: zeros are null pointers.
+    SEGMENTS.call_once(|| unsafe { platform::map_zeros(MAX_SEGMENTS) });
 }
 
 pub fn after_fork() {

@@ -28,7 +28,10 @@ static DISPATCH: AtomicU64 = AtomicU64::new(0);
 #[repr(C)]
 pub struct Frame {
     xmm: [[u8; 16]; 16],
-    other_scratch_registers: [u64; 6],
+    _alignment: u64,
+    /// The client keeps these, and they are not restored.
+    r15_to_r12_and_rbp: [u64; 5],
+    r11_to_r8_rdi_and_rsi: [u64; 6],
     pub rbx: u64,
     pub rdx: u64,
     pub rcx: u64,
@@ -41,6 +44,15 @@ pub struct Frame {
 impl Frame {
     pub fn direction_flag(&self) -> bool {
         self.flags & DIRECTION_FLAG != 0
+    }
+
+    /// `None` for `rsp`.
+    pub fn general(&self, number: usize) -> Option<u64> {
+        let [r15, r14, r13, r12, rbp] = self.r15_to_r12_and_rbp;
+        let [r11, r10, r9, r8, rdi, rsi] = self.r11_to_r8_rdi_and_rsi;
+        let Self { rax, rcx, rdx, rbx, .. } = *self;
+        let all = [rax, rcx, rdx, rbx, 0, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
+        all.get(number).copied().filter(|_| number != Cell::RSP.index())
     }
 
     pub fn vector(&self, number: usize) -> [u8; 32] {
@@ -72,10 +84,10 @@ impl Frame {
 extern "C" fn trampoline() {
     core::arch::naked_asm!(
         "pushfq",
-        ".irp register, rax,rcx,rdx,rbx,rsi,rdi,r8,r9,r10,r11",
+        ".irp register, rax,rcx,rdx,rbx,rsi,rdi,r8,r9,r10,r11,rbp,r12,r13,r14,r15",
         "push \\register",
         ".endr",
-        "sub rsp, 256",
+        "sub rsp, 264",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
         "movaps [rsp + 16 * \\n], xmm\\n",
         ".endr",
@@ -85,7 +97,7 @@ extern "C" fn trampoline() {
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
         "movaps xmm\\n, [rsp + 16 * \\n]",
         ".endr",
-        "add rsp, 256",
+        "add rsp, 264 + 5 * 8",
         ".irp register, r11,r10,r9,r8,rdi,rsi,rbx,rdx,rcx",
         "pop \\register",
         ".endr",

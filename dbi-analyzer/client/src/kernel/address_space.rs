@@ -1,4 +1,6 @@
 //! Calls that map, move or discard memory.
+//!
+//! Taint leaves a range before the call that unmaps it: afterwards the range may be another thread's.
 
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -6,42 +8,86 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use cfx_abi::layout::PAGE;
 use linux_raw_sys::general::{
     __NR_brk, __NR_madvise, __NR_mmap, __NR_mprotect, __NR_mremap, __NR_munmap, __NR_pkey_mprotect,
-    MADV_DONTNEED, MADV_REMOVE, MAP_ANONYMOUS, PROT_EXEC,
+    __NR_shmat, __NR_shmdt, MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_REMOVE, MAP_ANONYMOUS,
+    MAP_SHARED, PROT_EXEC,
 };
 
 use super::{SystemCall, sources};
 use crate::code::mappings;
-use crate::memory::shadow;
-use crate::platform::linux;
+use crate::memory::pages::Page;
+use crate::memory::{pointers, races, shadow};
+use crate::platform::{linux, maps};
+use crate::process::process;
+
+/// How much of one mapping shares its taint. Databases reserve far more than they use.
+const MOST_SHARED_BYTES: u64 = 4 << 30;
 
 static BREAK: AtomicU64 = AtomicU64::new(0);
 
-/// For a call that succeeded.
-pub fn account(call: &SystemCall, result: u64) {
+/// The taint of a range that `mremap` is moving, by offset.
+pub type Moving = Vec<(u64, &'static Page)>;
+
+pub fn prepare(call: &mut SystemCall) {
+    let [address, len, ..] = call.arguments;
+    match call.number {
+        _ if !address.is_multiple_of(PAGE) => {}
+        __NR_munmap => shadow::release(address, len),
+        __NR_mremap => {
+            shadow::detach(address, len, |at, page| call.moving.push((at - address, page)))
+        }
+        _ => {}
+    }
+}
+
+pub fn account(call: &mut SystemCall, result: Option<u64>) {
     let [address, len, third, flags, descriptor, offset] = call.arguments;
-    let len = whole_pages(len);
+    match (call.number, result) {
+        (__NR_mmap, Some(start)) => {
+            shadow::release(start, len);
+            if flags as u32 & MAP_SHARED != 0 {
+                share(start, len);
+            }
+            if flags as u32 & MAP_ANONYMOUS == 0 {
+                map_file(start, len, descriptor as u32, offset);
+            }
+        }
+        (__NR_shmat, Some(start)) => share(start, u64::MAX),
+        (__NR_mremap, Some(start)) => {
+            let moving = core::mem::take(&mut call.moving);
+            let is_shared = len == 0 || moving.iter().any(|(_, page)| shadow::is_shared(page));
+            shadow::release(start, third);
+            for (offset, page) in moving {
+                match offset < third {
+                    true => shadow::attach(start + offset, page),
+                    false => shadow::discard(page),
+                }
+            }
+            if is_shared {
+                share(start, third);
+            }
+        }
+        (__NR_mremap, None) => {
+            call.moving.drain(..).for_each(|(offset, page)| shadow::attach(address + offset, page));
+        }
+        (__NR_madvise, Some(_)) => {
+            return match third as u32 {
+                MADV_DONTNEED | MADV_DONTNEED_LOCKED => shadow::release_private(address, len),
+                MADV_REMOVE => shadow::fill(address, whole_pages(len), false),
+                _ => {}
+            };
+        }
+        (__NR_brk, Some(end)) => {
+            let (new, old) = (whole_pages(end), BREAK.swap(whole_pages(end), Relaxed));
+            shadow::release(new, old.saturating_sub(new));
+        }
+        (__NR_munmap | __NR_shmdt | __NR_mprotect | __NR_pkey_mprotect, Some(_)) => {}
+        _ => return,
+    }
+    pointers::invalidate();
     if matches!(call.number, __NR_mmap | __NR_mprotect | __NR_pkey_mprotect)
         && third & u64::from(PROT_EXEC) != 0
     {
         mappings::invalidate();
-    }
-    match call.number {
-        __NR_mmap => {
-            shadow::fill(result, len, false);
-            if flags & u64::from(MAP_ANONYMOUS) == 0 {
-                map_file(result, len, descriptor as u32, offset);
-            }
-        }
-        __NR_munmap => shadow::fill(address, len, false),
-        __NR_madvise if matches!(third as u32, MADV_DONTNEED | MADV_REMOVE) => {
-            shadow::fill(address, len, false);
-        }
-        __NR_mremap => remap(address, len, result, whole_pages(third)),
-        __NR_brk => {
-            let end = whole_pages(result);
-            shadow::fill(end, BREAK.swap(end, Relaxed).saturating_sub(end), false);
-        }
-        _ => {}
     }
 }
 
@@ -49,20 +95,35 @@ fn whole_pages(len: u64) -> u64 {
     len.saturating_add(PAGE - 1) & !(PAGE - 1)
 }
 
-fn map_file(address: u64, len: u64, descriptor: u32, offset: u64) {
-    let size = linux::descriptor_status(descriptor).map_or(0, |status| status.st_size as u64);
-    let len = len.min(size.saturating_sub(offset));
-    if sources::yields_secrets(descriptor, len) {
-        shadow::fill(address, len, true);
-    }
+/// Gives the shared mapping at `start` the taint that every process has for it.
+fn share(start: u64, len: u64) {
+    let process = process();
+    maps::for_each(|mapping| {
+        if !mapping.is_shared || !mapping.addresses.contains(&start) {
+            return;
+        }
+        let len = len.min(mapping.addresses.end - start);
+        let first = mapping.offset + (start - mapping.addresses.start);
+        let mut is_complete = len <= MOST_SHARED_BYTES;
+        shadow::release(start, len);
+        for offset in (0..len.min(MOST_SHARED_BYTES)).step_by(PAGE as usize) {
+            match process.commons.shared_memory.page(mapping.object, first + offset) {
+                Some(page) => shadow::attach(start + offset, page),
+                None => is_complete = false,
+            }
+        }
+        if !is_complete {
+            process.record.shared_too_much.set(1);
+        }
+    });
+    process.expect_secrets();
+    races::expect_company();
 }
 
-fn remap(from: u64, old_len: u64, to: u64, new_len: u64) {
-    let mut secrets = Vec::new();
-    shadow::for_each_secret(from, old_len.min(new_len), |line, bytes| secrets.push((line, bytes)));
-    shadow::fill(from, old_len, false);
-    shadow::fill(to, new_len, false);
-    for (line, bytes) in secrets {
-        shadow::write(line - from + to, 64, bytes);
+fn map_file(address: u64, len: u64, descriptor: u32, offset: u64) {
+    let size = linux::descriptor_status(descriptor).map_or(0, |status| status.st_size as u64);
+    let len = whole_pages(len).min(size.saturating_sub(offset));
+    if sources::yields_secrets(descriptor, len) {
+        shadow::fill(address, len, true);
     }
 }

@@ -1,12 +1,15 @@
 //! Follows a process through `execve`, with the secrets in its arguments and environment.
 
+use alloc::ffi::CString;
 use alloc::vec::Vec;
 use core::iter::successors;
 
 use cfx_journal::Entry;
 use cfx_journal::records::{Exec, SecretArguments};
 use linux_raw_sys::auxvec::{AT_IGNORE, AT_SYSINFO_EHDR};
+use linux_raw_sys::general::{__NR_execve, __NR_execveat, AT_EMPTY_PATH, AT_FDCWD};
 
+use super::{Decision, SystemCall};
 use crate::memory::shadow;
 use crate::platform::{linux, read_bytes, read_u64};
 use crate::process::{give_up, process};
@@ -14,12 +17,53 @@ use crate::process::{give_up, process};
 /// The place of the first stack pointer in `/proc/self/stat`, counted from the field after the name.
 const START_OF_STACK_FIELD: usize = 25;
 
+/// DynamoRIO follows `execve`, by running its own library in place of the program, and does not know
+/// `execveat`. So each is turned into the other where that is what it takes.
+pub fn prepare(call: &mut SystemCall) -> Decision {
+    let ([folder, name, arguments, environment, flags, _], path) = match call.arguments {
+        [name, arguments, environment, ..] if call.number == __NR_execve => {
+            ([AT_FDCWD as u64, name, arguments, environment, 0, 0], string_at(name))
+        }
+        given => (given, whole_path(given[0] as i32, string_at(given[1]), given[4] as u32)),
+    };
+    call.exec = Some(depart(&path, arguments, environment));
+    let path = CString::new(path).unwrap_or_default();
+    // A `chroot` can hide what DynamoRIO needs. It would also run a file that the kernel refuses.
+    let can_follow = [process().client_path, c"/proc/self/maps"]
+        .map(linux::path_status)
+        .iter()
+        .all(Option::is_some)
+        && linux::may_execute(&path);
+    if !can_follow {
+        return Decision::Replace(__NR_execveat, [folder, name, arguments, environment, flags, 0]);
+    }
+    if call.number == __NR_execve {
+        return Decision::Make;
+    }
+    let mut bytes = path.into_bytes_with_nul();
+    bytes.resize(bytes.len().next_multiple_of(8), 0);
+    call.buffer = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+    Decision::Replace(__NR_execve, [call.buffer.as_ptr() as u64, arguments, environment, 0, 0, 0])
+}
+
+/// The file that `execveat` is asked for. One that has lost its name gets a path that leads nowhere.
+fn whole_path(folder: i32, name: Vec<u8>, flags: u32) -> Vec<u8> {
+    if name.starts_with(b"/") || folder == AT_FDCWD {
+        return name;
+    }
+    match linux::descriptor_path(folder as u32) {
+        Some(file) if name.is_empty() && flags & AT_EMPTY_PATH != 0 => file,
+        Some(folder) if !name.is_empty() => [folder, name].join(&b'/'),
+        _ => Vec::new(),
+    }
+}
+
 /// Notes that the process is about to run another program.
-pub fn depart(path: u64, arguments: u64, environment: u64) -> &'static Exec {
+fn depart(path: &[u8], arguments: u64, environment: u64) -> &'static Exec {
     let process = process();
-    let exec = process.append::<Exec>(&string_at(path));
+    let exec = process.append::<Exec>(path);
     exec.awaited_pid.set(linux::pid());
-    if process.has_met_secret() {
+    if process.may_hold_secrets() {
         let mut parts = Vec::new();
         for (number, string) in numbered_strings(arguments, environment) {
             let len = string_at(string).len() as u64;

@@ -12,19 +12,19 @@ macro_rules! field {
 mod address_space;
 mod exec;
 mod outputs;
+mod seccomp;
 mod signals;
 mod sources;
 mod threads;
+mod transfers;
 
+use alloc::vec::Vec;
 use core::ffi::{c_int, c_void};
 
 use cfx_abi::marker::GS_BASE_EMULATED;
 use cfx_journal::records::Exec;
 use dynamorio_sys as dr;
-use linux_raw_sys::general::{
-    __NR_arch_prctl, __NR_clone, __NR_clone3, __NR_close_range, __NR_creat, __NR_execve,
-    __NR_execveat, __NR_open, __NR_openat, __NR_openat2, __NR_rt_sigreturn, __NR_vfork,
-};
+use linux_raw_sys::general::*;
 
 pub use self::threads::inherited_registers;
 use crate::platform::linux;
@@ -41,6 +41,24 @@ pub struct SystemCall {
     /// The room that the program gave for an address or an option, before the kernel overwrote that number.
     room: u64,
     exec: Option<&'static Exec>,
+    moving: address_space::Moving,
+    /// What the arguments of a replacement point at.
+    buffer: Vec<u64>,
+    is_replaced: bool,
+}
+
+impl SystemCall {
+    /// What a thread is in between calls, and at its start.
+    pub fn none() -> Self {
+        Self { number: u32::MAX, ..Self::default() }
+    }
+}
+
+enum Decision {
+    Make,
+    /// Make this call in its place.
+    Replace(u32, [u64; 6]),
+    Answer(u64),
 }
 
 pub fn start() {
@@ -71,49 +89,96 @@ extern "C" fn before_call(context: *mut c_void, number: c_int) -> dr::bool_ {
         let argument = |position| dr::dr_syscall_get_param(context, position as c_int);
         (Thread::of(context), core::array::from_fn(argument))
     };
-    let mut call = SystemCall { number: number as u32, arguments, room: 0, exec: None };
+    let mut call = SystemCall { number: number as u32, arguments, ..SystemCall::default() };
     call.room = outputs::room(&call);
-    match call.number {
-        __NR_arch_prctl if arguments[0] == ARCH_SET_GS => {
-            thread.set_gs_base(arguments[1]);
-            let result = if process().is_hardened { GS_BASE_EMULATED } else { 0 };
+    address_space::prepare(&mut call);
+    transfers::prepare(&call);
+    match decide(&mut call, thread) {
+        Decision::Make => {}
+        Decision::Replace(number, arguments) => {
+            call.is_replaced = true;
+            // SAFETY: this is the event's context, and the thread keeps what the arguments point at.
+            unsafe {
+                dr::dr_syscall_set_sysnum(context, number as c_int);
+                set_arguments(context, arguments);
+            }
+        }
+        Decision::Answer(result) => {
             // SAFETY: this is the event's context.
             unsafe { dr::dr_syscall_set_result(context, result) };
             return 0;
         }
-        __NR_execve => call.exec = Some(exec::depart(arguments[0], arguments[1], arguments[2])),
-        __NR_execveat => call.exec = Some(exec::depart(arguments[1], arguments[2], arguments[3])),
-        __NR_clone | __NR_clone3 | __NR_vfork => threads::bequeath(&call, &thread.registers),
-        // DynamoRIO visits every number in the range, and never ends if that reaches the largest.
-        __NR_close_range => {
-            let [first, last, ..] = arguments.map(|argument| argument as u32);
-            let last = last.min(linux::descriptor_table_size().unwrap_or(last).max(first));
-            // SAFETY: this is the event's context.
-            unsafe { dr::dr_syscall_set_param(context, 1, last.min(i32::MAX as u32).into()) };
-        }
-        __NR_rt_sigreturn => signals::leave_handler(&mut thread.registers),
-        _ => {}
     }
     thread.system_call = call;
     1
 }
 
+fn decide(call: &mut SystemCall, thread: &mut Thread) -> Decision {
+    let mut arguments = call.arguments;
+    match call.number {
+        __NR_arch_prctl if arguments[0] == ARCH_SET_GS => {
+            thread.set_gs_base(arguments[1]);
+            return Decision::Answer(if process().is_hardened { GS_BASE_EMULATED } else { 0 });
+        }
+        __NR_execve | __NR_execveat => return exec::prepare(call),
+        __NR_seccomp | __NR_prctl => return seccomp::prepare(call),
+        // DynamoRIO visits every number in the range, and never ends if that reaches the largest.
+        __NR_close_range => {
+            let [first, last, ..] = arguments.map(|argument| argument as u32);
+            let last = last.min(linux::descriptor_table_size().unwrap_or(last).max(first));
+            arguments[1] = last.min(i32::MAX as u32).into();
+            return Decision::Replace(call.number, arguments);
+        }
+        __NR_clone | __NR_clone3 | __NR_vfork => threads::bequeath(call, &thread.registers),
+        __NR_rt_sigreturn => signals::leave_handler(&mut thread.registers),
+        _ => {}
+    }
+    Decision::Make
+}
+
+/// # Safety
+/// `context` must be that of the current system call's event.
+unsafe fn set_arguments(context: *mut c_void, arguments: [u64; 6]) {
+    for (position, argument) in (0..).zip(arguments) {
+        // SAFETY: the caller vouches for the context, and a call has six arguments.
+        unsafe { dr::dr_syscall_set_param(context, position, argument) };
+    }
+}
+
 extern "C" fn after_call(context: *mut c_void, _: c_int) {
     // SAFETY: this is the event's context.
     let (thread, result) = unsafe { (Thread::of(context), dr::dr_syscall_get_result(context)) };
-    let call = &thread.system_call;
+    let call = &mut core::mem::replace(&mut thread.system_call, SystemCall::none());
     if let Some(failed) = call.exec {
         failed.awaited_pid.set(0);
     }
-    if call.number == __NR_close_range {
-        // SAFETY: this is the event's context. The program may count on the register's old value.
-        unsafe { dr::dr_syscall_set_param(context, 1, call.arguments[1]) };
+    if call.is_replaced {
+        // SAFETY: this is the event's context. The program may count on the registers' old values.
+        unsafe { set_arguments(context, call.arguments) };
     }
+    if !tells_nothing_of_others(call.number) {
+        thread.racer.get_in_step();
+    }
+    let success = Some(result).filter(|&result| result as i64 >= 0);
     outputs::account(call, result as i64);
-    if (result as i64) >= 0 {
-        address_space::account(call, result);
+    address_space::account(call, success);
+    if let Some(result) = success {
+        transfers::account(call, result);
         if matches!(call.number, __NR_open | __NR_openat | __NR_openat2 | __NR_creat) {
             sources::identify_files();
         }
     }
+}
+
+/// Any other call may have waited for another thread, or heard from one.
+fn tells_nothing_of_others(number: u32) -> bool {
+    matches!(
+        number,
+        __NR_sched_yield
+            | __NR_nanosleep
+            | __NR_clock_nanosleep
+            | __NR_clock_gettime
+            | __NR_gettimeofday
+            | __NR_time
+    )
 }

@@ -160,6 +160,7 @@ pub fn account(call: &SystemCall, result: i64) {
             let len = u64::from(first as u32).div_ceil(64) * 8;
             arguments[1..4].iter().for_each(|&set| publish(set, len));
         }
+        __NR_msgrcv => publish(second, result + 8),
         __NR_mincore => publish(third, second.div_ceil(cfx_abi::layout::PAGE)),
         // A request may carry the direction and the size of its argument.
         __NR_ioctl if second as u32 >> _IOC_DIRSHIFT & _IOC_READ != 0 => {
@@ -183,7 +184,7 @@ fn publish_measured(address: u64, len_field: u64, room: u64) {
     }
 }
 
-fn items<T>(array: u64, count: u64) -> impl Iterator<Item = u64> {
+pub fn items<T>(array: u64, count: u64) -> impl Iterator<Item = u64> {
     (0..count).map(move |position| array.wrapping_add(position * size_of::<T>() as u64))
 }
 

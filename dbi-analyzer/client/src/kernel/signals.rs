@@ -80,6 +80,7 @@ fn enter_handler(registers: &mut Registers, frame: u64) {
         shadow::fill(area.address, size, false);
         xsave::save(&area, registers, &mut KernelAccess);
     }
+    registers.forget_origins(u16::MAX);
     for argument in [Cell::RDI, Cell::RSI, Cell::RDX] {
         registers.set(argument, 0);
     }

@@ -85,7 +85,8 @@ pub fn yields_secrets(descriptor: u32, len: u64) -> bool {
     let kind = status.st_mode & S_IFMT;
     let address = (kind == S_IFSOCK).then(|| linux::local_address(descriptor)).flatten();
     let mut secret =
-        process().secret_randomness && kind == S_IFCHR && RANDOM_DEVICES.contains(&status.st_rdev);
+        process().secret_randomness && kind == S_IFCHR && RANDOM_DEVICES.contains(&status.st_rdev)
+            || process().commons.channels.carries_secrets(&status);
     for (position, Named { record, path }) in named() {
         let matches = if record.is(SourceKind::File) {
             FILES.lock().contains(&(position, identity(&status)))

@@ -9,7 +9,7 @@ use cfx_abi::layout::SHADOW_BASE;
 use cfx_journal::records::{Site, StoreClass};
 use cfx_taint::{Store, ones};
 
-use super::history::{self, BLOCK, Ticket, Writer};
+use super::history::{self, BLOCK, Ticket};
 use super::split::Splits;
 use crate::platform;
 use crate::process::process;
@@ -17,8 +17,8 @@ use crate::process::process;
 /// A store that writes this many bytes of a block gets no allowance: 64 fresh bits do not repeat.
 const WIDE_BYTES: u32 = 8;
 
+#[derive(Default)]
 pub struct Judge {
-    thread: u32,
     announced: Option<(&'static Site, StoreClass)>,
     blocks: Vec<Written>,
 }
@@ -30,10 +30,6 @@ struct Written {
 }
 
 impl Judge {
-    pub fn new(thread: u32) -> Self {
-        Self { thread, announced: None, blocks: Vec::new() }
-    }
-
     /// Announces a write of the next instruction, for the blocks in which it writes or splits a secret.
     pub fn expect(
         &mut self,
@@ -52,20 +48,17 @@ impl Judge {
                 || splits.at_start && done == 0
                 || splits.at_end && done + len == store.len
             {
-                self.expect_in(address & !(BLOCK - 1), (ones(len) << offset) as u16, site, class);
+                self.expect_in(address & !(BLOCK - 1), (ones(len) << offset) as u16);
             }
             done += len;
         }
     }
 
-    fn expect_in(&mut self, block: u64, bytes: u16, site: &Site, class: StoreClass) {
+    fn expect_in(&mut self, block: u64, bytes: u16) {
         // An instruction that writes in pieces comes back only to the last block or two.
         if let Some(same) = self.blocks.iter_mut().rev().take(2).find(|it| it.block == block) {
             same.bytes |= bytes;
-        } else if let Some(ticket) = history::before(block, Writer { thread: self.thread, bytes }) {
-            if ticket.shares_granule && class == StoreClass::Ordinary {
-                site.shared_granule_with_thread.set(1);
-            }
+        } else if let Some(ticket) = history::before(block) {
             self.blocks.push(Written { block, bytes, ticket });
         }
     }
@@ -89,7 +82,7 @@ impl Judge {
         let (mut repeated, mut chances) = (false, 0);
         for Written { block, bytes, ticket } in self.blocks.drain(..) {
             let may_repeat = bytes.count_ones() < WIDE_BYTES && may_be_masked(block, bytes);
-            if let Some(outcome) = history::after(block, ticket, is_ordinary, may_repeat) {
+            if let Some(outcome) = history::after(ticket, is_ordinary, may_repeat) {
                 repeated |= outcome.repeated;
                 chances += outcome.chances;
             }

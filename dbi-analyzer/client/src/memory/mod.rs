@@ -2,5 +2,15 @@
 
 pub mod history;
 pub mod judge;
+pub mod pages;
+pub mod pointers;
+pub mod races;
 pub mod shadow;
 pub mod split;
+
+pub fn after_fork() {
+    history::after_fork();
+    pages::after_fork();
+    pointers::after_fork();
+    races::start();
+}

@@ -1,23 +1,23 @@
 //! One bit for each byte of the address space: is it secret?
 //!
-//! The bits hang in a radix tree that only grows, so threads use it without a lock. A page that never
-//! held a secret has no node.
+//! The bits hang in a radix tree whose nodes stay mapped, so threads use it without a lock. A page that
+//! never held a secret has no node, unless it is shared: then its node is among the commons.
 
 use alloc::boxed::Box;
 use core::ops::Range;
 use core::ptr;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
+use cfx_abi::layout::PAGE;
 use cfx_taint::ones;
 
+use super::pages::{self, Page};
 use crate::process::process;
 
-const ADDRESS_LIMIT: u64 = 1 << 47;
+pub const ADDRESS_LIMIT: u64 = 1 << 47;
 const FAN_OUT: usize = 1 << 12;
 
-/// The bits of 4 KiB.
-struct Page([AtomicU64; 64]);
 struct Table<T>([AtomicPtr<T>; FAN_OUT]);
 
 static ROOT: Table<Table<Table<Page>>> =
@@ -25,42 +25,108 @@ static ROOT: Table<Table<Table<Page>>> =
 
 impl<T> Table<T> {
     #[inline]
-    fn get(&self, index: u64) -> Option<&'static T> {
-        // SAFETY: an entry is null or points at a node that is never freed.
-        unsafe { self.0[index as usize % FAN_OUT].load(Acquire).as_ref() }
+    fn entry(&self, index: u64) -> &AtomicPtr<T> {
+        &self.0[index as usize % FAN_OUT]
     }
 
-    fn get_or_add(&self, index: u64) -> &'static T {
+    #[inline]
+    fn get(&self, index: u64) -> Option<&'static T> {
+        // SAFETY: an entry is null or points at a node that is never freed.
+        unsafe { self.entry(index).load(Acquire).as_ref() }
+    }
+
+    /// `discard` gets a new node that lost the race to be inserted.
+    fn get_or_add(&self, index: u64, new: fn() -> *mut T, discard: impl Fn(*mut T)) -> &'static T {
         loop {
             if let Some(node) = self.get(index) {
                 return node;
             }
-            // SAFETY: both kinds of node are empty when all zero, and a node that lost the race to be
-            // inserted was never shared.
-            unsafe {
-                let node = Box::into_raw(Box::<T>::new_zeroed().assume_init());
-                let entry = &self.0[index as usize % FAN_OUT];
-                if entry.compare_exchange(ptr::null_mut(), node, AcqRel, Acquire).is_err() {
-                    drop(Box::from_raw(node));
-                }
+            let node = new();
+            if self.entry(index).compare_exchange(ptr::null_mut(), node, AcqRel, Acquire).is_err() {
+                discard(node);
             }
         }
     }
 }
 
-/// The bits of the aligned 64 bytes around `address`; or else the log of the size of the aligned range
-/// around it that has none.
+impl<T> Table<Table<T>> {
+    fn subtable(&self, index: u64) -> &'static Table<T> {
+        // SAFETY: a table of zeros is empty, and one that lost the race was never shared.
+        unsafe {
+            let new = || Box::into_raw(Box::new_zeroed().assume_init());
+            self.get_or_add(index, new, |table| drop(Box::from_raw(table)))
+        }
+    }
+}
+
+/// The table with the page of `address`; or else the log of the size of the aligned range around it
+/// that has none.
+#[inline]
+fn table(address: u64) -> Result<&'static Table<Page>, u32> {
+    ROOT.get(address >> 36).ok_or(36u32)?.get(address >> 24).ok_or(24)
+}
+
+/// The same for the bits of the aligned 64 bytes around `address`.
 #[inline]
 fn word(address: u64) -> Result<&'static AtomicU64, u32> {
-    let table = ROOT.get(address >> 36).ok_or(36u32)?;
-    let page = table.get(address >> 24).ok_or(24u32)?.get(address >> 12).ok_or(12u32)?;
-    Ok(&page.0[address as usize / 64 % 64])
+    Ok(&table(address)?.get(address >> 12).ok_or(12u32)?.0[address as usize / 64 % 64])
 }
 
 #[cold]
 fn add_word(address: u64) -> &'static AtomicU64 {
-    let page = ROOT.get_or_add(address >> 36).get_or_add(address >> 24).get_or_add(address >> 12);
-    &page.0[address as usize / 64 % 64]
+    let new = || ptr::from_ref(pages::take()).cast_mut();
+    // SAFETY: the page is the one from `new`.
+    let discard = |page: *mut Page| pages::release(unsafe { &*page });
+    let table = ROOT.subtable(address >> 36).subtable(address >> 24);
+    &table.get_or_add(address >> 12, new, discard).0[address as usize / 64 % 64]
+}
+
+pub fn is_shared(page: &Page) -> bool {
+    process().commons.shared_memory.number_of(page).is_some()
+}
+
+/// For shared memory, an address that is the same in every process and at every mapping.
+#[inline]
+pub fn shared_address(address: u64) -> Option<u64> {
+    let page = table(address).ok()?.get(address >> 12)?;
+    Some(process().commons.shared_memory.number_of(page)? * PAGE + address % PAGE)
+}
+
+/// Gives a page that has no node this one.
+pub fn attach(address: u64, page: &'static Page) {
+    let table = ROOT.subtable(address >> 36).subtable(address >> 24);
+    table.entry(address >> 12).store(ptr::from_ref(page).cast_mut(), Release);
+}
+
+/// Takes the nodes of the pages that a range touches out of the tree. `address` is page-aligned.
+pub fn detach(address: u64, len: u64, mut visit: impl FnMut(u64, &'static Page)) {
+    let Range { start: mut address, end } = clamp(address, len);
+    while address < end {
+        let table = table(address);
+        if let Ok(table) = table
+            && let Some(page) = table.get(address >> 12)
+            && !table.entry(address >> 12).swap(ptr::null_mut(), AcqRel).is_null()
+        {
+            visit(address, page);
+        }
+        address = (address | ones(table.err().unwrap_or(12))) + 1;
+    }
+}
+
+pub fn discard(detached: &'static Page) {
+    if !is_shared(detached) {
+        pages::release(detached);
+    }
+}
+
+/// The pages are gone, or new.
+pub fn release(address: u64, len: u64) {
+    detach(address, len, |_, page| discard(page));
+}
+
+/// The private pages have lost their contents.
+pub fn release_private(address: u64, len: u64) {
+    detach(address, len, |at, page| if is_shared(page) { attach(at, page) } else { discard(page) });
 }
 
 /// The taint of up to 64 bytes.
@@ -116,8 +182,14 @@ pub fn fill(address: u64, len: u64, secret: bool) {
     }
 }
 
+pub fn has_secret(address: u64, len: u64) -> bool {
+    let mut found = false;
+    for_each_secret(address, len, |_, _| found = true);
+    found
+}
+
 /// Calls `visit` with each aligned 64 bytes that have secrets in the range, and with those secrets.
-pub fn for_each_secret(address: u64, len: u64, mut visit: impl FnMut(u64, u64)) {
+fn for_each_secret(address: u64, len: u64, mut visit: impl FnMut(u64, u64)) {
     let range = clamp(address, len);
     let mut line = range.start & !63;
     while line < range.end {

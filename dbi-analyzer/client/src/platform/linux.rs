@@ -1,22 +1,28 @@
 //! The client's own system calls, which DynamoRIO and the program do not see.
 
+use alloc::ffi::CString;
+use alloc::format;
 use alloc::vec::Vec;
 use core::ffi::CStr;
 use core::mem::MaybeUninit;
 
 use dynamorio_sys as dr;
 use linux_raw_sys::general::{
-    __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_openat, __NR_read,
-    __NR_sched_yield, __NR_stat, O_CLOEXEC, stat,
+    __NR_access, __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_gettid, __NR_openat,
+    __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_stat, O_CLOEXEC, stat,
 };
 use spin::Once;
 
 /// Stays open, among DynamoRIO's protected descriptors, so that a `chroot` does not take it away.
 static PROC: Once<dr::file_t> = Once::new();
 
+/// The sixth argument of every call from here, by which a seccomp filter is made to let it pass.
+pub const OWN_CALL_MARK: u32 = u32::from_le_bytes(*b"cfxA");
+
 /// # Safety
 /// The call must touch no memory but what the arguments validly point to.
-unsafe fn call(number: u32, arguments: [u64; 3]) -> Option<u64> {
+unsafe fn call<const N: usize>(number: u32, given: [u64; N]) -> Option<u64> {
+    let arguments: [u64; 4] = core::array::from_fn(|at| given.get(at).copied().unwrap_or(0));
     let result: i64;
     // SAFETY: the kernel changes only these registers, and the caller vouches for memory.
     unsafe {
@@ -26,6 +32,8 @@ unsafe fn call(number: u32, arguments: [u64; 3]) -> Option<u64> {
             in("rdi") arguments[0],
             in("rsi") arguments[1],
             in("rdx") arguments[2],
+            in("r10") arguments[3],
+            in("r9") u64::from(OWN_CALL_MARK),
             lateout("rcx") _,
             lateout("r11") _,
             options(nostack),
@@ -37,12 +45,40 @@ unsafe fn call(number: u32, arguments: [u64; 3]) -> Option<u64> {
 /// Unlike DynamoRIO's idea of it, this is right in the child of a `vfork` too.
 pub fn pid() -> u64 {
     // SAFETY: the call touches no memory.
-    unsafe { call(__NR_getpid, [0; 3]).unwrap_or(0) }
+    unsafe { call(__NR_getpid, []).unwrap_or(0) }
+}
+
+pub fn thread_id() -> u64 {
+    // SAFETY: the call touches no memory.
+    unsafe { call(__NR_gettid, []).unwrap_or(0) }
+}
+
+pub fn is_running(thread: u64) -> bool {
+    let name = CString::new(format!("{thread}/stat")).unwrap_or_default();
+    let status = read_proc(&name).unwrap_or_default();
+    let after_name = status.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+    !matches!(after_name, [] | [b' ', b'Z' | b'X', ..])
+}
+
+pub fn may_execute(path: &CStr) -> bool {
+    const X_OK: u64 = 1;
+    // SAFETY: the call only reads the path.
+    unsafe { call(__NR_access, [path.as_ptr() as u64, X_OK]).is_some() }
+}
+
+/// The path that a descriptor was opened by.
+pub fn descriptor_path(descriptor: u32) -> Option<Vec<u8>> {
+    let name = CString::new(format!("thread-self/fd/{descriptor}")).ok()?;
+    let mut path = alloc::vec![0; 4096];
+    let arguments = [proc(), name.as_ptr() as u64, path.as_mut_ptr() as u64, path.len() as u64];
+    // SAFETY: `name` is a C string, and the kernel fills at most `path`.
+    path.truncate(unsafe { call(__NR_readlinkat, arguments)? } as usize);
+    Some(path)
 }
 
 pub fn yield_processor() {
     // SAFETY: the call touches no memory.
-    unsafe { call(__NR_sched_yield, [0; 3]) };
+    unsafe { call(__NR_sched_yield, []) };
 }
 
 pub fn descriptor_status(descriptor: u32) -> Option<stat> {
@@ -56,7 +92,7 @@ pub fn path_status(path: &CStr) -> Option<stat> {
 fn status(number: u32, subject: u64) -> Option<stat> {
     let mut status = MaybeUninit::<stat>::zeroed();
     // SAFETY: both calls only read `subject` and fill one `stat`, which is plain integers.
-    unsafe { call(number, [subject, status.as_mut_ptr() as u64, 0]).map(|_| status.assume_init()) }
+    unsafe { call(number, [subject, status.as_mut_ptr() as u64]).map(|_| status.assume_init()) }
 }
 
 /// A socket's own `sockaddr`.
@@ -76,21 +112,25 @@ pub fn descriptor_table_size() -> Option<u32> {
     core::str::from_utf8(size.trim_ascii()).ok()?.parse().ok()
 }
 
-/// The contents of a file below `/proc`. The first call must come before the program runs.
-pub fn read_proc(name: &CStr) -> Option<Vec<u8>> {
+/// The first call must come before the program runs.
+fn proc() -> u64 {
     // SAFETY: the path is a C string.
-    let proc = PROC.call_once(|| unsafe { dr::dr_open_file(c"/proc".as_ptr(), dr::DR_FILE_READ) });
+    *PROC.call_once(|| unsafe { dr::dr_open_file(c"/proc".as_ptr(), dr::DR_FILE_READ) }) as u64
+}
+
+/// The contents of a file below `/proc`.
+pub fn read_proc(name: &CStr) -> Option<Vec<u8>> {
     let mut contents = Vec::new();
     let mut chunk = [0; 2048];
     // SAFETY: `name` is a C string, a read fills at most `chunk`, and the descriptor is our own.
     unsafe {
-        let file = call(__NR_openat, [*proc as u64, name.as_ptr() as u64, O_CLOEXEC.into()])?;
+        let file = call(__NR_openat, [proc(), name.as_ptr() as u64, O_CLOEXEC.into()])?;
         while let Some(len @ 1..) =
             call(__NR_read, [file, chunk.as_mut_ptr() as u64, chunk.len() as u64])
         {
             contents.extend(&chunk[..len as usize]);
         }
-        call(__NR_close, [file, 0, 0]);
+        call(__NR_close, [file]);
     }
     Some(contents)
 }

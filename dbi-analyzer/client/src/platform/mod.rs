@@ -3,6 +3,7 @@
 mod heap;
 pub mod linux;
 mod lock;
+pub mod maps;
 
 use core::mem::MaybeUninit;
 
@@ -15,6 +16,22 @@ pub use self::lock::{Mutex, recover_after_fork};
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo) -> ! {
     crate::process::give_up(&alloc::format!("the analyzer {info}"))
+}
+
+/// Takes no memory until it is used, and is never removed.
+///
+/// # Safety
+/// Zeros must be a valid `T`.
+pub unsafe fn map_zeros<T>(count: usize) -> &'static [T] {
+    let access = dr::DR_MEMPROT_READ | dr::DR_MEMPROT_WRITE;
+    // SAFETY: the new mapping is page-aligned and large enough, and the caller vouches for its contents.
+    unsafe {
+        let start = dr::dr_raw_mem_alloc(count * size_of::<T>(), access, core::ptr::null_mut());
+        if start.is_null() {
+            crate::process::give_up("out of memory");
+        }
+        core::slice::from_raw_parts(start.cast(), count)
+    }
 }
 
 /// Copies the program's memory. Returns false if it is not readable.

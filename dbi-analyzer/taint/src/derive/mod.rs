@@ -1,5 +1,6 @@
 //! Derives a rule from an instruction's bytes.
 
+mod addresses;
 mod builder;
 mod default;
 mod integer;
@@ -38,7 +39,11 @@ impl Rule {
         let keeps = instruction.mnemonic() == Mnemonic::Maskmovq;
         let load = if keeps { store } else { operand(may_keep_or_read) };
         let action = action(bytes, &instruction, info);
-        let addressing = load.iter().chain(&store).fold(0, |set, at| set | at.registers);
+        let builder = Builder::new(&instruction, info);
+        let (pointer, size_check) = (builder.pointer_rule(), builder.size_check());
+        let addressing = load.iter().chain(&store).fold(0, |set, at| set | at.registers)
+            | pointer.map_or(0, |it| it.needed_registers())
+            | size_check.map_or(0, |it| it.registers());
         let changed = (info.used_registers().iter())
             .filter(|used| used.register().is_gpr() && may_write(used.access()))
             .fold(0, |set, used| set | 1 << used.register().full_register().number());
@@ -50,7 +55,10 @@ impl Rule {
             is_urgent: store.is_some()
                 || matches!(action, Action::String(_) | Action::MaskedMove(_) | Action::Gather(_)),
             is_atomic: store.is_some() && (instruction.has_lock_prefix() || is_exchange),
+            size_registers: size_check.map_or(0, |it| it.registers()),
             action,
+            pointer,
+            size_check,
             load,
             store,
         }

@@ -116,6 +116,11 @@ impl Machine for Model<'_> {
         self.state.registers.flags & DIRECTION_FLAG != 0
     }
 
+    /// An offset pointer is public although a secret changes it, so these trials have none.
+    fn is_writable(&self, _: u64) -> bool {
+        false
+    }
+
     fn draw_randomness(&mut self) -> bool {
         unreachable!("no form is a source")
     }

@@ -1,6 +1,13 @@
 /* Ways in which a process can slip from the analyzer's sight. */
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
 #include <signal.h>
+#include <spawn.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/sendfile.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -53,10 +60,58 @@ static void generated_code(void)
     ((void (*)(void))code)();
 }
 
+/* A program without a name cannot be started under DynamoRIO. */
 static void unfollowed(void)
 {
-    syscall(SYS_execveat, AT_FDCWD, "/bin/true", (char *[]){"true", NULL}, environ, 0);
+    int file = memfd_create("nameless", 0);
+    CHECK(sendfile(file, open("/bin/true", O_RDONLY), NULL, 1 << 24) > 0);
+    fexecve(file, (char *[]){"true", NULL}, environ);
     abort();
+}
+
+/* The new root holds a static copy of this program, and nothing of the analyzer. */
+static void jailed(void)
+{
+    CHECK(geteuid() == 0 || unshare(CLONE_NEWUSER) == 0);
+    CHECK(chroot(".") == 0);
+    pid_t child;
+    int status;
+    CHECK(posix_spawn(&child, "/copy", NULL, NULL, (char *[]){"copy", "use_key", NULL}, environ) == 0);
+    CHECK(wait(&status) > 0 && status == 0);
+}
+
+#define RULE(number, verdict) \
+    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1), BPF_STMT(BPF_RET | BPF_K, verdict)
+
+static volatile sig_atomic_t trapped;
+
+static void on_trap(int number)
+{
+    trapped++;
+}
+
+/* The filter forbids all that the analyzer needs, and still judges the program. */
+static void filtered(void)
+{
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        RULE(SYS_read, SECCOMP_RET_ALLOW),
+        RULE(SYS_exit_group, SECCOMP_RET_ALLOW),
+        RULE(SYS_rt_sigreturn, SECCOMP_RET_ALLOW),
+        RULE(SYS_getppid, SECCOMP_RET_ERRNO | ENOTTY),
+        RULE(SYS_getuid, SECCOMP_RET_TRAP),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+    };
+    struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
+    int file = open("key", O_RDONLY);
+    signal(SIGSYS, on_trap);
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && prctl(PR_SET_DUMPABLE, 0) == 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
+    CHECK(syscall(SYS_getppid) == -1 && errno == ENOTTY);
+    syscall(SYS_getuid);
+    memset(key, 0, sizeof key);
+    CHECK(trapped == 1 && read(file, key, 1) == 1);
+    use_key();
 }
 
 int main(int argc, char **argv)
@@ -68,5 +123,8 @@ int main(int argc, char **argv)
     CASE(confined);
     CASE(generated_code);
     CASE(unfollowed);
+    CASE(jailed);
+    CASE(use_key);
+    CASE(filtered);
     return 2;
 }

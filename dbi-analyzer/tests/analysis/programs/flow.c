@@ -20,9 +20,14 @@ static void tables(void)
     __asm__ volatile("movl $1, (%0)" : : "r"(table + index) : "memory");
     PUBLIC(table + ('k' & 0xfc));
 
-    /* The hardened form of a narrower store merges its granule through the secret address. */
-    index = key[1];
-    __asm__ volatile("movb $1, (%0)" : : "r"(table + index) : "memory");
+    /* An offset pointer is public to a store. */
+    __asm__ volatile("movb $1, (%0)" : : "r"(table + key[2]) : "memory");
+    PUBLIC(table + '3');
+
+    /* The hardened form of a narrow store merges its granule through a pointer that is secret. */
+    uintptr_t pointer = (uintptr_t)(table + 'q');
+    cfx_classify(&pointer, sizeof pointer);
+    __asm__ volatile("movb $1, (%0)" : : "r"(*(volatile uintptr_t *)&pointer) : "memory");
     SECRET(table + ('q' & 0xfc));
     SECRET(table + ('q' | 3));
     PUBLIC(table + ('q' | 3) + 1);

@@ -1,7 +1,4 @@
 /* Stores that do, or do not, bring a block back to an earlier state. */
-#include <pthread.h>
-#include <semaphore.h>
-
 #include "probe.h"
 
 static _Alignas(16) unsigned char block[16];
@@ -66,28 +63,6 @@ static void atomics(void)
     __asm__ volatile("xchg %1, %0" : "+m"(block[0]), "+r"(word) : : "memory");
 }
 
-static sem_t turns[2];
-
-static void *take_turns(void *argument)
-{
-    intptr_t number = (intptr_t)argument;
-    for (int round = 0; round < 3; round++) {
-        sem_wait(&turns[number]);
-        ((volatile unsigned char *)block)[number] = key[round];
-        sem_post(&turns[!number]);
-    }
-    return NULL;
-}
-
-static void shared_granule(void)
-{
-    pthread_t other;
-    CHECK(sem_init(&turns[0], 0, 1) == 0 && sem_init(&turns[1], 0, 0) == 0);
-    CHECK(pthread_create(&other, NULL, take_turns, (void *)1) == 0);
-    take_turns(0);
-    CHECK(pthread_join(other, NULL) == 0);
-}
-
 int main(int argc, char **argv)
 {
     read_key();
@@ -97,6 +72,5 @@ int main(int argc, char **argv)
     CASE(masked_8);
     CASE(splits);
     CASE(atomics);
-    CASE(shared_granule);
     return 2;
 }
