@@ -59,6 +59,41 @@ const WORDS: [Word; WORD_COUNT] = [
     Word { leaf: 0x8000_0001, subleaf: None, register: EDX, hidden: 0 },
 ];
 
+/// The extensions by which libraries choose their code: an index into [`WORDS`], a bit and a name. The
+/// other bits describe the system, and may differ between machines that run the same code.
+const EXTENSIONS: [(usize, u32, &str); 30] = [
+    (0, 0, "SSE3"),
+    (0, 1, "PCLMULQDQ"),
+    (0, 9, "SSSE3"),
+    (0, 12, "FMA"),
+    (0, 13, "CMPXCHG16B"),
+    (0, 19, "SSE4.1"),
+    (0, 20, "SSE4.2"),
+    (0, 22, "MOVBE"),
+    (0, 23, "POPCNT"),
+    (0, 25, "AES-NI"),
+    (0, 26, "XSAVE"),
+    (0, 28, "AVX"),
+    (0, 29, "F16C"),
+    (0, 30, "RDRAND"),
+    (2, 3, "BMI1"),
+    (2, 8, "BMI2"),
+    (2, 18, "RDSEED"),
+    (2, 19, "ADX"),
+    (2, 29, "SHA-NI"),
+    (3, 8, "GFNI"),
+    (3, 9, "VAES"),
+    (3, 10, "VPCLMULQDQ"),
+    (5, 0, "SHA512"),
+    (5, 1, "SM3"),
+    (5, 2, "SM4"),
+    (5, 23, "AVX-IFMA"),
+    (7, 1, "XSAVEC"),
+    (8, 5, "LZCNT"),
+    (8, 11, "XOP"),
+    (8, 16, "FMA4"),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Features(pub [u32; WORD_COUNT]);
 
@@ -85,6 +120,13 @@ impl Features {
 
     pub fn intersection(&self, other: &Self) -> Self {
         Self(core::array::from_fn(|index| self.0[index] & other.0[index]))
+    }
+
+    /// The names of the extensions that `other` lacks.
+    pub fn beyond(&self, other: &Self) -> impl Iterator<Item = &'static str> {
+        let is_lacking =
+            |(word, bit, _): &(usize, u32, _)| (self.0[*word] & !other.0[*word]) >> bit & 1 != 0;
+        EXTENSIONS.into_iter().filter(is_lacking).map(|(_, _, name)| name)
     }
 
     /// Translated code itself is written in AVX2.

@@ -19,14 +19,15 @@ pub const SHADOW: Range<u64> = SHADOW_BASE..SHADOW_BASE + ARENA.end;
 /// One area of [`THREAD_AREA_SIZE`] bytes for each thread.
 pub const THREAD_AREAS: Range<u64> = 0x3000_0000_0000..0x5000_0000_0000;
 
-pub const THREAD_AREA_SIZE: u64 = 1 << 30;
+/// Has room for the most that the kernel reads or writes in one call.
+pub const THREAD_AREA_SIZE: u64 = (2 << 30) + (32 << 20);
 
 /// The start of a thread's area, which holds its mask generator and its masked register spills.
 pub const THREAD_BLOCK_SIZE: u64 = PAGE;
 
 /// Whether `address` is in a thread block. Randomness that lands there seeds a mask generator.
 pub const fn is_thread_block(address: u64) -> bool {
-    is_thread_area(address) && address % THREAD_AREA_SIZE < THREAD_BLOCK_SIZE
+    is_thread_area(address) && (address - THREAD_AREAS.start) % THREAD_AREA_SIZE < THREAD_BLOCK_SIZE
 }
 
 /// Whether `address` is where the runtime keeps unmasked copies for the kernel or the processor:

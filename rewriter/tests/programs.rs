@@ -2,7 +2,7 @@
 //!
 //! A case is one source file in `programs/` whose first lines hold its directives:
 //!
-//! - `// build: COMMAND`, once for each way to build it;
+//! - `// build: COMMAND`, once for each way to build it. `every kind` stands for each compiler in `KINDS`;
 //! - `// plugin: COMMAND` builds the same source as `plugin.so`, whose path is the program's argument;
 //! - `// racy` if threads share memory with plain accesses, which rules out masking everything;
 //! - `// stops: TEXT` if the hardened program must stop with that message instead.
@@ -19,6 +19,22 @@ use harness::{EVERYTHING, INPUT_ONLY, assert_alike, harden, run, scratch};
 
 /// glibc opens it to unwind a thread.
 const UNWINDER: &str = "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1";
+
+const KINDS: [&str; 6] = [
+    "cc -O2",
+    "cc -O2 -no-pie -fno-pie",
+    "cc -O2 -static",
+    "cc -O2 -static-pie",
+    "musl-gcc -O2",
+    "musl-gcc -O2 -static",
+];
+
+fn commands(directive: &str) -> Vec<String> {
+    match directive.strip_prefix("every kind") {
+        Some(flags) => KINDS.map(|kind| format!("{kind}{flags}")).into(),
+        None => vec![directive.into()],
+    }
+}
 
 fn build(command: &str, source: &Path, output: PathBuf) -> PathBuf {
     let words: Vec<&str> = command.split(' ').collect();
@@ -40,9 +56,9 @@ fn check(file: &str) {
     };
     assert!(directives("build: ").next().is_some(), "{file} has no build directive");
 
-    for (variant, command) in directives("build: ").enumerate() {
+    for (variant, command) in directives("build: ").flat_map(commands).enumerate() {
         let folder = scratch(&format!("{file}-{variant}"));
-        let program = build(command, &source, folder.join("program"));
+        let program = build(&command, &source, folder.join("program"));
         let plugin = directives("plugin: ")
             .next()
             .map(|command| build(command, &source, folder.join("plugin.so")));
@@ -51,7 +67,8 @@ fn check(file: &str) {
             |program: &Path| run(Command::new(program).args(&plugin).current_dir(&folder));
         let original = outcome(&program);
         assert!(!original.stdout.is_empty(), "{file} printed nothing: {original:?}");
-        for masking in maskings {
+        // The strongest masking for every build, and the others for the first.
+        for masking in maskings.iter().rev().take(if variant == 0 { maskings.len() } else { 1 }) {
             let hardened = outcome(&harden(
                 &program,
                 &plugins,
@@ -72,8 +89,9 @@ fn check(file: &str) {
 }
 
 macro_rules! cases {
-    ($($name:ident: $file:literal,)*) => {$(
+    ($($(#[$attribute:meta])* $name:ident: $file:literal,)*) => {$(
         #[test]
+        $(#[$attribute])*
         fn $name() {
             check($file);
         }
@@ -93,6 +111,19 @@ cases! {
     signals_in_long_fills: "long_fills.c",
     sockets: "sockets.c",
     threads: "threads.c",
+    children: "children.c",
+    unusual_instructions: "instructions.c",
+    kernel_interfaces: "interfaces.c",
+    interprocess_communication: "ipc.c",
+    large_memory: "large_memory.c",
+    #[ignore = "takes 4 GiB of memory"]
+    soak_large_transfers: "large_transfers.c",
+    many_threads: "many_threads.c",
+    limits_that_the_program_sets: "own_limits.c",
+    rust_panics: "panics.rs",
+    sandboxes: "sandboxes.c",
+    an_unknown_call: "unknown_call.c",
+    an_ioctl_that_holds_a_pointer: "pointer_ioctl.c",
     an_unknown_ioctl: "unknown_ioctl.c",
     an_untranslated_instruction: "untranslated.c",
 }

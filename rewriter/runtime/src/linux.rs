@@ -14,8 +14,24 @@ pub type Arguments = [u64; 6];
 
 pub const PATH_MAX: usize = 4096;
 
-/// Makes the system call with this number from `linux_raw_sys`. Needs an `unsafe` block.
+/// Tells the runtime's own calls from the program's, for seccomp filters. It is in the upper half of the
+/// [`marked_argument`].
+pub const OWN_CALL_MARK: u32 = u32::from_le_bytes(*b"cfx!");
+
+/// An argument of which the kernel ignores at least the upper half.
+pub const fn marked_argument(number: u32) -> usize {
+    if number == general::__NR_mmap { 4 } else { 5 }
+}
+
+/// Makes a call of the runtime's own, with this number from `linux_raw_sys`. Needs an `unsafe` block.
 macro_rules! syscall {
+    ($number:ident $(, $argument:expr)* $(,)?) => {
+        $crate::linux::own_call(linux_raw_sys::general::$number, &[$($crate::linux::Word::word($argument)),*])
+    };
+}
+
+/// The same for a call that the program asked for, which its seccomp filters judge.
+macro_rules! program_call {
     ($number:ident $(, $argument:expr)* $(,)?) => {
         $crate::linux::call(linux_raw_sys::general::$number, &[$($crate::linux::Word::word($argument)),*])
     };
@@ -53,6 +69,17 @@ impl<T> Word for *mut T {
     fn word(self) -> u64 {
         self as u64
     }
+}
+
+/// # Safety
+/// As for [`call`]. Only `mmap` may have six arguments.
+#[inline]
+pub unsafe fn own_call(number: u32, arguments: &[u64]) -> Result {
+    let mut all: Arguments = core::array::from_fn(|at| arguments.get(at).copied().unwrap_or(0));
+    let marked = &mut all[marked_argument(number)];
+    *marked = u64::from(OWN_CALL_MARK) << 32 | u64::from(*marked as u32);
+    // SAFETY: the caller vouches for the call, to which the mark makes no difference.
+    unsafe { call(number, &all) }
 }
 
 /// # Safety
@@ -113,7 +140,7 @@ macro_rules! plain {
         unsafe impl $crate::linux::Plain for $kind {}
     )*};
 }
-plain!(u8, u32, u64, stat, linux_raw_sys::elf::Elf_Ehdr, linux_raw_sys::elf::Elf_Phdr);
+plain!(u8, u16, u32, u64, stat, linux_raw_sys::elf::Elf_Ehdr, linux_raw_sys::elf::Elf_Phdr);
 
 // SAFETY: an array has no bytes but its elements'.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
@@ -136,11 +163,21 @@ pub struct FileIdentity {
     inode: u64,
 }
 
+impl From<&stat> for FileIdentity {
+    fn from(status: &stat) -> Self {
+        Self { device: status.st_dev, inode: status.st_ino }
+    }
+}
+
 pub fn identity_of(path: &CStr) -> Result<FileIdentity> {
+    status_at(AT_FDCWD, path, 0).map(|status| FileIdentity::from(&status))
+}
+
+pub fn status_at(folder: i32, path: &CStr, flags: u32) -> Result<stat> {
     let mut status = stat::zeroed();
     // SAFETY: the kernel reads the path and writes only `status`.
-    unsafe { syscall!(__NR_newfstatat, AT_FDCWD, path.as_ptr(), &raw mut status, 0) }?;
-    Ok(FileIdentity { device: status.st_dev, inode: status.st_ino })
+    unsafe { syscall!(__NR_newfstatat, folder, path.as_ptr(), &raw mut status, flags) }?;
+    Ok(status)
 }
 
 pub fn read_at<T: Plain>(descriptor: u64, offset: u64) -> Result<T> {

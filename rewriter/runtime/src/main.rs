@@ -12,6 +12,7 @@ mod linux;
 mod message;
 
 mod gate;
+mod limits;
 mod manifest;
 mod memory;
 mod modules;

@@ -2,6 +2,7 @@
 
 use core::ffi::CStr;
 use core::fmt::{self, Display, Write};
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use linux_raw_sys::errno;
 
@@ -9,6 +10,8 @@ use crate::linux::Errno;
 
 /// What shells report for a command that cannot be run.
 const EXIT_STATUS: u32 = 126;
+
+static HAS_SPOKEN: AtomicBool = AtomicBool::new(false);
 
 macro_rules! stop {
     ($($format:tt)*) => {
@@ -18,6 +21,15 @@ macro_rules! stop {
 
 pub fn stop(message: fmt::Arguments<'_>) -> ! {
     say(message);
+    exit()
+}
+
+/// For a failure that an earlier line may have explained already.
+pub fn stop_unless_explained(message: fmt::Arguments<'_>) -> ! {
+    if HAS_SPOKEN.load(Ordering::Relaxed) { exit() } else { stop(message) }
+}
+
+fn exit() -> ! {
     loop {
         // SAFETY: touches no memory.
         let _ = unsafe { syscall!(__NR_exit_group, EXIT_STATUS) };
@@ -25,6 +37,7 @@ pub fn stop(message: fmt::Arguments<'_>) -> ! {
 }
 
 pub fn say(message: fmt::Arguments<'_>) {
+    HAS_SPOKEN.store(true, Ordering::Relaxed);
     let mut line = Line::default();
     let _ = writeln!(line, "cfx: {message}");
     // SAFETY: the kernel only reads the line.

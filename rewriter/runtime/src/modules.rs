@@ -7,10 +7,11 @@ use core::ops::Range;
 use cfx_abi::layout::ARENA;
 use cfx_abi::manifest::Kind;
 use cfx_abi::module::{HIGH_CODE_START, Header, LOW_CODE_END, Origin, branch_table_entry};
+use linux_raw_sys::elf::ELFMAG;
 use linux_raw_sys::errno::{EACCES, ENOMEM};
 use linux_raw_sys::general::{MAP_FIXED, MAP_PRIVATE, PROT_READ};
 
-use crate::linux::{self, Errno, Result};
+use crate::linux::{self, Errno, File, FileIdentity, Result};
 use crate::manifest::ModuleIndex;
 use crate::memory::shadow;
 use crate::message::Shown;
@@ -77,7 +78,17 @@ pub fn module_for(path: &CStr) -> Option<ModuleIndex> {
         |(_, original): &(ModuleIndex, &CStr)| linux::identity_of(original).ok() == identity;
     let namesake =
         originals().filter(|(_, original)| file_name(original) == file_name(path)).find(is_it);
-    namesake.or_else(|| identity.and_then(|_| originals().find(is_it))).map(|(module, _)| module)
+    // Trying every original takes hundreds of calls, so that is left for a library under an unknown name.
+    let is_elf = || File::open(path).and_then(|file| linux::read_at(file.0, 0)) == Ok(ELFMAG);
+    let renamed = || (identity.is_some() && is_elf()).then(|| originals().find(is_it))?;
+    namesake.or_else(renamed).map(|(module, _)| module)
+}
+
+/// The module that has a launcher, and whose original is this file.
+pub fn program_for(file: FileIdentity) -> Option<ModuleIndex> {
+    let manifest = &settings().manifest;
+    let mut programs = manifest.all(Kind::Launcher).map(|(module, _)| module);
+    programs.find(|module| linux::identity_of(manifest.original(*module)) == Ok(file))
 }
 
 fn file_name(path: &CStr) -> Option<&[u8]> {

@@ -9,6 +9,7 @@ use crate::memory::AddressSpace;
 use crate::modules::Modules;
 use crate::mutex::Mutex;
 use crate::signals::Actions;
+use crate::syscalls::Vdso;
 
 /// All zeros at first, so that it takes no room in the launcher's file.
 pub static PROCESS: Mutex<Process> = Mutex::new(Process {
@@ -33,6 +34,7 @@ pub struct Settings {
     pub granule: u64,
     /// The loader's translated code.
     pub loader: Range<u64>,
+    pub vdso: Vdso,
     /// Whether the verifier is watching.
     pub is_emulated: bool,
 }
@@ -42,6 +44,7 @@ static mut SETTINGS: Settings = Settings {
     features: Features([0; WORD_COUNT]),
     granule: 0,
     loader: 0..0,
+    vdso: Vdso::NONE,
     is_emulated: false,
 };
 

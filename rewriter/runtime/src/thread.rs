@@ -7,11 +7,13 @@ use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use cfx_abi::layout::{THREAD_AREA_SIZE, THREAD_AREAS};
 use cfx_abi::thread::{Generators, ThreadPages};
 use linux_raw_sys::errno::EAGAIN;
-use linux_raw_sys::general::{MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_READ, PROT_WRITE};
+use linux_raw_sys::general::{
+    MADV_DONTNEED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_READ, PROT_WRITE,
+};
 
 use crate::linux::{self, Errno, Result};
 use crate::manifest::ModuleIndex;
-use crate::memory::shadow;
+use crate::memory::{is_mapped, shadow};
 use crate::signals::ThreadSignals;
 
 // Offsets in an area. The bounce buffer takes the rest of it, and is mapped as it is needed.
@@ -85,6 +87,31 @@ impl Thread {
         thread.signals = ThreadSignals::default();
         thread.reseed();
         Ok(thread)
+    }
+
+    /// Drops the copies and signal frames that a call which never returned has left in an area.
+    pub fn forget_copies(area: u64) {
+        // SAFETY: no thread runs in the area any more. Parts that are not mapped are passed over.
+        let _ = unsafe {
+            syscall!(
+                __NR_madvise,
+                area + SIGNAL_STACK_START,
+                THREAD_AREA_SIZE - SIGNAL_STACK_START,
+                MADV_DONTNEED
+            )
+        };
+    }
+
+    /// After `fork`, gives back the areas of the threads that stayed behind.
+    pub fn release_others(&self) {
+        let areas = THREAD_AREAS.step_by(THREAD_AREA_SIZE as usize);
+        for (area, state) in areas.zip(&AREA_STATES) {
+            // An area that a thread was still mapping stays claimed.
+            if state.load(Ordering::Relaxed) == IN_USE && area != self.address && is_mapped(area) {
+                Self::forget_copies(area);
+                state.store(REUSABLE, Ordering::Relaxed);
+            }
+        }
     }
 
     /// Storing [`REUSABLE`] here gives the area back.

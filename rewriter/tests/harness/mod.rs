@@ -57,7 +57,8 @@ pub fn harden(program: &Path, plugins: &[PathBuf], masking: &Masking, folder: &P
                 .filter_map(|line| Some(line.split_once("=> ")?.1.rsplit_once(" (")?.0.into())),
         );
     }
-    let spec = LauncherSpec {
+    let path = folder.join(program.file_name().unwrap());
+    let mut spec = LauncherSpec {
         store: STORE.clone(),
         program: 0,
         interpreter: interpreter.map(|_| 1),
@@ -68,7 +69,7 @@ pub fn harden(program: &Path, plugins: &[PathBuf], masking: &Masking, folder: &P
             .map(|original| stored(original, masking))
             .collect(),
     };
-    let path = folder.join(program.file_name().unwrap());
+    spec.modules[0].launcher = Some(path.clone());
     let _no_fork_while_open = FORKING.lock().unwrap();
     let mut file = fs::OpenOptions::new()
         .write(true)

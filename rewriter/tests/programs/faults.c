@@ -1,4 +1,4 @@
-// build: cc -O2
+// build: every kind
 // The program's own SIGSEGV handler, wild pointers in system calls, and a crash.
 #include <errno.h>
 #include <setjmp.h>

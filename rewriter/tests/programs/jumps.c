@@ -1,5 +1,7 @@
 // build: cc -O2
 // build: cc -O2 -static
+// build: cc -O2 -no-pie -fno-pie
+// build: cc -O2 -static-pie
 #include <setjmp.h>
 #include <stdio.h>
 #include <ucontext.h>

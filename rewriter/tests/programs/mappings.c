@@ -1,5 +1,4 @@
-// build: cc -O2
-// build: musl-gcc -O2
+// build: every kind
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>

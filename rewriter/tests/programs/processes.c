@@ -1,6 +1,4 @@
-// build: cc -O2
-// build: cc -O2 -static-pie
-// build: musl-gcc -O2 -static
+// build: every kind
 #include <fcntl.h>
 #include <spawn.h>
 #include <stdio.h>

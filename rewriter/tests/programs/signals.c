@@ -1,5 +1,4 @@
-// build: cc -O2
-// build: musl-gcc -O2
+// build: every kind
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>

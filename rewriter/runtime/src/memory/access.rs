@@ -7,7 +7,7 @@ use core::arch::naked_asm;
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use cfx_abi::layout::{ARENA, SHADOW_BASE};
+use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
 use linux_raw_sys::errno::EFAULT;
 
 use crate::gate::declassified;
@@ -90,6 +90,15 @@ pub fn read<T: Plain>(address: u64) -> Result<T> {
     let mut value = T::zeroed();
     read_bytes(address, value.as_bytes_mut())?;
     Ok(declassified(value))
+}
+
+/// How many of these bytes can be read, counting from the first.
+pub fn readable_length(address: u64, length: u64) -> u64 {
+    let mut readable = 0;
+    while readable < length && read_bytes(address.wrapping_add(readable), &mut [0]).is_ok() {
+        readable += PAGE - (address + readable) % PAGE;
+    }
+    readable.min(length)
 }
 
 /// The length of a C string, looking no further than `limit` bytes.

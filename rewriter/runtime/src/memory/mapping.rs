@@ -6,26 +6,33 @@ use cfx_abi::layout::{ARENA, PAGE};
 use cfx_abi::module::HIGH_CODE_START;
 use linux_raw_sys::errno::{EACCES, EINVAL, ENOMEM};
 use linux_raw_sys::general::{
-    MADV_DOFORK, MADV_DONTFORK, MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_KEEPONFORK,
-    MADV_REMOVE, MADV_WIPEONFORK, MAP_32BIT, MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE,
-    MAP_HUGETLB, MAP_PRIVATE, MAP_SHARED, MREMAP_DONTUNMAP, MREMAP_FIXED, MREMAP_MAYMOVE,
-    PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE,
+    MADV_COLLAPSE, MADV_DOFORK, MADV_DONTFORK, MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE,
+    MADV_KEEPONFORK, MADV_REMOVE, MADV_WIPEONFORK, MAP_32BIT, MAP_ANONYMOUS, MAP_FIXED,
+    MAP_FIXED_NOREPLACE, MAP_HUGETLB, MAP_PRIVATE, MAP_SHARED, MAP_SHARED_VALIDATE, PROT_EXEC,
+    PROT_NONE, PROT_READ, PROT_WRITE,
 };
 
 use super::ranges::RangeSet;
+use super::segments::Segments;
 use super::shadow;
+use crate::limits::Shortage;
 use crate::linux::{Errno, Result};
 use crate::manifest::ModuleIndex;
 use crate::modules::{self, Loaded};
 use crate::process::Process;
+use crate::syscalls::is_filtered;
 
-const HUGE_PAGE: u64 = 2 << 20;
+pub(super) const HUGE_PAGE: u64 = 2 << 20;
+
+/// The bits that say how a mapping is shared.
+const MAP_TYPE: u32 = 0xf;
 
 pub struct AddressSpace {
     /// Where the runtime may place a mapping.
-    free: RangeSet,
+    pub(super) free: RangeSet,
     placeable: Range<u64>,
     pub shared_files: RangeSet,
+    pub(super) segments: Segments,
     /// From the heap's start to the program break.
     heap: Range<u64>,
     /// The part of the first thread's stack that can be used.
@@ -55,7 +62,7 @@ impl Request {
 }
 
 /// The whole pages of an address range that the program names.
-fn pages(address: u64, length: u64) -> Result<Range<u64>> {
+pub(super) fn pages(address: u64, length: u64) -> Result<Range<u64>> {
     if !address.is_multiple_of(PAGE) {
         return Err(Errno(EINVAL));
     }
@@ -63,9 +70,44 @@ fn pages(address: u64, length: u64) -> Result<Range<u64>> {
     Ok(address..end.next_multiple_of(PAGE))
 }
 
-fn mirrored(result: Result<()>) {
+/// For a change that the program's memory has been through for good.
+pub(super) fn mirrored(result: Result<()>) {
     if let Err(error) = result {
-        stop!("cannot map masks for the program's memory: {error}");
+        Shortage::stop_if_any();
+        stop!(
+            "no room for the masks ({error}): they double a program's mappings, so raise vm.max_map_count"
+        );
+    }
+}
+
+fn explain(error: &Errno) {
+    if *error == Errno(ENOMEM) {
+        Shortage::explain_once();
+    }
+}
+
+/// Maps at `address`, which is free. A seccomp filter may test the flags, so it sees the program's own.
+///
+/// # Safety
+/// The range must be free, and in the arena.
+unsafe fn map_in_room(address: u64, request: &Request) -> Result {
+    let Request { length, protection, flags, descriptor, offset, .. } = *request;
+    // DynamoRIO would take MAP_FIXED_NOREPLACE for a hint.
+    let fixed = flags | MAP_FIXED;
+    // SAFETY: the caller vouches for the range; a mapping that lands elsewhere is removed unused.
+    unsafe {
+        if !is_filtered() {
+            return program_call!(
+                __NR_mmap, address, length, protection, fixed, descriptor, offset
+            );
+        }
+        let placed =
+            program_call!(__NR_mmap, address, length, protection, flags, descriptor, offset)?;
+        if placed == address {
+            return Ok(address);
+        }
+        syscall!(__NR_munmap, placed, length)?;
+        syscall!(__NR_mmap, address, length, protection, fixed, descriptor, offset)
     }
 }
 
@@ -74,6 +116,7 @@ impl AddressSpace {
         free: RangeSet::EMPTY,
         placeable: 0..0,
         shared_files: RangeSet::EMPTY,
+        segments: Segments::NONE,
         heap: 0..0,
         stack: 0..0,
     };
@@ -99,37 +142,40 @@ impl AddressSpace {
 impl Process {
     /// An executable mapping must be the translated code of `module`.
     pub fn map(&mut self, request: &Request, module: ModuleIndex) -> Result {
-        let Request { mut address, length, protection, mut flags, descriptor, offset } = *request;
+        let Request { address, length, protection, flags, descriptor, offset } = *request;
+        // A droppable page could go without its masks.
+        if flags & MAP_TYPE > MAP_SHARED_VALIDATE {
+            return Err(Errno(EINVAL));
+        }
         let is_file = flags & MAP_ANONYMOUS == 0;
         let header = match protection & PROT_EXEC {
             0 => None,
             _ if !is_file || protection & PROT_WRITE != 0 => return Err(Errno(EACCES)),
             _ => Some(modules::header_at(descriptor, offset)?),
         };
-        if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) != 0 {
-            pages(address, length)?;
-        } else if flags & MAP_32BIT != 0 {
-            address = 0;
-        } else {
-            address = self
-                .memory
-                .find_room(length, if flags & MAP_HUGETLB != 0 { HUGE_PAGE } else { PAGE })?;
-            // The room is known to be free. DynamoRIO would take MAP_FIXED_NOREPLACE for a hint.
-            flags |= MAP_FIXED;
-        }
         // SAFETY: the mapping lands in the arena, where the runtime keeps nothing.
-        let address =
-            unsafe { syscall!(__NR_mmap, address, length, protection, flags, descriptor, offset) }?;
-        let range = pages(address, length)?;
-        self.note_mapped(&range);
-        mirrored(match (flags & MAP_SHARED != 0, is_file) {
-            (true, true) => {
-                self.memory.shared_files.insert(&range);
-                shadow::reset(&range, PROT_NONE, MAP_PRIVATE)
+        let mapped = unsafe {
+            if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) != 0 {
+                pages(address, length)?;
+                program_call!(__NR_mmap, address, length, protection, flags, descriptor, offset)
+            } else if flags & MAP_32BIT != 0 {
+                program_call!(__NR_mmap, 0, length, protection, flags, descriptor, offset)
+            } else {
+                let alignment = if flags & MAP_HUGETLB != 0 { HUGE_PAGE } else { PAGE };
+                map_in_room(self.memory.find_room(length, alignment)?, request)
             }
-            (true, false) => shadow::reset(&range, protection, MAP_SHARED),
-            (false, _) => shadow::reset(&range, protection, MAP_PRIVATE),
-        });
+        };
+        let address = mapped.inspect_err(explain)?;
+        let range = pages(address, length)?;
+        if is_file && flags & MAP_SHARED != 0 {
+            self.note_shared_file(&range);
+        } else {
+            self.note_mapped(&range);
+            let sharing = if flags & MAP_SHARED != 0 { MAP_SHARED } else { MAP_PRIVATE };
+            shadow::reset(&range, protection, sharing)
+                .inspect_err(explain)
+                .inspect_err(|_| _ = self.unmap(address, length))?;
+        }
         if let Some(header) = header {
             let loaded = Loaded { bias: address.wrapping_sub(header.address), header, module };
             self.modules
@@ -139,13 +185,19 @@ impl Process {
         Ok(address)
     }
 
-    fn note_mapped(&mut self, range: &Range<u64>) {
+    pub(super) fn note_shared_file(&mut self, range: &Range<u64>) {
+        self.note_mapped(range);
+        self.memory.shared_files.insert(range);
+        mirrored(shadow::reset(range, PROT_NONE, MAP_PRIVATE));
+    }
+
+    pub(super) fn note_mapped(&mut self, range: &Range<u64>) {
         self.modules.remove(range);
         self.memory.shared_files.remove(range);
         self.memory.free.remove(range);
     }
 
-    fn note_unmapped(&mut self, range: &Range<u64>) {
+    pub(super) fn note_unmapped(&mut self, range: &Range<u64>) {
         if !range.is_empty() {
             self.note_mapped(range);
             let placeable = &self.memory.placeable;
@@ -159,7 +211,7 @@ impl Process {
     pub fn unmap(&mut self, address: u64, length: u64) -> Result {
         let range = pages(address, length).map_err(|_| Errno(EINVAL))?;
         // SAFETY: the range is in the arena, where the runtime keeps nothing.
-        unsafe { syscall!(__NR_munmap, address, length) }?;
+        unsafe { program_call!(__NR_munmap, address, length) }?;
         self.note_unmapped(&range);
         Ok(0)
     }
@@ -171,22 +223,32 @@ impl Process {
             return Err(Errno(EACCES));
         }
         // SAFETY: the range is in the arena, and the runtime expects faults there.
-        unsafe { syscall!(__NR_mprotect, address, length, protection) }?;
-        let mut next = range.start;
-        for shared in self.memory.shared_files.within(&range) {
-            mirrored(shadow::protect(&(next..shared.start), protection));
-            next = shared.end;
-        }
-        mirrored(shadow::protect(&(next..range.end), protection));
-        Ok(0)
+        unsafe { program_call!(__NR_mprotect, address, length, protection) }
+            .inspect_err(explain)?;
+        self.protect_masks(&range, protection).map(|()| 0).inspect_err(|error| {
+            // What cannot take masks must not take stores.
+            explain(error);
+            // SAFETY: as above.
+            let _ = unsafe { syscall!(__NR_mprotect, address, length, protection & !PROT_WRITE) };
+            mirrored(self.protect_masks(&range, PROT_READ));
+        })
+    }
+
+    fn protect_masks(&self, range: &Range<u64>, protection: u32) -> Result<()> {
+        self.memory.shared_files.gaps(range).try_for_each(|part| shadow::protect(&part, protection))
     }
 
     pub fn advise(&mut self, address: u64, length: u64, advice: u32) -> Result {
         let range = pages(address, length)?;
-        // Freed lazily, a page and its masks could go at different times.
-        let advice = if advice == MADV_FREE { MADV_DONTNEED } else { advice };
+        let advice = match advice {
+            // Freed lazily, a page and its masks could go at different times.
+            MADV_FREE => MADV_DONTNEED,
+            ..=MADV_COLLAPSE => advice,
+            // Later advice may change what a page holds.
+            _ => return Err(Errno(EINVAL)),
+        };
         // SAFETY: the range is in the arena, where the runtime keeps nothing.
-        unsafe { syscall!(__NR_madvise, address, length, advice) }?;
+        let result = unsafe { program_call!(__NR_madvise, address, length, advice) };
         let changes_content = matches!(
             advice,
             MADV_DONTNEED
@@ -197,53 +259,38 @@ impl Process {
                 | MADV_DONTFORK
                 | MADV_DOFORK
         );
-        if changes_content && !self.memory.shared_files.contains(address) {
-            // SAFETY: the masks follow their data.
-            mirrored(
-                unsafe { syscall!(__NR_madvise, shadow::of(&range).start, length, advice) }
-                    .map(drop),
-            );
+        // The kernel reports a gap in the range after it has done the rest.
+        if changes_content && matches!(result, Ok(_) | Err(Errno(ENOMEM))) {
+            for masks in self.memory.shared_files.gaps(&range).map(|part| shadow::of(&part)) {
+                // SAFETY: the masks follow their data.
+                let advised =
+                    unsafe { syscall!(__NR_madvise, masks.start, masks.end - masks.start, advice) };
+                if result.is_ok() {
+                    mirrored(advised.map(drop));
+                }
+            }
         }
-        Ok(0)
+        result
     }
 
-    pub fn remap(
-        &mut self,
-        address: u64,
-        old_length: u64,
-        length: u64,
-        flags: u32,
-        wanted: u64,
-    ) -> Result {
-        let old = pages(address, old_length)?;
-        let in_place = pages(address, length)?;
-        let (to, flags) = if flags & MREMAP_FIXED != 0 {
-            (wanted, flags)
-        } else if flags & MREMAP_MAYMOVE != 0
-            && (in_place.end > old.end || flags & MREMAP_DONTUNMAP != 0)
-        {
-            (self.memory.find_room(length, PAGE)?, flags | MREMAP_FIXED)
-        } else {
-            (address, flags)
-        };
-        let new = pages(to, length)?;
-        // SAFETY: both ranges are in the arena, where the runtime keeps nothing.
-        unsafe { syscall!(__NR_mremap, address, old_length, length, flags, to) }?;
+    /// Maps a part of the heap or the stack. For the original that takes no `mmap`, so it is not put to
+    /// the program's seccomp filters.
+    pub(super) fn map_own(&mut self, range: &Range<u64>, extra_flags: u32) -> Result<()> {
+        let (length, protection) = (range.end - range.start, PROT_READ | PROT_WRITE);
+        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | extra_flags;
+        // SAFETY: the range is in the arena, where the runtime keeps nothing.
+        unsafe { syscall!(__NR_mmap, range.start, length, protection, flags, -1, 0) }
+            .inspect_err(explain)?;
+        shadow::reset(range, protection, MAP_PRIVATE)
+            .inspect_err(explain)
+            .inspect_err(|_| _ = self.unmap_own(range))
+    }
 
-        let is_shared_file = self.memory.shared_files.contains(address);
-        self.note_mapped(&new);
-        if is_shared_file {
-            self.memory.shared_files.insert(&new);
-            mirrored(shadow::reset(&new, PROT_NONE, MAP_PRIVATE));
-        } else {
-            mirrored(remap_masks(&old, &new, flags));
-        }
-        if to == address {
-            self.note_unmapped(&(new.end..old.end));
-        } else if flags & MREMAP_DONTUNMAP == 0 {
-            self.note_unmapped(&old);
-        }
-        Ok(to)
+    fn unmap_own(&mut self, range: &Range<u64>) -> Result<()> {
+        // SAFETY: the range is in the arena, where the runtime keeps nothing.
+        unsafe { syscall!(__NR_munmap, range.start, range.end - range.start) }?;
+        mirrored(shadow::reset(range, PROT_NONE, MAP_PRIVATE));
+        Ok(())
     }
 
     /// The kernel's own break belongs to the launcher, outside the arena.
@@ -254,29 +301,13 @@ impl Process {
         }
         let (old_end, new_end) = (heap.end.next_multiple_of(PAGE), wanted.next_multiple_of(PAGE));
         let changed = match new_end.cmp(&old_end) {
-            core::cmp::Ordering::Greater => self.map(
-                &Request::anonymous(old_end, new_end - old_end, PROT_READ | PROT_WRITE, MAP_FIXED),
-                0,
-            ),
-            core::cmp::Ordering::Less => self.unmap(new_end, old_end - new_end),
-            core::cmp::Ordering::Equal => Ok(0),
+            core::cmp::Ordering::Greater => self.map_own(&(old_end..new_end), 0),
+            core::cmp::Ordering::Less => self.unmap_own(&(new_end..old_end)),
+            core::cmp::Ordering::Equal => Ok(()),
         };
         if changed.is_ok() {
             self.memory.heap.end = wanted;
         }
         self.memory.heap.end
-    }
-}
-
-/// Does to the masks what `mremap` did to their data. One call keeps them one mapping, as the data is.
-fn remap_masks(old: &Range<u64>, new: &Range<u64>, flags: u32) -> Result<()> {
-    let (old, new) = (shadow::of(old), shadow::of(new));
-    // SAFETY: only masks move, and the caller fills the gap that they leave.
-    unsafe {
-        if new.start == old.start && new.end > old.end {
-            syscall!(__NR_munmap, old.end, new.end - old.end)?;
-        }
-        syscall!(__NR_mremap, old.start, old.end - old.start, new.end - new.start, flags, new.start)
-            .map(drop)
     }
 }

@@ -3,7 +3,10 @@
 pub mod access;
 mod mapping;
 mod ranges;
+mod remap;
+mod segments;
 pub mod shadow;
 mod stack;
 
 pub use mapping::{AddressSpace, Request};
+pub use remap::is_mapped;

@@ -67,6 +67,15 @@ impl RangeSet {
         parts.filter(|part| !part.is_empty())
     }
 
+    /// The parts of `range` that are not.
+    pub fn gaps(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let members = self.within(range).chain(core::iter::once(range.end..range.end));
+        let before = |next: &mut u64, member: Range<u64>| {
+            Some(core::mem::replace(next, member.end)..member.start)
+        };
+        members.scan(range.start, before).filter(|gap| !gap.is_empty())
+    }
+
     pub fn contains(&self, address: u64) -> bool {
         self.within(&(address..address + 1)).next().is_some()
     }

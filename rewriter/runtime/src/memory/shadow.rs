@@ -10,22 +10,35 @@ use cfx_abi::layout::{ARENA, SHADOW_BASE};
 use cfx_abi::module::branch_table_entry;
 use linux_raw_sys::general::{
     MADV_DONTDUMP, MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_NORESERVE, MAP_PRIVATE,
-    PROT_READ, PROT_WRITE,
+    PROT_READ, PROT_WRITE, RLIMIT_DATA,
 };
 
+use crate::limits;
 use crate::linux::Result;
 
 pub fn of(range: &Range<u64>) -> Range<u64> {
     range.start + SHADOW_BASE..range.end + SHADOW_BASE
 }
 
-/// Reserves the shadow and the branch tables on either side of it.
+/// The shadow and the branch tables on either side of it.
+pub const RESERVED: Range<u64> = branch_table_entry(0)..branch_table_entry(ARENA.end);
+
 pub fn reserve() -> Result<()> {
-    map_zeros(
-        &(branch_table_entry(0)..branch_table_entry(ARENA.end)),
-        PROT_READ,
-        MAP_PRIVATE | MAP_FIXED_NOREPLACE,
-    )
+    map_zeros(&RESERVED, PROT_READ, MAP_PRIVATE | MAP_FIXED_NOREPLACE)
+}
+
+/// Whether a limit on data has room for `growth` more bytes and their masks. For a change that cannot be
+/// undone if the masks do not fit.
+pub fn try_growing(growth: u64) -> Result<()> {
+    if growth == 0 || limits::in_force(RLIMIT_DATA).is_ok_and(|[soft, _]| soft == u64::MAX) {
+        return Ok(());
+    }
+    let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
+    // SAFETY: the kernel picks a free address, and nothing uses it.
+    unsafe {
+        let trial = syscall!(__NR_mmap, 0, 2 * growth, protection, flags, -1, 0)?;
+        syscall!(__NR_munmap, trial, 2 * growth).map(drop)
+    }
 }
 
 /// Maps memory of the runtime's own, which core dumps leave out. `range` must be in the shadow, the

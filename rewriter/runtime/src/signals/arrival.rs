@@ -4,16 +4,18 @@ use core::arch::{global_asm, naked_asm};
 use core::mem::offset_of;
 
 use cfx_abi::layout::{SHADOW, SHADOW_BASE};
+use linux_raw_sys::errno::{EINTR, ENOSYS};
 use linux_raw_sys::general::{
-    __NR_rt_sigreturn, SEGV_ACCERR, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP,
+    __NR_rt_sigreturn, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP,
 };
 
 use super::context::{Context, Info, TRAP_FLAG};
+use super::frame::Cause;
 use super::masks::SignalSet;
 use super::{Waiting, frame, shared_files};
 use crate::gate::gate_trap;
-use crate::linux::{self, Arguments, Errno, Result};
-use crate::memory::access;
+use crate::linux::{self, Arguments, Errno, OWN_CALL_MARK, Result};
+use crate::memory::{self, access};
 use crate::message::say;
 use crate::modules;
 use crate::process::{PROCESS, settings};
@@ -64,7 +66,13 @@ pub unsafe fn interruptible_call(number: u32, arguments: &Arguments) -> Result {
 
 #[unsafe(naked)]
 pub unsafe extern "C" fn return_from_signal() -> ! {
-    naked_asm!("mov eax, {}", "syscall", const __NR_rt_sigreturn)
+    naked_asm!(
+        "mov eax, {}",
+        "mov r9, {}",
+        "syscall",
+        const __NR_rt_sigreturn,
+        const (OWN_CALL_MARK as u64) << 32,
+    )
 }
 
 fn address_of(label: unsafe extern "C" fn()) -> u64 {
@@ -78,8 +86,9 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
     // `recovery` touch the thread.
     let thread = unsafe { Thread::current() };
     let is_fault = info.code > 0 && matches!(signal, SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP);
-    let in_runtime =
-        (&raw const __ehdr_start as u64..&raw const etext as u64).contains(&context.rip);
+    let in_runtime = (&raw const __ehdr_start as u64..&raw const etext as u64)
+        .contains(&context.rip)
+        || settings().vdso.code.contains(&context.rip);
     let is_stepping = thread.signals.steps_left > 0;
 
     if is_fault && context.rip == address_of(gate_trap) {
@@ -99,7 +108,14 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
     } else if is_fault {
         on_fault(thread, info, context);
     } else if !thread.signals.is_waiting() {
-        thread.signals.waiting = Waiting { info: *info, mask: context.mask };
+        let has_returned = context.rip == address_of(interruptible_end);
+        let interrupts = has_returned && linux::decode(context.rax) == Err(Errno(EINTR));
+        let wait_mask = thread.signals.wait_mask.filter(|_| interrupts);
+        if in_runtime && info.is_from_seccomp() {
+            // The call was not made, so nothing must be copied back.
+            context.rax = linux::encode(Err(Errno(ENOSYS)));
+        }
+        thread.signals.waiting = Waiting { info: *info, mask: context.mask, wait_mask };
         thread.signals.has_waiting = true;
         context.mask = SignalSet::ALL.for_kernel().with(SIGTRAP, false);
         if in_runtime {
@@ -148,10 +164,10 @@ fn moves_flags(translated: u64) -> bool {
 }
 
 fn deliver_waiting(thread: &mut Thread, context: &mut Context) {
-    let Waiting { info, mask } = thread.signals.waiting;
+    let Waiting { info, mask, wait_mask } = thread.signals.waiting;
     thread.signals.has_waiting = false;
     context.mask = mask;
-    frame::deliver(thread, &info, context, false);
+    frame::deliver(thread, &info, context, Cause::Sent { wait_mask });
 }
 
 fn on_fault(thread: &mut Thread, info: &mut Info, context: &mut Context) {
@@ -177,12 +193,16 @@ fn on_fault(thread: &mut Thread, info: &mut Info, context: &mut Context) {
             }
             return;
         }
+        // The shadow is mapped throughout.
+        if !memory::is_mapped(info.address) {
+            info.code = SEGV_MAPERR as i32;
+        }
     }
     if thread.signals.is_waiting() {
         // The instruction will fault again once the earlier signal's handler has returned.
         thread.signals.steps_left = 0;
         step_or_deliver(thread, context, false);
     } else {
-        frame::deliver(thread, info, context, true);
+        frame::deliver(thread, info, context, Cause::Fault);
     }
 }

@@ -1,5 +1,7 @@
 //! The kernel's signal frame on x86-64.
 
+use linux_raw_sys::general::{SIGSYS, SYS_SECCOMP};
+
 use super::masks::SignalSet;
 
 pub const TRAP_FLAG: u64 = 0x100;
@@ -20,7 +22,15 @@ pub struct Info {
     pub code: i32,
     padding: u32,
     pub address: u64,
-    rest: [u64; 13],
+    /// For SIGSYS.
+    pub system_call: u32,
+    rest: [u32; 25],
+}
+
+impl Info {
+    pub fn is_from_seccomp(&self) -> bool {
+        (self.signal, self.code) == (SIGSYS, SYS_SECCOMP as i32)
+    }
 }
 
 #[derive(Clone, Copy, Default)]

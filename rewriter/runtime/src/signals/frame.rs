@@ -7,7 +7,7 @@ use cfx_abi::thread::{Spills, Staging};
 use cfx_abi::xsave::MXCSR;
 use linux_raw_sys::errno::{EINVAL, ENOMEM, EPERM};
 use linux_raw_sys::general::{
-    MINSIGSTKSZ, SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SIGSEGV, SS_AUTODISARM, SS_DISABLE,
+    MINSIGSTKSZ, SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SIGSEGV, SIGTRAP, SS_AUTODISARM, SS_DISABLE,
     SS_ONSTACK,
 };
 
@@ -23,20 +23,42 @@ use crate::linux::{Arguments, Errno, Plain, Result};
 use crate::memory::access;
 use crate::modules::translation_of;
 use crate::syscalls::Bounce;
-use crate::thread::{Register, Thread};
+use crate::thread::{BOUNCE_START, Register, Thread};
 
 const RED_ZONE: u64 = 128;
 
-/// How much larger a frame is than the kernel's.
-pub const FRAME_GROWTH: u64 = (size_of::<Spills>() + size_of::<Staging>()) as u64;
+/// More than the runtime's handler uses below the kernel's frame.
+const HANDLER_STACK: u64 = 8 << 10;
 
-plain!(Spills, Staging);
+/// How much larger a frame is than the kernel's.
+pub const FRAME_GROWTH: u64 = (size_of::<Frame>() - offset_of!(Frame, interrupted)) as u64;
+
+plain!(Spills, Staging, Interrupted);
+
+#[derive(Clone, Copy)]
+pub enum Cause {
+    /// The instruction at the context's address raised the signal.
+    Fault,
+    Sent {
+        wait_mask: Option<SignalSet>,
+    },
+}
+
+/// The handler sees the original address. Unless it changes that, the program goes on at the translated
+/// one, which may be within the translation of an instruction.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Interrupted {
+    original: u64,
+    translated: u64,
+}
 
 #[repr(C)]
 struct Frame {
     return_address: u64,
     context: Context,
     info: Info,
+    interrupted: Interrupted,
     /// What the interrupted translation, or the system call that it is about to restart, has put aside.
     spills: [u8; size_of::<Spills>()],
     staging: [u8; size_of::<Staging>()],
@@ -59,8 +81,11 @@ impl Stack {
 }
 
 /// Changes `context` so that the kernel returns into the program's handler.
-pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, is_fault: bool) {
-    let signal = info.signal;
+pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, cause: Cause) {
+    let (signal, is_fault) = (info.signal, matches!(cause, Cause::Fault));
+    let own = own_stack(thread);
+    let depth = (own.start + own.size).wrapping_sub(&raw const *context as u64);
+    thread.signals.stale_frame = depth.saturating_add(HANDLER_STACK).min(own.size);
     let action = Actions::with_those_of(thread, |actions| {
         let action = actions.get(signal);
         if action.runs_code() && action.has(SA_RESETHAND) {
@@ -70,7 +95,10 @@ pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, is_fault
     });
     let believed_mask = context.mask.with(SIGSEGV, thread.signals.blocks_faults);
     if !action.runs_code() || is_fault && believed_mask.contains(signal) {
-        if is_fault || action.handler != IGNORING_HANDLER {
+        if is_fault && signal != SIGTRAP {
+            // The instruction faults again, so that the kernel's log and the core dump name it.
+            let _ = Action::DEFAULT.install(signal);
+        } else if is_fault || action.handler != IGNORING_HANDLER {
             take_default_action(signal, context);
         }
         return;
@@ -84,7 +112,11 @@ pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, is_fault
     context.rsi = frame + offset_of!(Frame, info) as u64;
     context.rdx = frame + offset_of!(Frame, context) as u64;
     context.rflags &= !(TRAP_FLAG | DIRECTION_FLAG);
-    let mask = SignalSet(believed_mask.0 | action.mask.0);
+    let in_force = match cause {
+        Cause::Sent { wait_mask: Some(mask) } => mask,
+        _ => believed_mask,
+    };
+    let mask = SignalSet(in_force.0 | action.mask.0);
     let mask = if action.has(SA_NODEFER) { mask } else { mask.with(signal, true) };
     thread.signals.blocks_faults = mask.contains(SIGSEGV);
     context.mask = mask.for_kernel();
@@ -133,7 +165,15 @@ fn push_frame(
     } else {
         context.rsp.wrapping_sub(RED_ZONE)
     };
-    let mut saved = *context;
+    let original = context.rip;
+    let interrupted = Interrupted { original, translated: context.rip };
+    let (mut saved, mut info) = (*context, *info);
+    saved.rip = original;
+    if info.is_from_seccomp() {
+        (info.address, saved.rax) = (original, info.system_call.into());
+    } else if info.code > 0 && info.address == context.rip {
+        info.address = original;
+    }
     // SAFETY: the kernel made the context.
     let vector_state = unsafe { context.vector_state() };
     saved.vector_state = top.wrapping_sub(vector_state.len() as u64) / 64 * 64;
@@ -151,7 +191,10 @@ fn push_frame(
     access::write_masked(thread, saved.vector_state, vector_state)?;
     access::write(frame, &translation_of(action.restorer))?;
     access::write_masked(thread, field(offset_of!(Frame, context)), saved.as_bytes())?;
-    access::write(field(offset_of!(Frame, info)), info)?;
+    // These are public, and let a debugger unwind through the handler in a core dump.
+    access::write(field(offset_of!(Frame, context.rsp)), &[saved.rsp, saved.rip])?;
+    access::write(field(offset_of!(Frame, info)), &info)?;
+    access::write(field(offset_of!(Frame, interrupted)), &interrupted)?;
     let (mut spills, mut staging) = ([0; size_of::<Spills>()], [0; size_of::<Staging>()]);
     spills.copy_from_slice(thread.pages.block.spills.as_bytes());
     staging.copy_from_slice(thread.pages.staging.as_bytes());
@@ -193,7 +236,8 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
     thread.signals.blocks_faults = context.mask.contains(SIGSEGV);
     context.mask = context.mask.for_kernel();
     context.stack = own_stack(thread);
-    context.rip = translation_of(context.rip);
+    let Interrupted { original, translated } = access::read(field(offset_of!(Frame, interrupted)))?;
+    context.rip = if context.rip == original { translated } else { translation_of(context.rip) };
 
     // The slots get new masks: the same bytes must not be stored there twice.
     let mut spills = Spills::zeroed();
@@ -210,6 +254,9 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
     let mut copy = bounce.allocate(size_of::<Frame>() as u64)?;
     copy.bytes()[offset_of!(Frame, context)..offset_of!(Frame, info)]
         .copy_from_slice(context.as_bytes());
+    // The kernel has yet to read the copies, so they are wiped at the next call.
+    thread.signals.stale_copy = copy.address + copy.length - thread.address - BOUNCE_START;
+    core::mem::forget(bounce);
     Ok(copy.address + offset_of!(Frame, context) as u64)
 }
 

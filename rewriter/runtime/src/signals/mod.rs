@@ -11,6 +11,8 @@ mod frame;
 mod masks;
 mod shared_files;
 
+use core::mem::take;
+
 use linux_raw_sys::general::{SIGSEGV, SIGTRAP};
 
 pub use actions::{Actions, set_action};
@@ -18,7 +20,8 @@ pub use arrival::{RESTART, interruptible_call};
 pub use frame::{FRAME_GROWTH, return_from_handler, set_alternate_stack};
 pub use masks::{SignalSet, block_all, change_mask, restore_mask};
 
-use crate::thread::{SIGNAL_STACK_END, SIGNAL_STACK_START, Thread};
+use crate::syscalls::Buffer;
+use crate::thread::{BOUNCE_START, SIGNAL_STACK_END, SIGNAL_STACK_START, Thread};
 use context::{Info, Stack};
 
 const OWNED: [u32; 2] = [SIGSEGV, SIGTRAP];
@@ -38,6 +41,12 @@ pub struct ThreadSignals {
     /// Whether `private_actions` apply: the thread shares memory with the process, but not handlers.
     pub has_private_actions: bool,
     pub private_actions: Actions,
+    /// What the current call blocks while it waits, in place of the thread's mask.
+    pub wait_mask: Option<SignalSet>,
+    /// How many bytes of unmasked registers the latest signals left on the runtime's signal stack, and
+    /// the latest return from a handler in the bounce buffer.
+    stale_frame: u64,
+    stale_copy: u64,
     /// The mask that a new thread starts with.
     pub initial_mask: SignalSet,
 }
@@ -47,6 +56,8 @@ struct Waiting {
     info: Info,
     /// The mask that was in force when it arrived.
     mask: SignalSet,
+    /// That of the call which it interrupted. The handler runs under it, and returns to `mask`.
+    wait_mask: Option<SignalSet>,
 }
 
 impl ThreadSignals {
@@ -63,6 +74,18 @@ pub fn take_over(thread: &mut Thread) {
     let inherited = block_all();
     thread.signals.blocks_faults = inherited.contains(SIGSEGV);
     restore_mask(inherited);
+}
+
+/// Forgets what earlier calls and signals left.
+pub fn prepare_for_call(thread: &mut Thread) {
+    let signals = &mut thread.signals;
+    signals.wait_mask = None;
+    if signals.stale_frame | signals.stale_copy != 0 {
+        let (frame, copy) = (take(&mut signals.stale_frame), take(&mut signals.stale_copy));
+        // A signal that comes meanwhile is done with its frame before this goes on.
+        Buffer { address: thread.address + SIGNAL_STACK_END - frame, length: frame }.wipe();
+        Buffer { address: thread.address + BOUNCE_START, length: copy }.wipe();
+    }
 }
 
 fn own_stack(thread: &Thread) -> Stack {

@@ -4,6 +4,7 @@ mod load;
 mod stack;
 
 use core::arch::{asm, global_asm};
+use core::fmt;
 use core::sync::atomic::Ordering;
 
 use cfx_abi::cpuid::Features;
@@ -12,10 +13,11 @@ use cfx_abi::manifest::Kind;
 use cfx_abi::marker::GS_BASE_EMULATED;
 use linux_raw_sys::general::{ARCH_SET_FS, MAP_ANONYMOUS, MAP_SHARED, PROT_READ, PROT_WRITE};
 
+use crate::limits::Shortage;
 use crate::linux::{Plain, Result};
 use crate::manifest::Manifest;
 use crate::memory::shadow;
-use crate::message::Shown;
+use crate::message::{Shown, stop_unless_explained};
 use crate::process::{self, PROCESS, Settings};
 use crate::thread::{FIRST_AREA, Register, Thread};
 use crate::{gate, modules, signals};
@@ -61,18 +63,19 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
     let manifest = Manifest::of_this_launcher(kernel_stack.started_as()).unwrap_or_else(|error| {
         stop!("cannot read the launcher {}: {error}", Shown(kernel_stack.started_as()))
     });
-    if !Features::of_this_processor().has_avx2() {
-        stop!("this processor lacks AVX2, which hardened programs need");
-    }
+    check_processor(&manifest.features());
     let (thread, is_emulated) = set_up_address_space().unwrap_or_else(|error| {
-        stop!("cannot reserve 4 TiB of address space for masks ({error}); is `ulimit -v` set?")
+        Shortage::stop_if_any();
+        stop!("cannot reserve 4 TiB of address space for masks: {error}")
     });
 
     let load = |mark| {
         let module = manifest.module_marked(mark)?;
         let path = manifest.path(module, Kind::Module)?;
         let image = load::load(path.as_c_str(), module);
-        Some(image.unwrap_or_else(|error| stop!("cannot load {}: {error}", Shown(path.as_c_str()))))
+        Some(image.unwrap_or_else(|error| {
+            stop_unless_explained(format_args!("cannot load {}: {error}", Shown(path.as_c_str())))
+        }))
     };
     let program = load(Kind::IsProgram).unwrap_or_else(|| stop!("the launcher names no program"));
     let interpreter = load(Kind::IsInterpreter);
@@ -81,17 +84,34 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
         manifest,
         granule: program.code.header.granule,
         loader: interpreter.as_ref().map_or(0..0, |loader| loader.code.translated()),
+        vdso: kernel_stack.vdso(),
         is_emulated,
     };
     // SAFETY: nothing has read the settings yet.
     unsafe { process::fix_settings(settings) };
 
-    let stack_pointer = stack::build(&kernel_stack, &program, interpreter.as_ref())
-        .unwrap_or_else(|error| stop!("cannot map the program's stack: {error}"));
+    let stack_pointer =
+        stack::build(&kernel_stack, &program, interpreter.as_ref()).unwrap_or_else(|error| {
+            stop_unless_explained(format_args!("cannot map the program's stack: {error}"))
+        });
     thread.set_register(Register::Rsp, stack_pointer);
     thread.continuation = modules::translation_of(interpreter.as_ref().unwrap_or(&program).entry);
     signals::take_over(thread);
     gate::leave(thread)
+}
+
+/// Without a profiled feature, libraries would pick code that was not profiled and so is not protected.
+fn check_processor(profiled: &Features) {
+    let here = Features::of_this_processor();
+    if !here.has_avx2() {
+        stop!("this processor lacks AVX2, which hardened programs need");
+    }
+    if profiled.beyond(&here).next().is_some() {
+        let names = fmt::from_fn(|formatter| {
+            profiled.beyond(&here).try_for_each(|name| write!(formatter, "{name}, "))
+        });
+        stop!("this processor lacks {names}which the profile saw; harden again on one like it");
+    }
 }
 
 /// Returns the first thread, and whether the verifier is watching.

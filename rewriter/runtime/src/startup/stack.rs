@@ -12,6 +12,7 @@ use crate::linux::Result;
 use crate::memory::access;
 use crate::process::PROCESS;
 use crate::signals::FRAME_GROWTH;
+use crate::syscalls::Vdso;
 
 pub struct KernelStack {
     /// The argument count, the arguments and the environment, each list ended by zero.
@@ -42,6 +43,14 @@ impl KernelStack {
     pub fn started_as(&self) -> &'static CStr {
         let entry = self.auxiliary.iter().find(|[key, _]| *key == AT_EXECFN.into());
         entry.map_or(c"", |[_, address]| self.string_at(*address))
+    }
+
+    pub fn vdso(&self) -> Vdso {
+        let entry = self.auxiliary.iter().find(|[key, _]| *key == AT_SYSINFO_EHDR.into());
+        // SAFETY: the address is the kernel's.
+        let found =
+            entry.filter(|[_, base]| *base != 0).and_then(|[_, base]| unsafe { Vdso::at(*base) });
+        found.unwrap_or(Vdso::NONE)
     }
 
     fn string_at(&self, address: u64) -> &'static CStr {
@@ -92,7 +101,7 @@ pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>)
         AT_PLATFORM => [key, platform],
         AT_RANDOM => [key, random],
         AT_MINSIGSTKSZ => [key, value + FRAME_GROWTH],
-        // The vDSO is not translated, so the program must make real calls.
+        // The vDSO is not translated, so the program must ask the runtime.
         AT_SYSINFO_EHDR => [AT_IGNORE.into(), 0],
         _ => [key, value],
     });

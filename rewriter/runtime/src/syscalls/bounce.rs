@@ -1,26 +1,36 @@
 //! Room in the thread's area for the unmasked copies of one system call.
 
+use core::ffi::CStr;
+use core::ops::Range;
+
 use cfx_abi::layout::{PAGE, THREAD_AREA_SIZE};
 use linux_raw_sys::errno::{EINVAL, ENOMEM};
 use linux_raw_sys::general::{
-    F_GETFL, MADV_DONTNEED, MAP_FIXED, MAP_PRIVATE, O_NONBLOCK, PROT_READ, PROT_WRITE, SEEK_CUR,
-    UIO_MAXIOV,
+    F_GETFL, MAP_FIXED, MAP_PRIVATE, O_NONBLOCK, PROT_READ, PROT_WRITE, SEEK_CUR, UIO_MAXIOV,
 };
 
+use super::seccomp::is_filtered;
 use crate::linux::{Errno, Result};
 use crate::memory::{access, shadow};
 use crate::thread::{BOUNCE_START, FIRST_MAPPING_END, Thread};
 
-/// The most that one call reads or writes. The kernel has such a limit too, and callers loop.
-pub const LARGEST_TRANSFER: u64 = THREAD_AREA_SIZE / 2;
+/// The most that the kernel reads or writes in one call.
+const LARGEST_TRANSFER: u64 = 0x7fff_f000;
+
+const _: () = assert!(LARGEST_TRANSFER + KEPT_END < THREAD_AREA_SIZE);
+
+/// What is mapped beyond this goes back to the kernel after the call.
+const KEPT_END: u64 = 2 * FIRST_MAPPING_END;
 
 /// Longer than the kernel accepts for any path or argument.
 const LONGEST_STRING: usize = 33 * PAGE as usize;
 
-/// Hands out buffers until the call ends. They hold whatever an earlier call left.
+/// Hands out buffers until the call ends, and then wipes them: no secret stays unmasked for longer.
 pub struct Bounce {
     area: u64,
     used: u64,
+    /// The offsets of the latest [`Self::room`].
+    room: Range<u64>,
     mapped_end: *mut u64,
 }
 
@@ -48,13 +58,27 @@ impl Buffer {
         Self { length: self.length.min(length), ..self }
     }
 
-    /// No secret stays unmasked for longer than the call.
+    pub fn text(&mut self) -> &CStr {
+        CStr::from_bytes_until_nul(self.bytes()).unwrap_or_default()
+    }
+
+    pub fn put(&mut self, offset: usize, word: u64) {
+        self.bytes()[offset..][..8].copy_from_slice(&word.to_le_bytes());
+    }
+
     pub fn wipe(mut self) {
         self.bytes().fill(0);
         core::hint::black_box(self.address);
     }
 
-    /// Writes the bytes to the program's `address` under fresh masks, and wipes them here.
+    /// Writes public bytes to the program's `address`, and wipes them here.
+    pub fn move_out(mut self, address: u64) -> Result<()> {
+        let written = access::write_bytes(address, self.bytes());
+        self.wipe();
+        written
+    }
+
+    /// The same, under fresh masks.
     pub fn move_out_masked(mut self, thread: &mut Thread, address: u64) -> Result<()> {
         let written = access::write_masked(thread, address, self.bytes());
         self.wipe();
@@ -63,14 +87,15 @@ impl Buffer {
 
     /// The same, into the buffers of an array of `iovec`.
     pub fn scatter(mut self, thread: &mut Thread, vector: u64, count: u64) -> Result<()> {
-        for part in parts(vector, count) {
+        let written = parts(vector, count).try_for_each(|part| {
             let part = part?;
             let piece = self.first(part.length);
-            piece.move_out_masked(thread, part.address)?;
             self =
                 Self { address: self.address + piece.length, length: self.length - piece.length };
-        }
-        Ok(())
+            piece.move_out_masked(thread, part.address)
+        });
+        self.wipe();
+        written
     }
 }
 
@@ -78,12 +103,18 @@ impl Buffer {
 /// little at a time, and copying all the rest for each call would take quadratic time.
 pub fn sendable(descriptor: u64, length: u64) -> u64 {
     const PORTION: u64 = 256 << 10;
-    // SAFETY: neither call touches memory or changes the descriptor.
-    let takes_little = || unsafe {
+    const SO_TYPE: u32 = 3;
+    const SOCK_STREAM: u32 = 1;
+    let (mut kind, mut size) = (SOCK_STREAM, 4_u32);
+    // SAFETY: none of the calls changes the descriptor, and the kernel writes only `kind` and `size`.
+    let mut takes_little = || unsafe {
         syscall!(__NR_fcntl, descriptor, F_GETFL).is_ok_and(|flags| flags as u32 & O_NONBLOCK != 0)
             && syscall!(__NR_lseek, descriptor, 0, SEEK_CUR).is_err()
+            && (syscall!(__NR_getsockopt, descriptor, 1, SO_TYPE, &raw mut kind, &raw mut size)
+                .is_err()
+                || kind == SOCK_STREAM)
     };
-    if length > PORTION && takes_little() { PORTION } else { length.min(LARGEST_TRANSFER) }
+    if length > PORTION && !is_filtered() && takes_little() { PORTION } else { length }
 }
 
 /// The program's buffers in an array of `iovec`.
@@ -91,9 +122,24 @@ fn parts(vector: u64, count: u64) -> impl Iterator<Item = Result<Buffer>> {
     (0..count).map(move |index| access::read(vector.wrapping_add(16 * index)))
 }
 
+fn total_length(vector: u64, count: u64) -> Result {
+    if count > UIO_MAXIOV.into() {
+        return Err(Errno(EINVAL));
+    }
+    parts(vector, count).try_fold(0, |total: u64, part| match part?.length {
+        length if i64::try_from(length).is_ok() => Ok(total.saturating_add(length)),
+        _ => Err(Errno(EINVAL)),
+    })
+}
+
 impl Bounce {
     pub fn of(thread: &mut Thread) -> Self {
-        Self { area: thread.address, used: BOUNCE_START, mapped_end: &raw mut thread.mapped_end }
+        Self {
+            area: thread.address,
+            used: BOUNCE_START,
+            room: BOUNCE_START..BOUNCE_START,
+            mapped_end: &raw mut thread.mapped_end,
+        }
     }
 
     /// Aligned for `xrstor` and, if it is large enough for that, for direct I/O.
@@ -101,17 +147,38 @@ impl Bounce {
         let start = self.used.next_multiple_of(if length >= 512 { PAGE } else { 64 });
         let end = start
             .checked_add(length)
-            .filter(|end| *end <= THREAD_AREA_SIZE)
+            .filter(|end| *end < THREAD_AREA_SIZE - FIRST_MAPPING_END)
             .ok_or(Errno(ENOMEM))?;
         // SAFETY: the field belongs to this thread, and only its bounce buffer uses it.
         let mapped_end = unsafe { &mut *self.mapped_end };
         if end > *mapped_end {
-            let more = self.area + *mapped_end..self.area + end.next_power_of_two();
+            let more = self.area + *mapped_end..self.area + end.next_multiple_of(FIRST_MAPPING_END);
             shadow::map_zeros(&more, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED)?;
-            *mapped_end = end.next_power_of_two();
+            *mapped_end = more.end - self.area;
         }
         self.used = end;
         Ok(Buffer { address: self.area + start, length })
+    }
+
+    /// For the kernel to fill a part of. The caller wipes that part, which is cheaper than wiping it all.
+    pub fn room(&mut self, length: u64) -> Result<Buffer> {
+        self.allocate(length).inspect(|_| self.room = self.used - length..self.used)
+    }
+
+    /// `length` bytes if the kernel would move as many and memory allows it. Callers loop.
+    pub fn for_transfer(
+        &mut self,
+        length: u64,
+        allocate: fn(&mut Self, u64) -> Result<Buffer>,
+    ) -> Result<Buffer> {
+        allocate(self, length.min(LARGEST_TRANSFER))
+            .or_else(|_| allocate(self, length.min(FIRST_MAPPING_END / 2)))
+    }
+
+    /// The call's only buffer, of at most 16 KiB, with nothing mapped after it. The caller wipes it.
+    pub fn before_a_gap(&mut self, length: u64) -> Buffer {
+        // SAFETY: as in `allocate`.
+        Buffer { address: self.area + unsafe { *self.mapped_end } - length, length }
     }
 
     pub fn zeroed(&mut self, length: u64) -> Result<Buffer> {
@@ -119,8 +186,13 @@ impl Bounce {
     }
 
     pub fn holding(&mut self, bytes: &[u8]) -> Result<Buffer> {
-        let mut buffer = self.allocate(bytes.len() as u64)?;
-        buffer.bytes().copy_from_slice(bytes);
+        self.joining(&[bytes])
+    }
+
+    pub fn joining(&mut self, parts: &[&[u8]]) -> Result<Buffer> {
+        let mut buffer = self.allocate(parts.iter().map(|part| part.len() as u64).sum())?;
+        let bytes = parts.iter().flat_map(|part| part.iter());
+        buffer.bytes().iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);
         Ok(buffer)
     }
 
@@ -141,20 +213,13 @@ impl Bounce {
 
     /// One buffer as long as all those of an array of `iovec`.
     pub fn room_for_parts(&mut self, vector: u64, count: u64) -> Result<Buffer> {
-        if count > UIO_MAXIOV.into() {
-            return Err(Errno(EINVAL));
-        }
-        let add = |total: u64, part: Result<Buffer>| match part?.length {
-            length if i64::try_from(length).is_ok() => Ok(total.saturating_add(length)),
-            _ => Err(Errno(EINVAL)),
-        };
-        self.allocate(parts(vector, count).try_fold(0, add)?.min(LARGEST_TRANSFER))
+        self.for_transfer(total_length(vector, count)?, Self::room)
     }
 
     /// What is to be sent to `descriptor` from an array of `iovec`.
     pub fn gather(&mut self, descriptor: u64, vector: u64, count: u64) -> Result<Buffer> {
-        let room = self.room_for_parts(vector, count)?;
-        let mut whole = room.first(sendable(descriptor, room.length));
+        let length = sendable(descriptor, total_length(vector, count)?);
+        let mut whole = self.for_transfer(length, Self::allocate)?;
         let mut rest = whole.bytes();
         for part in parts(vector, count) {
             let part = part?;
@@ -168,11 +233,15 @@ impl Bounce {
 
 impl Drop for Bounce {
     fn drop(&mut self) {
-        if let Some(excess) = self.used.checked_sub(2 * FIRST_MAPPING_END) {
-            // SAFETY: the call is over, so nothing refers to its buffers.
-            let _ = unsafe {
-                syscall!(__NR_madvise, self.area + 2 * FIRST_MAPPING_END, excess, MADV_DONTNEED)
-            };
+        for Range { start, end } in [BOUNCE_START..self.room.start, self.room.end..self.used] {
+            Buffer { address: self.area + start, length: end - start }.wipe();
+        }
+        // SAFETY: the field is as in `allocate`. The call is over, so nothing refers to its buffers.
+        unsafe {
+            if let Some(excess @ 1..) = (*self.mapped_end).checked_sub(KEPT_END) {
+                let _ = syscall!(__NR_munmap, self.area + KEPT_END, excess);
+                *self.mapped_end = KEPT_END;
+            }
         }
     }
 }

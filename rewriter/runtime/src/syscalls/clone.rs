@@ -82,6 +82,7 @@ fn fork(thread: &mut Thread, request: &Request) -> Result {
     drop(unchanging);
     if child == 0 {
         thread.reseed();
+        thread.release_others();
         request.apply_to(thread);
     }
     Ok(child)
@@ -108,7 +109,7 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
         child.signals.private_actions = Actions::with_those_of(parent, |actions| actions.clone());
     }
 
-    let area_state = child.area_state();
+    let (area, area_state) = (child.address, child.area_state());
     let answer: u64;
     // SAFETY: the child runs on its own stack with its own area, which the parent does not touch again.
     unsafe {
@@ -127,6 +128,7 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
     }
     let result = linux::decode(answer);
     if result.is_err() || request.has(CLONE_VFORK) {
+        Thread::forget_copies(area);
         area_state.store(REUSABLE, Ordering::Release);
     }
     result

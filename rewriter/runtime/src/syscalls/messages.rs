@@ -62,9 +62,7 @@ pub fn send(thread: &mut Thread, socket: u64, address: u64, flags: u64) -> Resul
     let name = bounce.copy_in(message.name, message.name_length.min(LONGEST_NAME).into())?;
     let control = bounce.copy_in(message.control.address, message.control.length)?;
     let data = bounce.gather(socket, message.vector, message.count)?;
-    let sent = exchange(__NR_sendmsg, socket, flags, message, [name, data, control]);
-    data.wipe();
-    sent.map(|(count, _)| count)
+    exchange(__NR_sendmsg, socket, flags, message, [name, data, control]).map(|(count, _)| count)
 }
 
 pub fn receive(thread: &mut Thread, socket: u64, address: u64, flags: u64) -> Result {

@@ -2,47 +2,42 @@
 
 mod bounce;
 mod clone;
+mod declined;
+mod exec;
+mod ioctls;
+mod ipc;
 mod marshal;
 mod messages;
 mod multiplexed;
 mod paths;
+mod seccomp;
+mod signature;
+mod subsystems;
 mod table;
+mod vdso;
 
 use cfx_abi::thread::GATE_JUMP_LENGTH;
-use linux_raw_sys::errno::{EACCES, EINVAL, ENOSYS};
+use linux_raw_sys::errno::{EACCES, EINVAL};
 use linux_raw_sys::general as numbers;
-use linux_raw_sys::prctl::PR_GET_AUXV;
+use linux_raw_sys::prctl::{PR_GET_AUXV, PR_SET_SECCOMP};
 
-pub use bounce::Bounce;
-use marshal::Signature;
+pub use bounce::{Bounce, Buffer};
+pub use seccomp::is_filtered;
+use signature::Signature;
+pub use vdso::Vdso;
 
-use crate::gate;
 use crate::linux::{self, Arguments, Errno, Result};
 use crate::memory::{Request, access};
 use crate::process::PROCESS;
 use crate::signals::{self, RESTART};
 use crate::thread::{Register, Thread};
-
-/// Later calls are answered as an older kernel would answer them.
-const LAST_KNOWN_CALL: u32 = numbers::__NR_fchmodat2;
-
-/// With these the kernel would use the program's memory behind the runtime's back. Callers fall back.
-const DECLINED_CALLS: [u32; 9] = [
-    numbers::__NR_rseq,
-    numbers::__NR_clone3,
-    numbers::__NR_io_setup,
-    numbers::__NR_futex_waitv,
-    numbers::__NR_pkey_alloc,
-    numbers::__NR_userfaultfd,
-    numbers::__NR_io_uring_setup,
-    numbers::__NR_io_uring_enter,
-    numbers::__NR_io_uring_register,
-];
+use crate::{gate, limits};
 
 pub fn serve(thread: &mut Thread) {
     let number = gate::arguments(thread, [Register::Rax])[0] as u32;
-    let result = if number > LAST_KNOWN_CALL || DECLINED_CALLS.contains(&number) {
-        Err(Errno(ENOSYS))
+    signals::prepare_for_call(thread);
+    let result = if let Some(error) = declined::answer(thread, number) {
+        Err(error)
     } else if let Some(signature) =
         multiplexed::signature(thread, number).or_else(|| table::signature(number))
     {
@@ -98,6 +93,8 @@ fn dispatch(
         numbers::__NR_madvise => PROCESS.lock().advise(a, b, c as u32),
         numbers::__NR_mremap => PROCESS.lock().remap(a, b, c, d as u32, e),
         numbers::__NR_brk => Ok(PROCESS.lock().set_break(a)),
+        numbers::__NR_shmat => ipc::attach(a, b, c as u32),
+        numbers::__NR_shmdt => PROCESS.lock().detach_segment(a),
 
         // Locked as they are touched: otherwise the kernel would fill in the whole shadow.
         numbers::__NR_mlockall => marshal::call(
@@ -113,9 +110,17 @@ fn dispatch(
             access::write_bytes(b, bounce.copy_in(vector.start, length.min(c))?.bytes())
                 .map(|()| length)
         }
-        numbers::__NR_setrlimit | numbers::__NR_prlimit64 => {
-            let answer = marshal::call(thread, number, arguments, signature)?;
-            PROCESS.lock().grow_stack_to_limit().map(|()| answer)
+        numbers::__NR_getrlimit | numbers::__NR_setrlimit | numbers::__NR_prlimit64 => {
+            limits::exchange(number, arguments)
+        }
+        numbers::__NR_prctl if a as u32 == PR_SET_SECCOMP => {
+            seccomp::install(thread, number, arguments)
+        }
+        numbers::__NR_seccomp if a as u32 <= seccomp::SET_MODE_FILTER => {
+            seccomp::install(thread, number, arguments)
+        }
+        numbers::__NR_ioctl if ioctls::signature(b as u32).is_none() => {
+            ioctls::call_by_size(thread, arguments)
         }
 
         numbers::__NR_rt_sigaction => signals::set_action(thread, arguments),
@@ -133,7 +138,7 @@ fn dispatch(
         numbers::__NR_readlink | numbers::__NR_readlinkat => {
             paths::read_link(thread, number, arguments, signature)
         }
-        numbers::__NR_execve | numbers::__NR_execveat => paths::execute(thread, number, arguments),
+        numbers::__NR_execve | numbers::__NR_execveat => exec::execute(thread, number, arguments),
 
         numbers::__NR_sendmsg => messages::send(thread, a, b, c),
         numbers::__NR_recvmsg => messages::receive(thread, a, b, c),

@@ -1,80 +1,107 @@
 //! Calls whose arguments depend on an operation number. An operation that is not listed stops the program.
 
-use linux_raw_sys::{general, ioctl, prctl};
+use linux_raw_sys::{general, prctl};
 
-use super::marshal::Argument::{In, InOut, Out, Shared, Text, Value};
-use super::marshal::Signature;
-use super::marshal::Size::{self, Bytes};
-use super::table::{INT, LONG, TIME};
+use super::ioctls;
+use super::signature::Argument::*;
+use super::signature::Signature;
+use super::signature::Size::{self, *};
+use super::subsystems::*;
+use super::table::{FILTER, INT, LONG, TIME};
 use crate::gate;
 use crate::thread::Register::{Rdi, Rdx, Rsi};
 use crate::thread::Thread;
 
-const TERMINAL_SETTINGS: Size = Bytes(36);
-const TERMINAL_SETTINGS_2: Size = Bytes(44);
-const INTERFACE_REQUEST: Size = Bytes(40);
 const FILE_LOCK: Size = Bytes(32);
 
-/// `None` for a call that is not one of these.
-pub fn signature(thread: &Thread, number: u32) -> Option<Signature> {
-    let argument = |register| gate::arguments(thread, [register])[0] as u32;
-    let by = |name, operation, of: fn(u32) -> Option<Signature>| (name, operation, of(operation));
-    let (name, operation, signature) = match number {
-        general::__NR_ioctl => by("ioctl", argument(Rsi), of_ioctl),
-        general::__NR_fcntl => by("fcntl", argument(Rsi), of_fcntl),
-        general::__NR_futex => {
-            by("futex", argument(Rsi) & general::FUTEX_CMD_MASK as u32, of_futex)
+/// Each row: a call, its name, how its operation is read, and what that operation takes.
+macro_rules! operations {
+    ($argument:ident, $address:ident; $($number:ident $name:literal $operation:expr => $of:expr;)*) => {
+        pub const fn has_operations(number: u32) -> bool {
+            matches!(number, $(general::$number)|*)
         }
-        general::__NR_prctl => by("prctl", argument(Rdi), of_prctl),
-        general::__NR_setsockopt if holds_pointer(argument(Rsi), argument(Rdx)) => {
-            ("setsockopt", argument(Rdx), None)
+
+        /// `None` for a call that is not one of these.
+        pub fn signature(thread: &Thread, number: u32) -> Option<Signature> {
+            let $address = |register| gate::arguments(thread, [register])[0];
+            let $argument = |register| $address(register) as u32;
+            let by = |name, operation, of: &dyn Fn(u32) -> _| (name, operation, of(operation));
+            let (name, operation, signature): (&str, u32, Option<Signature>) = match number {
+                $(general::$number => by($name, $operation, &$of),)*
+                _ => return None,
+            };
+            signature.or_else(|| {
+                let what = format_args!("{name} {operation:#x}, which cfx does not support");
+                gate::stop_here(thread, what)
+            })
         }
-        _ => return None,
     };
-    signature.or_else(|| {
-        gate::stop_here(thread, format_args!("{name} {operation:#x}, which cfx does not support"))
-    })
 }
 
-/// `SO_ATTACH_FILTER` and `SO_ATTACH_REUSEPORT_CBPF`.
-fn holds_pointer(level: u32, option: u32) -> bool {
-    level == 1 && matches!(option, 26 | 51)
+operations! {
+    argument, address;
+    __NR_ioctl "ioctl" argument(Rsi) => of_ioctl;
+    __NR_fcntl "fcntl" argument(Rsi) => of_fcntl;
+    __NR_futex "futex" argument(Rsi) & general::FUTEX_CMD_MASK as u32 => of_futex;
+    __NR_prctl "prctl" argument(Rdi) => of_prctl;
+    __NR_setsockopt "setsockopt" argument(Rdx) => |option| of_setsockopt(argument(Rsi), option);
+    __NR_getsockopt "getsockopt" argument(Rdx) => |option| of_getsockopt(argument(Rsi), option);
+    __NR_seccomp "seccomp" argument(Rdi) => of_seccomp;
+    __NR_landlock_add_rule "landlock_add_rule" argument(Rsi) => of_landlock_rule;
+    __NR_keyctl "keyctl" argument(Rdi) => of_keyctl;
+    __NR_shmctl "shmctl" argument(Rsi) => of_shmctl;
+    __NR_msgctl "msgctl" argument(Rsi) => of_msgctl;
+    __NR_semctl "semctl" argument(Rdx) => of_semctl;
+    __NR_mq_notify "mq_notify" notification_kind(address(Rsi)) => of_notification;
+    __NR_syslog "syslog" argument(Rdi) => of_syslog;
+    __NR_fsconfig "fsconfig" argument(Rsi) => of_fsconfig;
+    __NR_sysfs "sysfs" argument(Rdi) => of_sysfs;
+    __NR_quotactl "quotactl" argument(Rdi) >> 8 => of_quotactl;
+    __NR_quotactl_fd "quotactl_fd" argument(Rsi) >> 8 => of_quotactl_fd;
 }
 
 fn of_ioctl(request: u32) -> Option<Signature> {
-    use ioctl::*;
-    Some(match request {
-        FIOCLEX | FIONCLEX | TIOCNOTTY | TIOCEXCL | TIOCNXCL => &[Value; 2],
-        TCSBRK | TCSBRKP | TCXONC | TCFLSH | TIOCSCTTY | TIOCGPTPEER | FICLONE => &[Value; 3],
-        FIONBIO | FIOASYNC | TIOCSPGRP | TIOCSPTLCK | TIOCPKT | FS_IOC_SETFLAGS => {
-            &[Value, Value, In(INT)]
-        }
-        FIONREAD | TIOCOUTQ | TIOCGPGRP | TIOCGSID | TIOCGPTN | TIOCMGET | SIOCATMARK
-        | BLKSSZGET | FS_IOC_GETFLAGS | RNDGETENTCNT => &[Value, Value, Out(INT)],
-        TIOCGWINSZ | BLKGETSIZE64 => &[Value, Value, Out(LONG)],
-        TIOCSWINSZ => &[Value, Value, In(LONG)],
-        TCGETS => &[Value, Value, Out(TERMINAL_SETTINGS)],
-        TCSETS | TCSETSW | TCSETSF => &[Value, Value, In(TERMINAL_SETTINGS)],
-        TCGETS2 => &[Value, Value, Out(TERMINAL_SETTINGS_2)],
-        TCSETS2 | TCSETSW2 | TCSETSF2 => &[Value, Value, In(TERMINAL_SETTINGS_2)],
-        SIOCGIFNAME | SIOCGIFINDEX | SIOCGIFFLAGS | SIOCGIFADDR | SIOCGIFNETMASK | SIOCGIFMTU
-        | SIOCGIFHWADDR => &[Value, Value, InOut(INTERFACE_REQUEST)],
-        _ => return None,
+    ioctls::signature(request).or(ioctls::encoded_size(request).map(|_| &[Value; 3][..]))
+}
+
+// Levels and options of sockets whose values are more than their stated length in plain bytes.
+const SO_ATTACH_FILTER: (u32, u32) = (1, 26);
+const SO_GET_FILTER: (u32, u32) = (1, 26);
+const SO_ATTACH_REUSEPORT_CBPF: (u32, u32) = (1, 51);
+const PACKET_FANOUT_DATA: (u32, u32) = (263, 22);
+const IPT_SO_SET_REPLACE: (u32, u32) = (0, 64);
+const IP6T_SO_SET_REPLACE: (u32, u32) = (41, 64);
+const SCTP_SOCKOPT_CONNECTX3: (u32, u32) = (132, 111);
+
+fn of_setsockopt(level: u32, option: u32) -> Option<Signature> {
+    Some(match (level, option) {
+        SO_ATTACH_FILTER | SO_ATTACH_REUSEPORT_CBPF => &[Value, Value, Value, FILTER, Value],
+        PACKET_FANOUT_DATA | IPT_SO_SET_REPLACE | IP6T_SO_SET_REPLACE => return None,
+        _ => &[Value, Value, Value, In(Elements(1, 4)), Value],
+    })
+}
+
+fn of_getsockopt(level: u32, option: u32) -> Option<Signature> {
+    Some(match (level, option) {
+        SO_GET_FILTER => &[Value, Value, Value, Measured(8), InOut(INT)],
+        SCTP_SOCKOPT_CONNECTX3 => return None,
+        _ => &[Value, Value, Value, Measured(1), InOut(INT)],
     })
 }
 
 fn of_fcntl(command: u32) -> Option<Signature> {
     use general::*;
     Some(match command {
-        F_GETFD | F_GETFL | F_GETOWN | F_GETSIG | F_GETLEASE | F_GETPIPE_SZ | F_GET_SEALS => {
-            &[Value; 2]
-        }
+        F_GETFD | F_GETFL | F_GETOWN | F_GETSIG | F_GETLEASE | F_GETPIPE_SZ | F_GET_SEALS
+        | F_CREATED_QUERY => &[Value; 2],
         F_DUPFD | F_DUPFD_CLOEXEC | F_SETFD | F_SETFL | F_SETOWN | F_SETSIG | F_SETLEASE
-        | F_NOTIFY | F_SETPIPE_SZ | F_ADD_SEALS => &[Value; 3],
+        | F_NOTIFY | F_SETPIPE_SZ | F_ADD_SEALS | F_DUPFD_QUERY => &[Value; 3],
         F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => &[Value, Value, In(FILE_LOCK)],
         F_GETLK | F_OFD_GETLK => &[Value, Value, InOut(FILE_LOCK)],
-        F_SETOWN_EX => &[Value, Value, In(LONG)],
-        F_GETOWN_EX => &[Value, Value, Out(LONG)],
+        F_SETOWN_EX | F_SET_RW_HINT | F_SET_FILE_RW_HINT => &[Value, Value, In(LONG)],
+        F_GETOWN_EX | F_GETOWNER_UIDS | F_GET_RW_HINT | F_GET_FILE_RW_HINT => {
+            &[Value, Value, Out(LONG)]
+        }
         _ => return None,
     })
 }
@@ -120,9 +147,38 @@ fn of_prctl(option: u32) -> Option<Signature> {
         | PR_CAP_AMBIENT
         | PR_GET_SPECULATION_CTRL
         | PR_SET_SPECULATION_CTRL
+        | PR_GET_TIMING
+        | PR_SET_TIMING
+        | PR_SET_TSC
+        | PR_TASK_PERF_EVENTS_DISABLE
+        | PR_TASK_PERF_EVENTS_ENABLE
+        | PR_MCE_KILL
+        | PR_MCE_KILL_GET
+        | PR_GET_IO_FLUSHER
+        | PR_SET_IO_FLUSHER
+        | PR_GET_MDWE
+        | PR_SET_MDWE
+        | PR_GET_MEMORY_MERGE
+        | PR_SET_MEMORY_MERGE
         | PR_SET_PTRACER => &[Value; 5],
-        PR_GET_PDEATHSIG | PR_GET_CHILD_SUBREAPER => &[Value, Out(INT)],
-        PR_GET_AUXV => &[Value; 3],
+        // For other processors: the kernel refuses them here.
+        PR_GET_UNALIGN
+        | PR_SET_UNALIGN
+        | PR_GET_FPEMU
+        | PR_SET_FPEMU
+        | PR_GET_FPEXC
+        | PR_SET_FPEXC
+        | PR_GET_ENDIAN
+        | PR_SET_ENDIAN
+        | PR_GET_FP_MODE
+        | PR_SET_FP_MODE
+        | PR_GET_TAGGED_ADDR_CTRL
+        | PR_SET_TAGGED_ADDR_CTRL
+        | PR_GET_SHADOW_STACK_STATUS => &[Value],
+        PR_GET_PDEATHSIG | PR_GET_CHILD_SUBREAPER | PR_GET_TSC => &[Value, Out(INT)],
+        PR_GET_TID_ADDRESS => &[Value, Out(LONG)],
+        PR_SCHED_CORE => &[Value, Value, Value, Value, Out(LONG)],
+        PR_GET_AUXV | PR_SET_SECCOMP => &[Value; 3],
         PR_SET_NAME => &[Value, Text],
         PR_GET_NAME => &[Value, Out(Bytes(16))],
         PR_SET_VMA => &[Value, Value, Value, Value, Text],
