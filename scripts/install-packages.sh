@@ -13,6 +13,7 @@ packages=(
     qemu-system-x86 crun skopeo cpio ucspi-tcp
     # tests and lints
     shellcheck openssl libsodium-dev libmbedtls-dev nettle-dev libwolfssl-dev musl-tools
+    sqlite3 perl python3 libpython3.11-testsuite
 )
 
 fail() {

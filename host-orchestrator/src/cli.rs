@@ -58,6 +58,10 @@ pub struct Harden {
     /// Also protect what an earlier run saw: the profile.json of its folder (repeatable)
     #[arg(long = "profile", value_name = "FILE")]
     pub profiles: Vec<PathBuf>,
+    /// Also harden this library, or all in this folder, so that the program can load it later; for a
+    /// workload, a path in the image (repeatable)
+    #[arg(long = "module", value_name = "PATH")]
+    pub modules: Vec<PathBuf>,
     /// Stop the original if it runs longer; hardened and analysed runs get 30 times as long
     /// [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]

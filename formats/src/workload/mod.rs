@@ -31,6 +31,9 @@ pub struct Workload {
     #[serde(default)]
     pub ports: Vec<Port>,
     pub ready: Option<Ready>,
+    /// Libraries, and folders of them, that the program may load although no exercise does.
+    #[serde(default)]
+    pub modules: Vec<GuestPath>,
     /// Files that are not secret.
     #[serde(default)]
     pub files: Vec<File>,

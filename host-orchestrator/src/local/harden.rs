@@ -17,7 +17,7 @@ use crate::cli::Harden;
 use crate::failure::Failure;
 use crate::output_folder::OutputFolder;
 use crate::pipeline::linking::{Linker, Process};
-use crate::pipeline::plan::Plan;
+use crate::pipeline::plan::{Plan, named_modules};
 use crate::pipeline::root::Root;
 use crate::pipeline::store::{Job, Store};
 use crate::pipeline::{findings, summary};
@@ -42,6 +42,7 @@ enum Error {
 
 pub fn harden(options: &Harden) -> Result<(), Failure> {
     let (invocation, linker, process) = preflight(&options.command)?;
+    named_modules(&linker, &process, &options.modules)?;
     let masking = options.masking.over(Masking::default());
     let secrets = secrets::resolve(&options.secrets)?;
     let exercising = options.exercising.over(None)?;
@@ -59,7 +60,7 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
     let mut profile = before.profile.clone();
     earlier.iter().try_for_each(|other| profile.merge(other))?;
 
-    let plan = Plan::new(&linker, std::slice::from_ref(&process), &profile)?;
+    let plan = Plan::new(&linker, std::slice::from_ref(&process), &profile, &options.modules)?;
     let job =
         Job { plan: &plan, profile: &profile, masking: &masking, folder: &folder, seen_as: None };
     let store = Store::write(&job)?;

@@ -10,6 +10,9 @@ use super::linking::{Error, Linker, Object, Process};
 use super::plugins;
 use super::root::Root;
 
+/// The most bytes of modules to harden on the chance that they are loaded.
+const PLUGIN_BUDGET: u64 = 128 << 20;
+
 pub struct Plan {
     pub root: Root,
     /// By path free of symbolic links.
@@ -29,7 +32,13 @@ pub struct Module {
 
 impl Plan {
     /// `programs` are to be hardened. The profile's other programs are taken for their children.
-    pub fn new(linker: &Linker, programs: &[Process], profile: &Profile) -> Result<Self, Error> {
+    /// `named` are further modules that they may load, and folders of such.
+    pub fn new(
+        linker: &Linker,
+        programs: &[Process],
+        profile: &Profile,
+        named: &[PathBuf],
+    ) -> Result<Self, Error> {
         let mut plan = Self {
             root: linker.root().clone(),
             modules: BTreeMap::new(),
@@ -46,7 +55,12 @@ impl Plan {
                 loaded.extend(plan.add_profiled(linker, &module.path, required)?);
             }
         }
-        plan.add_plugins(linker, &loaded);
+        let mut hosts = Vec::new();
+        for process in programs {
+            hosts.extend(named_modules(linker, process, named)?);
+        }
+        hosts.iter().for_each(|object| plan.add(object, true));
+        plan.add_plugins(linker, &loaded, &hosts);
         Ok(plan)
     }
 
@@ -110,18 +124,29 @@ impl Plan {
         }
     }
 
-    /// Adds what the programs' libraries and `loaded` may load, and what that may load in turn.
-    fn add_plugins(&mut self, linker: &Linker, loaded: &[Object]) {
-        let mut tried = BTreeSet::new();
+    /// Adds what the programs, their libraries, `loaded` and `named` may load, and what that may load
+    /// in turn.
+    fn add_plugins(&mut self, linker: &Linker, loaded: &[Object], named: &[Object]) {
+        let (mut asked, mut tried, mut left_out) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        let mut spent = 0;
         for process in self.programs.clone() {
-            let mut hosts: VecDeque<_> = process.libraries.iter().chain(loaded).cloned().collect();
+            let own = [&process.program].into_iter().chain(&process.libraries);
+            let mut hosts: VecDeque<_> = own.chain(loaded).chain(named).cloned().collect();
             while let Some(host) = hosts.pop_front() {
-                for plugin in plugins::of(linker, &process, &host) {
-                    if !tried.insert(plugin.clone()) {
-                        continue;
-                    }
+                if !asked.insert(host.path.clone()) {
+                    continue;
+                }
+                let mut found = plugins::of(linker, &process, &host);
+                if loaded.iter().any(|object| object.path == host.path) {
+                    found.extend(plugins::beside(linker, &process, &host));
+                }
+                for plugin in found.into_iter().filter(|plugin| tried.insert(plugin.clone())) {
                     match linker.load(&process, &plugin) {
+                        Ok(objects) if spent + self.growth(&objects) > PLUGIN_BUDGET => {
+                            left_out.push(plugin);
+                        }
                         Ok(objects) => {
+                            spent += self.growth(&objects);
                             objects.iter().for_each(|object| self.add(object, false));
                             hosts.extend(objects);
                         }
@@ -130,7 +155,36 @@ impl Plan {
                 }
             }
         }
+        self.open.extend(left_out.iter().map(|plugin| {
+            OpenKind::UnhardenedModule.item(format!(
+                "{} will fail to load: optional modules exceed {} MiB; name it with --module",
+                plugin.display(),
+                PLUGIN_BUDGET >> 20
+            ))
+        }));
     }
+
+    /// The size of those files that the plan lacks.
+    fn growth(&self, objects: &[Object]) -> u64 {
+        let new = objects.iter().filter(|object| !self.modules.contains_key(&object.path));
+        new.filter_map(|it| self.root.open(&it.path).ok()?.metadata().ok()).map(|it| it.len()).sum()
+    }
+}
+
+/// The modules that the user named, with their libraries. A folder stands for those at any depth in it.
+pub fn named_modules(
+    linker: &Linker,
+    process: &Process,
+    named: &[PathBuf],
+) -> Result<Vec<Object>, Error> {
+    let mut objects = Vec::new();
+    for path in named {
+        let within = plugins::within(linker.root(), path);
+        for file in if within.is_empty() { std::slice::from_ref(path) } else { &within } {
+            objects.extend(linker.load(process, file)?);
+        }
+    }
+    Ok(objects)
 }
 
 pub(super) fn unhardened_program(program: &Path, reason: &str) -> OpenItem {

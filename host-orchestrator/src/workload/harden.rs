@@ -37,7 +37,8 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let baseline = Baseline::take(&staging, &original)?;
 
     let (profile, folder) = (&baseline.observation.profile, within("store"));
-    let plan = selection::plan(&linker, profile, &masking)?;
+    let named = workload.settings.modules.iter().map(|path| &path.0).chain(&options.modules);
+    let plan = selection::plan(&linker, profile, &masking, &Vec::from_iter(named.cloned()))?;
     let seen_as = Some(Path::new(STORE));
     let mut store =
         Store::write(&Job { plan: &plan, profile, masking: &masking, folder: &folder, seen_as })?;

@@ -3,7 +3,9 @@
 #![cfg(test)]
 
 mod bad_input;
+mod broad_run;
 mod commands;
 mod harness;
 mod libraries;
 mod planning;
+mod plugins;
