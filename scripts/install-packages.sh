@@ -14,6 +14,8 @@ packages=(
     # tests and lints
     shellcheck openssl libsodium-dev libmbedtls-dev nettle-dev libwolfssl-dev musl-tools
     sqlite3 perl python3 libpython3.11-testsuite
+    # other linkers, strip tools and runtimes, and a debugger
+    lld mold llvm gdb
 )
 
 fail() {

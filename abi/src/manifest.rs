@@ -1,11 +1,8 @@
-//! What a launcher knows of its program: a list of records at the end of the launcher's file.
+//! What a launcher knows of its program: a list of records in the launcher's last segment.
 //!
-//! A record is a kind byte, a 16-bit length, that many bytes and a NUL. The list's length and
-//! [`MAGIC`] follow it, as two 64-bit words.
+//! A record is a kind byte, a 16-bit length, that many bytes and a NUL. [`MAGIC`] follows the list.
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxlist\x01");
-
-pub const TRAILER_SIZE: usize = 16;
 
 /// Relative paths start from the launcher's folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

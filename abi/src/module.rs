@@ -30,13 +30,15 @@ pub struct Header {
     /// The page-aligned range of original code that the branch table covers.
     pub original_start: u64,
     pub original_end: u64,
-    /// The branch table's page-aligned position in the file.
+    /// The branch table's page-aligned distance from this header in the file, which `strip` keeps.
     pub branch_table_offset: u64,
     /// The [`Origin`]s, sorted by translated address.
     pub origins_address: u64,
     pub origin_count: u64,
     /// The least that a secret store refreshes, in bytes.
     pub granule: u64,
+    /// The dynamic section, by which a debugger checks where the file is loaded. Zero if there is none.
+    pub dynamic_address: u64,
 }
 
 impl Header {
@@ -54,6 +56,7 @@ impl Header {
             origins_address: words.next()?,
             origin_count: words.next()?,
             granule: words.next()?,
+            dynamic_address: words.next()?,
         };
         (header.magic == MAGIC).then_some(header)
     }
@@ -69,6 +72,7 @@ impl Header {
             self.origins_address,
             self.origin_count,
             self.granule,
+            self.dynamic_address,
         ];
         words.into_iter().flat_map(u64::to_le_bytes)
     }

@@ -18,9 +18,20 @@ pub enum Error {
     #[error("the ELF file is damaged: {0}")]
     Malformed(String),
     #[error(
-        "it is a Go program, whose runtime inspects its own code and stacks; cfx cannot harden it"
+        "it is written in Go, whose runtime inspects its own code and stacks; \
+         move the work on secrets into a separate program in C, C++ or Rust, and harden that"
     )]
     Go,
+    #[error(
+        "it is part of {0}, which needs a JIT compiler, and code made at run time cannot be hardened; \
+         move the work on secrets into a separate native program, and harden that"
+    )]
+    NeedsJit(&'static str),
+    #[error(
+        "it holds {0}, which checks its own code, and the translated code is not the code \
+         that it checks or that was validated; use a build or configuration without FIPS"
+    )]
+    FipsModule(&'static str),
     #[error("it changes its own code when loaded (text relocations); rebuild it with -fPIC")]
     TextRelocations,
     #[error("it is hardened already; give cfx the original")]

@@ -1,12 +1,18 @@
-//! A launcher is the runtime followed by a manifest.
+//! A launcher is the runtime with one more segment, which holds a manifest.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use cfx_abi::cpuid::WORD_COUNT;
+use cfx_abi::layout::PAGE;
 use cfx_abi::manifest::{self, Kind};
+use goblin::elf::program_header::{PF_R, PT_GNU_RELRO, PT_LOAD};
+use goblin::elf::section_header::{SHF_ALLOC, SHT_PROGBITS};
+use goblin::elf::{Elf, ProgramHeader, SectionHeader};
 
 use crate::Error;
+use crate::elf::input::{Module, malformed};
+use crate::elf::sections::{self, SectionTable};
 
 const RUNTIME: &[u8] = include_bytes!(env!("CFX_RUNTIME"));
 
@@ -54,10 +60,54 @@ pub fn launcher(spec: &LauncherSpec) -> Result<Vec<u8>, Error> {
             add(Kind::IsInterpreter, &[])?;
         }
     }
-    let length = list.len() as u64;
-    Ok([RUNTIME, &list, &length.to_le_bytes(), &manifest::MAGIC.to_le_bytes()].concat())
+    list.extend(manifest::MAGIC.to_le_bytes());
+    with_segment(&list)
 }
 
-pub(crate) fn is_launcher(file: &[u8]) -> bool {
-    file.ends_with(&manifest::MAGIC.to_le_bytes())
+/// The runtime with `content` as its last segment and as a section, so that `strip` keeps it.
+fn with_segment(content: &[u8]) -> Result<Vec<u8>, Error> {
+    let runtime = Elf::parse(RUNTIME).map_err(malformed)?;
+    let lacks = |what| malformed(format!("cfx's runtime has no {what}"));
+    let mut segments = runtime.program_headers.clone();
+    // Only a dynamic loader would act on this header, so its place is free.
+    let spare = segments.iter().position(|segment| segment.p_type == PT_GNU_RELRO);
+    segments.remove(spare.ok_or_else(|| lacks("spare program header"))?);
+    let last = segments.iter().rposition(|segment| segment.p_type == PT_LOAD);
+    let last = last.ok_or_else(|| lacks("segment"))?;
+    let address = (segments[last].p_vaddr + segments[last].p_memsz).next_multiple_of(PAGE);
+    let names = runtime.section_headers.get(usize::from(runtime.header.e_shstrndx));
+    let names = names.and_then(|names| RUNTIME.get(names.file_range()?));
+    let mut sections =
+        SectionTable::new(runtime.section_headers, names.ok_or_else(|| lacks("sections"))?);
+    sections.clear(runtime.header.e_shstrndx.into());
+
+    let offset = (RUNTIME.len() as u64).next_multiple_of(PAGE);
+    let size = content.len() as u64;
+    let kind = sections::kind(SHT_PROGBITS, SHF_ALLOC, 1);
+    let section = SectionHeader { sh_addr: address, sh_offset: offset, sh_size: size, ..kind };
+    sections.add(".cfx.manifest", section);
+    let segment = ProgramHeader {
+        p_type: PT_LOAD,
+        p_flags: PF_R,
+        p_offset: offset,
+        p_vaddr: address,
+        p_paddr: address,
+        p_filesz: size,
+        p_memsz: size,
+        p_align: PAGE,
+    };
+    segments.insert(last + 1, segment);
+
+    let mut file = RUNTIME.to_vec();
+    let room = file.iter_mut().skip(runtime.header.e_phoff as usize);
+    room.zip(segments.iter().flat_map(sections::segment_bytes)).for_each(|(old, new)| *old = new);
+    file.resize(offset as usize, 0);
+    file.extend(content);
+    sections.write(&mut file);
+    Ok(file)
+}
+
+pub(crate) fn is_launcher(module: &Module<'_>) -> bool {
+    let last = module.segments().last().and_then(|segment| module.bytes_at(segment.p_vaddr));
+    last.is_some_and(|content| content.ends_with(&manifest::MAGIC.to_le_bytes()))
 }

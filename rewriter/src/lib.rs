@@ -11,6 +11,7 @@ mod code;
 mod elf;
 mod error;
 mod launcher;
+mod runs;
 mod statistics;
 mod translate;
 mod translation;

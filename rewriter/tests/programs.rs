@@ -9,6 +9,7 @@
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod harness;
+mod reshaped;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -99,6 +100,14 @@ macro_rules! cases {
 }
 
 cases! {
+    backtraces: "backtraces.c",
+    a_bare_library: "bare_library.c",
+    cancellation_anywhere: "cancellation_anywhere.cc",
+    data_in_text: "data_in_text.c",
+    exceptions_across_libraries: "exceptions_across_libraries.cc",
+    registers_at_landing_pads: "landing_pads.cc",
+    jump_tables: "jump_tables.c",
+    linking: "linking.c",
     conventions_outside_the_abi: "conventions.c",
     exceptions: "exceptions.cc",
     faults: "faults.c",

@@ -44,6 +44,14 @@ global_asm!(
     ".endr",
     "jmp qword ptr fs:[{exit_jump}]",
     ".endm",
+    // A DWARF expression of 13 bytes for the word at this offset in the thread's area, which holds the stack.
+    ".macro cfi_word offset",
+    r".cfi_escape 0x77, 0, 0x08, {area_bits}, 0x25, 0x08, {area_bits}, 0x24",
+    r".cfi_escape 0x0a, (\offset) & 0xff, (\offset) >> 8, 0x22, 0x06",
+    ".endm",
+    ".macro cfi_saved_register number",
+    r"cfi_word ({general}+8*\number); cfi_word ({mask}+8*(\number&1)); .cfi_escape 0x27",
+    ".endm",
     "",
     ".globl gate_entry, gate_exit, gate_trap",
     "gate_entry:",
@@ -66,7 +74,13 @@ global_asm!(
     "    .endr",
     "    mov rsp, fs:[{stack_top}]",
     "    mov rdi, fs:[{thread}]",
+    // Leads a debugger to the program. It follows a change of stacks only through a signal frame.
+    "    .cfi_startproc; .cfi_signal_frame",
+    "    .cfi_escape 0x0f, 27; cfi_saved_register 4",
+    "    .cfi_escape 0x16, 6, 27; cfi_saved_register 5",
+    "    .cfi_escape 0x16, 16, 13; cfi_word {resume}",
     "    call {serve}",
+    "    .cfi_endproc",
     // High halves that were zero are left unused, since otherwise SSE code would slow down.
     "gate_exit:",
     "    vzeroall",
@@ -89,6 +103,8 @@ global_asm!(
     stack_top = const offset_of!(Thread, stack_top),
     thread = const offset_of!(Thread, address),
     exit_jump = const offset_of!(Thread, exit_jump),
+    resume = const offset_of!(Thread, pages.staging.resume),
+    area_bits = const cfx_abi::layout::THREAD_AREA_SIZE.ilog2(),
     serve = sym serve,
 );
 

@@ -3,6 +3,7 @@
 use core::arch::asm;
 use core::ffi::CStr;
 
+use linux_raw_sys::elf::{Elf_Ehdr, Elf_Phdr, PT_LOAD};
 use linux_raw_sys::general::{self, AT_FDCWD, O_CLOEXEC, stat};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,7 +141,7 @@ macro_rules! plain {
         unsafe impl $crate::linux::Plain for $kind {}
     )*};
 }
-plain!(u8, u16, u32, u64, stat, linux_raw_sys::elf::Elf_Ehdr, linux_raw_sys::elf::Elf_Phdr);
+plain!(u8, u16, u32, u64, stat, Elf_Ehdr, Elf_Phdr);
 
 // SAFETY: an array has no bytes but its elements'.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
@@ -202,9 +203,14 @@ impl File {
             .map(Self)
     }
 
-    pub fn length(&self) -> Result {
-        // SAFETY: touches no memory.
-        unsafe { syscall!(__NR_lseek, self.0, 0, general::SEEK_END) }
+    /// The loadable segments of an ELF file with this header.
+    pub fn segments(&self, header: &Elf_Ehdr) -> impl Iterator<Item = Elf_Phdr> + use<> {
+        let (descriptor, start) = (self.0, header.e_phoff);
+        let offsets = (0..usize::from(header.e_phnum))
+            .map(move |index| start.wrapping_add(index * size_of::<Elf_Phdr>()));
+        let all =
+            offsets.map_while(move |offset| read_at::<Elf_Phdr>(descriptor, offset as u64).ok());
+        all.filter(|segment| segment.p_type == PT_LOAD)
     }
 }
 

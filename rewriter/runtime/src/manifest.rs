@@ -1,14 +1,13 @@
-//! The list of modules at the end of the launcher's own file.
+//! The list of modules in the launcher's last segment.
 
 use core::ffi::CStr;
 
 use cfx_abi::cpuid::Features;
-use cfx_abi::layout::PAGE;
-use cfx_abi::manifest::{self, Kind, TRAILER_SIZE};
+use cfx_abi::manifest::{self, Kind};
+use linux_raw_sys::elf::{Elf_Ehdr, Elf_Phdr, PT_LOAD};
 use linux_raw_sys::errno::{ENAMETOOLONG, ENOEXEC};
-use linux_raw_sys::general::{MAP_PRIVATE, PROT_READ};
 
-use crate::linux::{self, Errno, File, PATH_MAX, Result};
+use crate::linux::{Errno, PATH_MAX, Result};
 
 /// A position in the manifest's list of modules.
 pub type ModuleIndex = usize;
@@ -67,25 +66,7 @@ impl Manifest {
 
     pub fn of_this_launcher(started_as: &CStr) -> Result<Self> {
         let launcher = Path::of_launcher(started_as)?;
-        let file = File::open(launcher.as_c_str())?;
-        let end = file.length()?.checked_sub(TRAILER_SIZE as u64).ok_or(Errno(ENOEXEC))?;
-        let [length, magic]: [u64; 2] = linux::read_at(file.0, end)?;
-        let start =
-            end.checked_sub(length).filter(|_| magic == manifest::MAGIC).ok_or(Errno(ENOEXEC))?;
-        let skipped = start % PAGE;
-        // SAFETY: the kernel picks a free address, and the mapping is never removed or written.
-        let list = unsafe {
-            let mapping = syscall!(
-                __NR_mmap,
-                0,
-                skipped + length,
-                PROT_READ,
-                MAP_PRIVATE,
-                file.0,
-                start - skipped
-            )?;
-            core::slice::from_raw_parts((mapping + skipped) as *const u8, length as usize)
-        };
+        let list = own_list().ok_or(Errno(ENOEXEC))?;
         let name_start =
             launcher.bytes.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
         Ok(Self { list: Some(list), folder: Path::EMPTY.joined(&launcher.bytes[..name_start])? })
@@ -123,4 +104,20 @@ impl Manifest {
         let path = self.all(kind).find(|(of, _)| *of == module)?.1.to_bytes();
         if path.starts_with(b"/") { Path::EMPTY } else { self.folder.clone() }.joined(path).ok()
     }
+}
+
+fn own_list() -> Option<&'static [u8]> {
+    unsafe extern "C" {
+        static __ehdr_start: u8;
+    }
+    let base = &raw const __ehdr_start as usize;
+    // SAFETY: the kernel has mapped the launcher's headers and segments, and nothing writes to the last.
+    let content: &[u8] = unsafe {
+        let header = &*(base as *const Elf_Ehdr);
+        let segments: &[Elf_Phdr] =
+            core::slice::from_raw_parts((base + header.e_phoff) as *const _, header.e_phnum.into());
+        let last = segments.iter().rfind(|segment| segment.p_type == PT_LOAD)?;
+        core::slice::from_raw_parts((base + last.p_vaddr) as *const _, last.p_filesz)
+    };
+    content.strip_suffix(&manifest::MAGIC.to_le_bytes())
 }

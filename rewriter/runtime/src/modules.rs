@@ -17,7 +17,7 @@ use crate::memory::shadow;
 use crate::message::Shown;
 use crate::process::settings;
 
-const MOST_LOADED: usize = 2048;
+pub const MOST_LOADED: usize = 2048;
 
 pub struct Modules {
     loaded: [Option<Loaded>; MOST_LOADED],
@@ -48,10 +48,12 @@ impl Display for Place {
     }
 }
 
-/// The header at this position of a file. Only what starts with one may be executed.
+/// The header at this position of a file. Only what starts with one may be executed. Its
+/// `branch_table_offset` is made to count from the file's start.
 pub fn header_at(descriptor: u64, offset: u64) -> Result<Header> {
     let bytes: Option<[u8; Header::SIZE]> = linux::read_at(descriptor, offset).ok();
-    bytes.and_then(|bytes| Header::parse(&bytes)).ok_or(Errno(EACCES))
+    let header = bytes.and_then(|bytes| Header::parse(&bytes)).ok_or(Errno(EACCES))?;
+    Ok(Header { branch_table_offset: offset.wrapping_add(header.branch_table_offset), ..header })
 }
 
 /// Where a branch to `address` goes.
@@ -135,18 +137,28 @@ impl Modules {
             }?;
         }
         *slot = Some(module);
+        self.show_to_debugger();
         Ok(())
+    }
+
+    pub fn show_to_debugger(&self) {
+        crate::startup::debugger::show(self.loaded.iter().flatten());
     }
 
     /// Forgets the modules whose translated code started in `unmapped`.
     pub fn remove(&mut self, unmapped: &Range<u64>) {
+        let mut has_changed = false;
         for slot in &mut self.loaded {
             if let Some(module) =
                 slot.take_if(|module| unmapped.contains(&module.translated().start))
             {
                 let _ =
                     shadow::map_zeros(&module.branch_table(), PROT_READ, MAP_PRIVATE | MAP_FIXED);
+                has_changed = true;
             }
+        }
+        if has_changed {
+            self.show_to_debugger();
         }
     }
 

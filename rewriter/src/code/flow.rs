@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use iced_x86::{FlowControl, Instruction};
+use iced_x86::{FlowControl, Instruction, Register};
 
 use super::discover::{Instructions, direct_target, falls_through};
 use crate::elf::input::Module;
@@ -41,7 +41,10 @@ pub struct Flow {
 
 impl Flow {
     pub fn of(module: &Module<'_>, instructions: &Instructions) -> Self {
-        let bound_slots: HashSet<u64> = module.bound_slots().collect();
+        let bound_slots: HashSet<u64> = module
+            .bound_slots()
+            .filter(|slot| !binds_by_r11(module, instructions, *slot))
+            .collect();
         let edges = instructions
             .all
             .iter()
@@ -62,6 +65,18 @@ impl Flow {
         }
         reached
     }
+}
+
+/// Whether the stub that `slot` leads to until it is bound takes an argument in `r11`, as mold's does.
+fn binds_by_r11(module: &Module<'_>, instructions: &Instructions, slot: u64) -> bool {
+    const LONGEST_STUB: usize = 4;
+    let at = |address| instructions.at(address).map(|index| &instructions.all[index]);
+    let word = module.bytes_at(slot).and_then(|bytes| bytes.first_chunk().copied());
+    let first = word.and_then(|word| at(u64::from_le_bytes(word)));
+    let stub = std::iter::successors(first, |it| at(it.next_ip()).filter(|_| falls_through(it)));
+    let mut registers =
+        stub.take(LONGEST_STUB).flat_map(|it| [it.op0_register(), it.op1_register()]);
+    registers.any(|register| register.full_register() == Register::R11)
 }
 
 fn edges(

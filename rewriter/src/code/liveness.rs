@@ -4,6 +4,7 @@
 //! unknown code every register counts as live. There are three exceptions:
 //!
 //! - At a branch through a loader-bound word, `r11` and the flags are dead: lazy binding destroys them.
+//!   That is unless the linker's own stub reads `r11`.
 //! - At a return or an indirect call the flags are dead, unless code in this module is seen to pass
 //!   flags that way.
 //! - The high halves of `ymm8` to `ymm15` are dead outside the code that [`super::wide`] finds. Those of
@@ -17,13 +18,16 @@ use super::effects::Effects;
 use super::flow::{Edges, Exit, Flow};
 use super::registers::{Gpr, RegisterSet};
 
+/// `guarded` are the instructions from which an exception goes to a landing pad in their function.
 pub fn live_after(
     instructions: &Instructions,
     flow: &Flow,
     functions: &[u64],
     is_wide: &[bool],
+    guarded: impl Iterator<Item = usize>,
 ) -> Vec<RegisterSet> {
-    let solver = Solver::new(instructions, flow);
+    let mut solver = Solver::new(instructions, flow);
+    guarded.for_each(|index| solver.guard(index));
     let entries: Vec<usize> =
         functions.iter().filter_map(|address| instructions.at(*address)).collect();
     let passing = FlagPassing::find(&solver, &entries);
@@ -81,6 +85,7 @@ impl FlagPassing {
 struct Solver<'a> {
     flow: &'a Flow,
     effects: Vec<Effects>,
+    is_guarded: Vec<bool>,
     /// Pairs of an instruction and one of its predecessors, sorted.
     predecessors: Vec<(u32, u32)>,
 }
@@ -96,7 +101,15 @@ impl<'a> Solver<'a> {
                 .extend(edges.successors().map(|successor| (successor as u32, index as u32)));
         }
         predecessors.sort();
-        Self { flow, effects: effects.collect(), predecessors }
+        let is_guarded = vec![false; instructions.all.len()];
+        Self { flow, effects: effects.collect(), is_guarded, predecessors }
+    }
+
+    /// If the instruction faults, the handler may throw (`-fnon-call-exceptions`), and the landing pad
+    /// then reads what the registers held before it and while its translation ran.
+    fn guard(&mut self, index: usize) {
+        self.effects[index].reads |= RegisterSet::CALLEE_SAVED;
+        self.is_guarded[index] = true;
     }
 
     fn predecessors_of(&self, index: usize) -> impl Iterator<Item = usize> {
@@ -118,8 +131,11 @@ impl<'a> Solver<'a> {
         let mut live_after: Vec<RegisterSet> = edges
             .map(|(index, edges)| edges.exit.map_or(RegisterSet::NONE, |exit| at_exit(index, exit)))
             .collect();
-        let mut pending: Vec<usize> = (0..live_after.len()).collect();
-        while let Some(index) = pending.pop() {
+        for (live, _) in live_after.iter_mut().zip(&self.is_guarded).filter(|(_, is)| **is) {
+            *live |= RegisterSet::CALLEE_SAVED;
+        }
+        let (mut unvisited, mut pending) = ((0..live_after.len()).rev(), Vec::new());
+        while let Some(index) = pending.pop().or_else(|| unvisited.next()) {
             let live_before = self.effects[index].live_before(live_after[index]);
             for predecessor in self.predecessors_of(index) {
                 if live_before - live_after[predecessor] != RegisterSet::NONE {

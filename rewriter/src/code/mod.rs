@@ -29,16 +29,14 @@ impl<'a> Listing<'a> {
     /// `executed` are addresses at which instructions are known to start.
     pub fn of(module: &'a Module<'a>, executed: impl Iterator<Item = u64>) -> Self {
         let unwind = UnwindEntries::of(module);
-        let mut starts: Vec<u64> = unwind.starts().chain(module.named_functions()).collect();
-        starts.sort_unstable();
-        starts.dedup();
-
+        let starts = functions::sorted(unwind.starts().chain(module.named_functions()));
         let instructions = Instructions::discover(module, &starts, executed);
         let flow = Flow::of(module, &instructions);
 
         let functions = Functions::of(&starts, &unwind, &instructions);
         let is_wide = wide::is_wide(&instructions, &flow, &functions);
-        let live_after = liveness::live_after(&instructions, &flow, &starts, &is_wide);
+        let guarded = unwind.guarded_code().flatten().filter_map(|at| instructions.at(at));
+        let live_after = liveness::live_after(&instructions, &flow, &starts, &is_wide, guarded);
         Self { module, unwind, instructions, functions, live_after }
     }
 

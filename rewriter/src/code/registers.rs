@@ -78,6 +78,8 @@ impl RegisterSet {
 
     pub const NONE: Self = Self(0);
     pub const GPRS: Self = Self(0xffff);
+    /// RBX, RBP and R12 to R15.
+    pub const CALLEE_SAVED: Self = Self(0xf028);
     pub const LOW_HALVES: Self = Self(0xffff << Self::LOW_SHIFT);
     pub const HIGH_HALVES: Self = Self(0xffff << Self::HIGH_SHIFT);
     /// Those of `ymm8` to `ymm15`, whose liveness holds even while their low halves are live.

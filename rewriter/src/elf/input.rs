@@ -11,16 +11,21 @@ use goblin::elf::header::{
 use goblin::elf::program_header::PT_LOAD;
 use goblin::elf::reloc::{R_X86_64_GLOB_DAT, R_X86_64_IRELATIVE, R_X86_64_JUMP_SLOT};
 use goblin::elf::sym::{STT_FUNC, STT_GNU_IFUNC};
-use goblin::elf::{Elf, Header, ProgramHeader, SectionHeader};
+use goblin::elf::{Elf, Header, ProgramHeader, SectionHeader, Sym};
 use goblin::elf64::header::SIZEOF_EHDR;
 
-use super::origins;
+use super::sections::MOST_SECTIONS;
+use super::{marks, origins};
 use crate::Error;
 use crate::launcher::is_launcher;
 
 /// Translated code must reach all of the original with 32-bit displacements.
 const ADDRESS_LIMIT: u64 = 3 << 29;
 const CODE_SPAN_LIMIT: u64 = 256 << 20;
+/// The branch table covers the gaps between code segments too, so a small file must not have wide ones.
+const CODE_GAP_LIMIT: u64 = 64 << 20;
+/// Addresses are looked up by walking the segments. Real files have fewer than 20.
+const MOST_SEGMENTS: u16 = 128;
 
 pub const ELF64: Ctx = Ctx { container: Container::Big, le: Endian::Little };
 
@@ -76,8 +81,28 @@ impl<'a> Module<'a> {
     }
 
     pub fn section(&self, name: &str) -> Option<&SectionHeader> {
-        let names = &self.elf.shdr_strtab;
-        self.elf.section_headers.iter().find(|section| names.get_at(section.sh_name) == Some(name))
+        self.elf.section_headers.iter().find(|section| self.name_of(section) == Some(name))
+    }
+
+    pub fn name_of(&self, section: &SectionHeader) -> Option<&'a str> {
+        self.elf.shdr_strtab.get_at(section.sh_name)
+    }
+
+    /// How much of the file's start holds its header and segments.
+    pub fn loaded_length(&self) -> usize {
+        let filled = self.elf.program_headers.iter().filter(|segment| segment.p_filesz > 0);
+        let ends = filled.map(|segment| segment.p_offset.saturating_add(segment.p_filesz) as usize);
+        ends.fold(SIZEOF_EHDR, usize::max).min(self.file.len())
+    }
+
+    /// The dynamic symbols and then the others, each with its name.
+    pub fn symbols(&self) -> impl Iterator<Item = (Sym, &'a str)> {
+        let elf = &self.elf;
+        [(&elf.dynsyms, &elf.dynstrtab), (&elf.syms, &elf.strtab)].into_iter().flat_map(
+            |(symbols, names)| {
+                symbols.iter().map(|it| (it, names.get_at(it.st_name).unwrap_or_default()))
+            },
+        )
     }
 
     /// The entry point and every function symbol.
@@ -118,16 +143,22 @@ impl<'a> Module<'a> {
         if code.end - code.start > CODE_SPAN_LIMIT {
             return Err(Error::TooLarge("it has more than 256 MiB of code"));
         }
+        let code_bytes: u64 = self.code_ranges().iter().map(|range| range.end - range.start).sum();
+        if code_bytes > self.file.len() as u64 {
+            return Err(malformed("its code segments overlap in the file"));
+        }
+        if code.end - code.start > code_bytes + CODE_GAP_LIMIT {
+            return Err(Error::TooLarge("its code segments lie more than 64 MiB apart"));
+        }
         Ok(())
     }
 
     fn check_contents(&self) -> Result<(), Error> {
         let dynamic = self.elf.dynamic.as_ref().map(|dynamic| &dynamic.info);
-        if is_launcher(self.file) || origins::header(self.file, &self.elf.program_headers).is_some()
-        {
+        if is_launcher(self) || origins::header(self.file, &self.elf.program_headers).is_some() {
             Err(Error::AlreadyHardened)
-        } else if self.section(".go.buildinfo").or(self.section(".gopclntab")).is_some() {
-            Err(Error::Go)
+        } else if let Some(refusal) = marks::refusal(self) {
+            Err(refusal)
         } else if dynamic.is_some_and(|info| info.textrel || info.flags & DF_TEXTREL != 0) {
             Err(Error::TextRelocations)
         } else {
@@ -177,6 +208,13 @@ fn check_length(file: &[u8]) -> Result<(), Error> {
     let header = Elf::parse_header(file).map_err(malformed)?;
     if !matches!(header.e_type, ET_EXEC | ET_DYN) {
         return Err(Error::NotLoadable);
+    }
+    if header.e_phnum > MOST_SEGMENTS {
+        return Err(Error::TooLarge("it has more than 128 program headers"));
+    }
+    let counts_sections_elsewhere = header.e_shnum == 0 && header.e_shoff != 0;
+    if usize::from(header.e_shnum) > MOST_SECTIONS || counts_sections_elsewhere {
+        return Err(Error::TooLarge("it has more than 65,000 sections"));
     }
     let table_end = |offset: u64, count: u16, size: u16| {
         offset.saturating_add(u64::from(count) * u64::from(size))

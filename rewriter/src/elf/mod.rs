@@ -1,6 +1,11 @@
 //! Reading the original file and writing the hardened one.
 
+mod debugging;
+mod exports;
 pub mod input;
 pub mod linkage;
+mod marks;
 pub mod origins;
 pub mod output;
+pub mod sections;
+mod symbols;

@@ -1,102 +1,172 @@
 //! Unwind and exception tables for translated code, whose addresses are the ones on the stack.
 //!
-//! The sweep's instructions are translated in order, so a range of original code is a range of
-//! translated code, and every table carries over by mapping its addresses.
+//! Every run of translated code gets an entry of its own, the rare paths included, made from the rows
+//! and call sites of the instructions that it stands for.
 
 mod call_sites;
+mod changes;
+mod expressions;
 mod frames;
+mod heights;
 pub mod input;
+mod rows;
+
+use std::ops::Range;
 
 use gimli::{DW_EH_PE_datarel, DW_EH_PE_pcrel, DW_EH_PE_sdata4, DW_EH_PE_udata4};
 
 use crate::Error;
 use crate::code::Listing;
+use crate::runs::{self, Run};
 use crate::translation::Translation;
-use input::UnwindEntries;
+use frames::{Change, Description, Reader, Writer};
+use heights::Heights;
+use input::{Entry, UnwindEntries};
+use rows::Rows;
 
+/// What the process reads, in the order in which it lies in memory.
 pub struct UnwindTables {
-    pub bytes: Vec<u8>,
-    /// Where in `bytes` the index (`.eh_frame_hdr`) starts. It runs to their end.
-    pub index_offset: usize,
+    pub call_sites: Vec<u8>,
+    pub frames: Vec<u8>,
+    pub index: Vec<u8>,
 }
 
-struct AddressMap<'a, 'file> {
+/// The original code of one entry, or of a gap between two, and its translation.
+struct Stretch<'a, 'file> {
+    entry: Option<&'a Entry<'file>>,
+    code: Range<u64>,
+    runs: &'a [Run<'a>],
+}
+
+pub struct Unwinding<'a, 'file> {
     listing: &'a Listing<'file>,
     translation: &'a Translation,
+    /// The start of the code, the start and end of each entry, and the end of the code.
+    bounds: Vec<u64>,
+    /// Sorted by their part of `bounds`.
+    runs: Vec<Run<'a>>,
 }
 
-impl AddressMap<'_, '_> {
-    /// The translation of the first swept instruction at or after `address`.
-    fn bound(&self, address: u64) -> u64 {
-        let swept = &self.translation.entries()[..self.listing.instructions.swept];
-        let position = swept.partition_point(|entry| u64::from(entry.original) < address);
-        self.translation
-            .origins
-            .get(position)
-            .map_or(self.translation.end, |entry| entry.translated.into())
+impl<'a, 'file> Unwinding<'a, 'file> {
+    pub fn of(listing: &'a Listing<'file>, translation: &'a Translation) -> Self {
+        let entries = listing.unwind.entries.iter();
+        let (span, inner) =
+            (listing.module.code_span(), entries.flat_map(|it| [it.code.start, it.code.end]));
+        let bounds: Vec<u64> = [span.start].into_iter().chain(inner).chain([span.end]).collect();
+        Self { listing, translation, runs: runs::by_part(translation, &bounds), bounds }
     }
 
-    fn entry(&self, address: u64) -> Option<u64> {
-        self.listing
-            .instructions
-            .at(address)
-            .map(|index| self.translation.origins[index].translated.into())
-    }
-}
-
-/// The tables as they must be at `address`, which is a multiple of eight.
-pub fn tables(
-    listing: &Listing<'_>,
-    translation: &Translation,
-    address: u64,
-) -> Result<UnwindTables, Error> {
-    let map = AddressMap { listing, translation };
-    let mut bytes = Vec::new();
-    let mut entries = Vec::new();
-    for entry in &listing.unwind.entries {
-        let call_sites = address + bytes.len() as u64;
-        // Without its entry a function cannot be unwound, which stops the program; with the entry
-        // but no call sites its handlers would be skipped in silence.
-        match entry.lsda().map(|original| call_sites::translate(original, entry, &map, call_sites))
+    /// The tables as they must be at `address`, which is a multiple of eight.
+    pub fn for_process(&self, address: u64) -> Result<UnwindTables, Error> {
+        let unwind = &self.listing.unwind;
+        let described = || self.stretches().filter_map(|it| Some((it.entry?, it.runs)));
+        let (mut call_sites, mut tables) = (Vec::new(), Vec::new());
+        for (entry, run) in described().flat_map(|(it, runs)| runs.iter().map(move |run| (it, run)))
         {
-            None => entries.push((entry, None)),
-            Some(Some(table)) => {
-                bytes.extend(table);
-                entries.push((entry, Some(call_sites)));
-            }
-            Some(None) => {}
+            let place = address + call_sites.len() as u64;
+            let table = entry.call_sites.as_ref();
+            let table = table.and_then(|it| it.write(run, place, |pad| self.translation_of(pad)));
+            tables.push(table.as_ref().map(|_| place));
+            call_sites.extend(table.unwrap_or_default());
         }
+        call_sites.resize(call_sites.len().next_multiple_of(8), 0);
+
+        let frames_address = address + call_sites.len() as u64;
+        let (mut writer, mut tables) =
+            (Writer::new(Reader::Process(frames_address)), tables.iter());
+        for (entry, runs) in described() {
+            let rows = Rows::of(unwind, entry);
+            for (run, &call_sites) in runs.iter().zip(&mut tables) {
+                // Without its entry a function cannot be unwound, which stops the program; with the entry
+                // but no call sites its handlers would be skipped in silence.
+                let is_complete = call_sites.is_some() || entry.description.lsda().is_none();
+                if let Some(rows) = rows.as_ref().filter(|_| is_complete) {
+                    let changes = changes::over(run, rows, self.listing);
+                    let personality = entry.description.personality();
+                    let plain = describe(Some(entry), run, &changes);
+                    writer.add(&Description { personality, call_sites, ..plain })?;
+                }
+            }
+        }
+        let frames = writer.finish()?;
+        let translated = UnwindEntries::parse(&frames, frames_address);
+        let index = index(
+            rows_of(unwind).chain(rows_of(&translated)),
+            frames_address,
+            frames_address + frames.len() as u64,
+        );
+        Ok(UnwindTables { call_sites, frames, index })
     }
-    bytes.resize(bytes.len().next_multiple_of(8), 0);
-    let frames_address = address + bytes.len() as u64;
-    let frames = frames::translate(&entries, &map, frames_address)?;
-    bytes.extend(&frames);
-    let index_offset = bytes.len();
-    bytes.extend(index(
-        &UnwindEntries::parse(&frames, frames_address),
-        frames_address,
-        address + index_offset as u64,
-    ));
-    Ok(UnwindTables { bytes, index_offset })
+
+    /// `.debug_frame`: the same for a reader to whom the stack is masked.
+    pub fn for_debugger(&self) -> Result<Vec<u8>, Error> {
+        let (heights, mut writer) = (Heights::of(self.listing), Writer::new(Reader::Debugger));
+        for Stretch { entry, code, runs } in self.stretches() {
+            let rows = match entry.and_then(|entry| Rows::of(&self.listing.unwind, entry)) {
+                Some(rows) if rows.0.iter().all(|(_, row)| row.frame.height().is_some()) => rows,
+                None if !self.listing.functions.any_starts_in(&code) => continue,
+                rows => heights.refine(code.clone(), rows.as_ref()),
+            };
+            for run in runs {
+                writer.add(&describe(entry, run, &changes::over(run, &rows, self.listing)))?;
+            }
+            // A signal frame holds the original address of the instruction that it interrupted.
+            let changes = rows.0.iter();
+            let changes: Vec<_> =
+                changes.map(|(at, row)| Change { address: *at, row, original: None }).collect();
+            writer.add(&Description { code, ..describe(entry, &runs[0], &changes) })?;
+        }
+        writer.finish()
+    }
+
+    fn stretches(&self) -> impl Iterator<Item = Stretch<'_, 'file>> {
+        self.runs.chunk_by(|one, next| one.part == next.part).map(|runs| {
+            let part = runs[0].part;
+            let entry = (part % 2 == 1).then(|| &self.listing.unwind.entries[part / 2]);
+            Stretch { entry, code: self.bounds[part]..self.bounds[part + 1], runs }
+        })
+    }
+
+    fn translation_of(&self, address: u64) -> Option<u64> {
+        let index = self.listing.instructions.at(address)?;
+        Some(self.translation.entries()[index].translated.into())
+    }
 }
 
-/// The sorted table in which unwinders search for the entry of an address.
-fn index(frames: &UnwindEntries<'_>, frames_address: u64, index_address: u64) -> Vec<u8> {
+fn describe<'a, 'file>(
+    entry: Option<&Entry<'_>>,
+    run: &Run<'_>,
+    changes: &'a [Change<'a, 'file>],
+) -> Description<'a, 'file> {
+    let trampoline = entry.filter(|entry| entry.is_signal_trampoline());
+    let starts_early = trampoline.is_some_and(|entry| run.original() == entry.first_instruction());
+    Description {
+        code: run.code.start - u64::from(starts_early)..run.code.end,
+        changes,
+        is_signal_trampoline: trampoline.is_some(),
+        personality: None,
+        call_sites: None,
+    }
+}
+
+/// Where the code of each entry starts, and where the entry is.
+fn rows_of(section: &UnwindEntries<'_>) -> impl Iterator<Item = [u64; 2]> {
+    let place = |entry: &Entry<'_>| section.address + entry.description.offset() as u64;
+    section.entries.iter().map(move |entry| [entry.code.start, place(entry)])
+}
+
+/// `.eh_frame_hdr`: the sorted table in which unwinders search for the entry of an address. It lists
+/// the original's entries too, since a signal frame holds an original address.
+fn index(rows: impl Iterator<Item = [u64; 2]>, frames_address: u64, address: u64) -> Vec<u8> {
     const VERSION: u8 = 1;
-    let relative = |address: u64| address.wrapping_sub(index_address) as u32;
-    let row = |entry: &input::Entry<'_>| {
-        (entry.initial_address(), frames_address + entry.offset() as u64)
-    };
-    let mut rows: Vec<_> = frames.entries.iter().map(row).collect();
-    rows.sort_unstable();
+    let relative = |target: u64| target.wrapping_sub(address) as u32;
+    let rows: Vec<[u64; 2]> = rows.collect();
+    let words = [relative(frames_address).wrapping_sub(4), rows.len() as u32].into_iter();
     let encodings =
         [DW_EH_PE_pcrel | DW_EH_PE_sdata4, DW_EH_PE_udata4, DW_EH_PE_datarel | DW_EH_PE_sdata4];
-    let words = [relative(frames_address).wrapping_sub(4), rows.len() as u32].into_iter();
-    let words =
-        words.chain(rows.into_iter().flat_map(|(start, entry)| [relative(start), relative(entry)]));
     [VERSION]
         .into_iter()
         .chain(encodings.map(|encoding| encoding.0))
-        .chain(words.flat_map(u32::to_le_bytes))
+        .chain(words.chain(rows.into_iter().flatten().map(relative)).flat_map(u32::to_le_bytes))
         .collect()
 }

@@ -44,6 +44,17 @@ fn stored(original: &Path, masking: &Masking) -> LauncherModule {
 
 /// Writes a launcher of the same name into `folder`. `plugins` are libraries that the program opens itself.
 pub fn harden(program: &Path, plugins: &[PathBuf], masking: &Masking, folder: &Path) -> PathBuf {
+    harden_into(&STORE, program, plugins, masking, folder)
+}
+
+/// The same with the hardened files in `store`, where a test may change them.
+pub fn harden_into(
+    store: &Path,
+    program: &Path,
+    plugins: &[PathBuf],
+    masking: &Masking,
+    folder: &Path,
+) -> PathBuf {
     let interpreter = inspect(&fs::read(program).unwrap()).unwrap().interpreter;
     let mut originals: Vec<PathBuf> =
         [program.into()].into_iter().chain(interpreter.clone()).collect();
@@ -59,7 +70,7 @@ pub fn harden(program: &Path, plugins: &[PathBuf], masking: &Masking, folder: &P
     }
     let path = folder.join(program.file_name().unwrap());
     let mut spec = LauncherSpec {
-        store: STORE.clone(),
+        store: store.into(),
         program: 0,
         interpreter: interpreter.map(|_| 1),
         cpu_features: Features::of_this_processor().0,
@@ -71,6 +82,9 @@ pub fn harden(program: &Path, plugins: &[PathBuf], masking: &Masking, folder: &P
     };
     spec.modules[0].launcher = Some(path.clone());
     let _no_fork_while_open = FORKING.lock().unwrap();
+    for LauncherModule { file_name, .. } in spec.modules.iter().filter(|_| store != *STORE) {
+        fs::copy(STORE.join(file_name), store.join(file_name)).unwrap();
+    }
     let mut file = fs::OpenOptions::new()
         .write(true)
         .create(true)

@@ -19,6 +19,7 @@ use crate::memory::{self, access};
 use crate::message::say;
 use crate::modules;
 use crate::process::{PROCESS, settings};
+use crate::startup::debugger::call_showing_program;
 use crate::thread::Thread;
 
 /// The answer to a call that a signal came before: deliver the signal, then make the call again.
@@ -40,6 +41,8 @@ unsafe extern "C" {
 global_asm!(
     ".globl interruptible_start, interruptible_end, interruptible_cancel",
     "interruptible_start:",
+    // To a debugger the caller is the program: see `call_showing_program`.
+    "    .cfi_startproc; .cfi_def_cfa r12, 0; .cfi_register rip, r13; .cfi_register rbp, r14",
     "    mov rax, rdi",
     "    mov rdi, [rsi]; mov rdx, [rsi + 16]; mov r10, [rsi + 24]; mov r8, [rsi + 32]; mov r9, [rsi + 40]",
     "    mov rsi, [rsi + 8]",
@@ -51,6 +54,7 @@ global_asm!(
     "interruptible_cancel:",
     "    mov rax, -{restart}",
     "    ret",
+    "    .cfi_endproc",
     has_waiting = const offset_of!(Thread, signals.has_waiting),
     restart = const RESTART.0,
 );
@@ -61,7 +65,7 @@ global_asm!(
 /// As for [`linux::call`].
 pub unsafe fn interruptible_call(number: u32, arguments: &Arguments) -> Result {
     // SAFETY: the caller vouches for the call.
-    linux::decode(unsafe { interruptible_start(number.into(), arguments) })
+    linux::decode(unsafe { call_showing_program(interruptible_start, number.into(), arguments) })
 }
 
 #[unsafe(naked)]

@@ -3,7 +3,7 @@
 use core::ffi::CStr;
 
 use cfx_abi::layout::PAGE;
-use linux_raw_sys::elf::{ET_DYN, Elf_Ehdr, Elf_Phdr, PF_R, PF_W, PF_X, PT_LOAD};
+use linux_raw_sys::elf::{ET_DYN, Elf_Ehdr, Elf_Phdr, PF_R, PF_W, PF_X};
 use linux_raw_sys::errno::ENOEXEC;
 use linux_raw_sys::general::{
     MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE,
@@ -25,13 +25,7 @@ pub struct Image {
 pub fn load(path: &CStr, module: ModuleIndex) -> Result<Image> {
     let file = File::open(path)?;
     let header: Elf_Ehdr = linux::read_at(file.0, 0)?;
-    let segments = || {
-        let offsets = (0..usize::from(header.e_phnum))
-            .map(|index| header.e_phoff.wrapping_add(index * size_of::<Elf_Phdr>()));
-        let all =
-            offsets.map_while(|offset| linux::read_at::<Elf_Phdr>(file.0, offset as u64).ok());
-        all.filter(|segment| segment.p_type == PT_LOAD)
-    };
+    let segments = || file.segments(&header);
     let (start, end, alignment) =
         segments().fold((u64::MAX, 0, PAGE), |(start, end, alignment), segment| {
             let first = segment.p_vaddr as u64 / PAGE * PAGE;
@@ -54,9 +48,11 @@ pub fn load(path: &CStr, module: ModuleIndex) -> Result<Image> {
             program_headers = Some(address);
         }
     }
+    let (program_headers, first) = program_headers.zip(segments().next()).ok_or(Errno(ENOEXEC))?;
+    super::headers::point_to(program_headers, &header, &first, bias)?;
     Ok(Image {
         entry: bias.wrapping_add(header.e_entry as u64),
-        program_headers: program_headers.ok_or(Errno(ENOEXEC))?,
+        program_headers,
         program_header_count: header.e_phnum.into(),
         code: code.ok_or(Errno(ENOEXEC))?,
     })

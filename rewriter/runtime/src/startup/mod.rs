@@ -1,5 +1,7 @@
 //! From the kernel's `execve` to the first translated instruction.
 
+pub mod debugger;
+mod headers;
 mod load;
 mod stack;
 
@@ -89,6 +91,7 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
     };
     // SAFETY: nothing has read the settings yet.
     unsafe { process::fix_settings(settings) };
+    debugger::start();
 
     let stack_pointer =
         stack::build(&kernel_stack, &program, interpreter.as_ref()).unwrap_or_else(|error| {

@@ -4,6 +4,7 @@
 use core::ffi::CStr;
 
 use cfx_abi::manifest::{Kind, MAGIC};
+use linux_raw_sys::elf::{ELFMAG, Elf_Ehdr};
 use linux_raw_sys::errno::E2BIG;
 use linux_raw_sys::general::{__NR_execve, AT_FDCWD, S_IFMT, S_IFREG, X_OK};
 
@@ -85,7 +86,12 @@ fn is_executable(path: &CStr) -> Result {
 }
 
 fn is_launcher(file: &File) -> bool {
-    file.length().and_then(|end| linux::read_at(file.0, end.wrapping_sub(8))) == Ok(MAGIC)
+    let header = linux::read_at::<Elf_Ehdr>(file.0, 0).ok().filter(|it| it.e_ident[..4] == ELFMAG);
+    let last = header.and_then(|header| file.segments(&header).last());
+    last.is_some_and(|segment| {
+        let end = segment.p_offset.wrapping_add(segment.p_filesz) as u64;
+        linux::read_at(file.0, end.wrapping_sub(8)) == Ok(MAGIC)
+    })
 }
 
 /// The interpreter on a script's first line, and its one option or a null buffer.

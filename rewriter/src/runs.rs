@@ -1,0 +1,63 @@
+//! Divides translated code into runs, each of which stands for instructions of one function.
+//!
+//! A function has one run for its usual paths, one for its rare ones, and more if its instructions
+//! overlap.
+
+use std::ops::Range;
+
+use cfx_abi::module::Origin;
+
+use crate::translation::Translation;
+
+pub struct Run<'a> {
+    /// The original instructions lie between this bound and the next.
+    pub part: usize,
+    pub code: Range<u64>,
+    bytes: &'a [u8],
+    /// At least one.
+    origins: &'a [Origin],
+}
+
+impl Run<'_> {
+    /// The address of the first instruction that it stands for.
+    pub fn original(&self) -> u64 {
+        self.origins[0].original.into()
+    }
+
+    /// The code of each piece, and the address of its original instruction.
+    pub fn pieces(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        let ends = self.origins[1..].iter().map(|next| next.translated.into());
+        let pieces = self.origins.iter().zip(ends.chain([self.code.end]));
+        pieces.map(|(origin, end)| (origin.translated.into()..end, origin.original.into()))
+    }
+
+    pub fn bytes_of(&self, piece: &Range<u64>) -> &[u8] {
+        &self.bytes
+            [(piece.start - self.code.start) as usize..(piece.end - self.code.start) as usize]
+    }
+}
+
+/// The runs of the parts between the sorted `bounds`, by part and then by address.
+pub fn by_part<'a>(translation: &'a Translation, bounds: &[u64]) -> Vec<Run<'a>> {
+    let base = translation.end - translation.code.len() as u64;
+    let (mut runs, mut rest) = (Vec::new(), &translation.origins[..]);
+    while let Some(first) = rest.first() {
+        let after = bounds.partition_point(|bound| *bound <= first.original.into());
+        let Some(&[start, end]) =
+            after.checked_sub(1).and_then(|part| bounds[part..].first_chunk())
+        else {
+            rest = &rest[1..];
+            continue;
+        };
+        let within =
+            rest.iter().take_while(|origin| (start..end).contains(&origin.original.into()));
+        let origins;
+        (origins, rest) = rest.split_at(within.count());
+        let end = rest.first().map_or(translation.end, |next| next.translated.into());
+        let code = u64::from(first.translated)..end;
+        let bytes = &translation.code[(code.start - base) as usize..(code.end - base) as usize];
+        runs.push(Run { part: after - 1, code, bytes, origins });
+    }
+    runs.sort_by_key(|run| run.part);
+    runs
+}
