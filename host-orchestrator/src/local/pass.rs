@@ -42,7 +42,7 @@ pub struct Problem {
 
 /// What a pass gave in which the command and its exercises succeeded.
 pub struct Witnessed {
-    /// Whether it was still running after its exercises.
+    /// Whether it was still running when its exercises were due.
     pub is_server: bool,
     /// Whether the command's own output and files are results, and not a server's logs.
     pub has_results: bool,
@@ -79,7 +79,7 @@ impl Pass<'_> {
     fn run_alone(&self, main: &mut Running) -> Result<Witnessed, Error> {
         self.wait_for_job(main)?;
         let outputs = own_outputs(main);
-        let is_server = !main.family.heads().is_empty();
+        let is_server = main.lingers()?;
         main.stop(Signal::TERM, STRAGGLER_GRACE)?;
         Ok(Witnessed { is_server, has_results: true, outputs })
     }
@@ -89,7 +89,7 @@ impl Pass<'_> {
             true => self.wait_for_job(main)?,
             false => self.wait_until_ready(main, exercising)?,
         }
-        let is_server = !exercising.ready.is_empty() || !main.family.heads().is_empty();
+        let is_server = !exercising.ready.is_empty() || main.lingers()?;
         let mut outputs = if is_server { Vec::new() } else { own_outputs(main) };
         for (index, line) in exercising.exercises.iter().enumerate() {
             let name = format!("exercise {} ({line})", index + 1);

@@ -49,8 +49,9 @@ impl<'a> Running<'a> {
             interrupt::check().map_err(io::Error::other)?;
             self.pump()?;
             beside.iter_mut().try_for_each(|other| other.pump())?;
-            if done(self) || started.elapsed() >= limit {
-                return Ok(done(self));
+            let is_done = done(self);
+            if is_done || started.elapsed() >= limit {
+                return Ok(is_done);
             }
             let mut awaited = self.awaited();
             awaited.extend(beside.iter().flat_map(|other| other.awaited()));
@@ -71,10 +72,18 @@ impl<'a> Running<'a> {
         Ok(None)
     }
 
+    /// Whether any of its processes is still there.
+    pub fn lingers(&mut self) -> io::Result<bool> {
+        // One look can miss a daemon between its two forks.
+        let is_settled = |it: &Self| it.family.is_gone() || !it.family.heads().is_empty();
+        self.wait_until(STRAGGLER_GRACE, None, is_settled)?;
+        Ok(!self.family.is_gone())
+    }
+
     /// Sends `signal` to the command and its daemons, then SIGTERM to all that is left, and gives each
     /// step the grace period.
     pub fn stop(&mut self, signal: Signal, grace: Duration) -> io::Result<Stopped> {
-        let heads = self.family.heads();
+        let heads = if self.lingers()? { self.family.heads() } else { Vec::new() };
         heads.iter().for_each(|head| head.signal(signal));
         let statuses =
             |it: &Self| Vec::from_iter(heads.iter().map(|head| it.family.status_of(head.pid)));
