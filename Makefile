@@ -5,18 +5,23 @@ CARGO = DRIO_BUILD_DIR=$$(dbi-analyzer/build-dynamorio.sh) && export DRIO_BUILD_
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 
-.PHONY: build test demo lint packages
+.PHONY: build test soak demo lint packages
 
 build: packages
 	$(CARGO) build --release
 
 # Tests always unwind. With cfxctl unwinding too, its dependencies are compiled once instead of twice.
-test demo: export CARGO_PROFILE_DEV_PANIC = unwind
+test soak demo: export CARGO_PROFILE_DEV_PANIC = unwind
 
 # The kernel comes first, so that no test spends its time waiting for it.
 test: packages
 	images/build-kernel.sh
 	$(CARGO) test --workspace
+
+# The long runs, one at a time: they load the machine, and print what they measure.
+soak: packages
+	images/build-kernel.sh
+	$(CARGO) test --workspace --no-fail-fast -- --ignored --test-threads 1 --nocapture soak_
 
 # Builds cfxctl as `make test` does, so that nothing is compiled again after it.
 demo: export CFXCTL = $(TARGET)/debug/cfxctl

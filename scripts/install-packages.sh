@@ -16,6 +16,8 @@ packages=(
     sqlite3 perl python3 libpython3.11-testsuite
     # other linkers, strip tools and runtimes, and a debugger
     lld mold llvm gdb
+    # the presets, and their tests
+    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl pkg-config
 )
 
 fail() {

@@ -7,6 +7,7 @@ use cfx_formats::settings::{Level, MaskGenerator, Masking};
 use clap::{Args, Parser, Subcommand};
 
 use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
+use crate::init::Init;
 use crate::local::exercising::ExerciseOptions;
 use crate::local::keeper::Keep;
 
@@ -21,6 +22,8 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Start a workload: a commented workload.toml, or a whole working one for a known server
+    Init(Init),
     /// Analyse a command or a workload, and rewrite it so that no secret memory block repeats
     Harden(Harden),
     /// Check that a hardened program gives the original's output and repeats no secret block
@@ -62,8 +65,8 @@ pub struct Harden {
     /// workload, a path in the image (repeatable)
     #[arg(long = "module", value_name = "PATH")]
     pub modules: Vec<PathBuf>,
-    /// Stop the original if it runs longer; hardened and analysed runs get 30 times as long
-    /// [default: 60]
+    /// The limit for the original, or for its start and each exercise; hardened and analysed runs
+    /// get 30 times as long [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
     /// Print the report as JSON instead of a summary
@@ -142,8 +145,8 @@ pub struct Verify {
     pub secrets: SecretSources,
     #[command(flatten)]
     pub exercising: ExerciseOptions,
-    /// Stop the original if it runs longer; hardened and analysed runs get 30 times as long
-    /// [default: 60]
+    /// The limit for the original, or for its start and each exercise; hardened and analysed runs
+    /// get 30 times as long [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
     /// Print the result as JSON instead of a summary

@@ -1,9 +1,11 @@
 //! `cfxctl`: hardens programs on this machine and container images in guests.
 
+mod carried;
 pub mod cli;
 pub mod enroll;
 pub mod failure;
 pub mod guest;
+pub mod init;
 pub mod interrupt;
 pub mod janitor;
 pub mod local;
@@ -21,6 +23,7 @@ use failure::Failure;
 pub fn run(cli: Cli) -> Result<(), Failure> {
     interrupt::install()?;
     match cli.command {
+        Command::Init(arguments) => Ok(init::init(&arguments)?),
         Command::Harden(arguments) => match &arguments.workload {
             Some(file) => workload::harden(file, &arguments),
             None => local::harden(&arguments),

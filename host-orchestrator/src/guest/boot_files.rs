@@ -1,23 +1,17 @@
 //! The guests' kernel and initramfs, made by the scripts of `images/`, which `cfxctl` carries.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::Error;
+use crate::carried::{self, File, carried};
 use crate::progress::Step;
 use crate::tool;
 
-macro_rules! carried {
-    ($($path:literal),*) => {
-        [$(($path, include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/../", $path)))),*]
-    };
-}
-
 const AGENT: &[u8] = include_bytes!(env!("CFX_GUEST_AGENT"));
-const SOURCES: [(&str, &[u8]); 6] = carried!(
+const SOURCES: [File; 6] = carried!(
     "images/build-initramfs.sh",
     "images/build-kernel.sh",
     "images/copy-programs.sh",
@@ -37,11 +31,7 @@ impl BootFiles {
     pub fn prepare(kernel: Option<PathBuf>, scratch: &Path) -> Result<Self, Error> {
         // Better to hear of a missing QEMU before the kernel is built than after.
         super::qemu::check_installed()?;
-        for (name, bytes) in SOURCES.into_iter().chain([("agent", AGENT)]) {
-            let path = scratch.join(name);
-            fs::create_dir_all(path.with_file_name(""))?;
-            fs::write(path, bytes)?;
-        }
+        carried::unpack(SOURCES.into_iter().chain([("agent", AGENT)]), scratch)?;
         let script = |name: &str| {
             let mut bash = Command::new("bash");
             bash.arg(scratch.join("images").join(name));

@@ -15,8 +15,11 @@ pub struct Bench {
 
 impl Bench {
     pub fn new() -> Self {
-        let bench =
-            Self { folder: tempfile::Builder::new().prefix("cfx tést ").tempdir().unwrap() };
+        Self::with_prefix("cfx tést ")
+    }
+
+    pub fn with_prefix(prefix: &str) -> Self {
+        let bench = Self { folder: tempfile::Builder::new().prefix(prefix).tempdir().unwrap() };
         let mut random = fastrand::Rng::with_seed(1);
         for (name, length) in [("key1", 64), ("key2", 64), ("message1", 300), ("message2", 300)] {
             bench.write(name, (0..length).map(|_| random.u8(..)).collect::<Vec<_>>());

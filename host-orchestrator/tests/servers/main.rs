@@ -1,0 +1,18 @@
+//! Debian's servers, hardened from a short profile and driven far beyond it, and the commands that do so.
+
+#![cfg(test)]
+
+mod core_dump;
+mod haproxy;
+#[expect(dead_code, reason = "the tests of local/ use the rest")]
+#[path = "../local/harness.rs"]
+mod harness;
+mod https;
+mod init;
+mod lighttpd;
+mod malformed;
+mod minisign;
+mod nginx;
+mod server_mode;
+mod site;
+mod ssh_agent;

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# build-preset-image.sh LAYOUT PROGRAM...: writes a new OCI layout with these programs of this machine,
+# their libraries, the user nobody, and /tmp.
+set -euo pipefail
+images=$(cd "$(dirname "$0")" && pwd)
+layout=$1
+shift
+root=$(mktemp -d)
+trap 'rm -rf "$root"' EXIT
+umask 022
+chmod 755 "$root"
+
+bash "$images/copy-programs.sh" "$root" "$@"
+install -d -m 1777 "$root/tmp"
+mkdir -p "$root/etc"
+printf '%s\n' root:x:0:0::/:/bin/false nobody:x:65534:65534::/tmp:/bin/false >"$root/etc/passwd"
+printf '%s\n' root:x:0: nogroup:x:65534: >"$root/etc/group"
+bash "$images/pack-image.sh" "$root" "$layout" '{"Env": ["PATH=/usr/sbin:/usr/bin"]}'
