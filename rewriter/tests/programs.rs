@@ -10,6 +10,7 @@
 
 mod harness;
 mod reshaped;
+mod surroundings;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -121,6 +122,8 @@ cases! {
     sockets: "sockets.c",
     threads: "threads.c",
     children: "children.c",
+    handlers_and_their_contexts: "contexts.c",
+    exceptions_from_faults: "faults_thrown.cc",
     unusual_instructions: "instructions.c",
     kernel_interfaces: "interfaces.c",
     interprocess_communication: "ipc.c",
@@ -131,6 +134,7 @@ cases! {
     limits_that_the_program_sets: "own_limits.c",
     rust_panics: "panics.rs",
     sandboxes: "sandboxes.c",
+    wiped_copies: "wiped_copies.c",
     an_unknown_call: "unknown_call.c",
     an_ioctl_that_holds_a_pointer: "pointer_ioctl.c",
     an_unknown_ioctl: "unknown_ioctl.c",

@@ -176,6 +176,14 @@ impl Modules {
         })
     }
 
+    /// The address of the instruction that this translated code stands for. Any other stays as it is.
+    pub fn original_of(&self, address: u64) -> u64 {
+        let original = |module: &Loaded| {
+            Some(module.bias.wrapping_add(module.origin(address)?.original.into()))
+        };
+        self.running_at(address).and_then(original).unwrap_or(address)
+    }
+
     pub fn place_of_translated(&self, address: u64) -> Option<Place> {
         let module = self.running_at(address)?;
         Some(Place { module: module.module, address: module.origin(address)?.original.into() })

@@ -15,6 +15,7 @@ static void show_limit(int resource)
 static void use_memory(void)
 {
     show_limit(RLIMIT_AS), show_limit(RLIMIT_DATA);
+    SHOW(anonymous(1400 * MIB, READ_WRITE, MAP_PRIVATE));
     char *block = anonymous(700 * MIB, READ_WRITE, MAP_PRIVATE);
     SHOW(block[699 * MIB] = 1);
     SHOW(anonymous(700 * MIB, READ_WRITE, MAP_PRIVATE));

@@ -20,7 +20,7 @@ static void confine(int by_prctl)
 {
     struct sock_filter steps[] = {
         LOAD(nr), ALLOW(write), ALLOW(lseek), ALLOW(newfstatat), ALLOW(brk), ALLOW(munmap), ALLOW(rt_sigreturn),
-        ALLOW(clock_gettime), ALLOW(exit_group),
+        ALLOW(exit_group),
         IF_EQUAL(SYS_getrandom, SECCOMP_RET_ERRNO | EDOM),
         IF_EQUAL(SYS_madvise, SECCOMP_RET_ERRNO | EPERM),
         IF_EQUAL(SYS_getcwd, SECCOMP_RET_TRAP),
@@ -51,7 +51,8 @@ static void work(void)
     SHOW(madvise(pages, PAGE, MADV_DONTNEED));
     SHOW(syscall(SYS_getrandom, pages, 8, 0));
     SHOW(write(-1, pages, 4 << 20));
-    SHOW(clock_gettime(CLOCK_MONOTONIC, &now));
+    /* The vDSO answers this on any machine, so the filter need not allow it. */
+    SHOW(clock_gettime(CLOCK_MONOTONIC_COARSE, &now));
     SHOW(syscall(SYS_getcwd, folder, sizeof folder));
     SAY("%s\n", folder);
 }

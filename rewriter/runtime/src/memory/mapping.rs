@@ -263,8 +263,14 @@ impl Process {
         if changes_content && matches!(result, Ok(_) | Err(Errno(ENOMEM))) {
             for masks in self.memory.shared_files.gaps(&range).map(|part| shadow::of(&part)) {
                 // SAFETY: the masks follow their data.
-                let advised =
-                    unsafe { syscall!(__NR_madvise, masks.start, masks.end - masks.start, advice) };
+                let advise = |advice: u32| unsafe {
+                    syscall!(__NR_madvise, masks.start, masks.end - masks.start, advice)
+                };
+                // `mlockall` locks masks too, and `munlock` does not unlock them.
+                let advised = advise(advice).or_else(|error| match advice {
+                    MADV_DONTNEED => advise(MADV_DONTNEED_LOCKED),
+                    _ => Err(error),
+                });
                 if result.is_ok() {
                     mirrored(advised.map(drop));
                 }

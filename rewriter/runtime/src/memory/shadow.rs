@@ -6,7 +6,7 @@
 
 use core::ops::Range;
 
-use cfx_abi::layout::{ARENA, SHADOW_BASE};
+use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
 use cfx_abi::module::branch_table_entry;
 use linux_raw_sys::general::{
     MADV_DONTDUMP, MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_NORESERVE, MAP_PRIVATE,
@@ -27,8 +27,7 @@ pub fn reserve() -> Result<()> {
     map_zeros(&RESERVED, PROT_READ, MAP_PRIVATE | MAP_FIXED_NOREPLACE)
 }
 
-/// Whether a limit on data has room for `growth` more bytes and their masks. For a change that cannot be
-/// undone if the masks do not fit.
+/// Whether a limit on data has room for `growth` more bytes and their masks.
 pub fn try_growing(growth: u64) -> Result<()> {
     if growth == 0 || limits::in_force(RLIMIT_DATA).is_ok_and(|[soft, _]| soft == u64::MAX) {
         return Ok(());
@@ -54,7 +53,9 @@ pub fn map_zeros(range: &Range<u64>, protection: u32, flags: u32) -> Result<()> 
 
 /// Zeroes the masks of `range`, which the program has mapped with this protection and sharing.
 pub fn reset(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
-    map_zeros(&of(range), PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED)
+    map_zeros(&of(range), PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED)?;
+    // The kernel lets a mapping that replaces another exceed the limit on data, and refuses the next.
+    try_growing(if protection & PROT_WRITE == 0 { 0 } else { PAGE })
 }
 
 pub fn protect(range: &Range<u64>, protection: u32) -> Result<()> {

@@ -7,10 +7,9 @@ use super::masks::SignalSet;
 pub const TRAP_FLAG: u64 = 0x100;
 pub const DIRECTION_FLAG: u64 = 0x400;
 
-// Offsets in the `xsave` area of a frame.
-pub const LEGACY_STATE_SIZE: usize = 512;
-const SOFTWARE_MAGIC: usize = 464;
-const EXTENDED_SIZE: usize = 468;
+/// Where in the `xsave` area of a frame the kernel puts a magic number and the area's size.
+pub const SIZE_WORDS: u64 = 464;
+const LEGACY_STATE_SIZE: usize = 512;
 const EXTENDED_STATE_MAGIC: u32 = 0x4650_5853;
 
 #[derive(Clone, Copy, Default)]
@@ -67,14 +66,9 @@ pub struct Context {
 
 plain!(Info, Stack, Context);
 
-/// The size of an `xsave` area that starts with `legacy`.
-pub fn vector_state_size(legacy: &[u8; LEGACY_STATE_SIZE]) -> usize {
-    let word = |offset: usize| u32::from_le_bytes(legacy.as_chunks().0[offset / 4]);
-    if word(SOFTWARE_MAGIC) == EXTENDED_STATE_MAGIC {
-        word(EXTENDED_SIZE) as usize
-    } else {
-        LEGACY_STATE_SIZE
-    }
+/// The size of an `xsave` area, from its [`SIZE_WORDS`].
+pub fn vector_state_size([magic, size]: [u32; 2]) -> usize {
+    if magic == EXTENDED_STATE_MAGIC { size as usize } else { LEGACY_STATE_SIZE }
 }
 
 impl Context {
@@ -96,8 +90,8 @@ impl Context {
     /// # Safety
     /// The kernel must have made this context, for the handler that is running.
     pub unsafe fn vector_state(&mut self) -> &mut [u8] {
-        let start = self.vector_state as *mut u8;
+        let (start, words) = (self.vector_state as *mut u8, self.vector_state + SIZE_WORDS);
         // SAFETY: the kernel saved the state there, and says in it how long it is.
-        unsafe { core::slice::from_raw_parts_mut(start, vector_state_size(&*start.cast())) }
+        unsafe { core::slice::from_raw_parts_mut(start, vector_state_size(*(words as *const _))) }
     }
 }

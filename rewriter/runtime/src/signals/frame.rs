@@ -14,7 +14,7 @@ use linux_raw_sys::general::{
 use super::actions::{Action, Actions, IGNORING_HANDLER};
 use super::arrival::{RESTART, return_from_signal};
 use super::context::{
-    Context, DIRECTION_FLAG, Info, LEGACY_STATE_SIZE, Stack, TRAP_FLAG, vector_state_size,
+    Context, DIRECTION_FLAG, Info, SIZE_WORDS, Stack, TRAP_FLAG, vector_state_size,
 };
 use super::masks::{SignalSet, block_all};
 use super::own_stack;
@@ -22,8 +22,9 @@ use crate::gate;
 use crate::linux::{Arguments, Errno, Plain, Result};
 use crate::memory::access;
 use crate::modules::translation_of;
+use crate::process::PROCESS;
 use crate::syscalls::Bounce;
-use crate::thread::{BOUNCE_START, Register, Thread};
+use crate::thread::{Register, Thread};
 
 const RED_ZONE: u64 = 128;
 
@@ -165,7 +166,7 @@ fn push_frame(
     } else {
         context.rsp.wrapping_sub(RED_ZONE)
     };
-    let original = context.rip;
+    let original = PROCESS.lock().modules.original_of(context.rip);
     let interrupted = Interrupted { original, translated: context.rip };
     let (mut saved, mut info) = (*context, *info);
     saved.rip = original;
@@ -224,13 +225,15 @@ pub fn return_from_handler(thread: &mut Thread) -> Result {
 
 fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
     let field = |offset: usize| frame.wrapping_add(offset as u64);
-    let mut context = Context::zeroed();
-    access::read_bytes(field(offset_of!(Frame, context)), context.as_bytes_mut())?;
+    // The registers go nowhere but into the bounce buffer, which is wiped.
     let mut bounce = Bounce::of(thread);
+    let copy = bounce.allocate(size_of::<Frame>() as u64)?;
+    // SAFETY: the buffer is an aligned `Frame` of this call's own, and any bytes are a `Context`.
+    let context = unsafe { &mut (*(copy.address as *mut Frame)).context };
+    access::read_bytes(field(offset_of!(Frame, context)), context.as_bytes_mut())?;
     if context.vector_state != 0 {
-        let legacy: [u8; LEGACY_STATE_SIZE] = access::read(context.vector_state)?;
-        context.vector_state =
-            bounce.copy_in(context.vector_state, vector_state_size(&legacy) as u64)?.address;
+        let size = vector_state_size(access::read(context.vector_state.wrapping_add(SIZE_WORDS))?);
+        context.vector_state = bounce.copy_in(context.vector_state, size as u64)?.address;
     }
     let _ = change_alternate_stack(thread, context.stack, context.rsp);
     thread.signals.blocks_faults = context.mask.contains(SIGSEGV);
@@ -251,12 +254,8 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
     thread.pages.block.spills.assembled_mask = spills.assembled_mask;
     access::read_bytes(field(offset_of!(Frame, staging)), thread.pages.staging.as_bytes_mut())?;
 
-    let mut copy = bounce.allocate(size_of::<Frame>() as u64)?;
-    copy.bytes()[offset_of!(Frame, context)..offset_of!(Frame, info)]
-        .copy_from_slice(context.as_bytes());
     // The kernel has yet to read the copies, so they are wiped at the next call.
-    thread.signals.stale_copy = copy.address + copy.length - thread.address - BOUNCE_START;
-    core::mem::forget(bounce);
+    thread.signals.stale_copy = bounce.leave_unwiped();
     Ok(copy.address + offset_of!(Frame, context) as u64)
 }
 

@@ -181,6 +181,11 @@ impl Bounce {
         Buffer { address: self.area + unsafe { *self.mapped_end } - length, length }
     }
 
+    /// Returns how many bytes from the buffer's start the caller has to wipe.
+    pub fn leave_unwiped(self) -> u64 {
+        core::mem::ManuallyDrop::new(self).used - BOUNCE_START
+    }
+
     pub fn zeroed(&mut self, length: u64) -> Result<Buffer> {
         self.allocate(length).inspect(|buffer| buffer.wipe())
     }
