@@ -10,6 +10,9 @@ use cfx_journal::{COMMONS_SIZE, FILE_SIZE, Journal, Word};
 
 use crate::{Error, Subject};
 
+/// A process that is killed leaves at most one entry unwritten. More zeros in a row are a wrong length.
+const LONGEST_GAP_WORDS: usize = 1 << 20;
+
 pub struct NamedSource<'a> {
     /// What messages call it.
     pub name: String,
@@ -68,11 +71,15 @@ pub fn create(
 /// The part of the journal that is in use.
 pub fn read(path: &Path) -> Result<Vec<Word>, Error> {
     let mut file = BufReader::new(File::open(path).map_err(Error::at(path))?);
-    let mut words = Vec::new();
+    let (mut words, mut gap) = (Vec::new(), 0);
     let mut read_up_to = |words: &mut Vec<Word>, count: usize| {
         while words.len() < count {
             let mut bytes = [0; 8];
             file.read_exact(&mut bytes).map_err(Error::at(path))?;
+            gap = if bytes == [0; 8] { gap + 1 } else { 0 };
+            if gap > LONGEST_GAP_WORDS {
+                return Err(damaged());
+            }
             words.push(Word::new(u64::from_le_bytes(bytes)));
         }
         Ok(())

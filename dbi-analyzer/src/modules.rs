@@ -12,6 +12,9 @@ use cfx_journal::{Id, Journal};
 use goblin::elf::program_header::PT_LOAD;
 use goblin::elf::{Elf, ProgramHeader};
 
+/// Several times what the rewriter accepts, which leaves room for debugging information.
+const LARGEST_FILE: u64 = 4 << 30;
+
 pub struct Module {
     pub profile: ModuleProfile,
     segments: Vec<ProgramHeader>,
@@ -20,6 +23,12 @@ pub struct Module {
 impl Module {
     fn read(root: &Path, path: &Path) -> Result<Self, String> {
         let file = root.join(path.strip_prefix("/").unwrap_or(path));
+        let status = fs::metadata(&file).map_err(|error| error.to_string())?;
+        if !status.is_file() {
+            return Err("it is no regular file".into());
+        } else if status.len() > LARGEST_FILE {
+            return Err(format!("it is larger than {} GiB", LARGEST_FILE >> 30));
+        }
         let bytes = fs::read(file).map_err(|error| error.to_string())?;
         let segments = loaded_segments(&bytes).map_err(|_| "it is not an ELF file")?;
         let profile =

@@ -44,7 +44,7 @@ pub struct Launch {
 
 /// A folder with DynamoRIO, the client and the journal of any number of commands. These are plain
 /// files that every user may use, so the folder can be bind-mounted into a container.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Session {
     journal: PathBuf,
     dynamorio: PathBuf,

@@ -1,7 +1,12 @@
 //! JSON documents that carry the version of their format.
 
+use std::io::{self, Read};
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+/// Room for some six million sites. A profile of nginx with its libraries has under 100,000.
+const MOST_BYTES: usize = 512 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DocumentError {
@@ -9,6 +14,10 @@ pub enum DocumentError {
     Malformed { kind: &'static str, cause: serde_json::Error },
     #[error("the {kind} has format version {found}, and this cfx reads version {supported}")]
     Version { kind: &'static str, found: u32, supported: u32 },
+    #[error("a {kind} may have at most {} MiB", MOST_BYTES >> 20)]
+    TooLarge { kind: &'static str },
+    #[error("cannot read the {kind}: {cause}")]
+    Unreadable { kind: &'static str, cause: io::Error },
 }
 
 /// A JSON object with a `version` member beside the type's own.
@@ -30,10 +39,21 @@ pub trait Document: Serialize + DeserializeOwned {
         Ok(json)
     }
 
+    /// Stops at the size limit, so the input may be endless.
+    fn from_reader(reader: impl Read) -> Result<Self, DocumentError> {
+        let mut json = Vec::new();
+        (reader.take(MOST_BYTES as u64 + 1).read_to_end(&mut json))
+            .map_err(|cause| DocumentError::Unreadable { kind: Self::KIND, cause })?;
+        Self::from_json(&json)
+    }
+
     fn from_json(json: &[u8]) -> Result<Self, DocumentError> {
         #[derive(Deserialize)]
         struct Header {
             version: u32,
+        }
+        if json.len() > MOST_BYTES {
+            return Err(DocumentError::TooLarge { kind: Self::KIND });
         }
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         let malformed = |cause| DocumentError::Malformed { kind: Self::KIND, cause };

@@ -1,6 +1,6 @@
 //! Applies the rules of a segment that has just run.
 
-use cfx_abi::layout::is_boundary;
+use cfx_abi::layout::{SHADOW, is_boundary};
 use cfx_journal::records::StoreClass;
 use cfx_taint::{Machine, Memory, Store, ones};
 
@@ -66,6 +66,9 @@ fn run(thread: &mut Thread, segment: &'static Segment, done: &[Operation], frame
     let racer = races::are_possible().then_some(&mut thread.racer);
     let mut execution = Execution { process, view, frame, segment, operation, judge, racer, seen };
     for operation in done {
+        if operation.concerns.is_some_and(|cells| !thread.registers.any_steers(cells)) {
+            continue;
+        }
         execution.operation = operation;
         operation.rule.apply(&mut thread.registers, &mut execution);
         if execution.seen != Seen::default() {
@@ -169,7 +172,10 @@ impl Execution<'_> {
         self.seen.split32 |= neighbours.splits(4).any();
         self.seen.split64 |= neighbours.splits(8).any();
 
-        let splits = neighbours.splits(granule);
+        let mut splits = neighbours.splits(granule);
+        if self.process.is_hardened && splits.any() {
+            splits = self.judge.remasking.narrowed(&store, splits, granule);
+        }
         if store.taint != 0 || splits.any() {
             let class = if self.process.is_hardened && is_boundary(store.address) {
                 StoreClass::RuntimeCopy
@@ -199,6 +205,11 @@ impl Memory for Execution<'_> {
     #[inline]
     fn store(&mut self, store: Store) {
         self.watch_for_race(store.address, store.len);
+        let Process { is_hardened, granule, .. } = *self.process;
+        let is_aligned = (store.address | u64::from(store.len)) & (granule - 1) == 0;
+        if is_hardened && !is_aligned && SHADOW.contains(&store.address) {
+            self.judge.remasking.note(&store, granule);
+        }
         let neighbours = Neighbours::of(store.address, store.len);
         let overwrites = shadow::read(store.address, store.len) != 0;
         self.seen.secret_overwrite |= overwrites;

@@ -30,7 +30,7 @@ impl Rule {
                 let count = machine.general(shift.count.cell.index()) & shift.count_mask;
                 let whole_bytes = count.is_multiple_of(8) && registers.read(shift.count) == 0;
                 let exact = shift.by_bytes.get(count as usize / 8).filter(|_| whole_bytes);
-                self.run(exact.unwrap_or(&shift.otherwise), registers, machine);
+                return self.run(exact.unwrap_or(&shift.otherwise), registers, machine);
             }
             (Action::String(operation), _) => return operation.apply(registers, machine),
             (Action::MaskedMove(masked), Some(at)) => masked.apply(at, registers, machine),
@@ -72,12 +72,17 @@ impl Rule {
             }
             _ => Outcome::AsComputed,
         };
+        let bits = (self.bits.as_ref().filter(|rule| rule.applies(registers)))
+            .and_then(|rule| Some((rule.output, rule.secret_bits(registers, machine)?)));
         registers.forget_origins(self.changed_registers);
         let mut stored = 0;
         if loaded != 0 || registers.any(steps.cells) {
             registers.set(Cell::LOADED, loaded);
             steps.run(registers);
             stored = registers.get(Cell::STORED);
+        }
+        if let Some((output, bits)) = bits {
+            registers.set_secret_bits(output, bits);
         }
         if outcome != Outcome::AsComputed {
             self.correct(outcome, registers, &mut stored);

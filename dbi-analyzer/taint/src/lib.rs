@@ -10,6 +10,7 @@ extern crate alloc;
 mod address;
 mod apply;
 mod derive;
+mod lanes;
 mod machine;
 mod masked;
 mod pointers;

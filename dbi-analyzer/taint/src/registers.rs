@@ -107,6 +107,9 @@ pub struct Registers {
     pub(crate) offset_pointers: u64,
     /// The set of secret general registers that `and` with a variable has produced.
     pub(crate) masked: u64,
+    /// The set of secret general registers for which `bits` says more: see [`crate::lanes`].
+    pub(crate) known_by_bit: u64,
+    bits: [u64; 16],
     /// The secret whose sign was tested last.
     pub(crate) last_tested: Option<u64>,
     pub(crate) new_size: Option<Size>,
@@ -119,6 +122,8 @@ impl Default for Registers {
             tainted: 0,
             offset_pointers: 0,
             masked: 0,
+            known_by_bit: 0,
+            bits: [0; 16],
             last_tested: None,
             new_size: None,
         }
@@ -146,7 +151,7 @@ impl Registers {
 
     /// Whether a secret decides an address that is computed from these cells.
     #[inline]
-    pub(crate) fn any_steers(&self, cells: u64) -> bool {
+    pub fn any_steers(&self, cells: u64) -> bool {
         (self.tainted | self.offset_pointers) & cells != 0
     }
 
@@ -155,6 +160,24 @@ impl Registers {
     pub fn forget_origins(&mut self, registers: u16) {
         self.offset_pointers &= !u64::from(registers);
         self.masked &= !u64::from(registers);
+        self.known_by_bit &= !u64::from(registers);
+    }
+
+    /// For a general register.
+    pub(crate) fn secret_bits(&self, cell: Cell) -> u64 {
+        if self.known_by_bit & self.tainted & cell.bit() != 0 {
+            return self.bits[cell.index() % 16];
+        }
+        u64::from_le_bytes(core::array::from_fn(|byte| {
+            all_if(self.get(cell) >> byte & 1 != 0) as u8
+        }))
+    }
+
+    pub(crate) fn set_secret_bits(&mut self, cell: Cell, bits: u64) {
+        let bytes = (0..8).filter(|byte| (bits >> (8 * byte)) as u8 != 0);
+        self.set(cell, bytes.fold(0, |taint, byte| taint | 1 << byte));
+        self.bits[cell.index() % 16] = bits;
+        self.known_by_bit |= self.tainted & cell.bit();
     }
 
     #[inline]

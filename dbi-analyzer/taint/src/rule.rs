@@ -4,6 +4,7 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 
 use crate::address::Address;
+use crate::lanes::BitRule;
 use crate::masked::{Gather, MaskedMove};
 use crate::pointers::PointerRule;
 use crate::registers::Place;
@@ -18,9 +19,13 @@ pub struct Rule {
     pub(crate) load: Option<Address>,
     pub(crate) store: Option<Address>,
     pub(crate) pointer: Option<PointerRule>,
+    pub(crate) bits: Option<BitRule>,
     pub(crate) size_check: Option<SizeCheck>,
     /// The set of registers that `size_check` looks at.
     pub(crate) size_registers: u64,
+    /// For steps that touch no memory, the set of cells that they name. While [`crate::Registers::any_steers`]
+    /// denies these, the rule does nothing.
+    pub concerns: Option<u64>,
     /// The general registers whose values the rule needs, as bits by register number.
     pub needed_registers: u16,
     /// The general registers that the instruction may change.

@@ -73,9 +73,9 @@ impl StringOperation {
         }
         let counter = if self.repeated { Cell::RCX.bit() } else { 0 };
         let advanced = self.target.registers | self.source.map_or(0, |it| it.registers) | counter;
-        if self.kind == Kind::Load {
-            registers.forget_origins(Cell::RAX.bit() as u16);
-        }
+        let accumulator = if self.kind == Kind::Load { Cell::RAX.bit() } else { 0 };
+        registers.forget_origins((accumulator | counter) as u16);
+        registers.known_by_bit &= !advanced;
         for cell in [Cell::RCX, Cell::RSI, Cell::RDI] {
             let is_secret = registers.get(cell) != 0;
             if advanced & cell.bit() == 0 || !secret_count && !is_secret {

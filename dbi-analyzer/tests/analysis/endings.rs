@@ -19,7 +19,7 @@ fn a_fatal_signal_loses_nothing() {
 
 #[test]
 fn exec_and_confinement_lose_nothing() {
-    for case in ["replaced", "confined", "filtered"] {
+    for case in ["replaced", "confined", "filtered", "watched"] {
         let seen = Run::of("endings").observe(&[case]);
         seen.assert_probes(1);
         assert_eq!(seen.observation.warnings, [""; 0]);

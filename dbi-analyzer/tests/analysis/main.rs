@@ -9,6 +9,8 @@ mod hardened;
 #[cfg(test)]
 mod harness;
 #[cfg(test)]
+mod journals;
+#[cfg(test)]
 mod pointers;
 #[cfg(test)]
 mod races;

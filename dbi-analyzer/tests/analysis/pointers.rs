@@ -23,3 +23,8 @@ fn look_ups_swaps_and_other_arithmetic_stay_secret() {
         }
     }
 }
+
+#[test]
+fn secrets_beside_a_string_have_no_say_in_its_length() {
+    Run::of("pointers").observe(&["strings"]).assert_probes(7);
+}

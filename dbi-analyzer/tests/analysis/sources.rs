@@ -33,6 +33,9 @@ fn connections_to_a_secret_socket_bring_secrets() {
     let seen = run.finish(session, output.unwrap());
     seen.assert_probes(5);
     assert_eq!(seen.observation.unread_secrets, ["@unused"]);
+
+    std::fs::remove_file(run.path("agent")).unwrap();
+    run.observe(&["moved_daemon"]).assert_probes(1);
 }
 
 #[test]

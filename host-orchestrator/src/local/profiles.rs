@@ -25,7 +25,9 @@ pub fn load(path: &Path, program: &Path) -> Result<Profile, Error> {
     };
     let other_bytes =
         |module: &Path| Error::OtherBytes { profile: path.into(), module: module.into() };
-    let mut profile = Profile::from_json(&read(path)?)
+    let file =
+        fs::File::open(path).map_err(|cause| Error::Unreadable { path: path.into(), cause })?;
+    let mut profile = Profile::from_reader(file)
         .map_err(|cause| Error::Malformed { path: path.into(), cause })?;
     let sha256 = sha256_hex(&read(program)?);
     let ours = profile.modules.iter_mut().find(|module| module.sha256 == sha256);

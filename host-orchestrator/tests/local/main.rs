@@ -5,6 +5,7 @@
 mod bad_input;
 mod broad_run;
 mod commands;
+mod detours;
 mod harness;
 mod libraries;
 mod planning;

@@ -171,15 +171,15 @@ impl Block {
         }
     }
 
-    /// `instruction` must not be used afterwards.
-    pub fn replace_with_nop(&self, instruction: Instruction) {
-        // SAFETY: the instruction is in the list, and the `nop` takes over its address.
+    /// `opcode` takes no operands. `instruction` must not be used afterwards.
+    pub fn replace(&self, instruction: Instruction, opcode: u32) {
+        // SAFETY: the instruction is in the list, and the new one takes over its address.
         unsafe {
-            let nop = dr::instr_create_0dst_0src(self.context, dr::OP_nop as _);
-            dr::instr_set_translation(nop, instruction.address as _);
+            let new = dr::instr_create_0dst_0src(self.context, opcode as _);
+            dr::instr_set_translation(new, instruction.address as _);
             dr::instr_destroy(
                 self.context,
-                dr::instrlist_replace(self.list, instruction.raw(), nop),
+                dr::instrlist_replace(self.list, instruction.raw(), new),
             );
         }
     }

@@ -10,6 +10,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use cfx_journal::Id;
 use cfx_journal::records::File;
 use dynamorio_sys as dr;
+use spin::mutex::SpinMutexGuard;
 
 use crate::platform::{Mutex, maps, recover_after_fork};
 use crate::process::process;
@@ -116,11 +117,22 @@ pub fn invalidate() {
     STALE.store(true, Relaxed);
 }
 
-pub fn origin(address: u64) -> Origin {
+fn up_to_date_for(address: u64) -> SpinMutexGuard<'static, Mappings> {
     let mut mappings = MAPPINGS.lock();
     if STALE.swap(false, Relaxed) || mappings.find(address).is_none() {
         mappings.refresh();
     }
+    mappings
+}
+
+/// DynamoRIO runs whatever is readable. A hardened program counts on a fault when it reaches its
+/// original code, as `setcontext` does, and would otherwise go on untranslated.
+pub fn must_fault(address: u64) -> bool {
+    process().is_hardened && up_to_date_for(address).find(address).is_none()
+}
+
+pub fn origin(address: u64) -> Origin {
+    let mappings = up_to_date_for(address);
     let mapping = mappings.find(address);
     if mapping.is_none_or(|mapping| mapping.origin.file == 0 && !mapping.is_from_kernel) {
         process().record.ran_code_outside_files.set(1);

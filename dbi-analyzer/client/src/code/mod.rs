@@ -41,6 +41,10 @@ extern "C" fn on_block(
     // SAFETY: both come from this event.
     let block = unsafe { Block::new(context, list) };
     let instructions: Vec<Instruction> = block.instructions().collect();
+    if instructions.first().is_some_and(|first| mappings::must_fault(first.address)) {
+        instructions.into_iter().for_each(|instruction| block.replace(instruction, dr::OP_hlt));
+        return dr::dr_emit_flags_t::DR_EMIT_DEFAULT;
+    }
     let mut planner = Planner::default();
     let mut first = 0;
     for (position, &instruction) in instructions.iter().enumerate() {
@@ -58,7 +62,7 @@ extern "C" fn on_block(
             first = position + 1;
         }
         match ending {
-            Ending::Cpuid => block.replace_with_nop(instruction),
+            Ending::Cpuid => block.replace(instruction, dr::OP_nop),
             _ => gs_operands::redirect(&block, instruction),
         }
     }

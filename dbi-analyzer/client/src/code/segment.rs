@@ -62,6 +62,8 @@ impl Ending {
 
 pub struct Operation {
     pub rule: &'static Rule,
+    /// A copy of the rule's, so that an idle operation costs no look at its rule.
+    pub concerns: Option<u64>,
     pub address: u64,
     /// For each general register, four bits: the slot that holds its value.
     slots: u64,
@@ -141,7 +143,14 @@ impl Planner {
         }
         self.captured = (self.captured | missing) & !rule.changed_registers;
         let (address, slots, site) = (instruction.address, self.slots, AtomicPtr::default());
-        self.operations.push(Operation { rule, address, slots, clobbered, site });
+        self.operations.push(Operation {
+            rule,
+            concerns: rule.concerns,
+            address,
+            slots,
+            clobbered,
+            site,
+        });
     }
 
     pub fn is_full(&self) -> bool {

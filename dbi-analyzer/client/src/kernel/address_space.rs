@@ -16,7 +16,7 @@ use super::{SystemCall, sources};
 use crate::code::mappings;
 use crate::memory::pages::Page;
 use crate::memory::{pointers, races, shadow};
-use crate::platform::{linux, maps};
+use crate::platform::{linux, maps, read_u32};
 use crate::process::process;
 
 /// How much of one mapping shares its taint. Databases reserve far more than they use.
@@ -49,6 +49,9 @@ pub fn account(call: &mut SystemCall, result: Option<u64>) {
             }
             if flags as u32 & MAP_ANONYMOUS == 0 {
                 map_file(start, len, descriptor as u32, offset);
+                if offset == 0 && process().is_hardened {
+                    set_header_apart(start);
+                }
             }
         }
         (__NR_shmat, Some(start)) => share(start, u64::MAX),
@@ -118,6 +121,15 @@ fn share(start: u64, len: u64) {
     });
     process.expect_secrets();
     races::expect_company();
+}
+
+/// A hardened program may return into its original code, and the runtime then takes the fault. If that
+/// code is in one mapping with an ELF header, DynamoRIO first looks there for the program headers, and
+/// crashes because they have moved.
+fn set_header_apart(start: u64) {
+    if read_u32(start) == Some(u32::from_le_bytes(*b"\x7fELF")) {
+        linux::split_off_page(start);
+    }
 }
 
 fn map_file(address: u64, len: u64, descriptor: u32, offset: u64) {

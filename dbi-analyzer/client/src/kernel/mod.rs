@@ -16,6 +16,7 @@ mod seccomp;
 mod signals;
 mod sources;
 mod threads;
+mod timers;
 mod transfers;
 
 use alloc::vec::Vec;
@@ -76,6 +77,7 @@ pub fn start() {
 pub fn after_fork() {
     sources::after_fork();
     threads::after_fork();
+    timers::after_fork();
 }
 
 extern "C" fn every_call(_: *mut c_void, _: c_int) -> dr::bool_ {
@@ -122,6 +124,7 @@ fn decide(call: &mut SystemCall, thread: &mut Thread) -> Decision {
         }
         __NR_execve | __NR_execveat => return exec::prepare(call),
         __NR_seccomp | __NR_prctl => return seccomp::prepare(call),
+        __NR_timer_settime => return timers::prepare(call),
         // DynamoRIO visits every number in the range, and never ends if that reaches the largest.
         __NR_close_range => {
             let [first, last, ..] = arguments.map(|argument| argument as u32);
@@ -130,7 +133,10 @@ fn decide(call: &mut SystemCall, thread: &mut Thread) -> Decision {
             return Decision::Replace(call.number, arguments);
         }
         __NR_clone | __NR_clone3 | __NR_vfork => threads::bequeath(call, &thread.registers),
-        __NR_rt_sigreturn => signals::leave_handler(&mut thread.registers),
+        __NR_rt_sigreturn => {
+            signals::leave_handler(&mut thread.registers);
+            signals::complete_frame(&mut call.buffer);
+        }
         _ => {}
     }
     Decision::Make
@@ -164,8 +170,11 @@ extern "C" fn after_call(context: *mut c_void, _: c_int) {
     address_space::account(call, success);
     if let Some(result) = success {
         transfers::account(call, result);
-        if matches!(call.number, __NR_open | __NR_openat | __NR_openat2 | __NR_creat) {
-            sources::identify_files();
+        timers::account(call);
+        match call.number {
+            __NR_open | __NR_openat | __NR_openat2 | __NR_creat => sources::identify_files(),
+            __NR_bind => sources::identify_socket(call.arguments[0] as u32),
+            _ => {}
         }
     }
 }

@@ -2,14 +2,17 @@
 //!
 //! The taint lives in the frame's memory, so it is right for a frame that the program edits or builds.
 
+use alloc::vec::Vec;
 use core::ffi::c_void;
 
 use cfx_taint::{Cell, Memory, Registers, Store, ones, xsave};
 use dynamorio_sys as dr;
+use linux_raw_sys::general::{_NSIG, SEGV_ACCERR, SI_KERNEL, SIGKILL, SIGSEGV};
 
+use crate::code::mappings;
 use crate::execution;
 use crate::memory::shadow;
-use crate::platform::{read_bytes, read_u32, read_u64, stack_pointer};
+use crate::platform::{read_bytes, read_u32, read_u64, set_stack_pointer, stack_pointer};
 use crate::thread::Thread;
 
 /// The general registers in the order of a `sigcontext`, by number.
@@ -17,9 +20,15 @@ const SAVED_ORDER: [usize; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 3, 2, 0
 
 // Offsets in a `ucontext`, which follows the handler's return address and precedes the `siginfo`.
 const GENERAL_REGISTERS: u64 = 40;
+const INSTRUCTION_POINTER: u64 = GENERAL_REGISTERS + 16 * 8;
 const FLAGS: u64 = GENERAL_REGISTERS + 17 * 8;
 const STATE_POINTER: u64 = GENERAL_REGISTERS + 23 * 8;
-const FRAME_SIZE: u64 = 8 + 304 + 128;
+const CONTEXT_SIZE: u64 = 304;
+const FRAME_SIZE: u64 = 8 + CONTEXT_SIZE + 128;
+
+// Offsets in a `siginfo`.
+const INFO_CODE: u64 = 8;
+const INFO_ADDRESS: u64 = 16;
 
 /// Where the kernel marks a saved state as one that is larger than `fxsave`'s, and gives its size.
 const EXTENDED_MARK: u64 = 464;
@@ -65,6 +74,24 @@ extern "C" fn on_transfer(context: *mut c_void, info: *const dr::dr_kernel_xfer_
         let thread = unsafe { Thread::of(context) };
         thread.judge.conclude();
         enter_handler(&mut thread.registers, info.target_xsp);
+        if info.sig == SIGSEGV as i32 {
+            describe_refused_fetch(info.target_xsp + 8);
+        }
+    }
+}
+
+/// Makes the fault of a block that [`mappings::must_fault`] look like the processor's refusal to fetch.
+fn describe_refused_fetch(context: u64) {
+    let info = context + CONTEXT_SIZE;
+    if read_u32(info + INFO_CODE) == Some(SI_KERNEL)
+        && let Some(address) = read_u64(context + INSTRUCTION_POINTER)
+        && mappings::must_fault(address)
+    {
+        // SAFETY: DynamoRIO has just written this frame, and the handler has not started.
+        unsafe {
+            ((info + INFO_CODE) as *mut u32).write(SEGV_ACCERR);
+            ((info + INFO_ADDRESS) as *mut u64).write(address);
+        }
     }
 }
 
@@ -97,6 +124,23 @@ pub fn leave_handler(registers: &mut Registers) {
     registers.set(Cell::OVERFLOW, shadow::read(context + FLAGS + 1, 1));
     if let Some((area, _)) = state_area(context) {
         xsave::restore(&area, registers, &mut KernelAccess);
+    }
+}
+
+/// DynamoRIO indexes a table by the signal number after the `ucontext`. The kernel does not look there,
+/// and a frame that the program built may have anything. Such a frame is replaced by a copy in `buffer`.
+pub fn complete_frame(buffer: &mut Vec<u64>) {
+    let Some(context) = stack_pointer() else { return };
+    if read_u32(context.wrapping_add(CONTEXT_SIZE)).is_some_and(|it| (1..=_NSIG).contains(&it)) {
+        return;
+    }
+    let words = (0..CONTEXT_SIZE).step_by(8).map(|offset| read_u64(context.wrapping_add(offset)));
+    // No handler belongs to this signal, so none is reset.
+    let frame = [Some(0)].into_iter().chain(words).chain([Some(SIGKILL.into())]);
+    if let Some(frame) = frame.collect() {
+        *buffer = frame;
+        buffer.resize(FRAME_SIZE as usize / 8, 0);
+        set_stack_pointer(buffer[1..].as_ptr() as u64);
     }
 }
 

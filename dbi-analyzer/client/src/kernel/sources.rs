@@ -37,6 +37,9 @@ static NAMED: Once<Vec<Named>> = Once::new();
 /// it is unlinked or a `chroot` hides it.
 static FILES: Mutex<Vec<(usize, Identity)>> = Mutex::new(Vec::new());
 
+/// The same for the addresses of sockets. A relative one means something else after a `chdir`.
+static SOCKETS: Mutex<Vec<(usize, Vec<u8>)>> = Mutex::new(Vec::new());
+
 static MALLOC_HAS_KEY: AtomicBool = AtomicBool::new(false);
 
 /// Descriptors are named by their numbers in the launched command, not in its children.
@@ -61,6 +64,7 @@ pub fn start(was_launched: bool) {
 
 pub fn after_fork() {
     recover_after_fork(&FILES);
+    recover_after_fork(&SOCKETS);
 }
 
 fn named() -> impl Iterator<Item = (usize, &'static Named)> {
@@ -79,6 +83,16 @@ pub fn identify_files() {
     }
 }
 
+/// For a socket that has just been bound.
+pub fn identify_socket(descriptor: u32) {
+    let Some(address) = linux::local_address(descriptor) else { return };
+    for (position, Named { record, path }) in named() {
+        if record.is(SourceKind::UnixSocket) && is_bound_to(&address, record, path) {
+            SOCKETS.lock().push((position, address.clone()));
+        }
+    }
+}
+
 /// Whether the `len` bytes that were just taken from a descriptor are secret.
 pub fn yields_secrets(descriptor: u32, len: u64) -> bool {
     let Some(status) = linux::descriptor_status(descriptor) else { return false };
@@ -93,7 +107,10 @@ pub fn yields_secrets(descriptor: u32, len: u64) -> bool {
         } else if record.is(SourceKind::Descriptor) {
             (record.device.get(), record.inode.get()) == identity(&status)
         } else {
-            address.as_ref().is_some_and(|address| is_bound_to(address, record, path))
+            address.as_ref().is_some_and(|address| {
+                SOCKETS.lock().iter().any(|known| (known.0, &known.1) == (position, address))
+                    || is_bound_to(address, record, path)
+            })
         };
         if matches {
             record.bytes_read.add(len);

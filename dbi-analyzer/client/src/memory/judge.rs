@@ -10,6 +10,7 @@ use cfx_journal::records::{Site, StoreClass};
 use cfx_taint::{Store, ones};
 
 use super::history::{self, BLOCK, Ticket};
+use super::remasking::Remasking;
 use super::split::Splits;
 use crate::platform;
 use crate::process::process;
@@ -21,6 +22,7 @@ const WIDE_BYTES: u32 = 8;
 pub struct Judge {
     announced: Option<(&'static Site, StoreClass)>,
     blocks: Vec<Written>,
+    pub remasking: Remasking,
 }
 
 struct Written {

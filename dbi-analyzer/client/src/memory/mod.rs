@@ -5,6 +5,7 @@ pub mod judge;
 pub mod pages;
 pub mod pointers;
 pub mod races;
+pub mod remasking;
 pub mod shadow;
 pub mod split;
 

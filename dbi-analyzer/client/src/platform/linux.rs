@@ -8,8 +8,9 @@ use core::mem::MaybeUninit;
 
 use dynamorio_sys as dr;
 use linux_raw_sys::general::{
-    __NR_access, __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_gettid, __NR_openat,
-    __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_stat, O_CLOEXEC, stat,
+    __NR_access, __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_gettid, __NR_madvise,
+    __NR_openat, __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_stat, MADV_RANDOM, O_CLOEXEC,
+    stat,
 };
 use spin::Once;
 
@@ -58,6 +59,12 @@ pub fn is_running(thread: u64) -> bool {
     let status = read_proc(&name).unwrap_or_default();
     let after_name = status.rsplit(|&byte| byte == b')').next().unwrap_or_default();
     !matches!(after_name, [] | [b' ', b'Z' | b'X', ..])
+}
+
+/// Makes a page a mapping of its own, by advice that changes nothing else.
+pub fn split_off_page(page: u64) {
+    // SAFETY: the advice only concerns reading ahead.
+    unsafe { call(__NR_madvise, [page, 1, MADV_RANDOM.into()]) };
 }
 
 pub fn may_execute(path: &CStr) -> bool {

@@ -66,3 +66,12 @@ pub fn stack_pointer() -> Option<u64> {
     // SAFETY: the union's members are two names for one integer.
     Some(unsafe { context.__bindgen_anon_4.rsp })
 }
+
+/// Just before a system call.
+pub fn set_stack_pointer(address: u64) {
+    if let Some(mut context) = registers(dr::dr_mcontext_flags_t::DR_MC_CONTROL) {
+        context.__bindgen_anon_4.rsp = address;
+        // SAFETY: the context is the program's own, but for the one register.
+        unsafe { dr::dr_set_mcontext(dr::dr_get_current_drcontext(), &mut context) };
+    }
+}

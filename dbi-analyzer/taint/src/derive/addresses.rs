@@ -58,7 +58,7 @@ impl Builder<'_> {
         }
     }
 
-    fn general(&self, operand: u32) -> Option<Cell> {
+    pub fn general(&self, operand: u32) -> Option<Cell> {
         match self.operand(operand)? {
             Operand::Register(cell) => Some(cell),
             _ => None,

@@ -24,7 +24,8 @@ impl Builder<'_> {
             }
             Xor | And | Or | Andn | Not | Pxor | Vpxor | Xorps | Vxorps | Xorpd | Vxorpd | Pand
             | Vpand | Andps | Vandps | Andpd | Vandpd | Pandn | Vpandn | Andnps | Vandnps
-            | Andnpd | Vandnpd | Por | Vpor | Orps | Vorps | Orpd | Vorpd => {
+            | Andnpd | Vandnpd | Por | Vpor | Orps | Vorps | Orpd | Vorpd | Pcmpeqb | Vpcmpeqb
+            | Pcmpgtb | Vpcmpgtb | Pminub | Vpminub | Pmaxub | Vpmaxub | Paddb | Vpaddb => {
                 self.bitwise(&mut steps)
             }
             Mov | Movzx | Movnti => steps = self.rearrange(|byte| Some((1, byte))),
@@ -85,6 +86,7 @@ impl Builder<'_> {
             && self.instruction.op_register(first) == self.instruction.op_register(second)
     }
 
+    /// Each byte of the result comes from the same byte of the inputs.
     fn bitwise(&self, steps: &mut Steps) {
         if let Some(constant) = self.constant() {
             let deciding = match self.instruction.mnemonic() {

@@ -1,6 +1,7 @@
 //! Derives a rule from an instruction's bytes.
 
 mod addresses;
+mod bits;
 mod builder;
 mod default;
 mod integer;
@@ -41,8 +42,10 @@ impl Rule {
         let action = action(bytes, &instruction, info);
         let builder = Builder::new(&instruction, info);
         let (pointer, size_check) = (builder.pointer_rule(), builder.size_check());
+        let bits = builder.bit_rule();
         let addressing = load.iter().chain(&store).fold(0, |set, at| set | at.registers)
             | pointer.map_or(0, |it| it.needed_registers())
+            | bits.map_or(0, |it| it.needed_registers())
             | size_check.map_or(0, |it| it.registers());
         let changed = (info.used_registers().iter())
             .filter(|used| used.register().is_gpr() && may_write(used.access()))
@@ -56,8 +59,15 @@ impl Rule {
                 || matches!(action, Action::String(_) | Action::MaskedMove(_) | Action::Gather(_)),
             is_atomic: store.is_some() && (instruction.has_lock_prefix() || is_exchange),
             size_registers: size_check.map_or(0, |it| it.registers()),
+            concerns: match &action {
+                Action::Steps(steps) if load.is_none() && store.is_none() => {
+                    Some(steps.cells | u64::from(changed) | pointer.map_or(0, |it| it.inputs))
+                }
+                _ => None,
+            },
             action,
             pointer,
+            bits,
             size_check,
             load,
             store,

@@ -10,6 +10,7 @@
 #include <sys/sendfile.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+#include <time.h>
 
 #include "probe.h"
 
@@ -114,6 +115,17 @@ static void filtered(void)
     use_key();
 }
 
+/* Without the analyzer, the watchdog ends this. */
+static void watched(void)
+{
+    timer_t watchdog;
+    struct timespec used;
+    CHECK(timer_create(CLOCK_THREAD_CPUTIME_ID, NULL, &watchdog) == 0);
+    CHECK(timer_settime(watchdog, 0, &(struct itimerspec){.it_value.tv_nsec = 100000000}, NULL) == 0);
+    while (clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used) == 0 && used.tv_sec * 1000 + used.tv_nsec / 1000000 < 500)
+        use_key();
+}
+
 int main(int argc, char **argv)
 {
     read_key();
@@ -126,5 +138,6 @@ int main(int argc, char **argv)
     CASE(jailed);
     CASE(use_key);
     CASE(filtered);
+    CASE(watched);
     return 2;
 }

@@ -88,7 +88,7 @@ static int in_thread(void *unused)
 
 static void second_thread(void)
 {
-    uint64_t *block = (uint64_t *)(THREAD_AREA + (1L << 30));
+    uint64_t *block = (uint64_t *)(THREAD_AREA + THREAD_AREA_SIZE);
     open_up((uint64_t)block, 1 << 20);
     int flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SETTLS;
     REQUIRE(clone(in_thread, block + (1 << 16), flags, NULL, NULL, block, NULL) > 0);
@@ -116,6 +116,22 @@ static void store_key(int masked)
     }
 }
 
+/* A public byte goes back and forth beside three secret ones. */
+static void split_granule(void)
+{
+    for (int round = 0; round < 10; round++) {
+        uint32_t mask = 0x01010101 * (round + 1), secret = *(volatile uint32_t *)key;
+        __asm__ volatile("mov %0, %%gs:data+48(%%rip); mov %1, data+48(%%rip)\n"
+                         "mov %b0, data+48(%%rip); keeps_mask: mov %b0, data+48(%%rip)"
+                         : : "q"(mask), "r"(mask ^ secret) : "memory");
+        /* The one byte in which these masks differ is cleared. */
+        __asm__ volatile("mov %0, %%gs:data+16(%%rip); mov %1, data+16(%%rip)\n"
+                         "movb $0, %%gs:data+16(%%rip); narrows_mask: movb $0, data+16(%%rip)"
+                         : : "r"(0x11111101 + round), "r"((0x11111101 + round) ^ secret) : "memory");
+        __asm__ volatile("mov %0, data+56(%%rip); has_no_mask: movb $0, data+56(%%rip)" : : "r"(secret) : "memory");
+    }
+}
+
 /* Leaves for `1:` through a frame that no signal made, with the key in r13. */
 static void own_frame(void)
 {
@@ -124,6 +140,8 @@ static void own_frame(void)
     registers[REG_R13] = *(uint64_t *)key;
     registers[REG_CSGSFS] = 0x33;
     frame.uc_stack.ss_flags = SS_DISABLE;
+    /* The kernel reads only the first word, where a real frame goes on with its signal. */
+    frame.uc_sigmask.__val[1] = 0x525f325f;
     __asm__ volatile("mov %%rsp, %0; lea 1f(%%rip), %%rax; mov %%rax, %1\n"
                      "mov %2, %%rsp; mov $15, %%eax; syscall\n"
                      "1: from_own_frame: mov %%r13, data+32(%%rip); xor %%r13d, %%r13d"
@@ -149,6 +167,8 @@ int main(int argc, char **argv)
     faulting_operands();
     second_thread();
     store_key(argv[1][0] == 'm');
+    if (argv[1][0] == 's')
+        split_granule();
     own_frame();
     call(SYS_exit_group, 0, 0, 0);
 }

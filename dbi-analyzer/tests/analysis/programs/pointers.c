@@ -114,6 +114,34 @@ static void other_arithmetic(void)
     SECRET(&result);
 }
 
+#define PUBLIC_RESULT(value) do { result = (value); PUBLIC(&result); } while (0)
+
+/* The string functions read whole vectors, and so the secrets on both sides of a public string. */
+static void strings(void)
+{
+    static _Alignas(4096) char page[8192], other[400];
+    for (int start = 4096 - 40; start < 4096 + 8; start += 3) {
+        for (int length = 1; length < 300; length += 1 + length / 8) {
+            char *volatile text = page + start;
+            memset(page, 'x', sizeof page);
+            cfx_classify(page, sizeof page);
+            memset(text, 'a', length);
+            text[length - 1] = '/';
+            text[length] = 0;
+            memcpy(other, text, length + 1);
+            PUBLIC_RESULT(strlen(text));
+            PUBLIC_RESULT(strnlen(text, 1000));
+            PUBLIC_RESULT(strcmp(text, other));
+            PUBLIC_RESULT(strchr(text, '/') - text);
+            PUBLIC_RESULT(strrchr(text, '/') - text);
+            PUBLIC_RESULT((char *)memchr(text, '/', 1000) - text);
+            cfx_classify(text + length, 1);
+            result = strlen(text);
+            SECRET(&result);
+        }
+    }
+}
+
 int main(int argc, char **argv)
 {
     read_key();
@@ -122,5 +150,6 @@ int main(int argc, char **argv)
     CASE(look_ups);
     CASE(swaps);
     CASE(other_arithmetic);
+    CASE(strings);
     return 2;
 }

@@ -86,6 +86,15 @@ static void sockets(void)
     PUBLIC(buffer + 1);
 }
 
+/* The socket's relative name no longer leads to it. */
+static void moved_daemon(void)
+{
+    int listener = listen_at("agent"), client = socket(AF_UNIX, SOCK_STREAM, 0);
+    CHECK(connect(client, (void *)&(struct sockaddr_un){AF_UNIX, "agent"}, sizeof(struct sockaddr_un)) == 0);
+    CHECK(chdir("/") == 0 && write(client, "a", 1) == 1 && read(accept(listener, NULL, NULL), buffer, 1) == 1);
+    SECRET(buffer);
+}
+
 static void descriptor(void)
 {
     int copy = dup(0);
@@ -176,6 +185,7 @@ int main(int argc, char **argv)
     CASE(files);
     CASE(replaced_file);
     CASE(sockets);
+    CASE(moved_daemon);
     CASE(descriptor);
     CASE(randomness);
     CASE(public_randomness);

@@ -1,0 +1,28 @@
+//! Secrets are followed, in the original and in the hardened run, where control leaves the usual path.
+
+use crate::harness::{Bench, assert_protected, expect_status};
+
+/// The secret stores that each detour ends with. All others together are far fewer.
+const ROUNDS: u64 = 10_000;
+
+fn assert_followed(compiler: &str, source: &str, detours: u64) {
+    let (bench, name) = (Bench::new(), source.split('.').next().unwrap());
+    let source = format!("{}/tests/local/programs/{source}", env!("CARGO_MANIFEST_DIR"));
+    expect_status(0, bench.command(&format!("{compiler} -o {name}")).arg(source).output().unwrap());
+    let arguments = format!("--secret-file key1 --public-randomness -- ./{name}");
+    let verification = bench.harden(&arguments).verification;
+    assert_protected(&verification);
+    assert_eq!(verification.warnings, [""; 0]);
+    let runs = [Some(verification.before), verification.after];
+    assert_eq!(runs.map(|run| run.unwrap().secret_stores / ROUNDS), [detours; 2]);
+}
+
+#[test]
+fn signals_jumps_unwinding_plugins_children_and_filters_lose_no_secret() {
+    assert_followed("c++ -O2 -Wall -Wextra -Werror -pthread", "detours.cc", 10);
+}
+
+#[test]
+fn a_rust_panic_loses_no_secret() {
+    assert_followed("rustc -O", "panics.rs", 1);
+}
