@@ -5,6 +5,7 @@
 #![no_std]
 
 pub mod cpuid;
+pub mod drift;
 pub mod layout;
 pub mod manifest;
 pub mod marker;

@@ -19,16 +19,19 @@ pub enum Kind {
     IsProgram,
     /// This module is the program's loader.
     IsInterpreter,
+    /// With the program: the path of the file that records drift.
+    DriftLog,
 }
 
 impl Kind {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::CpuFeatures,
         Self::Module,
         Self::Original,
         Self::Launcher,
         Self::IsProgram,
         Self::IsInterpreter,
+        Self::DriftLog,
     ];
 }
 

@@ -97,6 +97,10 @@ impl Origin {
         Self { translated: word as u32, original: (word >> 32) as u32 }
     }
 
+    pub fn numbered(table: &[u8], number: u32) -> Option<Self> {
+        table.as_chunks().0.get(number as usize).map(Self::parse)
+    }
+
     /// The piece that holds `translated`.
     pub fn find(table: &[u8], translated: u64) -> Option<Self> {
         let origins = table.as_chunks().0;

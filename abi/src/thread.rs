@@ -24,7 +24,7 @@ pub struct ThreadBlock {
     pub thread_pointer: u64,
     /// Where translated code jumps for a [`Service`].
     pub gate: u64,
-    /// The address of the process's spin lock, held while an atomic word is unmasked in place.
+    /// The address of the process's spin lock, held while the runtime unmasks a word for the kernel.
     pub unmask_lock: u64,
     /// All ones until the process starts a thread or maps shared memory, and zero from then on.
     pub alone: u64,
@@ -86,6 +86,8 @@ pub struct Staging {
     /// A [`Service`], and where the program goes on after it.
     pub service: u64,
     pub resume: u64,
+    /// For [`Service::Drift`], a position in the origins of the module that `resume` is in.
+    pub drift_site: u32,
 }
 
 /// What translated code asks of the runtime. Arguments and results are in the registers that the
@@ -95,13 +97,16 @@ pub enum Service {
     SystemCall,
     Cpuid,
     Classify,
+    /// Record `drift_site`, set its flag, and go on at its start. The flag of site `n` is the mask of the
+    /// `n`th byte of the module's translated code.
+    Drift,
     /// Stop with a message: the instruction at `resume` has no translation.
     Untranslated,
 }
 
 impl Service {
     pub fn from_number(number: u64) -> Self {
-        [Self::SystemCall, Self::Cpuid, Self::Classify]
+        [Self::SystemCall, Self::Cpuid, Self::Classify, Self::Drift]
             .into_iter()
             .find(|service| *service as u64 == number)
             .unwrap_or(Self::Untranslated)

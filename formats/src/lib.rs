@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod document;
+pub mod drift;
 pub mod enrollment;
 pub mod frames;
 pub mod listeners;

@@ -1,5 +1,6 @@
 //! What the taint analysis saw: addresses and counts, never data.
 
+use std::collections::BTreeSet;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::PathBuf;
 
@@ -57,6 +58,9 @@ pub struct ModuleProfile {
     pub program_held_secrets: bool,
     /// Every executed instruction that touches memory, by its virtual address in the ELF file.
     pub sites: BTreeMap<u64, Site>,
+    /// Unprofiled instructions that loaded masked data in a hardened run.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub drift: BTreeSet<u64>,
 }
 
 impl ModuleProfile {
@@ -66,6 +70,7 @@ impl ModuleProfile {
         }
         self.program |= other.program;
         self.program_held_secrets |= other.program_held_secrets;
+        self.drift.extend(&other.drift);
         for (address, site) in &other.sites {
             self.sites.entry(*address).or_default().merge(site);
         }

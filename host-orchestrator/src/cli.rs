@@ -28,6 +28,8 @@ pub enum Command {
     Harden(Harden),
     /// Check that a hardened program gives the original's output and repeats no secret block
     Verify(Verify),
+    /// List where unprofiled code in a hardened program has loaded masked data
+    Drift(crate::drift::Show),
     /// Start running a hardened workload
     #[command(subcommand)]
     Enroll(Enroll),
@@ -65,6 +67,10 @@ pub struct Harden {
     /// workload, a path in the image (repeatable)
     #[arg(long = "module", value_name = "PATH")]
     pub modules: Vec<PathBuf>,
+    /// Also protect the places where an earlier build drifted: its folder, its drift.log, or the
+    /// JSON of `cfxctl drift` (repeatable)
+    #[arg(long, value_name = "PATH")]
+    pub drift: Vec<PathBuf>,
     /// The limit for the original, or for its start and each exercise; hardened and analysed runs
     /// get 30 times as long [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]

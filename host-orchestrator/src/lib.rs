@@ -2,6 +2,7 @@
 
 mod carried;
 pub mod cli;
+pub mod drift;
 pub mod enroll;
 pub mod failure;
 pub mod guest;
@@ -32,6 +33,7 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
             workload::verify(&arguments)
         }
         Command::Verify(arguments) => local::verify(&arguments),
+        Command::Drift(arguments) => drift::show(&arguments),
         Command::Enroll(Enroll::Vm(arguments)) => enroll::enroll(&arguments),
         Command::Status(arguments) => enroll::status(&arguments),
         Command::Logs(arguments) => enroll::logs(&arguments),

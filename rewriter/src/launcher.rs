@@ -24,6 +24,8 @@ pub struct LauncherSpec {
     pub interpreter: Option<usize>,
     pub cpu_features: [u32; WORD_COUNT],
     pub modules: Vec<LauncherModule>,
+    /// Absolute, or relative as the store is.
+    pub drift_log: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +57,9 @@ pub fn launcher(spec: &LauncherSpec) -> Result<Vec<u8>, Error> {
         }
         if index == spec.program {
             add(Kind::IsProgram, &[])?;
+            if let Some(path) = &spec.drift_log {
+                add(Kind::DriftLog, path.as_os_str().as_bytes())?;
+            }
         }
         if Some(index) == spec.interpreter {
             add(Kind::IsInterpreter, &[])?;

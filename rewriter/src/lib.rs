@@ -57,10 +57,10 @@ pub fn rewrite(
         }
     }
     let unprofiled = ModuleProfile::default();
-    let sites = &profile.unwrap_or(&unprofiled).sites;
+    let profile = profile.unwrap_or(&unprofiled);
 
-    let listing = Listing::of(&module, sites.keys().copied());
-    let treatments = Treatments::new(&listing, sites, masking);
+    let listing = Listing::of(&module, profile.sites.keys().copied());
+    let treatments = Treatments::new(&listing, profile, masking);
     let placement = Placement::after(&module);
     let translation = Translation::of(&listing, &treatments, masking, placement.code_address())?;
     let elf = elf::output::write(&listing, &placement, &translation, masking)?;

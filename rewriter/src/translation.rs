@@ -8,7 +8,7 @@ use crate::Error;
 use crate::assembler::{Position, Section, Target};
 use crate::code::{Listing, direct_target, falls_through};
 use crate::statistics::{OpenSite, Statistics};
-use crate::translate::{Outcome, Request, Translator};
+use crate::translate::{DriftSite, Outcome, Request, Translator};
 use crate::treatment::{Store, Treatment, Treatments};
 
 /// Origins and branch-table entries are 32 bits wide, and displacements signed.
@@ -48,6 +48,9 @@ impl Translation {
                 live_after: listing.live_after(index),
                 treatment,
                 callee: callee.map(|callee| &instructions.all[callee]),
+                drift_site: treatment
+                    .reports_drift
+                    .then_some(DriftSite { number: index as u32, flag: base + index as u64 }),
             });
             count(&mut statistics, treatments, instruction, treatment, outcome);
 

@@ -4,7 +4,6 @@
 //!
 //! - `// build: COMMAND`, once for each way to build it. `every kind` stands for each compiler in `KINDS`;
 //! - `// plugin: COMMAND` builds the same source as `plugin.so`, whose path is the program's argument;
-//! - `// racy` if threads share memory with plain accesses, which rules out masking everything;
 //! - `// stops: TEXT` if the hardened program must stop with that message instead.
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -51,11 +50,6 @@ fn check(file: &str) {
     let directives = |name: &'static str| {
         text.lines().filter_map(move |line| line.strip_prefix("// ")?.strip_prefix(name))
     };
-    let maskings = if directives("racy").next().is_some() {
-        &[INPUT_ONLY][..]
-    } else {
-        &[INPUT_ONLY, EVERYTHING]
-    };
     assert!(directives("build: ").next().is_some(), "{file} has no build directive");
 
     for (variant, command) in directives("build: ").flat_map(commands).enumerate() {
@@ -70,7 +64,7 @@ fn check(file: &str) {
         let original = outcome(&program);
         assert!(!original.stdout.is_empty(), "{file} printed nothing: {original:?}");
         // The strongest masking for every build, and the others for the first.
-        for masking in maskings.iter().rev().take(if variant == 0 { maskings.len() } else { 1 }) {
+        for masking in [EVERYTHING, INPUT_ONLY].iter().take(if variant == 0 { 2 } else { 1 }) {
             let hardened = outcome(&harden(
                 &program,
                 &plugins,
@@ -137,6 +131,8 @@ cases! {
     wiped_copies: "wiped_copies.c",
     an_unknown_call: "unknown_call.c",
     an_ioctl_that_holds_a_pointer: "pointer_ioctl.c",
+    threads_racing_on_masked_words: "races.c",
+    threads_with_every_kind_of_lock: "locks.c",
     an_unknown_ioctl: "unknown_ioctl.c",
     an_untranslated_instruction: "untranslated.c",
 }

@@ -14,6 +14,7 @@ use cfx_formats::settings::{Masking, Secrets};
 use super::trial::{Shipped, Trial};
 use super::{profiles, secrets};
 use crate::cli::Harden;
+use crate::drift::Events;
 use crate::failure::Failure;
 use crate::output_folder::OutputFolder;
 use crate::pipeline::linking::{Linker, Process};
@@ -48,6 +49,7 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
     let exercising = options.exercising.over(None)?;
     let earlier = options.profiles.iter().map(|path| profiles::load(path, &process.program.path));
     let earlier = earlier.collect::<Result<Vec<_>, _>>()?;
+    let drift = Events::load_all(&options.drift)?;
     let output = OutputFolder::begin(options.out.as_deref().ok_or(Error::Usage)?)?;
     let folder = output.path().canonicalize().map_err(Error::Output)?;
 
@@ -61,6 +63,7 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
     earlier.iter().try_for_each(|other| profile.merge(other))?;
 
     let plan = Plan::new(&linker, std::slice::from_ref(&process), &profile, &options.modules)?;
+    drift.iter().try_for_each(|events| events.add_to(&mut profile, &plan))?;
     let job =
         Job { plan: &plan, profile: &profile, masking: &masking, folder: &folder, seen_as: None };
     let store = Store::write(&job)?;

@@ -1,4 +1,4 @@
-//! Rewrites a plan's modules into `lib/`, and writes its launchers into `bin/`.
+//! Rewrites a plan's modules into `lib/`, and writes its launchers into `bin/` and their drift log.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, thread};
 
-use cfx_formats::profile::{Profile, sha256_hex};
+use cfx_formats::drift::{Drift, ModuleDrift};
+use cfx_formats::profile::{ModuleProfile, Profile, sha256_hex};
 use cfx_formats::report::{ModuleReport, OpenItem, OpenKind};
 use cfx_formats::settings::Masking;
 use cfx_rewriter::{LauncherModule, LauncherSpec, OpenSite};
@@ -73,6 +74,7 @@ impl Store {
         }
         store.name_launchers(job.plan);
         store.write_launchers(job)?;
+        store.write_drift_log(job)?;
         step.finish();
         Ok(store)
     }
@@ -99,6 +101,20 @@ impl Store {
         }
     }
 
+    fn write_drift_log(&self, job: &Job) -> Result<(), Error> {
+        let describe = |module: &ModuleReport| ModuleDrift {
+            path: module.path.clone(),
+            sha256: module.sha256.clone(),
+            addresses: BTreeSet::new(),
+            protected: job.profile_of(&module.path).map(|it| it.drift.clone()).unwrap_or_default(),
+        };
+        let path = job.folder.join(Drift::LOG_NAME);
+        let log = Drift::empty_log(self.modules.iter().map(describe).collect());
+        log.map_err(io::Error::other)
+            .and_then(|log| fs::create_dir_all(job.folder).and_then(|()| fs::write(&path, log)))
+            .map_err(|cause| Error::Write { path, cause })
+    }
+
     fn write_launchers(&self, job: &Job) -> Result<(), Error> {
         let base = job.seen_as.unwrap_or(Path::new(".."));
         let describe = |module: &ModuleReport| {
@@ -120,6 +136,7 @@ impl Store {
                 interpreter: process.interpreter.as_ref().and_then(|it| self.index(&it.path)),
                 cpu_features: job.profile.cpu_features,
                 modules: self.modules.iter().map(describe).collect(),
+                drift_log: Some(base.join(Drift::LOG_NAME)),
             });
             job.save(
                 file,
@@ -131,6 +148,10 @@ impl Store {
 }
 
 impl Job<'_> {
+    fn profile_of(&self, path: &Path) -> Option<&ModuleProfile> {
+        self.profile.modules.iter().find(|module| module.path == path)
+    }
+
     fn rewrite_all(&self, step: &Step) -> BTreeMap<&Path, Rewritten> {
         let mut names = Names::default();
         let paths = self.plan.modules.keys().map(PathBuf::as_path);
@@ -159,7 +180,7 @@ impl Job<'_> {
 
     fn rewrite(&self, path: &Path, file: &Path, step: &Step) -> Rewritten {
         interrupt::check()?;
-        let profile = self.profile.modules.iter().find(|module| module.path == path);
+        let profile = self.profile_of(path);
         if profile.is_some() {
             step.update(path.display());
         }

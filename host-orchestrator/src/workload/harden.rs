@@ -13,6 +13,7 @@ use super::release::{self, STORE};
 use super::staging::Staging;
 use super::{original, selection};
 use crate::cli::Harden;
+use crate::drift::Events;
 use crate::failure::Failure;
 use crate::guest::SIMULATED;
 use crate::janitor::{Janitor, Scratch};
@@ -26,6 +27,7 @@ const PROFILE: &str = "profile.json";
 pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let workload = WorkloadFile::load(path)?.with_timeout(options.timeout);
     let masking = options.masking.over(workload.settings.masking());
+    let drift = Events::load_all(&options.drift)?;
     let output = OutputFolder::begin(options.out.as_ref().unwrap_or(&workload.default_release()))?;
     let _janitor = Janitor::for_folder(output.path())?;
     let scratch = Scratch::temporary()?;
@@ -36,9 +38,11 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let staging = Staging { launcher, level: masking.level };
     let baseline = Baseline::take(&staging, &original)?;
 
-    let (profile, folder) = (&baseline.observation.profile, within("store"));
+    let (mut profile, folder) = (baseline.observation.profile.clone(), within("store"));
     let named = workload.settings.modules.iter().map(|path| &path.0).chain(&options.modules);
-    let plan = selection::plan(&linker, profile, &masking, &Vec::from_iter(named.cloned()))?;
+    let plan = selection::plan(&linker, &profile, &masking, &Vec::from_iter(named.cloned()))?;
+    drift.iter().try_for_each(|events| events.add_to(&mut profile, &plan))?;
+    let profile = &profile;
     let seen_as = Some(Path::new(STORE));
     let mut store =
         Store::write(&Job { plan: &plan, profile, masking: &masking, folder: &folder, seen_as })?;

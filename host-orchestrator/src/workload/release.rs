@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cfx_formats::document::{Document, DocumentError};
+use cfx_formats::drift::Drift;
 use cfx_formats::release::Release;
 use cfx_formats::report::Verdict;
 
@@ -45,6 +46,10 @@ pub fn write_image(
     for file in store.files() {
         layer.add(&Path::new(STORE).join(file), Node::public(Kind::File(store_folder.join(file))));
     }
+    // Whichever user the container runs as has to write it.
+    let mut log = Node::public(Kind::File(store_folder.join(Drift::LOG_NAME)));
+    log.attributes.mode = 0o666;
+    layer.add(&Path::new(STORE).join(Drift::LOG_NAME), log);
     for (program, launcher) in &store.launchers {
         let Some(node) = tree.node(program) else { continue };
         // Under a name of its own, or it would become a link to the store's copy and take its owner.

@@ -6,6 +6,7 @@ mod bad_input;
 mod broad_run;
 mod commands;
 mod detours;
+mod drift;
 mod harness;
 mod libraries;
 mod planning;

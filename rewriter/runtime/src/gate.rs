@@ -11,8 +11,8 @@ use cfx_abi::thread::Service;
 
 use crate::memory::access;
 use crate::process::{PROCESS, settings};
-use crate::syscalls;
 use crate::thread::{Register, Thread};
+use crate::{drift, syscalls};
 
 unsafe extern "C" {
     /// Translated code jumps here, having filled in the staging page's `service` and `resume`.
@@ -125,6 +125,7 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
             let [address, length] = arguments(thread, [Register::Rdi, Register::Rsi]);
             access::refresh_masks(thread, address, length);
         }
+        Service::Drift => drift::serve(thread),
         Service::Untranslated => {
             stop_here(thread, format_args!("an instruction that cfx does not translate"))
         }

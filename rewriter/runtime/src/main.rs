@@ -11,6 +11,7 @@ mod linux;
 #[macro_use]
 mod message;
 
+mod drift;
 mod gate;
 mod limits;
 mod manifest;

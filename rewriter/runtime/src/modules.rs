@@ -111,13 +111,20 @@ impl Loaded {
         branch_table_entry(self.original().start)..branch_table_entry(self.original().end)
     }
 
-    fn origin(&self, translated: u64) -> Option<Origin> {
+    fn origins(&self) -> &[u8] {
         let start = (self.bias + self.header.origins_address) as *const u8;
         // SAFETY: the origins are a read-only segment of a module whose code is mapped.
-        let table = unsafe {
+        unsafe {
             core::slice::from_raw_parts(start, self.header.origin_count as usize * Origin::SIZE)
-        };
-        Origin::find(table, translated - self.bias)
+        }
+    }
+
+    fn origin(&self, translated: u64) -> Option<Origin> {
+        Origin::find(self.origins(), translated - self.bias)
+    }
+
+    pub fn numbered_origin(&self, number: u32) -> Option<Origin> {
+        Origin::numbered(self.origins(), number)
     }
 }
 

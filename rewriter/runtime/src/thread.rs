@@ -15,6 +15,7 @@ use crate::linux::{self, Errno, Result};
 use crate::manifest::ModuleIndex;
 use crate::memory::{is_mapped, shadow};
 use crate::signals::ThreadSignals;
+use crate::syscalls::ExitWords;
 
 // Offsets in an area. The bounce buffer takes the rest of it, and is mapped as it is needed.
 pub const SIGNAL_STACK_START: u64 = 32 << 10;
@@ -53,6 +54,7 @@ pub struct Thread {
     /// The module that the loader is about to map.
     pub last_opened: ModuleIndex,
     pub signals: ThreadSignals,
+    pub exit_words: ExitWords,
 }
 
 impl Thread {
@@ -85,6 +87,7 @@ impl Thread {
         thread.mapped_end = thread.mapped_end.max(FIRST_MAPPING_END);
         thread.is_vfork_child = false;
         thread.signals = ThreadSignals::default();
+        thread.exit_words = ExitWords::default();
         thread.reseed();
         Ok(thread)
     }

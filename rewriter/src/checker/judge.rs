@@ -1,12 +1,12 @@
 //! Runs one trial both ways and compares the outcomes.
 
-use iced_x86::{InstructionInfoFactory, Mnemonic, OpAccess, Register, RflagsBits};
+use iced_x86::{InstructionInfoFactory, Mnemonic, OpAccess, Register, RflagsBits, UsedMemory};
 
 use super::machine::{Ending, Machine, ORIGINAL, Registers, TRANSLATED, TRANSLATED_TARGET, WINDOW};
 use super::trial::Trial;
 use crate::code::registers::{Gpr, RegisterSet, Vector};
 use crate::statistics::OpenReason;
-use crate::translate::{Class, Request, Translator};
+use crate::translate::{Class, DriftSite, Request, Translator};
 use crate::treatment::Store;
 
 pub enum Verdict {
@@ -24,6 +24,7 @@ pub fn judge(machine: &mut Machine, trial: &Trial) -> Verdict {
         live_after: *live_after,
         treatment: *treatment,
         callee: None,
+        drift_site: treatment.reports_drift.then_some(DriftSite { number: 0, flag: TRANSLATED }),
     };
     if translator.translate(&request).open == Some(OpenReason::Untranslated) {
         return Verdict::Differ("it has no translation".into());
@@ -42,13 +43,14 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
     }
     let mut expected_values = machine.data().to_vec();
 
+    machine.take_drift_flag();
     machine.place(TRANSLATED, &[translation, &fall_through].concat());
     machine.data().copy_from_slice(&xor(&trial.values, &trial.masks));
     machine.masks().copy_from_slice(&trial.masks);
     fastrand::Rng::with_seed(trial.generator_seed).fill(machine.thread_block_bytes());
     let block = &mut machine.thread().block;
-    (block.thread_pointer, block.unmask_lock) = (trial.registers.fs_base, Machine::UNMASK_LOCK);
-    block.alone = if trial.generator_seed.is_multiple_of(2) { u64::MAX } else { 0 };
+    (block.thread_pointer, block.gate) = (trial.registers.fs_base, Machine::DRIFT_SERVICE);
+    block.alone = if trial.is_alone { u64::MAX } else { 0 };
     block.mxcsr_mask = u32::from_le_bytes(expected.x87[28..32].try_into().unwrap()).into();
     let (ending, actual) =
         machine.run(TRANSLATED, &Registers { fs_base: Machine::THREAD, ..trial.registers.clone() });
@@ -74,6 +76,8 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
             first_difference(&expected_values, &values)
                 .map(|at| format!("the value at {at:#x} differs"))
         })
+        .or_else(|| race_fault(trial, &masks))
+        .or_else(|| drift_fault(trial, machine.take_drift_flag()))
         .or_else(|| mask_fault(trial, &values, &masks))
         .or_else(|| plain_spill(trial, machine.thread_block_bytes()));
     difference.map_or(Verdict::Agree, |difference| {
@@ -127,6 +131,43 @@ fn register_difference(trial: &Trial, expected: &Registers, actual: &Registers) 
     x87_differs.then(|| "the x87 state differs".into())
 }
 
+/// Where another thread may be reading, atomic instructions and stores that keep a mask change none.
+fn race_fault(trial: &Trial, masks: &[u8]) -> Option<String> {
+    let has_high_byte = (Register::AH..=Register::BH).contains(&trial.instruction.op1_register());
+    let must_keep = trial.store() == Store::KeepMask
+        || trial.class == Class::Atomic && !trial.is_alone && !has_high_byte;
+    let changed = first_difference(&trial.masks, masks).filter(|_| must_keep)?;
+    Some(format!("the mask at {changed:#x} changed under other threads"))
+}
+
+/// Drift is reported only for masks, and always where that takes no spill.
+fn drift_fault(trial: &Trial, reported: bool) -> Option<String> {
+    let mut info = InstructionInfoFactory::new();
+    let is_masked_load = |access: &UsedMemory| {
+        let start = trial.address_of(access).map(|address| address.wrapping_sub(WINDOW) as usize);
+        matches!(access.access(), OpAccess::Read | OpAccess::ReadWrite)
+            && access.segment() != Register::FS
+            && start.and_then(|start| trial.masks.get(start)).is_some_and(|mask| *mask != 0)
+    };
+    let borrows_for_address = is_bit_string(trial)
+        || matches!(trial.instruction.mnemonic(), Mnemonic::Bt | Mnemonic::Xadd | Mnemonic::Xlatb);
+    let must_report = trial.class == Class::MemoryOperand
+        && !borrows_for_address
+        && trial.instruction.rflags_read() == 0
+        && !trial.live_after.overlaps(RegisterSet::FLAGS)
+        && info.info(&trial.instruction).used_memory().iter().any(is_masked_load);
+    // A repeated copy may load what it has just stored.
+    let may_report = trial.masks.iter().any(|mask| *mask != 0)
+        || trial.class == Class::String && trial.store() == Store::Secret;
+    match reported {
+        true if !may_report || !trial.treatment.reports_drift => {
+            Some("it reported false drift".into())
+        }
+        false if must_report && trial.treatment.reports_drift => Some("it missed drift".into()),
+        _ => None,
+    }
+}
+
 /// A secret store must refresh every granule that it touches, and no other; a public one must leave no mask.
 fn mask_fault(trial: &Trial, values: &[u8], masks: &[u8]) -> Option<String> {
     // Stores through RSP are widened on the premise that it is aligned.
@@ -147,7 +188,7 @@ fn mask_fault(trial: &Trial, values: &[u8], masks: &[u8]) -> Option<String> {
         let unit = at / granule * granule..(at / granule + 1) * granule;
         let stale_bytes =
             unit.clone().filter(|at| masks[*at] == trial.masks[*at] || masks[*at] == 0).count();
-        match trial.treatment.store {
+        match trial.store() {
             Store::Secret if granule > 1 && stale_bytes == granule && !is_segment_push => {
                 return Some(format!("the granule at {at:#x} has no fresh mask"));
             }
@@ -158,7 +199,7 @@ fn mask_fault(trial: &Trial, values: &[u8], masks: &[u8]) -> Option<String> {
         }
     }
     if is_misaligned
-        || trial.treatment.store != Store::Secret
+        || trial.store() != Store::Secret
         || trial.class != Class::MemoryOperand
         || is_bit_string(trial)
     {

@@ -49,7 +49,6 @@ struct Control {
     exit: u64,
     host_stack: u64,
     host_fs_base: u64,
-    unmask_lock: u64,
     ending: Ending,
 }
 
@@ -64,7 +63,8 @@ pub struct Machine {
 
 impl Machine {
     pub const THREAD: u64 = CONTROL;
-    pub const UNMASK_LOCK: u64 = CONTROL + offset_of!(Control, unmask_lock) as u64;
+    /// Stands in for the runtime: sets the drift flag of site zero, and starts the translation again.
+    pub const DRIFT_SERVICE: u64 = ORIGINAL + 0xc0;
 
     pub fn acquire() -> Self {
         static LOCK: Mutex<()> = Mutex::new(());
@@ -75,6 +75,7 @@ impl Machine {
             map(ORIGINAL, CODE_SIZE);
             map(WINDOW, WINDOW_SIZE as u64);
             map(SHADOW_BASE + WINDOW - PAGE, WINDOW_SIZE as u64 + 2 * PAGE);
+            map(SHADOW_BASE + ORIGINAL, PAGE);
             map(CONTROL, size_of::<Control>() as u64);
             map(branch_table_entry(ORIGINAL), PAGE);
         });
@@ -84,8 +85,16 @@ impl Machine {
             .copy_from_slice(&distance.to_le_bytes());
         machine.place(ORIGINAL_TARGET, &Self::ending(Ending::AtOriginalTarget));
         machine.place(TRANSLATED_TARGET, &Self::ending(Ending::AtTranslatedTarget));
+        let set_flag = [&[0x65, 0xc6, 0x04, 0x25][..], &(TRANSLATED as u32).to_le_bytes(), &[1]];
+        let start_again = [0xeb, (TRANSLATED - Self::DRIFT_SERVICE - 11) as u8];
+        machine.place(Self::DRIFT_SERVICE, &[&set_flag.concat()[..], &start_again].concat());
         catch_faults();
         machine
+    }
+
+    /// Whether the translation has reported drift since the last call.
+    pub fn take_drift_flag(&mut self) -> bool {
+        std::mem::take(&mut self.bytes(SHADOW_BASE + TRANSLATED, 1)[0]) != 0
     }
 
     /// Code that records how the run ended, and ends it.
@@ -135,7 +144,7 @@ impl Machine {
     pub fn run(&mut self, entry: u64, registers: &Registers) -> (Ending, Registers) {
         let control = self.control();
         control.registers = registers.clone();
-        (control.entry, control.exit, control.unmask_lock) = (entry, leave as *const () as u64, 0);
+        (control.entry, control.exit) = (entry, leave as *const () as u64);
         // SAFETY: the code reaches only the fixed mappings, or faults; either way `leave` puts back
         // all that the ABI asks for.
         unsafe { enter() };

@@ -68,6 +68,7 @@ pub struct Trial {
     pub masks: Vec<u8>,
     pub live_after: RegisterSet,
     pub treatment: Treatment,
+    pub is_alone: bool,
     pub masking: Masking,
     pub generator_seed: u64,
 }
@@ -93,12 +94,8 @@ impl Trial {
                 .map_or_else(|| random_bytes(WINDOW_SIZE, random), |byte| vec![byte; WINDOW_SIZE]),
             masks: random_masks(random),
             live_after: liveness.draw(&effects, random),
-            treatment: Treatment {
-                expects_masks: random.bool(),
-                store: random
-                    .choice([Store::Public, Store::Secret, Store::Secret, Store::LikeSource])
-                    .unwrap(),
-            },
+            treatment: random_treatment(&instruction, random),
+            is_alone: random.bool(),
             masking: Masking {
                 level: random.choice([Level::Fast, Level::Enhanced, Level::Max]).unwrap(),
                 masks: {
@@ -116,6 +113,13 @@ impl Trial {
         }
         trial.make_values_valid(&accesses, random);
         trial
+    }
+
+    /// How the instruction's stores must turn out.
+    pub fn store(&self) -> Store {
+        let can_choose = matches!(self.class, Class::MemoryOperand | Class::String);
+        let when_shared = self.treatment.store_when_shared.filter(|_| can_choose && !self.is_alone);
+        when_shared.unwrap_or(self.treatment.store)
     }
 
     fn gpr(&mut self, register: Register) -> &mut u64 {
@@ -226,6 +230,19 @@ impl Trial {
                 place.copy_from_slice(&bytes);
             }
         }
+    }
+}
+
+fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
+    use Store::{KeepMask, Public, Secret, SecretIfMasked};
+    let is_scalar = instruction.memory_size().size() <= 8 && !instruction.is_string_instruction();
+    let store = random.choice([Public, Secret, Secret, SecretIfMasked]).unwrap();
+    let when_shared = if is_scalar { Some(KeepMask) } else { (store == Secret).then_some(Public) };
+    Treatment {
+        expects_masks: random.bool(),
+        store,
+        store_when_shared: when_shared.filter(|_| random.bool()),
+        reports_drift: random.bool(),
     }
 }
 

@@ -7,6 +7,7 @@ use cfx_abi::module::BRANCH_TABLE_DISPLACEMENT;
 use iced_x86::{Code, Instruction, OpKind, Register};
 
 use super::address::Address;
+use super::scratch::Pool;
 use super::{Request, Translator};
 use crate::assembler::{Section, Target};
 use crate::code::registers::Gpr;
@@ -99,7 +100,7 @@ impl Translator {
             self.assembler.section = Section::Cold;
             let start = self.assembler.here();
             self.scoped(|this| {
-                this.pool.assume_all_live();
+                this.pool = Pool::all_live();
                 this.unmask_in_place(slot, 8);
             });
             emit!(self, Code::Retnq);

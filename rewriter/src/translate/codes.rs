@@ -26,6 +26,7 @@ by_size! {
     xor_into_memory: Xor_rm8_r8 Xor_rm16_r16 Xor_rm32_r32 Xor_rm64_r64;
     cmp: Cmp_r8_rm8 Cmp_r16_rm16 Cmp_r32_rm32 Cmp_r64_rm64;
     cmp_immediate: Cmp_rm8_imm8 Cmp_rm16_imm8 Cmp_rm32_imm8 Cmp_rm64_imm8;
+    cmpxchg: Cmpxchg_rm8_r8 Cmpxchg_rm16_r16 Cmpxchg_rm32_r32 Cmpxchg_rm64_r64;
     rol_by_cl: Rol_rm8_CL Rol_rm16_CL Rol_rm32_CL Rol_rm64_CL;
     ror_by_cl: Ror_rm8_CL Ror_rm16_CL Ror_rm32_CL Ror_rm64_CL;
     shr_by_cl: Shr_rm8_CL Shr_rm16_CL Shr_rm32_CL Shr_rm64_CL;

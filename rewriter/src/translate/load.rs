@@ -1,10 +1,9 @@
-//! Loads that unmask, and tests for a mask.
+//! Loads that unmask.
 
-use iced_x86::{Code, ConditionCode, Register};
+use iced_x86::Code;
 
 use super::address::Address;
 use super::{Translator, codes};
-use crate::assembler::{JRCXZ, Target};
 use crate::code::registers::{Gpr, Vector};
 
 impl Translator {
@@ -50,39 +49,5 @@ impl Translator {
             // All of the shadow is readable, so reading past a short operand is only slower.
             None => emit!(self, codes::vector_xor(size), register, register, address.mask()),
         }
-    }
-
-    /// Destroys the flags.
-    pub(super) fn jump_if_masked(&mut self, address: Address, size: usize, target: Target) {
-        for (offset, piece) in codes::pieces(size) {
-            emit!(self, codes::cmp_immediate(piece), address.plus(offset).mask(), 0);
-            self.assembler.jump_if(ConditionCode::ne, target);
-        }
-    }
-
-    /// For at most eight bytes. Keeps the flags, and destroys `spare`, which the address must not use.
-    pub(super) fn jump_if_masked_keeping_flags(
-        &mut self,
-        address: Address,
-        size: usize,
-        spare: Gpr,
-        target: Target,
-    ) {
-        const JUMP_LENGTH: u8 = 5;
-        const MOVE_LENGTH: u8 = 3;
-        let restore_rcx = |this: &mut Self| {
-            if spare != Gpr::RCX {
-                emit!(this, Code::Mov_r64_rm64, Register::RCX, spare.full());
-            }
-        };
-        if spare != Gpr::RCX {
-            emit!(self, Code::Mov_r64_rm64, spare.full(), Register::RCX);
-        }
-        emit!(self, codes::mov_zero_extended(size), Gpr::RCX.widened(size), address.mask());
-        self.assembler
-            .bytes(&[JRCXZ, JUMP_LENGTH + if spare == Gpr::RCX { 0 } else { MOVE_LENGTH }]);
-        restore_rcx(self);
-        self.assembler.jump(target);
-        restore_rcx(self);
     }
 }

@@ -40,6 +40,8 @@ mod atomic;
 mod branch;
 mod classes;
 mod codes;
+mod drift;
+mod guards;
 mod load;
 mod masks;
 mod operand;
@@ -56,12 +58,13 @@ use cfx_abi::thread::Service;
 use cfx_formats::settings::{MaskGenerator, Masking};
 use iced_x86::{Code, Instruction, InstructionInfoFactory};
 
-use crate::assembler::{Assembler, Label, Section, Target};
+use crate::assembler::{Assembler, Label, Target};
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet};
 use crate::statistics::OpenReason;
 use crate::treatment::Treatment;
 pub use classes::{Class, is_plain_move};
+pub use drift::DriftSite;
 use scratch::{Pool, Undo};
 
 pub struct Request<'a> {
@@ -71,6 +74,7 @@ pub struct Request<'a> {
     pub treatment: Treatment,
     /// The first instruction at the target of a direct call.
     pub callee: Option<&'a Instruction>,
+    pub drift_site: Option<DriftSite>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,7 +91,10 @@ pub struct Translator {
     info: InstructionInfoFactory,
     /// The rare path that all plain returns share.
     masked_return: Option<Label>,
+    /// The same for all reports of drift.
+    drift_entry: Option<Label>,
     // The rest describes the instruction being translated.
+    drift_site: Option<DriftSite>,
     effects: Effects,
     live_after: RegisterSet,
     pool: Pool,
@@ -103,6 +110,8 @@ impl Translator {
             generator: masking.masks,
             info: InstructionInfoFactory::new(),
             masked_return: None,
+            drift_entry: None,
+            drift_site: None,
             effects: Effects::default(),
             live_after: RegisterSet::NONE,
             pool: Pool::default(),
@@ -117,6 +126,10 @@ impl Translator {
         self.live_after = request.live_after;
         self.pool = Pool::around(&self.effects, request.live_after);
         self.outcome = Outcome::default();
+        self.drift_site = request.drift_site.filter(|_| self.effects.loads);
+        if self.drift_site.is_some() && self.drift_entry.is_none() {
+            self.drift_entry = Some(self.prepare_for_drift());
+        }
         let checkpoint = self.assembler.checkpoint();
         self.scoped(|this| this.dispatch(request));
         if self.assembler.failed {
@@ -141,7 +154,7 @@ impl Translator {
             Class::SegmentBase => self.segment_base(instruction),
             Class::Branch => self.branch(request),
             Class::Stack => self.stack(instruction, treatment),
-            Class::String => self.string(instruction, treatment.store),
+            Class::String => self.string(instruction, treatment),
             Class::Atomic => self.atomic(instruction),
             Class::SaveState => self.save_state(instruction, treatment.store),
             Class::RestoreState => self.restore_state(instruction),
@@ -203,30 +216,5 @@ impl Translator {
     fn execute(&mut self, instruction: Instruction) {
         self.assembler.emit(Ok(instruction));
         self.pool.flags_live = self.live_after.overlaps(RegisterSet::FLAGS);
-    }
-
-    /// Emits two alternatives. `test` jumps to the target that it is given to choose the rare one, and
-    /// must borrow nothing.
-    fn fork(
-        &mut self,
-        test: impl FnOnce(&mut Self, Target),
-        usual: impl FnOnce(&mut Self),
-        rare: impl FnOnce(&mut Self),
-    ) {
-        let (rare_start, done) = (self.assembler.label(), self.assembler.label());
-        let section = self.assembler.section;
-        test(self, Target::Label(rare_start));
-        self.scoped(usual);
-        if section == Section::Cold {
-            self.assembler.jump(Target::Label(done));
-        }
-        self.assembler.section = Section::Cold;
-        self.assembler.bind(rare_start);
-        self.scoped(rare);
-        if section == Section::Hot {
-            self.assembler.jump(Target::Label(done));
-        }
-        self.assembler.section = section;
-        self.assembler.bind(done);
     }
 }

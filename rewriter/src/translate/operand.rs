@@ -33,42 +33,70 @@ impl Translator {
         let address = self.accessed_address(instruction, written);
         let size = instruction.memory_size().size();
         let access = Access { instruction, address, size, store: treatment.store };
+        let when_masked = match treatment.store {
+            Store::SecretIfMasked => Access { store: Store::Secret, ..access },
+            _ => access,
+        };
+        let when_shared = treatment.store_when_shared.filter(|_| self.effects.stores);
+        let when_shared = when_shared.map(|store| Access { store, ..access });
+        let in_general = |this: &mut Self, access| {
+            this.unless_shared(when_shared, |this| this.unmasked(access));
+        };
+        let as_written = |this: &mut Self| this.execute(written.put_into(instruction));
 
         // A borrowed register in the address may need a REX prefix, which rules out AH to BH.
         let is_encodable =
             high_byte_operand(instruction).is_none() || original.segment_prefix() != Register::FS;
-        let when_masked = match treatment.store {
-            Store::LikeSource => Access { store: Store::Secret, ..access },
-            _ => access,
-        };
-        let as_written = |this: &mut Self| this.execute(written.put_into(instruction));
-        if !is_encodable || self.effects.stores && treatment.store == Store::Secret {
-            self.unmasked(access);
-        } else if !self.effects.loads {
-            let public = |this: &mut Self| {
+        let is_secret_store = self.effects.stores && treatment.store == Store::Secret;
+        if is_encodable && !is_secret_store && !self.effects.loads {
+            return self.overwrite(access, when_shared, as_written);
+        }
+        let spare = self.spare_register(access).filter(|_| self.pool.flags_live);
+        let has_guard =
+            if self.pool.flags_live { spare.is_some() && size <= 8 } else { size <= 16 };
+        let wants_guard =
+            self.can_report_drift() || !treatment.expects_masks && !self.is_cheap_load(access);
+        if is_encodable && !is_secret_store && has_guard && wants_guard {
+            let test =
+                |this: &mut Self, masked| this.jump_if_masked_with(spare, address, size, masked);
+            self.fork(test, as_written, |this| {
+                this.report_drift(spare);
+                in_general(this, when_masked);
+            });
+        } else {
+            self.watch_for_drift(address, size, spare);
+            in_general(self, access);
+        }
+    }
+
+    /// A store that loads nothing, and is taken to be public.
+    fn overwrite(
+        &mut self,
+        access: Access<'_>,
+        when_shared: Option<Access<'_>>,
+        as_written: impl Fn(&mut Self) + Copy,
+    ) {
+        let Access { address, size, store, .. } = access;
+        let public = |this: &mut Self| {
+            this.unless_shared(when_shared, |this| {
                 this.clear_mask(address, size);
                 as_written(this);
-            };
-            if treatment.store == Store::LikeSource && size < self.granule && !self.pool.flags_live
-            {
-                self.fork_on_split(address, as_written, public, |this| this.unmasked(when_masked));
-            } else {
-                public(self);
-            }
-        } else if treatment.expects_masks || self.is_cheap_load(access) {
-            self.unmasked(access);
-        } else if !self.pool.flags_live && size <= 16 {
-            let test = |this: &mut Self, masked| this.jump_if_masked(address, size, masked);
-            self.fork(test, as_written, |this| this.unmasked(when_masked));
-        } else if let Some(spare) =
-            self.spare_register(access).filter(|_| matches!(size, 1 | 2 | 4 | 8))
-        {
-            let test = |this: &mut Self, masked| {
-                this.jump_if_masked_keeping_flags(address, size, spare, masked)
-            };
-            self.fork(test, as_written, |this| this.unmasked(when_masked));
+            });
+        };
+        if store == Store::SecretIfMasked && size < self.granule && !self.pool.flags_live {
+            let secret = |this: &mut Self| this.unmasked(Access { store: Store::Secret, ..access });
+            self.fork_on_split(address, as_written, public, secret);
+        } else if when_shared.is_some() {
+            self.fork_on_mask(address, size, as_written, public);
         } else {
-            self.unmasked(access);
+            public(self);
+        }
+    }
+
+    fn unless_shared(&mut self, when_shared: Option<Access<'_>>, alone: impl FnOnce(&mut Self)) {
+        match when_shared {
+            Some(access) => self.fork_on_sharing(alone, |this| this.unmasked(access)),
+            None => alone(self),
         }
     }
 
@@ -292,7 +320,7 @@ fn loaded_gpr(instruction: &Instruction) -> Option<Gpr> {
         .filter(|gpr| is_plain_move(instruction) && register.size() >= 4 && *gpr != Gpr::RSP)
 }
 
-fn high_byte_operand(instruction: &Instruction) -> Option<u32> {
+pub(super) fn high_byte_operand(instruction: &Instruction) -> Option<u32> {
     (0..instruction.op_count()).find(|operand| {
         matches!(
             instruction.op_register(*operand),
@@ -302,7 +330,7 @@ fn high_byte_operand(instruction: &Instruction) -> Option<u32> {
 }
 
 /// Puts `register` where `original` has its memory operand.
-fn put_register(form: &mut Instruction, original: &Instruction, register: Register) {
+pub(super) fn put_register(form: &mut Instruction, original: &Instruction, register: Register) {
     let operand = memory_operand_index(original).unwrap_or(0);
     form.set_op_kind(operand, OpKind::Register);
     form.set_op_register(operand, register);

@@ -41,9 +41,15 @@ impl Pool {
         }
     }
 
-    /// RCX comes first, since shifts need it.
+    /// For code that many instructions share. It has to keep the flags itself, if they matter.
+    pub fn all_live() -> Self {
+        Self::around(&Effects::default(), RegisterSet::GPRS | RegisterSet::VECTORS)
+    }
+
+    /// RCX comes first, since shifts need it. Those that a callee saves come last: an unwinder that starts
+    /// at a fault would take a borrowed one for the caller's.
     fn gpr_outside(excluded: RegisterSet) -> Option<Gpr> {
-        let order = [1, 0, 2, 6, 7, 3, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+        let order = [1, 0, 2, 6, 7, 8, 9, 10, 11, 3, 5, 12, 13, 14, 15];
         order.into_iter().map(Gpr).find(|register| !excluded.overlaps(RegisterSet::gpr(*register)))
     }
 
@@ -71,10 +77,6 @@ impl Pool {
     pub fn give_back(&mut self, register: Gpr) {
         self.live = self.live - RegisterSet::gpr(register);
         self.taken = self.taken - RegisterSet::gpr(register);
-    }
-
-    pub fn assume_all_live(&mut self) {
-        self.live = RegisterSet::GPRS | RegisterSet::VECTORS;
     }
 
     /// For instructions that name every vector register: lends, by spilling, all but `in_use`.

@@ -43,6 +43,7 @@ impl Translator {
     fn push(&mut self, instruction: &Instruction, size: usize, store: Store) {
         if instruction.op0_kind() == OpKind::Memory {
             let source = self.address_of(instruction);
+            self.watch_for_drift(source, size, self.pool.dead_gpr());
             let value = self.borrow_gpr();
             self.load_gpr(value, source, size);
             self.push_gpr(value, size, store);
@@ -89,7 +90,7 @@ impl Translator {
         };
         if self.pool.flags_live && !treatment.expects_masks {
             let test = |this: &mut Self, masked| {
-                this.jump_if_masked_keeping_flags(top, 8, destination, masked)
+                this.jump_if_masked_with(Some(destination), top, 8, masked)
             };
             self.fork(test, |this| emit!(this, Code::Pop_r64, destination.full()), unmasked);
         } else {

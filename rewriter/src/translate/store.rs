@@ -1,4 +1,4 @@
-//! Stores that mask, and stores that clear a mask.
+//! Stores that draw a mask, clear it or keep it.
 //!
 //! A secret store writes whole, aligned granules, each under a fresh mask: where the value covers only
 //! part of one, the other bytes are loaded and stored with it. The mask is written before the data.
@@ -31,6 +31,9 @@ impl Translator {
 
     /// Stores the low `size` bytes of `value`, and leaves that register as it is.
     pub(super) fn store_gpr(&mut self, address: Address, value: Gpr, size: usize, store: Store) {
+        if store == Store::KeepMask {
+            return self.scoped(|this| this.store_under_old_mask(address, value, size));
+        }
         if store != Store::Secret {
             self.clear_mask(address, size);
             emit!(self, codes::store(size), address.data(), value.sized(size));
@@ -86,6 +89,14 @@ impl Translator {
                 emit!(this, codes::vector_store(size), address.data(), value.sized(size));
             }
         });
+    }
+
+    fn store_under_old_mask(&mut self, address: Address, value: Gpr, size: usize) {
+        self.borrow_flags();
+        let masked = self.borrow_gpr();
+        emit!(self, codes::mov_zero_extended(size), masked.widened(size), address.mask());
+        emit!(self, codes::xor(size), masked.sized(size), value.sized(size));
+        emit!(self, codes::store(size), address.data(), masked.sized(size));
     }
 
     fn store_secret_vector(&mut self, address: Address, value: Vector, size: usize) {

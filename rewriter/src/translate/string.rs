@@ -10,7 +10,7 @@ use super::address::Address;
 use super::{Translator, codes};
 use crate::assembler::{JRCXZ, Target};
 use crate::code::registers::Gpr;
-use crate::treatment::Store;
+use crate::treatment::{Store, Treatment};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Operation {
@@ -50,21 +50,21 @@ impl Operation {
 }
 
 impl Translator {
-    pub(super) fn string(&mut self, instruction: &Instruction, store: Store) {
+    pub(super) fn string(&mut self, instruction: &Instruction, treatment: Treatment) {
         let Some(operation) = Operation::of(instruction) else {
             return self.refuse();
         };
         let size = instruction.memory_size().size();
         let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
         if !repeats {
-            return self.step(operation, size, store);
+            return self.step(operation, size, treatment);
         }
         let (again, done) = (self.assembler.here(), self.assembler.label());
         self.assembler.short_branch(&[JRCXZ], Target::Label(done));
-        if operation == Operation::Fill && store != Store::Secret {
+        if operation == Operation::Fill && treatment.store != Store::Secret {
             self.scoped(|this| this.fill_some_public(instruction));
         } else {
-            self.scoped(|this| this.step(operation, size, store));
+            self.scoped(|this| this.step(operation, size, treatment));
             emit!(self, Code::Lea_r64_m, Register::RCX, Address::at(Gpr::RCX).minus(1).data());
         }
         match (operation.compares(), instruction.has_repne_prefix()) {
@@ -75,15 +75,17 @@ impl Translator {
         self.assembler.bind(done);
     }
 
-    fn step(&mut self, operation: Operation, size: usize, store: Store) {
+    fn step(&mut self, operation: Operation, size: usize, treatment: Treatment) {
         // Comparisons overwrite every flag.
-        if operation.compares() {
-            self.pool.flags_live = false;
-        } else {
-            self.borrow_flags();
-        }
+        self.pool.flags_live &= !operation.compares();
+        self.watch_for_drift(Address::at(operation.pointers()[0]), size, self.pool.dead_gpr());
+        self.borrow_flags();
         let value = self.borrow_gpr();
-        self.scoped(|this| this.element(operation, value, size, store));
+        let element = |store| move |this: &mut Self| this.element(operation, value, size, store);
+        match treatment.store_when_shared.filter(|_| self.effects.stores) {
+            Some(shared) => self.fork_on_sharing(element(treatment.store), element(shared)),
+            None => self.scoped(element(treatment.store)),
+        }
         for pointer in operation.pointers() {
             self.advance(*pointer, size, value);
         }
@@ -97,7 +99,7 @@ impl Translator {
                 emit!(self, codes::mov(size), Gpr::RAX.sized(size), value.sized(size));
             }
             Operation::Fill => self.store_gpr(destination, Gpr::RAX, size, store),
-            Operation::Copy if store == Store::LikeSource => {
+            Operation::Copy if store == Store::SecretIfMasked => {
                 self.load_gpr(value, source, size);
                 let test =
                     |this: &mut Self, masked| this.jump_if_granule_masked(source, size, masked);

@@ -72,6 +72,7 @@ pub fn harden_into(
     let mut spec = LauncherSpec {
         store: store.into(),
         program: 0,
+        drift_log: None,
         interpreter: interpreter.map(|_| 1),
         cpu_features: Features::of_this_processor().0,
         modules: originals

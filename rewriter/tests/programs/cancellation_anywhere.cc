@@ -1,5 +1,4 @@
 // build: c++ -O2 -pthread
-// racy
 // Asynchronous cancellation unwinds from wherever a thread happens to be: here in pushes, pops, a PLT and
 // the rare paths that masked bytes take.
 #include <cstdio>

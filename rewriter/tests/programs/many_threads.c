@@ -1,5 +1,4 @@
 // build: every kind -pthread
-// racy
 // Threads that come and go, fork and change user, and are cancelled at any instruction.
 #include "show.h"
 #include <mqueue.h>

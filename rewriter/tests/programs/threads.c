@@ -1,6 +1,5 @@
 // build: cc -O2 -pthread -fexceptions
 // build: musl-gcc -O2 -pthread
-// racy
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>

@@ -5,7 +5,7 @@
 
 use core::arch::naked_asm;
 use core::mem::offset_of;
-use core::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use core::sync::atomic::AtomicU32;
 
 use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
 use linux_raw_sys::errno::EFAULT;
@@ -212,25 +212,32 @@ unsafe fn mask_granule(start: u64, size: u64, mask: u64, new_byte: impl Fn(u64) 
     }
 }
 
-/// For a 32-bit word that the kernel uses in place. Follows the protocol of translated atomics.
-pub fn unmask_word(thread: &Thread, address: u64) {
-    let mut is_masked = false;
+pub fn mask_of_word(address: u64) -> u32 {
+    let mut mask = 0;
     // SAFETY: this is guarded.
-    let _ = guarded(address, 4, || is_masked = unsafe { load::<u32>(address + SHADOW_BASE) } != 0);
-    if !is_masked {
+    let _ = guarded(address, 4, || mask = unsafe { load(address + SHADOW_BASE) });
+    mask
+}
+
+/// For a 32-bit word that the kernel changes in place. The mask is cleared last, so a thread that finds
+/// none finds the data unmasked.
+pub fn unmask_word(thread: &Thread, address: u64) {
+    if mask_of_word(address) == 0 {
         return;
     }
     // SAFETY: the lock's page stays mapped, and is only ever used atomically.
     let lock = unsafe { AtomicU32::from_ptr(thread.pages.block.unmask_lock as *mut u32) };
     mutex::acquire(lock);
     let _ = guarded(address, 4, || {
-        for at in address..address + 4 {
-            // SAFETY: this is guarded.
-            unsafe {
-                AtomicU8::from_ptr(at as *mut u8)
-                    .fetch_xor(load(at + SHADOW_BASE), Ordering::SeqCst);
-                store(at + SHADOW_BASE, 0_u8);
-            }
+        // SAFETY: this is guarded, and the processor takes a word of any alignment.
+        unsafe {
+            core::arch::asm!(
+                "mov {mask:e}, [{shadow}]",
+                "lock xor [{word}], {mask:e}",
+                "mov dword ptr [{shadow}], 0",
+                word = in(reg) address, shadow = in(reg) address + SHADOW_BASE, mask = out(reg) _,
+                options(nostack),
+            );
         }
     });
     mutex::release(lock);

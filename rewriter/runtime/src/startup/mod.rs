@@ -81,6 +81,9 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
     };
     let program = load(Kind::IsProgram).unwrap_or_else(|| stop!("the launcher names no program"));
     let interpreter = load(Kind::IsInterpreter);
+    if let Some(log) = manifest.path(program.code.module, Kind::DriftLog) {
+        crate::drift::open_log(log.as_c_str());
+    }
     let settings = Settings {
         features: manifest.features(),
         manifest,

@@ -37,6 +37,8 @@ impl Request {
         if self.stack != 0 {
             child.set_register(Register::Rsp, self.stack);
         }
+        let thread_id = if self.has(CLONE_CHILD_CLEARTID) { self.child_word } else { 0 };
+        child.exit_words = super::ExitWords { thread_id, robust_list: 0 };
         if self.has(CLONE_SETTLS) {
             child.pages.block.thread_pointer = self.thread_pointer;
         }

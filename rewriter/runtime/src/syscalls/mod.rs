@@ -4,6 +4,7 @@ mod bounce;
 mod clone;
 mod declined;
 mod exec;
+mod futex;
 mod ioctls;
 mod ipc;
 mod marshal;
@@ -22,6 +23,7 @@ use linux_raw_sys::general as numbers;
 use linux_raw_sys::prctl::{PR_GET_AUXV, PR_SET_SECCOMP};
 
 pub use bounce::{Bounce, Buffer};
+pub use futex::ExitWords;
 pub use seccomp::is_filtered;
 use signature::Signature;
 pub use vdso::Vdso;
@@ -41,7 +43,8 @@ pub fn serve(thread: &mut Thread) {
     } else if let Some(signature) =
         multiplexed::signature(thread, number).or_else(|| table::signature(number))
     {
-        dispatch(thread, number, first_arguments(thread, signature.len()), signature)
+        let arguments = futex::prepare(thread, number, first_arguments(thread, signature.len()));
+        dispatch(thread, number, arguments, signature)
     } else {
         gate::stop_here(thread, format_args!("system call {number}, which cfx does not support"))
     };

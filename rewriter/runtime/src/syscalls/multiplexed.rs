@@ -113,13 +113,14 @@ fn of_futex(operation: u32) -> Option<Signature> {
         FUTEX_WAKE => &[Value; 3],
         FUTEX_REQUEUE => &[Value; 5],
         FUTEX_WAKE_BITSET => &[Value; 6],
-        FUTEX_WAIT | FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => &[Shared, Value, Value, In(TIME)],
-        FUTEX_WAIT_BITSET => &[Shared, Value, Value, In(TIME), Value, Value],
+        // The value to compare with gets the word's mask.
+        FUTEX_WAIT => &[Value, Value, Value, In(TIME)],
+        FUTEX_CMP_REQUEUE => &[Value; 6],
+        FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => &[Shared, Value, Value, In(TIME)],
+        FUTEX_WAIT_BITSET => &[Value, Value, Value, In(TIME), Value, Value],
         FUTEX_UNLOCK_PI | FUTEX_TRYLOCK_PI => &[Shared, Value],
-        FUTEX_CMP_REQUEUE | FUTEX_CMP_REQUEUE_PI | FUTEX_WAKE_OP => {
-            &[Shared, Value, Value, Value, Shared, Value]
-        }
-        FUTEX_WAIT_REQUEUE_PI => &[Shared, Value, Value, In(TIME), Shared],
+        FUTEX_CMP_REQUEUE_PI | FUTEX_WAKE_OP => &[Value, Value, Value, Value, Shared, Value],
+        FUTEX_WAIT_REQUEUE_PI => &[Value, Value, Value, In(TIME), Shared],
         _ => return None,
     })
 }

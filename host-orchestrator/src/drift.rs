@@ -1,0 +1,127 @@
+//! `cfxctl drift`, and the events that `harden --drift` takes.
+
+use std::fmt::Write;
+use std::fs;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use cfx_formats::drift::{Drift, LogError};
+use cfx_formats::profile::{ModuleProfile, Profile, sha256_hex};
+use clap::Args;
+
+use crate::failure::Failure;
+use crate::pipeline::plan::Plan;
+use crate::pipeline::summary;
+use crate::progress;
+
+/// A full log takes 0.5 MiB, and as JSON 2 MiB.
+const LARGEST_FILE: u64 = 64 << 20;
+
+#[derive(Debug, Args)]
+pub struct Show {
+    /// A folder that `cfxctl harden --out` wrote, or a copy of its drift.log
+    #[arg(value_name = "DIR")]
+    pub source: PathBuf,
+    /// Print the events as JSON, which `harden --drift` also takes
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {path}: {cause}; give a hardened folder, or its drift.log")]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("{0} is too large for a drift log")]
+    TooLarge(PathBuf),
+    #[error("{path}: {cause}")]
+    Malformed { path: PathBuf, cause: LogError },
+    #[error("the drift in {0} is for other files than those being hardened; leave it out")]
+    OtherBytes(PathBuf),
+}
+
+/// The events of one `--drift` option.
+pub struct Events {
+    path: PathBuf,
+    drift: Drift,
+}
+
+impl Events {
+    pub fn load(source: &Path) -> Result<Self, Error> {
+        let path = if source.is_dir() { source.join(Drift::LOG_NAME) } else { source.into() };
+        let mut bytes = Vec::new();
+        let read =
+            fs::File::open(&path).and_then(|it| it.take(LARGEST_FILE).read_to_end(&mut bytes));
+        match read {
+            Err(cause) => Err(Error::Unreadable { path, cause }),
+            Ok(length) if length as u64 == LARGEST_FILE => Err(Error::TooLarge(path)),
+            Ok(_) => match Drift::parse(&bytes) {
+                Ok(drift) => Ok(Self { path, drift }),
+                Err(cause) => Err(Error::Malformed { path, cause }),
+            },
+        }
+    }
+
+    pub fn load_all(sources: &[PathBuf]) -> Result<Vec<Self>, Error> {
+        sources.iter().map(|source| Self::load(source)).collect()
+    }
+
+    /// Addresses mean nothing in other bytes, so a module that has changed since is passed over.
+    pub fn add_to(&self, profile: &mut Profile, plan: &Plan) -> Result<(), Error> {
+        let mut stale = Vec::new();
+        for events in &self.drift.modules {
+            let is_it = |module: &ModuleProfile| module.sha256 == events.sha256;
+            let is_planned = || {
+                plan.modules.contains_key(&events.path)
+                    && plan.root.read(&events.path).is_ok_and(|it| sha256_hex(&it) == events.sha256)
+            };
+            if !profile.modules.iter().any(is_it) && is_planned() {
+                let (path, sha256) = (events.path.clone(), events.sha256.clone());
+                profile.modules.push(ModuleProfile { path, sha256, ..ModuleProfile::default() });
+                profile.modules.sort_by(|one, other| one.path.cmp(&other.path));
+            }
+            let mut copies = profile.modules.iter_mut().filter(|module| is_it(module)).peekable();
+            if copies.peek().is_none() {
+                stale.push(events.path.display());
+            }
+            copies.for_each(|it| it.drift.extend(events.addresses.union(&events.protected)));
+        }
+        if !stale.is_empty() && stale.len() == self.drift.modules.len() {
+            return Err(Error::OtherBytes(self.path.clone()));
+        }
+        for module in stale {
+            progress::line(format_args!(
+                "Leaving out the drift in {module}, which has changed or is no longer used"
+            ));
+        }
+        Ok(())
+    }
+}
+
+pub fn show(options: &Show) -> Result<(), Failure> {
+    let Events { path, drift } = Events::load(&options.source)?;
+    Ok(summary::print(&drift, &describe(&drift, &path), options.json)?)
+}
+
+fn describe(drift: &Drift, log: &Path) -> String {
+    let (mut text, log) = (String::new(), log.display());
+    for module in &drift.modules {
+        for address in &module.addresses {
+            let _ = writeln!(text, "{}+{address:#x}", module.path.display());
+        }
+    }
+    if drift.lost > 0 {
+        let _ = writeln!(text, "{} more events found no room in the log", drift.lost);
+    }
+    let _ = match (drift.event_count(), drift.starts) {
+        (0, 0) => {
+            writeln!(text, "Nothing is known: no hardened program that can write {log} has run")
+        }
+        (0, starts) => writeln!(text, "No drift (starts recorded: {starts})"),
+        (count, _) => writeln!(
+            text,
+            "Places where unprofiled code loaded masked data: {count}. They may leak until you \
+             harden again with --drift {log}"
+        ),
+    };
+    text
+}

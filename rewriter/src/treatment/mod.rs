@@ -1,0 +1,154 @@
+//! The one place that decides how each instruction is treated.
+//!
+//! Every choice here is right on every path. A wrong guess costs time, leaves a store unmasked, or, where
+//! it changes the mask of a word that threads race on, brings that word under the one exception.
+
+mod copies;
+mod drift;
+mod functions;
+
+use cfx_formats::profile::{ModuleProfile, Site};
+use cfx_formats::settings::{Level, Masking};
+use iced_x86::{Code, Instruction, Register};
+
+use crate::code::Listing;
+use functions::Function;
+
+/// A push that ran less often than this is cheap to mask, and was not seen enough to be trusted.
+const TELLING_EXECUTIONS: u64 = 100;
+
+/// The most that an atomic store, which is a plain instruction, writes.
+const LARGEST_ATOMIC_STORE: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    /// Zero the mask.
+    Public,
+    /// Draw a fresh mask.
+    Secret,
+    /// As `Public`, but a store that meets a mask in what it loads, or in a granule that it would
+    /// split, draws a fresh one.
+    SecretIfMasked,
+    /// Leave the mask as it is. That takes one store, so no thread can see half of it.
+    KeepMask,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Treatment {
+    /// Whether loads are likely to meet a mask. If not, unmasking may be moved off the usual path.
+    pub expects_masks: bool,
+    pub store: Store,
+    /// Takes the place of `store` once the process has threads or shared memory.
+    pub store_when_shared: Option<Store>,
+    /// Whether a load that meets a mask is reported as drift.
+    pub reports_drift: bool,
+}
+
+pub struct Treatments<'a, 'file> {
+    listing: &'a Listing<'file>,
+    profile: &'a ModuleProfile,
+    masking: &'a Masking,
+    functions: Vec<Function>,
+    module_handles_secrets: bool,
+}
+
+impl<'a, 'file> Treatments<'a, 'file> {
+    pub fn new(
+        listing: &'a Listing<'file>,
+        profile: &'a ModuleProfile,
+        masking: &'a Masking,
+    ) -> Self {
+        let mut functions = functions::survey(listing, &profile.sites);
+        drift::protect(listing, profile, &mut functions);
+        let module_handles_secrets = functions.iter().any(|function| function.handles_secrets);
+        Self { listing, profile, masking, functions, module_handles_secrets }
+    }
+
+    pub fn site(&self, instruction: &Instruction) -> Option<&Site> {
+        self.profile.sites.get(&instruction.ip())
+    }
+
+    /// Whether the profile saw this site store a secret, or split a granule that held one.
+    pub fn saw_secret_store(&self, site: &Site) -> bool {
+        let splits = match self.masking.level {
+            Level::Fast => 0,
+            Level::Enhanced => site.splits32,
+            Level::Max => site.splits64,
+        };
+        site.secret_stores > 0 || splits > 0
+    }
+
+    pub fn of(&self, index: usize) -> Treatment {
+        let instruction = &self.listing.instructions.all[index];
+        let function = &self.functions[self.listing.functions.containing(instruction.ip())];
+        let site = self.site(instruction);
+        // Under its old mask, a store would show whether it equals the secret that it replaces.
+        let may_keep_mask = instruction.memory_size().size() <= LARGEST_ATOMIC_STORE
+            && !instruction.is_string_instruction()
+            && site.is_none_or(|site| site.secret_overwrites == 0);
+        let harmless = if may_keep_mask { Store::KeepMask } else { Store::Public };
+        let is_private = function.is_private_slot(instruction);
+
+        let (store, store_when_shared) = match self.suspicion(index, function, site) {
+            Suspicion::Seen => (Store::Secret, None),
+            Suspicion::Likely if is_private || !function.synchronizes => (Store::Secret, None),
+            Suspicion::Likely => (Store::Secret, Some(harmless)),
+            Suspicion::None if self.masking.mask_everything => {
+                (Store::Secret, Some(harmless).filter(|_| !is_private))
+            }
+            // A frame's slots are reused so often that a kept mask would never go away.
+            Suspicion::None if may_keep_mask && instruction.memory_base() != Register::RSP => {
+                (Store::SecretIfMasked, Some(Store::KeepMask))
+            }
+            Suspicion::None => (Store::SecretIfMasked, None),
+        };
+        let everything = self.masking.mask_everything;
+        Treatment {
+            expects_masks: everything || site.is_some_and(|site| site.secret_loads > 0),
+            store,
+            store_when_shared,
+            reports_drift: !everything
+                && site.is_none()
+                && !function.follows_drift
+                && !self.reads_constant(instruction),
+        }
+    }
+
+    fn suspicion(&self, index: usize, function: &Function, site: Option<&Site>) -> Suspicion {
+        let instruction = &self.listing.instructions.all[index];
+        let is_likely = match site {
+            Some(site) if self.saw_secret_store(site) => return Suspicion::Seen,
+            _ if stores_constant(instruction) => false,
+            _ if function.may_get_drift => true,
+            // A prologue saves its callers' registers, and a few runs say little about all callers.
+            _ if instruction.code() == Code::Push_r64 && self.module_handles_secrets => {
+                site.is_none_or(|site| site.executions < TELLING_EXECUTIONS)
+            }
+            // Which path of a copy routine runs depends on the length, not on what is copied.
+            Some(_) => function.copies_secrets && copies::is_copy(self.listing, index),
+            None => function.handles_secrets,
+        };
+        if is_likely { Suspicion::Likely } else { Suspicion::None }
+    }
+
+    fn reads_constant(&self, instruction: &Instruction) -> bool {
+        let address = instruction.ip_rel_memory_address();
+        let is_writable = || {
+            let mut writable = self.listing.module.segments().filter(|segment| segment.is_write());
+            writable.any(|segment| address.wrapping_sub(segment.p_vaddr) < segment.p_memsz)
+        };
+        instruction.is_ip_rel_memory_operand() && !is_writable()
+    }
+}
+
+/// Whether an instruction stores secrets.
+enum Suspicion {
+    Seen,
+    Likely,
+    None,
+}
+
+fn stores_constant(instruction: &Instruction) -> bool {
+    use Code::{Mov_rm8_imm8, Mov_rm16_imm16, Mov_rm32_imm32, Mov_rm64_imm32};
+    matches!(instruction.code(), Mov_rm8_imm8 | Mov_rm16_imm16 | Mov_rm32_imm32 | Mov_rm64_imm32)
+}

@@ -1,0 +1,138 @@
+// build: cc -O2 -pthread
+// build: musl-gcc -O2 -pthread
+// Every kind of lock, each set up in masked memory, and those that the kernel releases for a dead owner.
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { THREADS = 4, ROUNDS = 3000 };
+
+static struct {
+    pthread_mutex_t plain, inheriting, robust;
+    pthread_cond_t turn_changed;
+    pthread_rwlock_t readers;
+    pthread_spinlock_t spin;
+    pthread_barrier_t barrier;
+    pthread_once_t once;
+    sem_t semaphore;
+    long turn, under_inheriting, under_readers, under_spin, under_semaphore, initialized;
+} all;
+static pthread_t main_thread;
+
+/* Passes the object through the kernel, which gives it a mask. */
+static void mask(void *object, size_t size)
+{
+    int ends[2];
+    if (pipe(ends) || write(ends[1], object, size) != (ssize_t)size || read(ends[0], object, size) != (ssize_t)size)
+        abort();
+    close(ends[0]);
+    close(ends[1]);
+}
+
+static void initialize(void)
+{
+    usleep(2000);
+    all.initialized++;
+}
+
+static void *contend(void *argument)
+{
+    pthread_once(&all.once, initialize);
+    for (int round = 0; round < ROUNDS; round++) {
+        pthread_mutex_lock(&all.plain);
+        while (all.turn % THREADS != (long)argument)
+            pthread_cond_wait(&all.turn_changed, &all.plain);
+        all.turn++;
+        pthread_cond_broadcast(&all.turn_changed);
+        pthread_mutex_unlock(&all.plain);
+
+        if (round % 16 == 0)
+            pthread_barrier_wait(&all.barrier);
+        pthread_mutex_lock(&all.inheriting);
+        if (all.under_inheriting++ % 64 == 0)
+            usleep(10);
+        pthread_mutex_unlock(&all.inheriting);
+        (round % 4 ? pthread_rwlock_rdlock : pthread_rwlock_wrlock)(&all.readers);
+        if (round % 4 == 0)
+            all.under_readers++;
+        pthread_rwlock_unlock(&all.readers);
+        pthread_spin_lock(&all.spin);
+        all.under_spin++;
+        pthread_spin_unlock(&all.spin);
+        sem_wait(&all.semaphore);
+        all.under_semaphore++;
+        sem_post(&all.semaphore);
+        free(malloc(16 + round));
+    }
+    return NULL;
+}
+
+static void *die_holding(void *mutex)
+{
+    pthread_mutex_lock(mutex);
+    pthread_barrier_wait(&all.barrier);
+    usleep(10000);
+    return NULL;
+}
+
+static void *outlive_main(void *unused)
+{
+    printf("joined the main thread %d\n", pthread_join(main_thread, NULL));
+    exit(0);
+}
+
+static void kill_an_owner(pthread_mutexattr_t *robust)
+{
+    pthread_mutex_t *mutex = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pthread_mutexattr_setpshared(robust, PTHREAD_PROCESS_SHARED);
+    pthread_mutex_init(mutex, robust);
+    if (fork() == 0) {
+        pthread_mutex_lock(mutex);
+        kill(getpid(), SIGKILL);
+    }
+    wait(NULL);
+    printf("killed owner %d\n", pthread_mutex_trylock(mutex) == EOWNERDEAD);
+}
+
+int main(void)
+{
+    pthread_mutexattr_t inheriting, robust;
+    pthread_mutexattr_init(&inheriting);
+    pthread_mutexattr_setprotocol(&inheriting, PTHREAD_PRIO_INHERIT);
+    pthread_mutex_init(&all.inheriting, &inheriting);
+    pthread_mutexattr_init(&robust);
+    pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(&all.robust, &robust);
+    pthread_spin_init(&all.spin, 0);
+    pthread_barrier_init(&all.barrier, NULL, THREADS);
+    sem_init(&all.semaphore, 0, 1);
+    mask(&all, sizeof all);
+
+    pthread_t threads[THREADS];
+    for (long index = 0; index < THREADS; index++)
+        pthread_create(&threads[index], NULL, contend, (void *)index);
+    for (int index = 0; index < THREADS; index++)
+        pthread_join(threads[index], NULL);
+    printf("%ld %ld %ld %ld %ld %ld\n", all.turn, all.under_inheriting, all.under_readers, all.under_spin,
+           all.under_semaphore, all.initialized);
+
+    pthread_barrier_destroy(&all.barrier);
+    pthread_barrier_init(&all.barrier, NULL, 2);
+    pthread_create(&threads[0], NULL, die_holding, &all.robust);
+    pthread_barrier_wait(&all.barrier);
+    printf("dead owner %d\n", pthread_mutex_lock(&all.robust) == EOWNERDEAD);
+    kill_an_owner(&robust);
+
+    main_thread = pthread_self();
+    pthread_create(&threads[1], NULL, outlive_main, NULL);
+    usleep(10000);
+    pthread_exit(NULL);
+}
