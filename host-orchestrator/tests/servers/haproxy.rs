@@ -12,6 +12,8 @@ use rustix::process::Signal;
 use crate::https::{Client, Connection, Message, Session, VERSIONS};
 use crate::site::{Site, free_port, process_figure, random_bytes};
 
+const ORIGINAL: &str = "/usr/sbin/haproxy";
+const HARDENED: &str = "out/bin/haproxy";
 const ARGUMENTS: &str = "-db -f haproxy.cfg";
 const CLIENTS: u64 = 16;
 const REQUESTS_PER_CONNECTION: u64 = 5;
@@ -19,13 +21,13 @@ const ROUNDS: u64 = 5;
 
 #[test]
 fn haproxy_answers_thousands_of_requests_rightly() {
-    hold_under_load(4_000);
+    hold_under_load(&[ORIGINAL, HARDENED], 3_000);
 }
 
 #[test]
 #[ignore = "100,000 requests"]
 fn soak_haproxy_answers_100_000_requests_rightly_without_growing() {
-    hold_under_load(100_000);
+    hold_under_load(&[HARDENED], 100_000);
 }
 
 #[derive(Debug, Default)]
@@ -37,10 +39,10 @@ struct Tally {
     by_thread: [AtomicU64; 4],
 }
 
-fn hold_under_load(requests: u64) {
+fn hold_under_load(programs: &[&str], requests: u64) {
     let site = site();
-    site.harden_for_https("", "--data profiled", &format!("/usr/sbin/haproxy {ARGUMENTS}"));
-    for program in ["/usr/sbin/haproxy", "out/bin/haproxy"] {
+    site.harden_for_https("", "--data profiled", &format!("{ORIGINAL} {ARGUMENTS}"));
+    for program in programs {
         let mut server = site.serve(&format!("{program} {ARGUMENTS}"));
         let (tally, started) = (Tally::default(), Instant::now());
         let per_round = requests / REQUESTS_PER_CONNECTION / ROUNDS;

@@ -34,6 +34,7 @@ fn nginx_serves_what_was_never_profiled_and_keeps_its_key_out_of_cores() {
     assert_eq!(answers, expected);
     site.bench.write("nginx.conf", &configuration);
     assert_key_is_masked_at_rest(&site);
+    site.assert_verified();
 }
 
 #[test]
@@ -47,6 +48,7 @@ fn soak_nginx_keeps_an_rsa_key_out_of_cores() {
     );
     harden(&site);
     assert_key_is_masked_at_rest(&site);
+    site.assert_verified();
 }
 
 fn site() -> Site {
@@ -59,7 +61,6 @@ fn site() -> Site {
 
 fn harden(site: &Site) {
     site.harden_for_https("--stop-signal QUIT", "", &format!("{ORIGINAL} {ARGUMENTS}"));
-    site.assert_verified();
 }
 
 fn drive(site: &Site, server: &Server) -> Vec<String> {

@@ -77,10 +77,7 @@ fn a_script_may_start_and_drive_the_server_itself() {
 fn ssh_agent_may_run_its_own_command() {
     let bench = Bench::new();
     bench.run(0, "ssh-keygen -q -N '' -t ed25519 -f id");
-    let socket = bench.path("socket");
-    let socket = shlex::try_quote(socket.to_str().unwrap()).unwrap();
-    let report =
-        bench.harden(&format!("--secret-socket socket -- ssh-agent -a {socket} ssh-add id"));
+    let report = bench.harden("--secret-socket socket -- ssh-agent -a socket ssh-add id");
     assert_clean(&report.verification);
     assert_nothing_is_left(&bench);
 }
