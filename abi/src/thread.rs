@@ -88,6 +88,9 @@ pub struct Staging {
     pub resume: u64,
     /// For [`Service::Drift`], a position in the origins of the module that `resume` is in.
     pub drift_site: u32,
+    /// Whether the copy routine that is running has loaded masked data. It lives until that returns, and
+    /// is here because a signal handler's copies must not change it.
+    pub copies_masked_data: u32,
 }
 
 /// What translated code asks of the runtime. Arguments and results are in the registers that the

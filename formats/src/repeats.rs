@@ -23,7 +23,7 @@ pub struct Repeats {
     pub worst_block: Tally,
     /// The instructions behind `repeating_stores`, most frequent first.
     pub sites: Vec<RepeatSite>,
-    /// Secrets stored in atomic words, which are never masked.
+    /// Secrets stored in atomic words, which get no fresh mask.
     pub atomic_words: BoundaryStores,
     /// Secrets stored in `cfx_abi::layout::is_boundary` memory, for the kernel or the processor.
     pub runtime_copies: BoundaryStores,

@@ -30,7 +30,7 @@ pub enum OpenReason {
 impl fmt::Display for OpenReason {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
-            Self::AtomicWord => "an atomic word, which is never masked",
+            Self::AtomicWord => "an atomic word, which gets no fresh mask",
             Self::X87Operand => "an x87 or MMX operand, which passes through memory unmasked",
             Self::SavedFlags => "flags that pushf or popf moves unmasked",
             Self::Untranslated => {

@@ -92,7 +92,7 @@ pub fn seen_open(verification: &Verification) -> Vec<OpenItem> {
         }));
         let boundaries = [
             ("the unmasked copies that the kernel reads or fills", after.runtime_copies),
-            ("atomic words, which are never masked", after.atomic_words),
+            ("atomic words, which get no fresh mask", after.atomic_words),
         ];
         for (place, seen) in boundaries.iter().filter(|(_, seen)| seen.secret_stores > 0) {
             let (stores, repeating) = (counted(seen.secret_stores, "store"), seen.repeating_stores);
@@ -117,7 +117,7 @@ fn limits(masking: &Masking) -> Vec<OpenItem> {
     if !masking.mask_everything {
         open.push(OpenKind::UnprofiledPaths.item(
             "paths that the analysis did not see run correctly but may leak; \
-             analyse them too, or use --mask-everything",
+             `cfxctl drift` lists those that have run; analyse them too, or use --mask-everything",
         ));
     }
     let level = match masking.level {

@@ -11,3 +11,4 @@ mod harness;
 mod libraries;
 mod planning;
 mod plugins;
+mod threads;

@@ -33,10 +33,8 @@ pub fn in_libraries(names: &[&str]) -> Vec<Instruction> {
         starts.sort_unstable();
         let instructions = Instructions::discover(&module, &starts, std::iter::empty());
         for entry in &unwind.entries {
-            let mut address = entry.initial_address();
-            while let Some(index) =
-                instructions.at(address).filter(|_| address < entry.end_address())
-            {
+            let mut address = entry.code.start;
+            while let Some(index) = instructions.at(address).filter(|_| address < entry.code.end) {
                 forms.add(&instructions.all[index]);
                 address = instructions.all[index].next_ip();
             }

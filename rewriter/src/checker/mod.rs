@@ -6,6 +6,7 @@
 mod forms;
 mod judge;
 mod machine;
+mod properties;
 mod trial;
 
 use iced_x86::Instruction;

@@ -9,7 +9,7 @@ use iced_x86::{
 use super::machine::{ORIGINAL, ORIGINAL_TARGET, Registers, WINDOW, WINDOW_SIZE};
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet, Vector};
-use crate::translate::Class;
+use crate::translate::{Class, is_plain_move};
 use crate::treatment::{Store, Treatment};
 
 const STATUS_FLAGS: u64 = 0x8d5;
@@ -69,6 +69,7 @@ pub struct Trial {
     pub live_after: RegisterSet,
     pub treatment: Treatment,
     pub is_alone: bool,
+    pub copies_masked_data: bool,
     pub masking: Masking,
     pub generator_seed: u64,
 }
@@ -96,6 +97,7 @@ impl Trial {
             live_after: liveness.draw(&effects, random),
             treatment: random_treatment(&instruction, random),
             is_alone: random.bool(),
+            copies_masked_data: random.bool(),
             masking: Masking {
                 level: random.choice([Level::Fast, Level::Enhanced, Level::Max]).unwrap(),
                 masks: {
@@ -119,7 +121,12 @@ impl Trial {
     pub fn store(&self) -> Store {
         let can_choose = matches!(self.class, Class::MemoryOperand | Class::String);
         let when_shared = self.treatment.store_when_shared.filter(|_| can_choose && !self.is_alone);
-        when_shared.unwrap_or(self.treatment.store)
+        let is_noted = self.copies_masked_data && self.class == Class::MemoryOperand;
+        match when_shared.unwrap_or(self.treatment.store) {
+            Store::LikeSource if is_noted => Store::Secret,
+            Store::LikeSource if self.masks.iter().all(|mask| *mask == 0) => Store::Public,
+            store => store,
+        }
     }
 
     fn gpr(&mut self, register: Register) -> &mut u64 {
@@ -234,14 +241,20 @@ impl Trial {
 }
 
 fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
-    use Store::{KeepMask, Public, Secret, SecretIfMasked};
+    use Store::{KeepMask, LikeSource, Public, Secret, SecretIfMasked};
     let is_scalar = instruction.memory_size().size() <= 8 && !instruction.is_string_instruction();
     let store = random.choice([Public, Secret, Secret, SecretIfMasked]).unwrap();
-    let when_shared = if is_scalar { Some(KeepMask) } else { (store == Secret).then_some(Public) };
+    let is_copy = is_plain_move(instruction) || instruction.op1_kind() == OpKind::MemorySegRSI;
+    let when_shared = match store {
+        Secret if is_copy && random.bool() => Some(LikeSource),
+        _ if is_scalar => Some(KeepMask),
+        _ => (store == Secret).then_some(Public),
+    };
     Treatment {
         expects_masks: random.bool(),
         store,
         store_when_shared: when_shared.filter(|_| random.bool()),
+        is_in_copy_routine: random.u8(..4) == 0,
         reports_drift: random.bool(),
     }
 }

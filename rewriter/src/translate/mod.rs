@@ -40,6 +40,7 @@ mod atomic;
 mod branch;
 mod classes;
 mod codes;
+mod copy;
 mod drift;
 mod guards;
 mod load;
@@ -56,7 +57,7 @@ mod xsave;
 use cfx_abi::marker;
 use cfx_abi::thread::Service;
 use cfx_formats::settings::{MaskGenerator, Masking};
-use iced_x86::{Code, Instruction, InstructionInfoFactory};
+use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic};
 
 use crate::assembler::{Assembler, Label, Target};
 use crate::code::effects::Effects;
@@ -142,6 +143,9 @@ impl Translator {
 
     fn dispatch(&mut self, request: &Request<'_>) {
         let Request { instruction, treatment, .. } = *request;
+        if treatment.is_in_copy_routine && instruction.mnemonic() == Mnemonic::Ret {
+            self.end_copy();
+        }
         match Class::of(instruction, &self.effects) {
             Class::Untranslatable => self.refuse(),
             Class::Inert => self.inert(request.bytes),

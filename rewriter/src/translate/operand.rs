@@ -33,6 +33,9 @@ impl Translator {
         let address = self.accessed_address(instruction, written);
         let size = instruction.memory_size().size();
         let access = Access { instruction, address, size, store: treatment.store };
+        if treatment.is_in_copy_routine && self.effects.loads {
+            self.note_masked_source(address, size);
+        }
         let when_masked = match treatment.store {
             Store::SecretIfMasked => Access { store: Store::Secret, ..access },
             _ => access,
@@ -95,6 +98,18 @@ impl Translator {
 
     fn unless_shared(&mut self, when_shared: Option<Access<'_>>, alone: impl FnOnce(&mut Self)) {
         match when_shared {
+            Some(access @ Access { store: Store::LikeSource, address, size, .. }) => {
+                let storing =
+                    |store| move |this: &mut Self| this.unmasked(Access { store, ..access });
+                self.fork_on_sharing(alone, |this| {
+                    this.fork_on_copy(
+                        None,
+                        (address, size),
+                        storing(Store::Public),
+                        storing(Store::Secret),
+                    );
+                });
+            }
             Some(access) => self.fork_on_sharing(alone, |this| this.unmasked(access)),
             None => alone(self),
         }

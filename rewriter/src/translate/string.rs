@@ -99,17 +99,23 @@ impl Translator {
                 emit!(self, codes::mov(size), Gpr::RAX.sized(size), value.sized(size));
             }
             Operation::Fill => self.store_gpr(destination, Gpr::RAX, size, store),
-            Operation::Copy if store == Store::SecretIfMasked => {
-                self.load_gpr(value, source, size);
-                let test =
-                    |this: &mut Self, masked| this.jump_if_granule_masked(source, size, masked);
-                let copy =
-                    |store| move |this: &mut Self| this.store_gpr(destination, value, size, store);
-                self.fork(test, copy(Store::Public), copy(Store::Secret));
-            }
             Operation::Copy => {
                 self.load_gpr(value, source, size);
-                self.store_gpr(destination, value, size, store);
+                let copy =
+                    |store| move |this: &mut Self| this.store_gpr(destination, value, size, store);
+                let (public, secret) = (copy(Store::Public), copy(Store::Secret));
+                match store {
+                    Store::SecretIfMasked => {
+                        let test = |this: &mut Self, masked| {
+                            this.jump_if_granule_masked(source, size, masked)
+                        };
+                        self.fork(test, public, secret);
+                    }
+                    Store::LikeSource => {
+                        self.fork_on_copy(Some(source), (destination, size), public, secret);
+                    }
+                    _ => copy(store)(self),
+                }
             }
             Operation::Scan | Operation::Compare => {
                 let left = if operation == Operation::Scan { Gpr::RAX } else { self.borrow_gpr() };
@@ -119,14 +125,6 @@ impl Translator {
                 self.load_gpr(value, destination, size);
                 emit!(self, codes::cmp(size), left.sized(size), value.sized(size));
             }
-        }
-    }
-
-    /// One mask byte is zero once in 256 times, so a narrow element is judged with its neighbours.
-    fn jump_if_granule_masked(&mut self, address: Address, size: usize, target: Target) {
-        self.jump_if_masked(address, size.max(4), target);
-        if size < 4 {
-            self.jump_if_masked(address.minus(4), 4, target);
         }
     }
 

@@ -6,9 +6,10 @@ use crate::code::Listing;
 use crate::translate::is_plain_move;
 
 /// How far before a store to look for the load of the value that it copies.
-const COPY_DISTANCE: usize = 64;
+const COPY_DISTANCE: usize = 256;
 
-/// Whether instruction `index` stores a register that was last set by a load, the stack aside.
+/// Whether instruction `index` is a `movs`, or stores a register that was last set by a load, the stack
+/// aside.
 pub fn is_copy(listing: &Listing<'_>, index: usize) -> bool {
     let moves_data = |instruction: &Instruction, operand: u32| {
         is_plain_move(instruction)
@@ -16,6 +17,9 @@ pub fn is_copy(listing: &Listing<'_>, index: usize) -> bool {
             && instruction.memory_base() != Register::RSP
     };
     let store = &listing.instructions.all[index];
+    if (store.op0_kind(), store.op1_kind()) == (OpKind::MemoryESRDI, OpKind::MemorySegRSI) {
+        return true;
+    }
     if !moves_data(store, 0) || store.op1_kind() != OpKind::Register {
         return false;
     }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use cfx_formats::profile::Site;
-use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::copies::is_copy;
+use crate::code::effects::Effects;
 use crate::code::{Listing, direct_target};
 
 #[derive(Clone, Copy, Default)]
@@ -21,11 +22,17 @@ pub struct Function {
     pub follows_drift: bool,
     /// It has an atomic instruction, a fence or a spin loop, so its plain stores may be atomic too.
     pub synchronizes: bool,
+    /// It stores, outside its frame, something that it has not just loaded.
+    computes: bool,
     /// The lowest offset from RSP whose address it takes.
     escaping_frame: Option<i64>,
 }
 
 impl Function {
+    pub fn is_copy_routine(&self) -> bool {
+        self.copies_secrets && !self.computes
+    }
+
     /// Whether the operand is a frame slot that no other thread knows of.
     pub fn is_private_slot(&self, instruction: &Instruction) -> bool {
         instruction.is_stack_instruction()
@@ -52,24 +59,38 @@ pub fn survey(listing: &Listing<'_>, sites: &BTreeMap<u64, Site>) -> Vec<Functio
     }
 
     let code = &listing.instructions.all[..listing.instructions.swept];
-    // Compilers split functions, and hand-written ones share their tails.
-    let observed = functions.clone();
-    for jump in code.iter().filter(|instruction| !instruction.is_call_near()) {
-        if let Some(target) = direct_target(jump) {
-            let (from, to) = (&observed[number(jump.ip())], &mut functions[number(target)]);
-            to.handles_secrets |= from.handles_secrets;
-            to.copies_secrets |= from.copies_secrets;
-        }
-    }
-
-    for instruction in code {
-        let function = &mut functions[number(instruction.ip())];
-        function.copies_secrets &=
-            !instruction.is_call_near() && !instruction.is_call_near_indirect();
+    let mut calls = vec![false; functions.len()];
+    let mut info = InstructionInfoFactory::new();
+    for (index, instruction) in code.iter().enumerate() {
+        let number = number(instruction.ip());
+        let function = &mut functions[number];
+        calls[number] |= instruction.is_call_near() || instruction.is_call_near_indirect();
         function.synchronizes |= synchronizes(instruction);
         if let Some(offset) = frame_address_taken(instruction) {
             function.escaping_frame = Some(function.escaping_frame.unwrap_or(offset).min(offset));
         }
+        function.computes = function.computes
+            || calls[number]
+            || !instruction.is_stack_instruction()
+                && instruction.memory_base() != Register::RSP
+                && Effects::of(instruction, &mut info).stores
+                && !is_copy(listing, index);
+    }
+
+    // Compilers split functions, and hand-written ones share their tails.
+    let observed = functions.clone();
+    for jump in code.iter().filter(|instruction| !instruction.is_call_near()) {
+        if let Some(target) = direct_target(jump) {
+            let (from, to) = (number(jump.ip()), number(target));
+            functions[to].handles_secrets |= observed[from].handles_secrets;
+            functions[to].copies_secrets |= observed[from].copies_secrets;
+            // What it loads before the jump may be stored after it.
+            functions[from].copies_secrets |=
+                observed[to].is_copy_routine() && !observed[from].computes;
+        }
+    }
+    for (function, calls) in functions.iter_mut().zip(calls) {
+        function.copies_secrets &= !calls;
     }
     functions
 }

@@ -9,7 +9,7 @@ mod functions;
 
 use cfx_formats::profile::{ModuleProfile, Site};
 use cfx_formats::settings::{Level, Masking};
-use iced_x86::{Code, Instruction, Register};
+use iced_x86::{Code, Instruction, Mnemonic, Register};
 
 use crate::code::Listing;
 use functions::Function;
@@ -31,6 +31,8 @@ pub enum Store {
     SecretIfMasked,
     /// Leave the mask as it is. That takes one store, so no thread can see half of it.
     KeepMask,
+    /// For a copy: `Secret` if its source was masked or it would split a masked granule, else `Public`.
+    LikeSource,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +42,8 @@ pub struct Treatment {
     pub store: Store,
     /// Takes the place of `store` once the process has threads or shared memory.
     pub store_when_shared: Option<Store>,
+    /// Whether its loads and returns decide for the routine's [`Store::LikeSource`] stores.
+    pub is_in_copy_routine: bool,
     /// Whether a load that meets a mask is reported as drift.
     pub reports_drift: bool,
 }
@@ -88,12 +92,17 @@ impl<'a, 'file> Treatments<'a, 'file> {
             && site.is_none_or(|site| site.secret_overwrites == 0);
         let harmless = if may_keep_mask { Store::KeepMask } else { Store::Public };
         let is_private = function.is_private_slot(instruction);
+        let everything = self.masking.mask_everything;
+        let is_in_copy_routine = function.is_copy_routine() && !is_private && !everything;
 
         let (store, store_when_shared) = match self.suspicion(index, function, site) {
+            Suspicion::Seen | Suspicion::Likely if is_in_copy_routine => {
+                (Store::Secret, Some(Store::LikeSource))
+            }
             Suspicion::Seen => (Store::Secret, None),
             Suspicion::Likely if is_private || !function.synchronizes => (Store::Secret, None),
             Suspicion::Likely => (Store::Secret, Some(harmless)),
-            Suspicion::None if self.masking.mask_everything => {
+            Suspicion::None if everything => {
                 (Store::Secret, Some(harmless).filter(|_| !is_private))
             }
             // A frame's slots are reused so often that a kept mask would never go away.
@@ -102,11 +111,12 @@ impl<'a, 'file> Treatments<'a, 'file> {
             }
             Suspicion::None => (Store::SecretIfMasked, None),
         };
-        let everything = self.masking.mask_everything;
         Treatment {
             expects_masks: everything || site.is_some_and(|site| site.secret_loads > 0),
             store,
             store_when_shared,
+            is_in_copy_routine: is_in_copy_routine && !instruction.is_ip_rel_memory_operand()
+                || function.is_copy_routine() && instruction.mnemonic() == Mnemonic::Ret,
             reports_drift: !everything
                 && site.is_none()
                 && !function.follows_drift

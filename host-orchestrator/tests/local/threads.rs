@@ -1,0 +1,14 @@
+//! Threaded programs, hardened from a profile.
+
+use crate::harness::{Bench, assert_protected};
+
+#[test]
+fn a_memcpy_that_copies_secrets_leaves_another_threads_public_bytes_alone() {
+    let bench = Bench::new();
+    for compiler in ["cc", "musl-gcc"] {
+        bench.compile_with(compiler, "programs/neighbours", "-o neighbours");
+        let report = bench.harden("--secret-file message1 -- ./neighbours message1 200");
+        assert_protected(&report.verification);
+        bench.assert_same_output("./neighbours", "out/bin/neighbours", "message2 3000000");
+    }
+}

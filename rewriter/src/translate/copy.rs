@@ -1,0 +1,77 @@
+//! Copy routines under threads: what they store is masked only if what they loaded was.
+//!
+//! A masked store rewrites the bytes beside it, which may be another thread's. So public data must not
+//! become masked just because the same `memcpy` also copies secrets.
+//!
+//! Such a routine may load its first bytes long before it stores them. Its loads therefore leave a note
+//! in the staging page, which holds until it returns.
+
+use iced_x86::{Code, ConditionCode};
+
+use super::Translator;
+use super::address::Address;
+use crate::assembler::Target;
+use crate::code::registers::Gpr;
+
+impl Translator {
+    pub(super) fn note_masked_source(&mut self, source: Address, size: usize) {
+        let note = |this: &mut Self| {
+            this.borrow_flags();
+            let test = |this: &mut Self, masked| this.jump_if_granule_masked(source, size, masked);
+            let set = |this: &mut Self| {
+                emit!(this, Code::Mov_rm32_imm32, thread!(staging.copies_masked_data).data(), 1);
+            };
+            this.fork(test, |_| {}, set);
+        };
+        self.scoped(|this| this.fork_on_sharing(|_| {}, note));
+    }
+
+    pub(super) fn end_copy(&mut self) {
+        emit!(self, Code::Mov_rm32_imm32, thread!(staging.copies_masked_data).data(), 0);
+    }
+
+    /// Takes `secret` if the source is masked, or if the store would split a masked granule. Without a
+    /// `source`, the routine's note says whether it is.
+    pub(super) fn fork_on_copy(
+        &mut self,
+        source: Option<Address>,
+        (destination, size): (Address, usize),
+        public: impl FnOnce(&mut Self),
+        secret: impl FnOnce(&mut Self),
+    ) {
+        self.borrow_flags();
+        let spare = self.borrow_gpr();
+        self.pool.give_back(spare);
+        let test = |this: &mut Self, secret| {
+            if let Some(source) = source {
+                this.jump_if_granule_masked(source, size, secret);
+            } else {
+                emit!(this, Code::Cmp_rm32_imm8, thread!(staging.copies_masked_data).data(), 0);
+                this.assembler.jump_if(ConditionCode::ne, secret);
+            }
+            for edge in [destination, destination.plus(size)] {
+                this.jump_if_inside_masked_granule(edge, spare, secret);
+            }
+        };
+        self.fork(test, public, secret);
+    }
+
+    /// One mask byte is zero once in 256 times, so a narrow element is judged with its neighbours.
+    pub(super) fn jump_if_granule_masked(&mut self, address: Address, size: usize, target: Target) {
+        self.jump_if_masked(address, size.max(4), target);
+        if size < 4 {
+            self.jump_if_masked(address.minus(4), 4, target);
+        }
+    }
+
+    /// Destroys `spare` and the flags.
+    fn jump_if_inside_masked_granule(&mut self, edge: Address, spare: Gpr, target: Target) {
+        let between_granules = self.assembler.label();
+        emit!(self, Code::Lea_r64_m, spare.full(), edge.data());
+        emit!(self, Code::Test_rm8_imm8, spare.sized(1), self.granule as i32 - 1);
+        self.assembler.jump_if(ConditionCode::e, Target::Label(between_granules));
+        emit!(self, Code::And_rm64_imm8, spare.full(), -(self.granule as i32));
+        self.jump_if_masked(Address::at(spare), self.granule, target);
+        self.assembler.bind(between_granules);
+    }
+}
