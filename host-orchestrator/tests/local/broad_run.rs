@@ -29,18 +29,19 @@ enum Part {
     Whole,
 }
 
-fn commands(list: &str, part: Part) -> Vec<&str> {
+fn commands(name: &str, part: Part) -> Vec<String> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/local/broad");
+    let list = fs::read_to_string(folder.join(name)).unwrap();
     let lines = list.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
     let wanted = lines.filter(|line| part == Part::Whole || line.starts_with('+'));
-    wanted.map(|line| line.trim_start_matches('+')).collect()
+    wanted.map(|line| line.trim_start_matches('+').to_owned()).collect()
 }
 
-fn compare(bench: &Bench, commands: &[&str]) {
+fn compare(bench: &Bench, commands: &[String]) {
     bench.shell(0, FIXTURE);
-    let scripts = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/local/broad");
     let run = |command: &str, first: &Path| {
         let mut shell = bench.command("bash -c");
-        shell.args([RUNNER, "runner", command]).env("FIRST", first).env("SCRIPTS", &scripts);
+        shell.args([RUNNER, "runner", command]).env("FIRST", first);
         shell.output().unwrap()
     };
     let mut differing = Vec::new();
@@ -67,7 +68,7 @@ fn check(trivial_command: &str, list: &str, part: Part) {
 
 /// One run hardens them all: once a child of the shell has read a secret, every child is hardened.
 fn check_coreutils(part: Part) {
-    let (bench, commands) = (Bench::new(), commands(include_str!("broad/coreutils.txt"), part));
+    let (bench, commands) = (Bench::new(), commands("coreutils.txt", part));
     let package = text(&bench.run(0, "dpkg-query -L coreutils").stdout);
     let all = package.lines().filter_map(|path| path.rsplit_once("/bin/")).map(|(_, name)| name);
     let words = commands.iter().flat_map(|command| command.split([' ', '(', ')', ';']));
@@ -100,20 +101,20 @@ macro_rules! programs {
     ($($quick:ident, $whole:ident: $trivial_command:literal, $list:literal;)*) => {$(
         #[test]
         fn $quick() {
-            check($trivial_command, include_str!($list), Part::Quick);
+            check($trivial_command, $list, Part::Quick);
         }
 
         #[test]
         #[ignore = "long"]
         fn $whole() {
-            check($trivial_command, include_str!($list), Part::Whole);
+            check($trivial_command, $list, Part::Whole);
         }
     )*};
 }
 
 programs! {
-    sqlite, soak_sqlite: "sqlite3 -version", "broad/sqlite.txt";
-    perl, soak_perl: "perl -e 1", "broad/perl.txt";
-    python, soak_python: "python3 -V", "broad/python.txt";
-    openssl, soak_openssl: "openssl version", "broad/openssl.txt";
+    sqlite, soak_sqlite: "sqlite3 -version", "sqlite.txt";
+    perl, soak_perl: "perl -e 1", "perl.txt";
+    python, soak_python: "python3 -V", "python.txt";
+    openssl, soak_openssl: "openssl version", "openssl.txt";
 }

@@ -23,6 +23,7 @@ mod signals;
 mod startup;
 mod syscalls;
 mod thread;
+mod title;
 
 use cfx_freestanding as _;
 

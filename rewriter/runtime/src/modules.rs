@@ -21,6 +21,8 @@ pub const MOST_LOADED: usize = 2048;
 
 pub struct Modules {
     loaded: [Option<Loaded>; MOST_LOADED],
+    /// How many slots have ever been used. Every `mmap` and every signal searches these.
+    used: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -129,10 +131,11 @@ impl Loaded {
 }
 
 impl Modules {
-    pub const EMPTY: Self = Self { loaded: [None; MOST_LOADED] };
+    pub const EMPTY: Self = Self { loaded: [None; MOST_LOADED], used: 0 };
 
     /// Maps the branch table of a module whose translated code was just mapped from `descriptor`.
     pub fn add(&mut self, module: Loaded, descriptor: u64) -> Result<()> {
+        self.used = self.used.max(self.all().count() + 1).min(MOST_LOADED);
         let slot = self.loaded.iter_mut().find(|slot| slot.is_none());
         let slot = slot.filter(|_| can_hold_code(&module.original())).ok_or(Errno(ENOMEM))?;
         let (table, offset) = (module.branch_table(), module.header.branch_table_offset);
@@ -149,13 +152,13 @@ impl Modules {
     }
 
     pub fn show_to_debugger(&self) {
-        crate::startup::debugger::show(self.loaded.iter().flatten());
+        crate::startup::debugger::show(self.all());
     }
 
     /// Forgets the modules whose translated code started in `unmapped`.
     pub fn remove(&mut self, unmapped: &Range<u64>) {
         let mut has_changed = false;
-        for slot in &mut self.loaded {
+        for slot in &mut self.loaded[..self.used] {
             if let Some(module) =
                 slot.take_if(|module| unmapped.contains(&module.translated().start))
             {
@@ -169,8 +172,12 @@ impl Modules {
         }
     }
 
+    fn all(&self) -> impl Iterator<Item = &Loaded> {
+        self.loaded[..self.used].iter().flatten()
+    }
+
     pub fn running_at(&self, address: u64) -> Option<&Loaded> {
-        self.loaded.iter().flatten().find(|module| module.translated().contains(&address))
+        self.all().find(|module| module.translated().contains(&address))
     }
 
     /// Whether `address` is anywhere but within the translation of one instruction.
@@ -197,8 +204,7 @@ impl Modules {
     }
 
     pub fn place_of_original(&self, address: u64) -> Option<Place> {
-        let module =
-            self.loaded.iter().flatten().find(|module| module.original().contains(&address))?;
+        let module = self.all().find(|module| module.original().contains(&address))?;
         Some(Place { module: module.module, address: address - module.bias })
     }
 }

@@ -10,6 +10,7 @@ use crate::modules::Modules;
 use crate::mutex::Mutex;
 use crate::signals::Actions;
 use crate::syscalls::Vdso;
+use crate::title::Title;
 
 /// All zeros at first, so that it takes no room in the launcher's file.
 pub static PROCESS: Mutex<Process> = Mutex::new(Process {
@@ -35,6 +36,7 @@ pub struct Settings {
     /// The loader's translated code.
     pub loader: Range<u64>,
     pub vdso: Vdso,
+    pub title: Title,
     /// Whether the verifier is watching.
     pub is_emulated: bool,
 }
@@ -45,6 +47,7 @@ static mut SETTINGS: Settings = Settings {
     granule: 0,
     loader: 0..0,
     vdso: Vdso::NONE,
+    title: Title::NONE,
     is_emulated: false,
 };
 

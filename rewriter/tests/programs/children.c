@@ -59,6 +59,14 @@ static void unprivileged(void)
     SHOW(system("id -u"));
 }
 
+static void retitle(char *title)
+{
+    char shown[12] = "";
+    memcpy(title, "new title", 10);
+    MUST(read(open("/proc/self/cmdline", O_RDONLY), shown, 10));
+    SAY("ps shows %s\n", shown);
+}
+
 int main(int count, char **arguments)
 {
     /* A hardened program has its stack below 1 TiB. */
@@ -87,4 +95,5 @@ int main(int count, char **arguments)
     APART(without_descriptors);
     APART(confined);
     APART(unprivileged);
+    retitle(arguments[0]);
 }

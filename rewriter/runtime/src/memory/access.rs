@@ -92,6 +92,23 @@ pub fn read<T: Plain>(address: u64) -> Result<T> {
     Ok(declassified(value))
 }
 
+/// Whether the program's bytes can be read, and differ from those at `other`.
+///
+/// # Safety
+/// `other` must point to `length` bytes.
+pub unsafe fn differs(address: u64, other: *const u8, length: usize) -> bool {
+    let mut difference = 0;
+    let compared = guarded(address, length, || {
+        // SAFETY: this is guarded, and the caller vouches for `other`.
+        let at = |offset: usize| unsafe {
+            let own = address + offset as u64;
+            load::<u8>(own) ^ load::<u8>(own + SHADOW_BASE) ^ other.add(offset).read()
+        };
+        difference = (0..length).fold(0, |so_far, offset| so_far | at(offset));
+    });
+    compared.is_ok() && declassified(difference) != 0
+}
+
 /// How many of these bytes can be read, counting from the first.
 pub fn readable_length(address: u64, length: u64) -> u64 {
     let mut readable = 0;

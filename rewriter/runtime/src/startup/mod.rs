@@ -84,22 +84,23 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
     if let Some(log) = manifest.path(program.code.module, Kind::DriftLog) {
         crate::drift::open_log(log.as_c_str());
     }
+    let (stack_pointer, title) = stack::build(&kernel_stack, &program, interpreter.as_ref())
+        .unwrap_or_else(|error| {
+            stop_unless_explained(format_args!("cannot map the program's stack: {error}"))
+        });
     let settings = Settings {
         features: manifest.features(),
         manifest,
         granule: program.code.header.granule,
         loader: interpreter.as_ref().map_or(0..0, |loader| loader.code.translated()),
         vdso: kernel_stack.vdso(),
+        title,
         is_emulated,
     };
     // SAFETY: nothing has read the settings yet.
     unsafe { process::fix_settings(settings) };
     debugger::start();
 
-    let stack_pointer =
-        stack::build(&kernel_stack, &program, interpreter.as_ref()).unwrap_or_else(|error| {
-            stop_unless_explained(format_args!("cannot map the program's stack: {error}"))
-        });
     thread.set_register(Register::Rsp, stack_pointer);
     thread.continuation = modules::translation_of(interpreter.as_ref().unwrap_or(&program).entry);
     signals::take_over(thread);

@@ -13,6 +13,7 @@ use crate::memory::access;
 use crate::process::PROCESS;
 use crate::signals::FRAME_GROWTH;
 use crate::syscalls::Vdso;
+use crate::title::Title;
 
 pub struct KernelStack {
     /// The argument count, the arguments and the environment, each list ended by zero.
@@ -24,7 +25,7 @@ impl KernelStack {
     /// # Safety
     /// `stack` must be the stack pointer that the kernel started the process with.
     pub unsafe fn parse(stack: *const u64) -> Self {
-        // SAFETY: the kernel lays the stack out so, and the runtime never writes to this part of it.
+        // SAFETY: the kernel lays the stack out so, and the runtime does not write to it while this is in use.
         unsafe {
             let mut length = *stack as usize + 2;
             while *stack.add(length) != 0 {
@@ -53,14 +54,36 @@ impl KernelStack {
         found.unwrap_or(Vdso::NONE)
     }
 
+    /// The strings as far as they are adjacent. The program has them at `own`.
+    fn title(&self, own: u64) -> Title {
+        let shown = self.vectors[1];
+        let length_of = |pointers: &[u64]| {
+            let mut end = shown;
+            for pointer in pointers.iter().filter(|pointer| **pointer != 0) {
+                if *pointer == end {
+                    end += self.string_at(end).count_bytes() as u64 + 1;
+                } else {
+                    break;
+                }
+            }
+            (end - shown) as usize
+        };
+        let arguments_length = length_of(&self.vectors[1..][..self.vectors[0] as usize]);
+        Title { shown, own, arguments_length, length: length_of(&self.vectors[1..]) }
+    }
+
     fn string_at(&self, address: u64) -> &'static CStr {
         // SAFETY: callers pass only pointers from the vectors, which are to strings.
         unsafe { CStr::from_ptr(address as *const _) }
     }
 }
 
-/// Returns the stack pointer.
-pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>) -> Result {
+/// Returns the stack pointer, and where the strings are.
+pub fn build(
+    kernel: &KernelStack,
+    program: &Image,
+    interpreter: Option<&Image>,
+) -> Result<(u64, Title)> {
     let mut top = PROCESS.lock().map_stack()?;
     let mut push = |bytes: &[u8]| {
         top -= bytes.len() as u64;
@@ -79,6 +102,7 @@ pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>)
     for string in strings().rev() {
         next_string = push(string.to_bytes_with_nul())?;
     }
+    let title = kernel.title(next_string);
     let platform = push(b"x86_64\0")?;
     let random = push(&[0; 16])?;
 
@@ -114,5 +138,5 @@ pub fn build(kernel: &KernelStack, program: &Image, interpreter: Option<&Image>)
     }
     let end = stack_pointer + 8 * words as u64;
     PROCESS.lock().auxiliary_vector = end - size_of_val(kernel.auxiliary) as u64..end;
-    Ok(stack_pointer)
+    Ok((stack_pointer, title))
 }

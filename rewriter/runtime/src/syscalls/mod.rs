@@ -33,11 +33,12 @@ use crate::memory::{Request, access};
 use crate::process::PROCESS;
 use crate::signals::{self, RESTART};
 use crate::thread::{Register, Thread};
-use crate::{gate, limits};
+use crate::{gate, limits, title};
 
 pub fn serve(thread: &mut Thread) {
     let number = gate::arguments(thread, [Register::Rax])[0] as u32;
     signals::prepare_for_call(thread);
+    title::publish_before(number);
     let result = if let Some(error) = declined::answer(thread, number) {
         Err(error)
     } else if let Some(signature) =

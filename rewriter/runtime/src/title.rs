@@ -1,0 +1,62 @@
+//! What `ps` shows. The kernel reads that from the launcher's stack, while the program changes its own
+//! copy: to say what a process is doing, or to hide a password.
+
+use linux_raw_sys::general as numbers;
+
+use crate::memory::access;
+use crate::process::settings;
+
+/// A title may run on into the environment. Only this much beyond the arguments is watched for changes.
+const OVERRUN: usize = 128;
+
+/// Watching a long list of file names would slow down each `open` of one.
+const MOST_WATCHED: usize = 2048;
+
+/// The strings of the arguments and the environment.
+pub struct Title {
+    /// Where the kernel put them, and where the program has them.
+    pub shown: u64,
+    pub own: u64,
+    pub arguments_length: usize,
+    pub length: usize,
+}
+
+impl Title {
+    pub const NONE: Self = Self { shown: 0, own: 0, arguments_length: 0, length: 0 };
+}
+
+/// Brings the title up to date if this call waits, starts a process or could read the title back.
+pub fn publish_before(call: u32) {
+    let is_due = matches!(
+        call,
+        numbers::__NR_epoll_wait
+            | numbers::__NR_epoll_pwait
+            | numbers::__NR_poll
+            | numbers::__NR_ppoll
+            | numbers::__NR_select
+            | numbers::__NR_pselect6
+            | numbers::__NR_accept
+            | numbers::__NR_accept4
+            | numbers::__NR_connect
+            | numbers::__NR_pause
+            | numbers::__NR_rt_sigsuspend
+            | numbers::__NR_rt_sigtimedwait
+            | numbers::__NR_nanosleep
+            | numbers::__NR_clock_nanosleep
+            | numbers::__NR_wait4
+            | numbers::__NR_clone
+            | numbers::__NR_fork
+            | numbers::__NR_prctl
+            | numbers::__NR_open
+            | numbers::__NR_openat
+    );
+    let title = &settings().title;
+    let watched = title.length.min(title.arguments_length + OVERRUN).min(MOST_WATCHED);
+    // SAFETY: the strings are the kernel's, and the runtime is done with them once the program runs.
+    unsafe {
+        if is_due && access::differs(title.own, title.shown as *const u8, watched) {
+            let shown = core::slice::from_raw_parts_mut(title.shown as *mut u8, title.length);
+            let _ = access::read_bytes(title.own, shown);
+        }
+    }
+}
