@@ -2,7 +2,7 @@
 
 use cfx_abi::layout::{SHADOW, is_boundary};
 use cfx_journal::records::StoreClass;
-use cfx_taint::{Machine, Memory, Store, ones};
+use cfx_taint::{Machine, Memory, Registers, Store, ones};
 
 use crate::code::segment::{Ending, Operation, Segment};
 use crate::code::trampoline::Frame;
@@ -12,7 +12,7 @@ use crate::memory::split::Neighbours;
 use crate::memory::{pointers, shadow};
 use crate::platform;
 use crate::process::{Process, process};
-use crate::thread::{Thread, ThreadView};
+use crate::thread::{MEMOS, Thread, ThreadView};
 
 /// DynamoRIO holds back a signal that arrives while the client runs until the thread next leaves the
 /// code cache, which a loop never does by itself. So it is made to, about once a millisecond.
@@ -65,14 +65,20 @@ fn run(thread: &mut Thread, segment: &'static Segment, done: &[Operation], frame
     let (view, judge, seen) = (thread.view, &mut thread.judge, Seen::default());
     let racer = races::are_possible().then_some(&mut thread.racer);
     let mut execution = Execution { process, view, frame, segment, operation, judge, racer, seen };
-    for operation in done {
-        if operation.concerns.is_some_and(|cells| !thread.registers.any_steers(cells)) {
-            continue;
-        }
-        execution.operation = operation;
-        operation.rule.apply(&mut thread.registers, &mut execution);
-        if execution.seen != Seen::default() {
-            execution.record();
+    let mut rest = done;
+    while let [operation, others @ ..] = rest {
+        // A fault may have cut the run short.
+        if let Some(run) = operation.run
+            && let Some((operations, others)) = rest.split_at_checked(run.len)
+        {
+            let key = core::ptr::from_ref(operation).addr();
+            thread.memos[key % MEMOS].replay_or(key, run, &mut thread.registers, |registers| {
+                execution.apply_all(operations, registers);
+            });
+            rest = others;
+        } else {
+            execution.apply(operation, &mut thread.registers);
+            rest = others;
         }
     }
     // The frame holds the registers from before the last instruction.
@@ -105,7 +111,23 @@ struct Execution<'a> {
     seen: Seen,
 }
 
-impl Execution<'_> {
+impl<'a> Execution<'a> {
+    #[inline(always)]
+    fn apply(&mut self, operation: &'a Operation, registers: &mut Registers) {
+        if operation.concerns.is_none_or(|cells| registers.any_steers(cells)) {
+            self.operation = operation;
+            operation.rule.apply(registers, self);
+            if self.seen != Seen::default() {
+                self.record();
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn apply_all(&mut self, operations: &'a [Operation], registers: &mut Registers) {
+        operations.iter().for_each(|operation| self.apply(operation, registers));
+    }
+
     fn record(&mut self) {
         let (site, seen) = (self.segment.site(self.operation), core::mem::take(&mut self.seen));
         // It may have come through shared memory.

@@ -6,7 +6,7 @@ use core::ffi::c_void;
 use core::mem::{MaybeUninit, offset_of};
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use cfx_taint::Registers;
+use cfx_taint::{Memo, Registers};
 use dynamorio_sys as dr;
 use spin::Once;
 
@@ -18,6 +18,8 @@ use crate::memory::races::{self, Racer};
 use crate::process::give_up;
 
 pub const CAPTURE_SLOTS: usize = 16;
+
+pub const MEMOS: usize = 251;
 
 const STACK_SIZE: usize = 64 << 10;
 
@@ -57,6 +59,7 @@ struct Stack {
 
 pub struct Thread {
     pub registers: Registers,
+    pub memos: Box<[Memo]>,
     pub judge: Judge,
     pub racer: Racer,
     pub view: ThreadView,
@@ -122,6 +125,7 @@ pub extern "C" fn on_start(context: *mut c_void) {
     let top = stack.as_mut_ptr().wrapping_byte_add(offset_of!(Stack, thread)).cast::<*mut Thread>();
     let thread = Box::into_raw(Box::new(Thread {
         registers: if is_first { Registers::default() } else { kernel::inherited_registers() },
+        memos: alloc::vec![Memo::default(); MEMOS].into(),
         judge: Judge::default(),
         racer: Racer::new(),
         view,

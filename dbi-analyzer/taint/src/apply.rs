@@ -10,7 +10,7 @@ use crate::xsave;
 
 impl Rule {
     /// Updates the taint of `registers` and of the machine's memory for one execution.
-    #[inline]
+    #[inline(always)]
     pub fn apply(&self, registers: &mut Registers, machine: &mut impl Machine) {
         match &self.action {
             Action::Steps(steps) => self.run(steps, registers, machine),

@@ -13,6 +13,7 @@ mod derive;
 mod lanes;
 mod machine;
 mod masked;
+mod memo;
 mod pointers;
 mod registers;
 mod rule;
@@ -22,5 +23,6 @@ mod strings;
 pub mod xsave;
 
 pub use machine::{Machine, Memory, Store};
+pub use memo::{Memo, Run};
 pub use registers::{Cell, Registers, ones};
 pub use rule::Rule;

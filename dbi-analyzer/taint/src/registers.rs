@@ -52,6 +52,10 @@ impl Cell {
         Self(Self::FIRST_VECTOR + number as u8 % 32)
     }
 
+    pub(crate) const fn numbered(index: u32) -> Self {
+        Self(index as u8)
+    }
+
     /// For a general register, its number.
     pub const fn index(self) -> usize {
         self.0 as usize % 64
@@ -153,6 +157,11 @@ impl Registers {
     #[inline]
     pub fn any_steers(&self, cells: u64) -> bool {
         (self.tainted | self.offset_pointers) & cells != 0
+    }
+
+    #[inline]
+    pub(crate) fn knows_origins(&self, cells: u64) -> bool {
+        (self.offset_pointers | self.masked | self.known_by_bit) & cells != 0
     }
 
     /// Drops what is known about general registers beyond their taint.

@@ -17,6 +17,11 @@ fn flags_x87_and_thread_locals_carry_secrets_and_the_stack_pointer_does_not() {
 }
 
 #[test]
+fn a_long_run_of_instructions_follows_each_new_input() {
+    Run::of("flow").observe(&["long_runs"]).assert_probes(3);
+}
+
+#[test]
 fn string_gather_and_masked_instructions_follow_each_element() {
     Run::of("flow").observe(&["element_wise"]).assert_probes(7);
 }

@@ -19,7 +19,7 @@ fn assert_followed(compiler: &str, source: &str, detours: u64) {
 
 #[test]
 fn signals_jumps_unwinding_plugins_children_and_filters_lose_no_secret() {
-    assert_followed("c++ -O2 -Wall -Wextra -Werror -pthread", "detours.cc", 10);
+    assert_followed("c++ -O2 -Wall -Wextra -Werror -pthread", "detours.cc", 13);
 }
 
 #[test]

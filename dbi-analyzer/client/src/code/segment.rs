@@ -64,6 +64,8 @@ pub struct Operation {
     pub rule: &'static Rule,
     /// A copy of the rule's, so that an idle operation costs no look at its rule.
     pub concerns: Option<u64>,
+    /// The run of rules that starts here, unless that lies inside another.
+    pub run: Option<cfx_taint::Run>,
     pub address: u64,
     /// For each general register, four bits: the slot that holds its value.
     slots: u64,
@@ -146,6 +148,7 @@ impl Planner {
         self.operations.push(Operation {
             rule,
             concerns: rule.concerns,
+            run: None,
             address,
             slots,
             clobbered,
@@ -160,7 +163,13 @@ impl Planner {
 
     /// Returns the segment's number.
     pub fn publish(self, ending: Ending) -> u32 {
-        let operations = self.operations.into_boxed_slice();
+        let mut operations = self.operations.into_boxed_slice();
+        let mut start = 0;
+        while start < operations.len() {
+            let run = cfx_taint::Run::at_start_of(operations[start..].iter().map(|it| it.rule));
+            operations[start].run = run;
+            start += run.map_or(1, |run| run.len);
+        }
         let origin = mappings::origin(operations[0].address);
         let segment = Segment {
             executions: execution_counter(&operations, origin),

@@ -58,6 +58,22 @@ static void registers(void)
     SECRET(&local);
 }
 
+/* The same long run of register instructions meets public and secret input in turn. */
+static void long_runs(void)
+{
+    for (volatile int round = 0; round < 9; round++) {
+        __asm__ volatile("movd %2, %%xmm0; mov $1, %%eax\n"
+                         ".rept 8; movdqa %%xmm0, %%xmm1; pxor %%xmm0, %%xmm0; por %%xmm1, %%xmm0; rol $3, %%eax; .endr\n"
+                         "movd %%xmm0, %0; mov %%eax, %1"
+                         : "=m"(out[0]), "=m"(out[4]) : "m"(*(round % 3 ? key : table)) : "rax", "xmm0", "xmm1", "cc", "memory");
+        if (round % 3)
+            SECRET(out);
+        else
+            PUBLIC(out);
+        PUBLIC(out + 4);
+    }
+}
+
 static void element_wise(void)
 {
     __asm__ volatile("lea 7(%0), %%rsi; lea 8(%1), %%rdi; mov $8, %%ecx; std; rep movsb; cld"
@@ -233,6 +249,7 @@ int main(int argc, char **argv)
     read_key();
     CASE(tables);
     CASE(registers);
+    CASE(long_runs);
     CASE(element_wise);
     CASE(saved_state);
     CASE(signal_handlers);

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/shm.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <ucontext.h>
@@ -109,7 +110,15 @@ static void plugin()
     flicker(checksum(0, &key, sizeof key));
 }
 
-static void shared_memory(void *mapping)
+static void moved_mapping()
+{
+    auto words = (uint64_t *)mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    *words = key;
+    flicker(*(uint64_t *)mremap(words, 8, 4ul << 30, MREMAP_MAYMOVE));
+}
+
+// Where the mapping can have no masks, only the secret's way through it is tested.
+static void shared_memory(void *mapping, bool has_masks)
 {
     CHECK(mapping != MAP_FAILED);
     auto shared = (volatile uint64_t *)mapping;
@@ -118,12 +127,12 @@ static void shared_memory(void *mapping)
         _exit(0);
     }
     wait_for_child();
-    flicker(*shared, shared);
+    flicker(*shared, has_masks ? shared : nullptr);
 }
 
-static void children(char *self)
+static void children()
 {
-    char word[] = "child", *arguments[] = {self, word, nullptr};
+    char word[] = "child", *arguments[] = {word, word, nullptr};
     int ends[2];
     CHECK(pipe(ends) == 0 && dup2(ends[0], 0) == 0);
     CHECK(write(ends[1], &key, sizeof key) > 0 && write(ends[1], &key, sizeof key) > 0);
@@ -151,7 +160,7 @@ static void filtered()
     flicker(secret);
 }
 
-int main(int argc, char **argv)
+int main(int argc, char **)
 {
     CHECK(read(argc > 1 ? 0 : open("key1", O_RDONLY), &key, sizeof key) == sizeof key);
     if (argc > 1)
@@ -160,8 +169,15 @@ int main(int argc, char **argv)
     contexts();
     unwinding();
     plugin();
-    shared_memory(mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
-    children(argv[0]);
+    shared_memory(mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0), true);
+    int file = memfd_create("shared", 0), segment = shmget(IPC_PRIVATE, 8, 0600);
+    CHECK(ftruncate(file, 8) == 0);
+    shared_memory(mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), false);
+    void *attached = shmat(segment, nullptr, 0);
+    CHECK(shmctl(segment, IPC_RMID, nullptr) == 0);
+    shared_memory(attached, false);
+    moved_mapping();
+    children();
     filtered();
     puts("done");
 }

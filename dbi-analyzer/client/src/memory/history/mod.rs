@@ -16,6 +16,9 @@ use crate::process::process;
 
 pub const BLOCK: u64 = 16;
 
+/// The bytes whose blocks are kept together.
+const GROUP: u64 = 16 * BLOCK;
+
 const SHARD_COUNT: usize = 16;
 
 /// Some of the blocks, with their states. A shard that fills up forgets them all, which bounds memory.
@@ -33,7 +36,7 @@ trait Shard {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Block {
-    /// The hash of its address, and never zero.
+    /// The hash of its address.
     key: u64,
     latest_state: u64,
     state_count: u32,
@@ -104,7 +107,9 @@ impl Ticket {
     /// than the choice of shard does.
     #[inline]
     fn in_shard<T>(self, work: impl FnOnce(&mut dyn Shard, u64) -> T) -> T {
-        let key = mix(self.shared_address.unwrap_or(self.address) | 1);
+        let address = self.shared_address.unwrap_or(self.address);
+        // Neighbouring blocks get neighbouring slots, so a pass over much memory mostly hits the cache.
+        let key = mix(address | (GROUP - 1)) ^ (address % GROUP / BLOCK * (1 << 57 | 1));
         let number = (key >> 32) as usize % SHARD_COUNT;
         match self.shared_address {
             Some(_) => process().commons.history.with(number, |shard| work(shard, key)),
