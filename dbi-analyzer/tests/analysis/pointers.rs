@@ -18,7 +18,9 @@ fn pools_and_hash_tables_give_public_pointers() {
 fn look_ups_swaps_and_other_arithmetic_stay_secret() {
     for compiler in ["cc", "cc -static"] {
         let run = Run::of_file(build_with("pointers", compiler));
-        for (case, probes) in [("look_ups", 6), ("swaps", 2), ("other_arithmetic", 3)] {
+        for (case, probes) in
+            [("look_ups", 6), ("swaps", 2), ("out_of_descriptors", 1), ("other_arithmetic", 3)]
+        {
             run.observe(&[case]).assert_probes(probes);
         }
     }

@@ -13,7 +13,7 @@ use dynamorio_sys as dr;
 use spin::mutex::SpinMutexGuard;
 
 use crate::platform::{Mutex, maps, recover_after_fork};
-use crate::process::process;
+use crate::process::{give_up, process};
 
 static MAPPINGS: Mutex<Mappings> =
     Mutex::new(Mappings { executable: Vec::new(), files: BTreeMap::new() });
@@ -52,7 +52,9 @@ impl Mappings {
 
     fn refresh(&mut self) {
         let mut executable = Vec::new();
-        maps::for_each(|mapping| executable.extend(self.describe(mapping)));
+        if maps::for_each(|mapping| executable.extend(self.describe(mapping))).is_none() {
+            give_up("cannot read /proc/thread-self/maps");
+        }
         self.executable = executable;
     }
 

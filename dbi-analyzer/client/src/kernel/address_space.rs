@@ -101,13 +101,14 @@ fn whole_pages(len: u64) -> u64 {
 /// Gives the shared mapping at `start` the taint that every process has for it.
 fn share(start: u64, len: u64) {
     let process = process();
+    let mut is_complete = false;
     maps::for_each(|mapping| {
         if !mapping.is_shared || !mapping.addresses.contains(&start) {
             return;
         }
         let len = len.min(mapping.addresses.end - start);
         let first = mapping.offset + (start - mapping.addresses.start);
-        let mut is_complete = len <= MOST_SHARED_BYTES;
+        is_complete = len <= MOST_SHARED_BYTES;
         shadow::release(start, len);
         for offset in (0..len.min(MOST_SHARED_BYTES)).step_by(PAGE as usize) {
             match process.commons.shared_memory.page(mapping.object, first + offset) {
@@ -115,10 +116,10 @@ fn share(start: u64, len: u64) {
                 None => is_complete = false,
             }
         }
-        if !is_complete {
-            process.record.shared_too_much.set(1);
-        }
     });
+    if !is_complete {
+        process.record.shared_too_much.set(1);
+    }
     process.expect_secrets();
     races::expect_company();
 }

@@ -41,12 +41,17 @@ fn is_listed(address: u64) -> bool {
     let mut ranges = WRITABLE.lock();
     if STALE.swap(false, Relaxed) {
         ranges.clear();
-        maps::for_each(|maps::Mapping { mut addresses, is_writable, path, .. }| {
-            if path == b"[stack]" {
-                addresses.start = addresses.start.saturating_sub(STACK_GROWTH);
-            }
-            ranges.extend(is_writable.then_some(addresses));
-        });
+        let listed =
+            maps::for_each(|maps::Mapping { mut addresses, is_writable, path, .. }| {
+                if path == b"[stack]" {
+                    addresses.start = addresses.start.saturating_sub(STACK_GROWTH);
+                }
+                ranges.extend(is_writable.then_some(addresses));
+            });
+        // Until the list can be read nothing is a pointer, which errs toward secrecy.
+        if listed.is_none() {
+            invalidate();
+        }
     }
     let next = ranges.partition_point(|range| range.end < address);
     ranges.get(next).is_some_and(|range| range.start <= address)

@@ -4,7 +4,6 @@ use core::ops::Range;
 
 use super::linux;
 use crate::commons::inode_key;
-use crate::process::give_up;
 
 pub struct Mapping<'a> {
     pub addresses: Range<u64>,
@@ -17,12 +16,11 @@ pub struct Mapping<'a> {
     pub path: &'a [u8],
 }
 
-/// In the order of their addresses.
-pub fn for_each(visit: impl FnMut(Mapping)) {
-    let Some(list) = linux::read_proc(c"thread-self/maps") else {
-        give_up("cannot read /proc/thread-self/maps")
-    };
+/// In the order of their addresses. Fails while the process has no descriptor to spare.
+pub fn for_each(visit: impl FnMut(Mapping)) -> Option<()> {
+    let list = linux::read_proc(c"thread-self/maps")?;
     list.split(|&byte| byte == b'\n').filter_map(parse).for_each(visit);
+    Some(())
 }
 
 /// A line is `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE   PATH`.

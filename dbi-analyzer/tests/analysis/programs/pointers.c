@@ -1,4 +1,7 @@
 /* Secret lengths and indices, which must not make the heap secret, and secret choices, which must stay so. */
+#include <sys/mman.h>
+#include <sys/resource.h>
+
 #include "probe.h"
 
 /* Makes the compiler forget where a value came from. */
@@ -52,6 +55,17 @@ static void pools_and_hash_tables(void)
     PUBLIC(&slots[0]);
     result = *(long *)slots[0];
     PUBLIC(&result);
+}
+
+/* The analyzer needs a descriptor to learn which memory is writable. */
+static void out_of_descriptors(void)
+{
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){16, 16}) == 0);
+    while (dup(2) >= 0)
+        ;
+    pool.next = mmap(NULL, 1 << 16, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    result = *((char *)take(secret_length(0)) + secret_length(1));
+    SECRET(&result);
 }
 
 static __attribute__((noinline)) char *entry(char *table, size_t index)
@@ -147,6 +161,7 @@ int main(int argc, char **argv)
     read_key();
     CASE(allocators);
     CASE(pools_and_hash_tables);
+    CASE(out_of_descriptors);
     CASE(look_ups);
     CASE(swaps);
     CASE(other_arithmetic);
