@@ -15,7 +15,7 @@ packages=(
     shellcheck openssl libsodium-dev libmbedtls-dev nettle-dev libwolfssl-dev musl-tools
     sqlite3 perl python3 libpython3.11-testsuite
     # other linkers, strip tools and runtimes, and a debugger
-    lld mold llvm gdb
+    lld mold llvm luajit gpgv libnss3 gdb
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl pkg-config
 )

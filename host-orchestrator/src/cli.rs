@@ -10,6 +10,7 @@ use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
 use crate::init::Init;
 use crate::local::exercising::ExerciseOptions;
 use crate::local::keeper::Keep;
+use crate::locate::Locate;
 
 /// Hardens programs and container images against ciphertext side channels.
 #[derive(Debug, Parser)]
@@ -30,6 +31,8 @@ pub enum Command {
     Verify(Verify),
     /// List where unprofiled code in a hardened program has loaded masked data
     Drift(crate::drift::Show),
+    /// Map a crash address back to the original module, offset and symbol
+    Locate(Locate),
     /// Start running a hardened workload
     #[command(subcommand)]
     Enroll(Enroll),

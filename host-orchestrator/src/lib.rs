@@ -10,6 +10,7 @@ pub mod init;
 pub mod interrupt;
 pub mod janitor;
 pub mod local;
+pub mod locate;
 pub mod oci;
 pub mod output_folder;
 pub mod pipeline;
@@ -34,6 +35,7 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
         }
         Command::Verify(arguments) => local::verify(&arguments),
         Command::Drift(arguments) => drift::show(&arguments),
+        Command::Locate(arguments) => locate::locate(&arguments),
         Command::Enroll(Enroll::Vm(arguments)) => enroll::enroll(&arguments),
         Command::Status(arguments) => enroll::status(&arguments),
         Command::Logs(arguments) => enroll::logs(&arguments),

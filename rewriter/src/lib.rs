@@ -22,7 +22,7 @@ use cfx_formats::profile::{ModuleProfile, sha256_hex};
 use cfx_formats::settings::Masking;
 
 pub use elf::linkage::Linkage;
-pub use elf::origins::original_address;
+pub use elf::origins::{original_address, program_address};
 pub use error::Error;
 pub use launcher::{LauncherModule, LauncherSpec, launcher};
 pub use statistics::{OpenReason, OpenSite, Statistics};

@@ -172,6 +172,17 @@ fn stock_programs_survive_masking_everything() {
 }
 
 #[test]
+#[ignore = "takes minutes and 3 GB"]
+fn soak_very_large_programs_survive_masking_everything() {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/exceptions.cc");
+    let arguments =
+        ["-quiet", "-imultiarch", "x86_64-linux-gnu", "-D_GNU_SOURCE", "-O2", source, "-o", "-"];
+    check_stock("/usr/lib/gcc/x86_64-linux-gnu/12/cc1plus", &arguments, &EVERYTHING);
+    // Its work is done by libLLVM.
+    check_stock("/usr/bin/llvm-objdump", &["-d", "/usr/bin/true"], &EVERYTHING);
+}
+
+#[test]
 fn every_level_and_generator_computes_the_same() {
     use MaskGenerator::{Aes, Rdrand, Weyl, Xorshift};
     for (level, masks) in

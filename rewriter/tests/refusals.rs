@@ -1,4 +1,4 @@
-//! Files that cannot be hardened are refused by name, and damaged ones never cause a panic.
+//! Files that cannot be hardened are refused by name.
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 use cfx_formats::profile::{ModuleProfile, Site, sha256_hex};
@@ -71,25 +71,4 @@ fn a_profiled_secret_store_is_counted_and_maps_back() {
     let mut origins =
         (0..hardened.elf.len() as u64).map(|address| original_address(&hardened.elf, address));
     assert!(origins.any(|origin| origin == Some(push)));
-}
-
-#[test]
-fn damaged_files_cause_no_panic() {
-    let (file, mut random) = (program(), fastrand::Rng::with_seed(5));
-    let (mut refused, mut rewritten) = (0, 0);
-    for _ in 0..600 {
-        let mut damaged = file.clone();
-        // The headers at either end, or anywhere.
-        let region =
-            [0..0x400, file.len() - 0x800..file.len(), 0..file.len()][random.usize(..3)].clone();
-        for _ in 0..random.usize(1..2 + region.len() / 200) {
-            damaged[random.usize(region.clone())] =
-                random.choice([0, 0xff, 0x80, random.clone().u8(..)]).unwrap();
-        }
-        match rewrite(&damaged, None, &Masking::default()) {
-            Ok(_) => rewritten += 1,
-            Err(_) => refused += 1,
-        }
-    }
-    assert!(refused > 10 && rewritten > 10, "{refused} refused, {rewritten} rewritten");
 }

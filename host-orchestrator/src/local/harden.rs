@@ -21,7 +21,7 @@ use crate::pipeline::linking::{Linker, Process};
 use crate::pipeline::plan::{Plan, named_modules};
 use crate::pipeline::root::Root;
 use crate::pipeline::store::{Job, Store};
-use crate::pipeline::{findings, summary};
+use crate::pipeline::{findings, refusals, summary};
 use crate::progress;
 
 const INPUT_FILE: &str = "stdin";
@@ -44,6 +44,8 @@ enum Error {
 pub fn harden(options: &Harden) -> Result<(), Failure> {
     let (invocation, linker, process) = preflight(&options.command)?;
     named_modules(&linker, &process, &options.modules)?;
+    let environment = |name: &str| env::var(name).ok();
+    refusals::before_running(linker.root(), &process, &options.command, &environment)?;
     let masking = options.masking.over(Masking::default());
     let secrets = secrets::resolve(&options.secrets)?;
     let exercising = options.exercising.over(None)?;
@@ -59,6 +61,7 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
     if !before.unread_secrets.is_empty() {
         return Err(secrets::Error::NeverRead(before.unread_secrets.join(", ")).into());
     }
+    refusals::after_analysis(linker.root(), &before, &environment)?;
     let mut profile = before.profile.clone();
     earlier.iter().try_for_each(|other| profile.merge(other))?;
 
@@ -70,6 +73,7 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
     let launcher = store.launchers[&process.program.path].clone();
     let shipped = Shipped { folder: &folder, launcher: &launcher, modules: &store.modules };
     let verification = trial.verify(&before, &shipped)?;
+    refusals::after_trial(&before, &store.modules, &verification)?;
 
     let hash = |file: &PathBuf| Ok((file.clone(), sha256_hex(&fs::read(folder.join(file))?)));
     let manifest = Manifest {

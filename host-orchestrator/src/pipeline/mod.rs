@@ -7,6 +7,7 @@ pub mod findings;
 pub mod linking;
 pub mod plan;
 mod plugins;
+pub mod refusals;
 pub mod root;
 mod search_path;
 pub mod store;

@@ -1,6 +1,6 @@
 //! Where glibc's and musl's loaders look for a library that no search path of the program holds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +16,8 @@ const GLIBC_DEFAULTS: [&str; 6] = [
 ];
 const MUSL_DEFAULTS: [&str; 3] = ["/lib", "/usr/local/lib", "/usr/lib"];
 const DEEPEST_INCLUDE: u32 = 4;
+/// Entries of the cache may share one string, so a longer one would be paid for many times.
+const LONGEST_PATH: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loader {
@@ -48,7 +50,7 @@ impl SystemPaths {
         let cache = root.read(Path::new("/etc/ld.so.cache")).unwrap_or_default();
         // ld.so.conf reaches the loader only through the cache, so it cannot outrank the defaults.
         let mut glibc = GLIBC_DEFAULTS.map(PathBuf::from).to_vec();
-        glibc.extend(configured(root, Path::new("/etc/ld.so.conf"), 0));
+        glibc.extend(configured(root, Path::new("/etc/ld.so.conf"), 0, &mut BTreeSet::new()));
         let lines = root.settings(Path::new("/etc/ld-musl-x86_64.path"));
         let mut musl: Vec<_> = lines.iter().flat_map(std::env::split_paths).collect();
         if musl.is_empty() {
@@ -66,15 +68,18 @@ impl SystemPaths {
     }
 }
 
-fn configured(root: &Root, file: &Path, depth: u32) -> Vec<PathBuf> {
+fn configured(root: &Root, file: &Path, depth: u32, read: &mut BTreeSet<PathBuf>) -> Vec<PathBuf> {
     let mut folders = Vec::new();
+    if !root.canonical(file).is_ok_and(|file| read.insert(file)) {
+        return folders;
+    }
     for line in root.settings(file) {
         match line.split_once(char::is_whitespace) {
             Some(("include", patterns)) if depth < DEEPEST_INCLUDE => {
                 for pattern in patterns.split_whitespace().map(|path| file.with_file_name(path)) {
                     let name = pattern.file_name().unwrap_or_default().to_string_lossy();
                     for included in root.matching(&pattern.with_file_name(""), &name) {
-                        folders.extend(configured(root, &included, depth + 1));
+                        folders.extend(configured(root, &included, depth + 1, read));
                     }
                 }
             }
@@ -96,7 +101,10 @@ fn parse_cache(file: &[u8]) -> Option<BTreeMap<String, PathBuf>> {
     let word = |bytes: &[u8], at: usize| {
         usize::try_from(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?)).ok()
     };
-    let text = |at: usize| CStr::from_bytes_until_nul(cache.get(at..)?).ok()?.to_str().ok();
+    let text = |at: usize| {
+        let rest = cache.get(at..)?;
+        CStr::from_bytes_until_nul(rest.get(..LONGEST_PATH).unwrap_or(rest)).ok()?.to_str().ok()
+    };
     let mut libraries = BTreeMap::new();
     for entry in cache.get(HEADER_SIZE..)?.chunks_exact(ENTRY_SIZE).take(word(cache, MAGIC.len())?)
     {
@@ -129,7 +137,11 @@ mod tests {
         let etc = folder.path().join("etc");
         fs::create_dir_all(etc.join("conf.d")).unwrap();
         fs::write(etc.join("ld.so.conf"), "include conf.d/*.conf\n").unwrap();
-        fs::write(etc.join("conf.d/a.conf"), "/opt/a # why\ninclude /etc/ld.so.conf\n").unwrap();
+        fs::write(
+            etc.join("conf.d/a.conf"),
+            "/opt/a # why\n".to_owned() + &"include /etc/ld.so.conf a.conf\n".repeat(500),
+        )
+        .unwrap();
         fs::write(etc.join("conf.d/b.off"), "/opt/b\n").unwrap();
         let paths = SystemPaths::of(&Root::new(folder.path(), Path::new("/")));
         let candidates = paths.candidates(Loader::Glibc, "libx.so");

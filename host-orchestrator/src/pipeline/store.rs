@@ -19,7 +19,7 @@ use crate::interrupt::{self, Interrupted};
 use crate::progress::Step;
 
 const MODULES: &str = "lib";
-const LAUNCHERS: &str = "bin";
+pub const LAUNCHERS: &str = "bin";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -19,7 +19,7 @@ use crate::guest::SIMULATED;
 use crate::janitor::{Janitor, Scratch};
 use crate::output_folder::OutputFolder;
 use crate::pipeline::store::{Job, Store};
-use crate::pipeline::{findings, summary};
+use crate::pipeline::{findings, refusals, summary};
 use crate::progress::Step;
 
 const PROFILE: &str = "profile.json";
@@ -37,6 +37,8 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let launcher = Launcher::new(&workload, Stage::Staging, &within("boot"))?;
     let staging = Staging { launcher, level: masking.level };
     let baseline = Baseline::take(&staging, &original)?;
+    let environment = |name: &str| original.environment.get(name).cloned();
+    refusals::after_analysis(&original.root, &baseline.observation, &environment)?;
 
     let (mut profile, folder) = (baseline.observation.profile.clone(), within("store"));
     let named = workload.settings.modules.iter().map(|path| &path.0).chain(&options.modules);
@@ -53,6 +55,7 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     step.finish();
 
     let verification = baseline.verify(&staging, &hardened, &store.modules)?;
+    refusals::after_trial(&baseline.observation, &store.modules, &verification)?;
     let release = Release {
         workload: workload.path.clone(),
         image_id: hardened.image.id,

@@ -10,6 +10,7 @@ use super::release::STORE;
 use super::{Error, readiness};
 use crate::failure::Failure;
 use crate::pipeline::linking::Linker;
+use crate::pipeline::refusals;
 use crate::progress::Step;
 
 /// `scratch` need not exist yet.
@@ -54,7 +55,10 @@ fn preflight(
     }
     readiness::checks(settings, container)?;
     for command in &watched {
-        linker.preflight(&container.process(command)?.executable)?;
+        let started = container.process(command)?;
+        let process = linker.preflight(&started.executable)?;
+        let environment = |name: &str| started.environment.get(name).cloned();
+        refusals::before_running(&container.root, &process, &started.arguments, &environment)?;
     }
     Ok(())
 }

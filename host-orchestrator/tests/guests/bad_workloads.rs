@@ -49,6 +49,19 @@ fn programs_that_cannot_run_or_be_hardened_are_named() {
 }
 
 #[test]
+fn go_a_jit_and_fips_mode_are_refused_before_a_guest_boots() {
+    let programs = ["skopeo", "luajit", "gpgv"].map(|name| format!("/usr/bin/{name}"));
+    let project = Project::new(Layer::of_programs(&programs), json!({}));
+    for (settings, cause) in [
+        ("command = ['skopeo']", "written in Go"),
+        ("command = ['luajit', '-v']", "-joff"),
+        ("command = ['gpgv']\nenv.LIBGCRYPT_FORCE_FIPS_MODE = '1'", "runs in FIPS mode"),
+    ] {
+        project.workload(settings).assert_refused(&[cause]);
+    }
+}
+
+#[test]
 fn a_command_that_fails_is_quoted() {
     Project::plain().workload("[[exercise]]\nrun = ['cat', '/absent']").assert_refused(&[
         "exercise 1 (cat /absent) failed with status 1",

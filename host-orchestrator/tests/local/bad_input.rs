@@ -20,7 +20,7 @@ fn assert_one_message(output: &Output, causes: &[&str]) {
 }
 
 #[track_caller]
-fn assert_refused(bench: &Bench, arguments: &str, causes: &[&str]) {
+pub fn assert_refused(bench: &Bench, arguments: &str, causes: &[&str]) {
     let before = bench.listing(".");
     assert_one_message(&bench.run(2, &format!("cfxctl harden --out new/out {arguments}")), causes);
     assert_eq!(bench.listing("."), before);

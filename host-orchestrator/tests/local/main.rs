@@ -5,10 +5,13 @@
 mod bad_input;
 mod broad_run;
 mod commands;
+mod debugging;
 mod detours;
 mod drift;
+mod fuzzing;
 mod harness;
 mod libraries;
 mod planning;
 mod plugins;
+mod refusals;
 mod threads;

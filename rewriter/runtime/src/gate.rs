@@ -44,10 +44,12 @@ global_asm!(
     ".endr",
     "jmp qword ptr fs:[{exit_jump}]",
     ".endm",
-    // A DWARF expression of 13 bytes for the word at this offset in the thread's area, which holds the stack.
+    // DWARF for the word this far below the stack's top, in 9 bytes.
+    ".macro cfi_word_below depth",
+    r".cfi_escape 0x77, 0, 0x0c, (\depth) & 0xff, ((\depth) >> 8) & 0xff, (\depth) >> 16, 0, 0x1c, 0x06",
+    ".endm",
     ".macro cfi_word offset",
-    r".cfi_escape 0x77, 0, 0x08, {area_bits}, 0x25, 0x08, {area_bits}, 0x24",
-    r".cfi_escape 0x0a, (\offset) & 0xff, (\offset) >> 8, 0x22, 0x06",
+    r"cfi_word_below ({stack_end}-\offset)",
     ".endm",
     ".macro cfi_saved_register number",
     r"cfi_word ({general}+8*\number); cfi_word ({mask}+8*(\number&1)); .cfi_escape 0x27",
@@ -76,11 +78,11 @@ global_asm!(
     "    mov rdi, fs:[{thread}]",
     // Leads a debugger to the program. It follows a change of stacks only through a signal frame.
     "    .cfi_startproc; .cfi_signal_frame",
-    "    .cfi_escape 0x0f, 27; cfi_saved_register 4",
-    "    .cfi_escape 0x16, 6, 27; cfi_saved_register 5",
-    "    .cfi_escape 0x16, 16, 13; cfi_word {resume}",
+    "    .cfi_escape 0x0f, 19; cfi_saved_register 4",
+    "    .cfi_escape 0x16, 6, 19; cfi_saved_register 5",
+    "    .cfi_escape 0x16, 16, 9; cfi_word {resume}",
     "    call {serve}",
-    "    .cfi_endproc",
+    "    ud2; .cfi_endproc",
     // High halves that were zero are left unused, since otherwise SSE code would slow down.
     "gate_exit:",
     "    vzeroall",
@@ -104,7 +106,7 @@ global_asm!(
     thread = const offset_of!(Thread, address),
     exit_jump = const offset_of!(Thread, exit_jump),
     resume = const offset_of!(Thread, pages.staging.resume),
-    area_bits = const cfx_abi::layout::THREAD_AREA_SIZE.ilog2(),
+    stack_end = const crate::thread::STACK_END,
     serve = sym serve,
 );
 

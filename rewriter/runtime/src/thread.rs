@@ -20,7 +20,7 @@ use crate::syscalls::ExitWords;
 // Offsets in an area. The bounce buffer takes the rest of it, and is mapped as it is needed.
 pub const SIGNAL_STACK_START: u64 = 32 << 10;
 pub const SIGNAL_STACK_END: u64 = 128 << 10;
-const STACK_END: u64 = 256 << 10;
+pub const STACK_END: u64 = 256 << 10;
 pub const BOUNCE_START: u64 = STACK_END;
 pub const FIRST_MAPPING_END: u64 = 1 << 20;
 

@@ -33,8 +33,10 @@ impl Instructions {
     ) -> Self {
         let span = module.code_span();
         let index = vec![NONE; (span.end - span.start) as usize];
+        let was_added = vec![false; index.len()];
         let found = Self { all: Vec::new(), swept: 0, start: span.start, index };
-        let mut search = Search { module, code: module.code_ranges(), found, pending: Vec::new() };
+        let pending = Pending { start: span.start, was_added, addresses: Vec::new() };
+        let mut search = Search { module, code: module.code_ranges(), found, pending };
 
         for range in search.ranges_to_sweep() {
             search.sweep(range, functions);
@@ -42,9 +44,10 @@ impl Instructions {
         search.found.swept = search.found.all.len();
         search.pending.extend(functions.iter().copied().chain(executed));
         search.note_pointers_in_data();
-        while let Some(address) = search.pending.pop() {
+        while let Some(address) = search.pending.addresses.pop() {
             search.follow(address);
         }
+        search.found.all.shrink_to_fit();
         search.found
     }
 
@@ -67,7 +70,27 @@ struct Search<'a> {
     module: &'a Module<'a>,
     code: Vec<Range<u64>>,
     found: Instructions,
-    pending: Vec<u64>,
+    pending: Pending,
+}
+
+/// Addresses to follow. Each is taken once, however many references there are to it.
+struct Pending {
+    start: u64,
+    was_added: Vec<bool>,
+    addresses: Vec<u64>,
+}
+
+impl Pending {
+    fn push(&mut self, address: u64) {
+        let was_added = self.was_added.get_mut(address.wrapping_sub(self.start) as usize);
+        if was_added.is_some_and(|was_added| !std::mem::replace(was_added, true)) {
+            self.addresses.push(address);
+        }
+    }
+
+    fn extend(&mut self, addresses: impl IntoIterator<Item = u64>) {
+        addresses.into_iter().for_each(|address| self.push(address));
+    }
 }
 
 impl Search<'_> {

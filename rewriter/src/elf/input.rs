@@ -15,7 +15,7 @@ use goblin::elf::{Elf, Header, ProgramHeader, SectionHeader, Sym};
 use goblin::elf64::header::SIZEOF_EHDR;
 
 use super::sections::MOST_SECTIONS;
-use super::{marks, origins};
+use super::{linkage, marks, origins};
 use crate::Error;
 use crate::launcher::is_launcher;
 
@@ -23,7 +23,7 @@ use crate::launcher::is_launcher;
 const ADDRESS_LIMIT: u64 = 3 << 29;
 const CODE_SPAN_LIMIT: u64 = 256 << 20;
 /// The branch table covers the gaps between code segments too, so a small file must not have wide ones.
-const CODE_GAP_LIMIT: u64 = 64 << 20;
+const CODE_GAP_LIMIT: u64 = 8 << 20;
 /// Addresses are looked up by walking the segments. Real files have fewer than 20.
 const MOST_SEGMENTS: u16 = 128;
 
@@ -42,6 +42,7 @@ impl<'a> Module<'a> {
         let module = Self { file, elf: Elf::parse(file).map_err(malformed)? };
         module.check_segments()?;
         module.check_contents()?;
+        linkage::check_size(&module.elf)?;
         Ok(module)
     }
 
@@ -147,8 +148,10 @@ impl<'a> Module<'a> {
         if code_bytes > self.file.len() as u64 {
             return Err(malformed("its code segments overlap in the file"));
         }
-        if code.end - code.start > code_bytes + CODE_GAP_LIMIT {
-            return Err(Error::TooLarge("its code segments lie more than 64 MiB apart"));
+        if code.end - code.start > self.file.len() as u64 + CODE_GAP_LIMIT {
+            return Err(Error::TooLarge(
+                "its code segments lie further apart than its length and 8 MiB",
+            ));
         }
         Ok(())
     }

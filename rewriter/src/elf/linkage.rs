@@ -4,6 +4,12 @@ use std::path::PathBuf;
 
 use goblin::elf::Elf;
 
+use crate::Error;
+
+/// Each library may be looked for in each folder. Real files name fewer than 300 of either.
+const MOST_NAMES: usize = 1024;
+const LONGEST_NAME: usize = 4096;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Linkage {
     pub interpreter: Option<PathBuf>,
@@ -27,4 +33,15 @@ impl Linkage {
             runpath: folders(&elf.runpaths),
         }
     }
+}
+
+pub(super) fn check_size(elf: &Elf<'_>) -> Result<(), Error> {
+    fn fit<'a>(names: impl Iterator<Item = &'a str>) -> bool {
+        names.enumerate().all(|(position, name)| position < MOST_NAMES && name.len() < LONGEST_NAME)
+    }
+    let folders = elf.rpaths.iter().chain(&elf.runpaths).flat_map(|list| list.split(':'));
+    if fit(elf.libraries.iter().copied()) && fit(folders) {
+        return Ok(());
+    }
+    Err(Error::TooLarge("it names more than 1,024 libraries or folders, or one too long to open"))
 }

@@ -22,3 +22,11 @@ pub fn original_address(hardened_elf: &[u8], translated_address: u64) -> Option<
     let table = bytes_at(hardened_elf, &segments, header.origins_address)?.get(..size)?;
     Origin::find(table, translated_address).map(|origin| origin.original.into())
 }
+
+/// The original's address for one in translated code. An address in the original code stands for itself.
+pub fn program_address(hardened_elf: &[u8], address: u64) -> Option<u64> {
+    let segments = program_headers(hardened_elf, &Elf::parse_header(hardened_elf).ok()?).ok()?;
+    let header = header(hardened_elf, &segments)?;
+    let is_original = (header.original_start..header.original_end).contains(&address);
+    if is_original { Some(address) } else { original_address(hardened_elf, address) }
+}

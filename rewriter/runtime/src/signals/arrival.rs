@@ -50,6 +50,8 @@ global_asm!(
     "    jne interruptible_cancel",
     "    syscall",
     "interruptible_end:",
+    // At a `ret`, gdb would ignore the directives above.
+    "    nop",
     "    ret",
     "interruptible_cancel:",
     "    mov rax, -{restart}",

@@ -1,0 +1,89 @@
+//! Go, JIT compilers and FIPS modules are refused with the reason, and their harmless kin are not.
+
+use std::fs;
+
+use cfx_formats::report::{OpenKind, Report, Verdict};
+
+use crate::bad_input::assert_refused;
+use crate::harness::{Bench, text};
+
+fn warns_of_generated_code(report: &Report) -> bool {
+    let mut warnings = report.open.iter().filter(|item| item.kind == OpenKind::AnalyzerWarning);
+    warnings.any(|item| item.detail.contains("JIT"))
+}
+
+#[test]
+fn go_is_recognized_without_symbols_or_sections() {
+    let bench = Bench::new();
+    // Debian's skopeo is stripped, and uses cgo.
+    assert_refused(&bench, "-- skopeo --version", &["skopeo", "written in Go", "separate program"]);
+    bench.run(0, "llvm-objcopy --strip-sections /usr/bin/skopeo bare");
+    assert_refused(&bench, "-- ./bare --version", &["bare", "written in Go"]);
+}
+
+#[test]
+fn marks_refuse_a_program_before_it_runs() {
+    let bench = Bench::new();
+    for (symbol, string, cause) in [
+        ("JLI_Launch", "", "Java, which needs a JIT"),
+        ("_ZN2v87Isolate10InitializeEPS0_", "", "Node.js), which needs a JIT"),
+        ("plain", "hostfxr_main_startupinfo", ".NET, which needs a JIT"),
+        ("BORINGSSL_integrity_test", "", "AWS-LC, which checks its own code"),
+        ("plain", "FIPS integrity test", "which checks its own code"),
+        ("OSSL_provider_init", "module-mac", "OpenSSL's FIPS provider"),
+    ] {
+        let flags = format!(r#"-DSYMBOL={symbol} '-DTEXT="{string}"' -rdynamic -s -o marked"#);
+        bench.compile_with("cc", "programs/marked", &flags);
+        let said = text(&bench.run(2, "cfxctl harden --out out -- ./marked").stderr);
+        assert!(said.lines().count() == 1 && said.contains(cause), "{said}");
+        assert!(!bench.path("out").exists());
+    }
+    assert_refused(&bench, "-- luajit -e print(1)", &["LuaJIT", "-joff"]);
+}
+
+#[test]
+fn a_fips_provider_is_refused_when_it_is_loaded() {
+    let bench = Bench::new();
+    bench.compile("programs/opener");
+    let flags = r#"-DSYMBOL=OSSL_provider_init '-DTEXT="module-mac"' -shared -fPIC -o fips.so"#;
+    bench.compile_with("cc", "programs/marked", flags);
+    let arguments = "-- ./opener ./fips.so OSSL_provider_init";
+    assert_refused(&bench, arguments, &["fips.so", "FIPS provider", "without FIPS"]);
+}
+
+#[test]
+fn an_unknown_jit_is_refused_only_if_the_program_fails_without_it() {
+    let bench = Bench::new();
+    bench.compile_with("musl-gcc", "programs/compiler", "-static -o compiler");
+    assert_refused(&bench, "-- ./compiler", &["compiler needs its JIT", "status 3", "switch"]);
+    assert!(warns_of_generated_code(&bench.harden("-- ./compiler or-interpret")));
+    bench.assert_same_output("./compiler", "out/bin/compiler", "or-interpret");
+}
+
+#[test]
+fn pcre2_falls_back_and_is_accepted() {
+    let bench = Bench::new();
+    let arguments = r"-P 'ro+t\b' /etc/passwd";
+    let report = bench.harden(&format!("-- grep {arguments}"));
+    assert!(warns_of_generated_code(&report), "{:#?}", report.open);
+    bench.assert_same_output("grep", "out/bin/grep", arguments);
+}
+
+#[test]
+fn dormant_fips_code_is_accepted_until_it_is_switched_on() {
+    let bench = Bench::new();
+    bench.compile("programs/opener");
+    let gcrypt = "libgcrypt.so.20 gcry_check_version";
+    for (variable, command, cause) in [
+        ("LIBGCRYPT_FORCE_FIPS_MODE", "gpgv --version", "LIBGCRYPT_FORCE_FIPS_MODE is set"),
+        ("LIBGCRYPT_FORCE_FIPS_MODE", &format!("./opener {gcrypt}"), "libgcrypt.so"),
+        ("UNRELATED", "./opener libsoftokn3.so FC_GetFunctionList", "libsoftokn3.so"),
+    ] {
+        let script = format!("{variable}=1 $CFXCTL harden --out out -- {command}");
+        let said = text(&bench.shell(2, &script).stderr);
+        assert!(said.contains(cause) && said.contains("runs in FIPS mode"), "{said}");
+        assert!(fs::symlink_metadata(bench.path("out")).is_err());
+    }
+    let report = bench.harden(&format!("-- ./opener {gcrypt} libsoftokn3.so NSC_GetFunctionList"));
+    assert_ne!(report.verification.verdict, Verdict::Differs);
+}
