@@ -26,7 +26,7 @@ pub struct ThreadBlock {
     pub gate: u64,
     /// The address of the process's spin lock, held while the runtime unmasks a word for the kernel.
     pub unmask_lock: u64,
-    /// All ones until the process starts a thread or maps shared memory, and zero from then on.
+    /// All ones until the process starts a thread or maps writable shared memory, and zero from then on.
     pub alone: u64,
     /// The `MXCSR_MASK` field of this processor's `fxsave` area.
     pub mxcsr_mask: u64,

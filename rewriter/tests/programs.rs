@@ -133,6 +133,7 @@ cases! {
     an_ioctl_that_holds_a_pointer: "pointer_ioctl.c",
     threads_racing_on_masked_words: "races.c",
     threads_with_every_kind_of_lock: "locks.c",
+    processes_sharing_a_granule: "shared_bytes.c",
     an_unknown_ioctl: "unknown_ioctl.c",
     an_untranslated_instruction: "untranslated.c",
 }

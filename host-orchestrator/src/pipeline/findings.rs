@@ -114,12 +114,13 @@ fn limits(masking: &Masking) -> Vec<OpenItem> {
         "never masked: system-call buffers, signal frames, atomic words, shared file mappings, \
          and the registers that the kernel saves",
     )];
-    if !masking.mask_everything {
-        open.push(OpenKind::UnprofiledPaths.item(
-            "paths that the analysis did not see run correctly but may leak; \
-             `cfxctl drift` lists those that have run; analyse them too, or use --mask-everything",
-        ));
-    }
+    open.push(OpenKind::UnprofiledPaths.item(if masking.mask_everything {
+        "if the program starts a thread or shares writable memory, paths that the analysis did not \
+         see may leak from then on"
+    } else {
+        "paths that the analysis did not see run correctly but may leak; `cfxctl drift` lists \
+         those that have run; analyse them too, or use --mask-everything"
+    }));
     let level = match masking.level {
         Level::Fast => "level fast: a 1- or 2-byte store gets a mask so narrow that blocks repeat",
         Level::Enhanced => {

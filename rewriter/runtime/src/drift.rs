@@ -13,6 +13,7 @@ use linux_raw_sys::general::{
 
 use crate::linux::{self, Errno, File, Result};
 use crate::memory::shadow;
+use crate::message::stop_unless_explained;
 use crate::process::PROCESS;
 use crate::thread::Thread;
 
@@ -83,7 +84,7 @@ pub fn serve(thread: &mut Thread) {
     // The program may have changed the protection of its code, and so of the flags, since the last time.
     let pages = flags / PAGE * PAGE..(flags + module.header.origin_count).next_multiple_of(PAGE);
     if let Err(error) = shadow::protect(&pages, PROT_WRITE) {
-        stop!("cannot note drift: {error}");
+        stop_unless_explained(format_args!("cannot map the flags for drift: {error}"));
     }
     // SAFETY: the byte is a mask of translated code, and writable while the process is locked.
     unsafe { ((flags + u64::from(number) + SHADOW_BASE) as *mut u8).write_volatile(1) };

@@ -82,8 +82,9 @@ fn dispatch(
                 descriptor: e,
                 offset: f,
             };
-            let shares = numbers::MAP_SHARED | numbers::MAP_ANONYMOUS;
-            if request.flags & shares == shares {
+            let may_be_written = request.flags & numbers::MAP_ANONYMOUS != 0
+                || request.protection & numbers::PROT_WRITE != 0;
+            if request.flags & numbers::MAP_SHARED != 0 && may_be_written {
                 thread.pages.block.alone = 0;
             }
             let result = PROCESS.lock().map(&request, thread.last_opened);
@@ -97,7 +98,10 @@ fn dispatch(
         numbers::__NR_madvise => PROCESS.lock().advise(a, b, c as u32),
         numbers::__NR_mremap => PROCESS.lock().remap(a, b, c, d as u32, e),
         numbers::__NR_brk => Ok(PROCESS.lock().set_break(a)),
-        numbers::__NR_shmat => ipc::attach(a, b, c as u32),
+        numbers::__NR_shmat => {
+            thread.pages.block.alone = 0;
+            ipc::attach(a, b, c as u32)
+        }
         numbers::__NR_shmdt => PROCESS.lock().detach_segment(a),
 
         // Locked as they are touched: otherwise the kernel would fill in the whole shadow.
