@@ -7,7 +7,8 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 
 .PHONY: build test soak demo lint packages
 
-build: packages
+build:
+	@scripts/install-packages.sh --no-tests
 	$(CARGO) build --release
 
 # Tests always unwind. With cfxctl unwinding too, its dependencies are compiled once instead of twice.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what building and testing cfx needs on Debian 12: the missing packages, and a Rust
-# toolchain if rustup is there to fetch one.
+# toolchain if rustup is there to fetch one. With --no-tests, only what cfxctl itself needs.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 
@@ -10,15 +10,20 @@ packages=(
     # the guest kernel
     linux-source-6.12 flex bison bc libelf-dev libssl-dev xz-utils
     # guests and images
-    qemu-system-x86 crun skopeo cpio ucspi-tcp
-    # tests and lints
-    shellcheck openssl libsodium-dev libmbedtls-dev nettle-dev libwolfssl-dev musl-tools
+    qemu-system-x86 crun skopeo cpio
+)
+test_packages=(
+    shellcheck ucspi-tcp openssl libsodium-dev libmbedtls-dev nettle-dev libwolfssl-dev musl-tools
     sqlite3 perl python3 libpython3.11-testsuite
     # other linkers, strip tools and runtimes, and a debugger
     lld mold llvm luajit gpgv libnss3 gdb
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl pkg-config
 )
+[ "${1:-}" = --no-tests ] || packages+=("${test_packages[@]}")
+
+# Debian starts these as it installs them, on public ports. The tests start their own, on loopback.
+servers=(nginx haproxy lighttpd)
 
 fail() {
     echo "cfx: $*" >&2
@@ -26,7 +31,8 @@ fail() {
 }
 
 install_packages() {
-    local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q)
+    local package missing=() services=() as_root=() status=0
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q)
     command -v dpkg-query >/dev/null ||
         fail "this is not Debian; install the equivalents of: ${packages[*]}"
     for package in "${packages[@]}"; do
@@ -40,10 +46,22 @@ install_packages() {
     else
         command -v sudo >/dev/null || fail "sudo is missing; as root, run: apt-get install ${missing[*]}"
         echo "cfx: installing Debian packages through sudo: ${missing[*]}"
-        apt=(sudo "${apt[@]}")
+        as_root=(sudo)
     fi
-    "${apt[@]}" update || echo "cfx: some package lists could not be updated; trying with the others"
-    "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
+    for package in "${servers[@]}"; do
+        if [[ " ${missing[*]} " == *" $package "* && -d /run/systemd/system ]]; then
+            services+=("$package.service")
+        fi
+    done
+    "${as_root[@]}" "${apt[@]}" update ||
+        echo "cfx: some package lists could not be updated; trying with the others"
+    [ "${#services[@]}" -eq 0 ] || "${as_root[@]}" systemctl mask --runtime "${services[@]}"
+    "${as_root[@]}" "${apt[@]}" install -y --no-install-recommends "${missing[@]}" || status=$?
+    if [ "${#services[@]}" -gt 0 ]; then
+        "${as_root[@]}" systemctl unmask --runtime "${services[@]}"
+        "${as_root[@]}" systemctl disable "${services[@]}"
+    fi
+    return "$status"
 }
 
 rust_is_new_enough() {
