@@ -6,7 +6,7 @@
 use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, Register};
 
 use super::address::Address;
-use super::operand::{high_byte_operand, put_register};
+use super::general::{high_byte_operand, put_register};
 use super::substitute::{RegisterForm, register_form};
 use super::{Translator, codes};
 use crate::assembler::Target;

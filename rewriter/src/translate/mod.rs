@@ -42,6 +42,7 @@ mod classes;
 mod codes;
 mod copy;
 mod drift;
+mod general;
 mod guards;
 mod load;
 mod masks;
