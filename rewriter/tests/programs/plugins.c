@@ -1,4 +1,5 @@
 // build: cc -O2
+// build: musl-gcc -O2
 // build: cc -O2 -no-pie -fno-pie
 // plugin: cc -O2 -shared -fPIC -DPLUGIN -mtls-dialect=gnu2
 #include <stdio.h>
