@@ -14,6 +14,8 @@ use crate::harness::Bench;
 /// A fragment is this many bytes of a form. In the sparsest, hexadecimal, that is 48 bits.
 const TEXT_FRAGMENT: usize = 12;
 const BINARY_FRAGMENT: usize = 8;
+/// Above it a hardened process has its masks and its runtime.
+const HARDENED_PROGRAM_END: u64 = 1 << 40;
 const LARGEST_CORE: u64 = 256 << 20;
 
 pub fn take(bench: &Bench, pid: u32) -> Vec<u8> {
@@ -22,7 +24,23 @@ pub fn take(bench: &Bench, pid: u32) -> Vec<u8> {
     assert!(path.metadata().unwrap().len() < LARGEST_CORE, "the core holds a reservation");
     let core = fs::read(&path).unwrap();
     fs::remove_file(path).unwrap();
+    assert_holds_the_programs_memory(&core, pid);
     core
+}
+
+/// A core that left out the heap would hold no key either.
+fn assert_holds_the_programs_memory(core: &[u8], pid: u32) {
+    let segments = Elf::parse(core).unwrap().program_headers;
+    for line in fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().lines() {
+        let [range, "rw-p", _, _, "0", ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            continue;
+        };
+        let bounds = range.split('-').map(|it| u64::from_str_radix(it, 16).unwrap());
+        let [start, end] = bounds.collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let is_saved =
+            segments.iter().any(|it| it.p_vaddr <= start && end <= it.p_vaddr + it.p_filesz);
+        assert!(is_saved || start >= HARDENED_PROGRAM_END, "the core lacks {line}");
+    }
 }
 
 /// Names each form of `secret` of which `memory` holds a fragment. A secret's DER holds it as it is,

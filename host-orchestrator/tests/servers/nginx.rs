@@ -156,8 +156,6 @@ fn assert_key_is_masked_at_rest(site: &Site) {
                 ORIGINAL => assert!(traces.contains(&"little-endian limbs"), "{traces:?}"),
                 _ => assert_eq!(traces, [""; 0], "in {pid}, under the master {}", server.pid()),
             }
-            // The core is that of a server's memory, and not an empty one.
-            assert!(core.windows(10).any(|window| window == b"index.html"));
         }
         assert_eq!(server.stop(Signal::TERM), Some(0));
     }
