@@ -2,6 +2,9 @@
 //!
 //! Too many is harmless, since translated data never runs; too few stops the program. So a sweep
 //! decodes all code, and then anything that looks like a pointer into it starts a further stream.
+//!
+//! Older linkers put read-only data in the code segment, where its translation would be most of the
+//! output. Sections, where present, leave it out, unless a symbol or the profile says that it is code.
 
 use std::ops::Range;
 
@@ -36,9 +39,10 @@ impl Instructions {
         let was_added = vec![false; index.len()];
         let found = Self { all: Vec::new(), swept: 0, start: span.start, index };
         let pending = Pending { start: span.start, was_added, addresses: Vec::new() };
-        let mut search = Search { module, code: module.code_ranges(), found, pending };
+        let (segments, text) = (module.code_ranges(), text_of(module));
+        let mut search = Search { module, segments, text, found, pending };
 
-        for range in search.ranges_to_sweep() {
+        for range in search.text.clone() {
             search.sweep(range, functions);
         }
         search.found.swept = search.found.all.len();
@@ -68,7 +72,9 @@ pub fn direct_target(instruction: &Instruction) -> Option<u64> {
 
 struct Search<'a> {
     module: &'a Module<'a>,
-    code: Vec<Range<u64>>,
+    /// The executable segments, and the parts of them that are meant as code. Both are sorted.
+    segments: Vec<Range<u64>>,
+    text: Vec<Range<u64>>,
     found: Instructions,
     pending: Pending,
 }
@@ -93,23 +99,32 @@ impl Pending {
     }
 }
 
-impl Search<'_> {
-    fn is_code(&self, address: u64) -> bool {
-        self.code.iter().any(|range| range.contains(&address))
-    }
+fn text_of(module: &Module<'_>) -> Vec<Range<u64>> {
+    let (segments, sections) = (module.code_ranges(), module.code_sections());
+    let clipped = segments.iter().flat_map(|segment| {
+        sections
+            .iter()
+            .map(|section| section.start.max(segment.start)..section.end.min(segment.end))
+    });
+    let mut ranges: Vec<_> = clipped.filter(|range| !range.is_empty()).collect();
+    ranges.sort_by_key(|range| range.start);
+    let disjoint = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
+    if ranges.is_empty() || !disjoint { segments } else { ranges }
+}
 
-    /// Older linkers put read-only data in the code segment; sections, where present, leave it out.
-    fn ranges_to_sweep(&self) -> Vec<Range<u64>> {
-        let sections = self.module.code_sections();
-        let clipped = self.code.iter().flat_map(|segment| {
-            sections
-                .iter()
-                .map(|section| section.start.max(segment.start)..section.end.min(segment.end))
-        });
-        let mut ranges: Vec<_> = clipped.filter(|range| !range.is_empty()).collect();
-        ranges.sort_by_key(|range| range.start);
-        let disjoint = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
-        if ranges.is_empty() || !disjoint { self.code.clone() } else { ranges }
+fn is_within(ranges: &[Range<u64>], address: u64) -> bool {
+    let position = ranges.partition_point(|range| range.end <= address);
+    ranges.get(position).is_some_and(|range| range.contains(&address))
+}
+
+impl Search<'_> {
+    /// Notes what looks like a pointer, and answers whether it points to code.
+    fn suspect(&mut self, address: u64) -> bool {
+        let is_code = is_within(&self.text, address);
+        if is_code {
+            self.pending.push(address);
+        }
+        is_code
     }
 
     fn sweep(&mut self, range: Range<u64>, functions: &[u64]) {
@@ -120,13 +135,13 @@ impl Search<'_> {
             let next = self.add(address).map_or(address + 1, |instruction| instruction.next_ip());
             address = functions.next_if(|start| **start <= next).copied().unwrap_or(next);
             if address != next || next >= range.end {
-                self.pending.push(next);
+                self.suspect(next);
             }
         }
     }
 
     fn follow(&mut self, mut address: u64) {
-        while self.is_code(address) && self.found.at(address).is_none() {
+        while is_within(&self.segments, address) && self.found.at(address).is_none() {
             match self.add(address) {
                 Some(instruction) if falls_through(&instruction) => address = instruction.next_ip(),
                 _ => return,
@@ -148,15 +163,19 @@ impl Search<'_> {
     }
 
     fn note_references(&mut self, instruction: &Instruction) {
-        self.pending.extend(direct_target(instruction));
+        match direct_target(instruction) {
+            Some(target) if !is_within(&self.text, instruction.ip()) => self.pending.push(target),
+            Some(target) => _ = self.suspect(target),
+            None => {}
+        }
         if instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand() {
             let target = instruction.ip_rel_memory_address();
-            self.pending.push(target);
+            self.suspect(target);
             self.note_jump_table(target);
         } else if !self.module.is_position_independent() {
             let immediates = (0..instruction.op_count())
                 .filter_map(|operand| instruction.try_immediate(operand).ok());
-            self.pending.extend(immediates);
+            immediates.for_each(|immediate| _ = self.suspect(immediate));
         }
     }
 
@@ -165,10 +184,9 @@ impl Search<'_> {
         let entries = self.module.bytes_at(table).unwrap_or_default().as_chunks().0;
         for entry in entries.iter().take(JUMP_TABLE_LIMIT) {
             let target = table.wrapping_add_signed(i32::from_le_bytes(*entry).into());
-            if target == table || !self.is_code(target) {
+            if target == table || !self.suspect(target) {
                 return;
             }
-            self.pending.push(target);
         }
     }
 
@@ -178,9 +196,7 @@ impl Search<'_> {
             let words =
                 self.module.bytes_at(segment.p_vaddr.next_multiple_of(8)).unwrap_or_default();
             for word in words.as_chunks().0.iter().copied().map(u64::from_le_bytes) {
-                if self.is_code(word) {
-                    self.pending.push(word);
-                }
+                self.suspect(word);
             }
         }
     }

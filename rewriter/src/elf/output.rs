@@ -164,7 +164,7 @@ pub fn write(
     if unwind_index.end > i32::MAX as u64 {
         return Err(Error::TooLarge("its unwind tables would end above 2 GiB"));
     }
-    let original = module.code_span();
+    let original = pages_with_code(translation);
     let branches =
         output.section(".cfx.branches", PAGE, |file| branch_table(file, &original, translation));
 
@@ -216,6 +216,12 @@ fn without_execution(segments: &[ProgramHeader]) -> Vec<ProgramHeader> {
         segment.p_flags = segment.p_flags & !PF_X | PF_R;
     }
     segments
+}
+
+/// A code segment may hold as much data again, which needs no entries in the branch table.
+fn pages_with_code(translation: &Translation) -> Range<u64> {
+    let pages = || translation.entries().iter().map(|entry| u64::from(entry.original) / PAGE);
+    pages().min().unwrap_or(0) * PAGE..pages().max().map_or(0, |last| last + 1) * PAGE
 }
 
 fn branch_table(file: &mut Vec<u8>, code: &Range<u64>, translation: &Translation) {

@@ -152,6 +152,15 @@ fn what_many_places_share_is_not_paid_for_by_each() {
 }
 
 #[test]
+fn data_in_the_code_segment_is_not_translated() {
+    let with_data =
+        |size| tiny(&format!("lea 1f(%rip), %rax; ret; .section .rodata; 1: .skip {size}"));
+    let [small, large] = [1, 1 << 20].map(|size| bounded(&with_data(size)).outcome.unwrap());
+    assert_eq!(large.statistics.instructions, small.statistics.instructions);
+    assert!(large.elf.len() < small.elf.len() + (2 << 20));
+}
+
+#[test]
 fn limits_are_named() {
     let apart = built(
         "cc -nostdlib -static -Wl,--section-start=.far=0x10000000 -x assembler",
