@@ -173,7 +173,7 @@ fn stock_programs_survive_masking_everything() {
 }
 
 #[test]
-#[ignore = "takes minutes and 3 GB"]
+#[ignore = "takes minutes and 4 GB"]
 fn soak_very_large_programs_survive_masking_everything() {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/exceptions.cc");
     let arguments =

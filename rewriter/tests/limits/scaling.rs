@@ -14,7 +14,7 @@ const FILES: [&str; 3] = [
 
 /// Prints the table in docs/results.md. Time depends on the machine's load, so only memory is judged.
 #[test]
-#[ignore = "takes minutes and 3 GB"]
+#[ignore = "takes minutes and 4 GB"]
 fn soak_cost_grows_linearly_with_code() {
     let mut first = None;
     println!("file, MB of code, seconds, MB allocated, MB written; code, time and memory ratios");
