@@ -40,7 +40,8 @@ static long resident_pages(void)
     return fclose(status), pages;
 }
 
-static void say(void *text) { SAY("%s\n", (char *)text); }
+/* musl 1.2.3 cancels asynchronously with the stack aligned as the signal found it. */
+__attribute__((force_align_arg_pointer)) static void say(void *text) { SAY("%s\n", (char *)text); }
 
 static void *compute(void *argument)
 {
