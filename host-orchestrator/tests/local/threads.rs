@@ -12,3 +12,13 @@ fn a_memcpy_that_copies_secrets_leaves_another_threads_public_bytes_alone() {
         bench.assert_same_output("./neighbours", "out/bin/neighbours", "message2 3000000");
     }
 }
+
+#[test]
+fn what_only_looks_like_a_public_copy_is_masked_under_threads() {
+    let bench = Bench::new();
+    bench.compile("programs/accessors");
+    for masking in ["", "--mask-everything"] {
+        bench.harden(&format!("{masking} --secret-file key1 -- ./accessors key1"));
+        assert_protected(&bench.verify(0, "-- key2 string"));
+    }
+}

@@ -14,6 +14,11 @@ pub fn race_fault(trial: &Trial, masks: &[u8]) -> Option<String> {
     let has_high_byte = (Register::AH..=Register::BH).contains(&trial.instruction.op1_register());
     let must_keep = trial.store() == Store::KeepMask
         || trial.class == Class::Atomic && !trial.is_alone && !has_high_byte;
+    let copies_public = trial.store() == Store::LikeSource && trial.class == Class::MemoryOperand;
+    let is_fresh = |(before, after): (&u8, &u8)| after != before && *after != 0;
+    if copies_public && trial.masks.iter().zip(masks).any(is_fresh) {
+        return Some("a copy of unmasked data drew a mask".into());
+    }
     let changed = first_difference(&trial.masks, masks).filter(|_| must_keep)?;
     Some(format!("the mask at {changed:#x} changed under other threads"))
 }

@@ -246,6 +246,9 @@ fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
     let store = random.choice([Public, Secret, Secret, SecretIfMasked]).unwrap();
     let is_copy = is_plain_move(instruction) || instruction.op1_kind() == OpKind::MemorySegRSI;
     let when_shared = match store {
+        _ if instruction.is_string_instruction() && is_copy && random.bool() => {
+            Some(Store::LikeSourceUnwidened)
+        }
         Secret if is_copy && random.bool() => Some(LikeSource),
         _ if is_scalar => Some(KeepMask),
         _ => (store == Secret).then_some(Public),

@@ -12,6 +12,7 @@ use super::Translator;
 use super::address::Address;
 use crate::assembler::Target;
 use crate::code::registers::Gpr;
+use crate::treatment::Store;
 
 impl Translator {
     pub(super) fn note_masked_source(&mut self, source: Address, size: usize) {
@@ -30,30 +31,38 @@ impl Translator {
         emit!(self, Code::Mov_rm32_imm32, thread!(staging.copies_masked_data).data(), 0);
     }
 
-    /// Takes `secret` if the source is masked, or if the store would split a masked granule. Without a
-    /// `source`, the routine's note says whether it is.
-    pub(super) fn fork_on_copy(
+    /// Emits `store` in each form that [`Store::LikeSource`] may take. Without a `source`, the routine's note
+    /// says whether that is masked.
+    pub(super) fn store_like_source(
         &mut self,
         source: Option<Address>,
         (destination, size): (Address, usize),
-        public: impl FnOnce(&mut Self),
-        secret: impl FnOnce(&mut Self),
+        store: impl Fn(&mut Self, Store),
     ) {
         self.borrow_flags();
         let spare = self.borrow_gpr();
         self.pool.give_back(spare);
-        let test = |this: &mut Self, secret| {
-            if let Some(source) = source {
-                this.jump_if_granule_masked(source, size, secret);
-            } else {
+        let is_secret = |this: &mut Self, secret| match source {
+            Some(source) => this.jump_if_granule_masked(source, size, secret),
+            None => {
                 emit!(this, Code::Cmp_rm32_imm8, thread!(staging.copies_masked_data).data(), 0);
                 this.assembler.jump_if(ConditionCode::ne, secret);
             }
+        };
+        // Clearing part of a mask would narrow it, and a fresh one would rewrite the neighbours.
+        let splits = |this: &mut Self, splits| {
             for edge in [destination, destination.plus(size)] {
-                this.jump_if_inside_masked_granule(edge, spare, secret);
+                this.jump_if_inside_masked_granule(edge, spare, splits);
             }
         };
-        self.fork(test, public, secret);
+        let public = |this: &mut Self| {
+            this.fork(
+                splits,
+                |this| store(this, Store::Public),
+                |this| store(this, Store::KeepMask),
+            );
+        };
+        self.fork(is_secret, public, |this| store(this, Store::Secret));
     }
 
     /// One mask byte is zero once in 256 times, so a narrow element is judged with its neighbours.

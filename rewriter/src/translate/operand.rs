@@ -88,15 +88,9 @@ impl Translator {
     fn unless_shared(&mut self, when_shared: Option<Access<'_>>, alone: impl FnOnce(&mut Self)) {
         match when_shared {
             Some(access @ Access { store: Store::LikeSource, address, size, .. }) => {
-                let storing =
-                    |store| move |this: &mut Self| this.unmasked(Access { store, ..access });
+                let store = |this: &mut Self, store| this.unmasked(Access { store, ..access });
                 self.fork_on_sharing(alone, |this| {
-                    this.fork_on_copy(
-                        None,
-                        (address, size),
-                        storing(Store::Public),
-                        storing(Store::Secret),
-                    );
+                    this.store_like_source(None, (address, size), store)
                 });
             }
             Some(access) => self.fork_on_sharing(alone, |this| this.unmasked(access)),

@@ -84,6 +84,10 @@ impl Translator {
                 this.store_gpr(address, scalar, size, store);
             } else if store == Store::Secret {
                 this.store_secret_vector(address, value, size);
+            } else if store == Store::KeepMask {
+                let masked = this.borrow_vector().sized(size);
+                emit!(this, codes::vector_xor(size), masked, value.sized(size), address.mask());
+                emit!(this, codes::vector_store(size), address.data(), masked);
             } else {
                 this.clear_mask(address, size);
                 emit!(this, codes::vector_store(size), address.data(), value.sized(size));
@@ -167,7 +171,7 @@ impl Translator {
         });
     }
 
-    fn fork_on_alignment(
+    pub(super) fn fork_on_alignment(
         &mut self,
         address: Address,
         alignment: usize,

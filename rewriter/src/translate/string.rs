@@ -101,20 +101,30 @@ impl Translator {
             Operation::Fill => self.store_gpr(destination, Gpr::RAX, size, store),
             Operation::Copy => {
                 self.load_gpr(value, source, size);
-                let copy =
-                    |store| move |this: &mut Self| this.store_gpr(destination, value, size, store);
-                let (public, secret) = (copy(Store::Public), copy(Store::Secret));
+                let copy = |this: &mut Self, store| this.store_gpr(destination, value, size, store);
                 match store {
-                    Store::SecretIfMasked => {
-                        let test = |this: &mut Self, masked| {
-                            this.jump_if_granule_masked(source, size, masked)
-                        };
-                        self.fork(test, public, secret);
-                    }
+                    Store::SecretIfMasked => self.fork(
+                        |this, masked| this.jump_if_granule_masked(source, size, masked),
+                        |this| copy(this, Store::Public),
+                        |this| copy(this, Store::Secret),
+                    ),
                     Store::LikeSource => {
-                        self.fork_on_copy(Some(source), (destination, size), public, secret);
+                        self.store_like_source(Some(source), (destination, size), copy);
                     }
-                    _ => copy(store)(self),
+                    Store::LikeSourceUnwidened => {
+                        let unwidened = |this: &mut Self, store| match store {
+                            Store::Secret if size < this.granule => copy(this, Store::KeepMask),
+                            Store::Secret => this.fork_on_alignment(
+                                destination,
+                                this.granule,
+                                |this| copy(this, Store::Secret),
+                                |this| copy(this, Store::KeepMask),
+                            ),
+                            _ => copy(this, store),
+                        };
+                        self.store_like_source(Some(source), (destination, size), unwidened);
+                    }
+                    _ => copy(self, store),
                 }
             }
             Operation::Scan | Operation::Compare => {

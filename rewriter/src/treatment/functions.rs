@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use cfx_formats::profile::Site;
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
-use super::copies::is_copy;
-use crate::code::effects::Effects;
+use super::copies::{CopyProver, looks_like_copy};
 use crate::code::{Listing, direct_target};
 
 #[derive(Clone, Copy, Default)]
@@ -22,17 +21,14 @@ pub struct Function {
     pub follows_drift: bool,
     /// It has an atomic instruction, a fence or a spin loop, so its plain stores may be atomic too.
     pub synchronizes: bool,
-    /// It stores, outside its frame, something that it has not just loaded.
-    computes: bool,
+    /// It stores nothing else outside its frame, and is one that copies secrets or jumps into one.
+    pub is_copy_routine: bool,
+    calls: bool,
     /// The lowest offset from RSP whose address it takes.
     escaping_frame: Option<i64>,
 }
 
 impl Function {
-    pub fn is_copy_routine(&self) -> bool {
-        self.copies_secrets && !self.computes
-    }
-
     /// Whether the operand is a frame slot that no other thread knows of.
     pub fn is_private_slot(&self, instruction: &Instruction) -> bool {
         instruction.is_stack_instruction()
@@ -53,46 +49,59 @@ pub fn survey(listing: &Listing<'_>, sites: &BTreeMap<u64, Site>) -> Vec<Functio
         function.is_profiled = true;
         if site.secret_loads > 0 || site.secret_stores > 0 {
             function.handles_secrets = true;
-            function.copies_secrets |=
-                listing.instructions.at(*address).is_some_and(|index| is_copy(listing, index));
+            function.copies_secrets |= listing
+                .instructions
+                .at(*address)
+                .is_some_and(|index| looks_like_copy(listing, index));
         }
     }
 
     let code = &listing.instructions.all[..listing.instructions.swept];
-    let mut calls = vec![false; functions.len()];
-    let mut info = InstructionInfoFactory::new();
-    for (index, instruction) in code.iter().enumerate() {
-        let number = number(instruction.ip());
-        let function = &mut functions[number];
-        calls[number] |= instruction.is_call_near() || instruction.is_call_near_indirect();
+    for instruction in code {
+        let function = &mut functions[number(instruction.ip())];
+        function.calls |= instruction.is_call_near() || instruction.is_call_near_indirect();
         function.synchronizes |= synchronizes(instruction);
         if let Some(offset) = frame_address_taken(instruction) {
             function.escaping_frame = Some(function.escaping_frame.unwrap_or(offset).min(offset));
         }
-        function.computes = function.computes
-            || calls[number]
-            || !instruction.is_stack_instruction()
-                && instruction.memory_base() != Register::RSP
-                && Effects::of(instruction, &mut info).stores
-                && !is_copy(listing, index);
     }
 
     // Compilers split functions, and hand-written ones share their tails.
+    let jumps: Vec<(usize, usize)> = code
+        .iter()
+        .filter(|instruction| !instruction.is_call_near())
+        .filter_map(|jump| Some((number(jump.ip()), number(direct_target(jump)?))))
+        .filter(|(from, to)| from != to)
+        .collect();
     let observed = functions.clone();
-    for jump in code.iter().filter(|instruction| !instruction.is_call_near()) {
-        if let Some(target) = direct_target(jump) {
-            let (from, to) = (number(jump.ip()), number(target));
-            functions[to].handles_secrets |= observed[from].handles_secrets;
-            functions[to].copies_secrets |= observed[from].copies_secrets;
-            // What it loads before the jump may be stored after it.
-            functions[from].copies_secrets |=
-                observed[to].is_copy_routine() && !observed[from].computes;
-        }
+    for &(from, to) in &jumps {
+        functions[to].handles_secrets |= observed[from].handles_secrets;
+        functions[to].copies_secrets |= observed[from].copies_secrets;
     }
-    for (function, calls) in functions.iter_mut().zip(calls) {
-        function.copies_secrets &= !calls;
+    for function in &mut functions {
+        function.copies_secrets &= !function.calls;
     }
+    find_copy_routines(listing, &jumps, &mut functions);
     functions
+}
+
+fn find_copy_routines(listing: &Listing<'_>, jumps: &[(usize, usize)], functions: &mut [Function]) {
+    if !functions.iter().any(|function| function.copies_secrets) {
+        return;
+    }
+    for function in functions.iter_mut() {
+        function.is_copy_routine = function.copies_secrets;
+    }
+    // What such a function loads before its jump may be stored after it.
+    for &(from, to) in jumps {
+        functions[from].is_copy_routine |= functions[to].copies_secrets && !functions[from].calls;
+    }
+    let mut prover = CopyProver::new(listing);
+    let code = &listing.instructions.all[..listing.instructions.swept];
+    for (index, instruction) in code.iter().enumerate() {
+        let function = &mut functions[listing.functions.containing(instruction.ip())];
+        function.is_copy_routine = function.is_copy_routine && prover.only_copies(index);
+    }
 }
 
 fn synchronizes(instruction: &Instruction) -> bool {

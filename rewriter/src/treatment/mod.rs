@@ -9,7 +9,7 @@ mod functions;
 
 use cfx_formats::profile::{ModuleProfile, Site};
 use cfx_formats::settings::{Level, Masking};
-use iced_x86::{Code, Instruction, Mnemonic, Register};
+use iced_x86::{Code, Instruction};
 
 use crate::code::Listing;
 use functions::Function;
@@ -31,8 +31,11 @@ pub enum Store {
     SecretIfMasked,
     /// Leave the mask as it is. That takes one store, so no thread can see half of it.
     KeepMask,
-    /// For a copy: `Secret` if its source was masked or it would split a masked granule, else `Public`.
+    /// For a copy: `Secret` if its source was masked, `KeepMask` if it would split a masked granule, and
+    /// else `Public`.
     LikeSource,
+    /// For a `movs`: the same, but `KeepMask` wherever a fresh mask would need widening.
+    LikeSourceUnwidened,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,13 +93,19 @@ impl<'a, 'file> Treatments<'a, 'file> {
         let may_keep_mask = instruction.memory_size().size() <= LARGEST_ATOMIC_STORE
             && !instruction.is_string_instruction()
             && site.is_none_or(|site| site.secret_overwrites == 0);
-        let harmless = if may_keep_mask { Store::KeepMask } else { Store::Public };
+        let harmless = match may_keep_mask {
+            true => Store::KeepMask,
+            false if copies::is_string_copy(instruction) => Store::LikeSourceUnwidened,
+            false => Store::Public,
+        };
         let is_private = function.is_private_slot(instruction);
         let everything = self.masking.mask_everything;
-        let is_in_copy_routine = function.is_copy_routine() && !is_private && !everything;
+        let is_in_copy_routine = function.is_copy_routine && !everything;
 
         let (store, store_when_shared) = match self.suspicion(index, function, site) {
-            Suspicion::Seen | Suspicion::Likely if is_in_copy_routine => {
+            Suspicion::Seen | Suspicion::Likely
+                if is_in_copy_routine && !copies::uses_frame(instruction) =>
+            {
                 (Store::Secret, Some(Store::LikeSource))
             }
             Suspicion::Seen => (Store::Secret, None),
@@ -105,9 +114,8 @@ impl<'a, 'file> Treatments<'a, 'file> {
             Suspicion::None if everything => {
                 (Store::Secret, Some(harmless).filter(|_| !is_private))
             }
-            // A frame's slots are reused so often that a kept mask would never go away.
-            Suspicion::None if may_keep_mask && instruction.memory_base() != Register::RSP => {
-                (Store::SecretIfMasked, Some(Store::KeepMask))
+            Suspicion::None if harmless != Store::Public && !is_private => {
+                (Store::SecretIfMasked, Some(harmless))
             }
             Suspicion::None => (Store::SecretIfMasked, None),
         };
@@ -115,8 +123,7 @@ impl<'a, 'file> Treatments<'a, 'file> {
             expects_masks: everything || site.is_some_and(|site| site.secret_loads > 0),
             store,
             store_when_shared,
-            is_in_copy_routine: is_in_copy_routine && !instruction.is_ip_rel_memory_operand()
-                || function.is_copy_routine() && instruction.mnemonic() == Mnemonic::Ret,
+            is_in_copy_routine,
             reports_drift: !everything
                 && site.is_none()
                 && !function.follows_drift
@@ -135,7 +142,7 @@ impl<'a, 'file> Treatments<'a, 'file> {
                 site.is_none_or(|site| site.executions < TELLING_EXECUTIONS)
             }
             // Which path of a copy routine runs depends on the length, not on what is copied.
-            Some(_) => function.copies_secrets && copies::is_copy(self.listing, index),
+            Some(_) => function.copies_secrets && copies::looks_like_copy(self.listing, index),
             None => function.handles_secrets,
         };
         if is_likely { Suspicion::Likely } else { Suspicion::None }

@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { THREADS = 4, ROUNDS = 3000 };
+enum { THREADS = 4, ROUNDS = 3000, FRESH_LOCKS = 1500 };
 
 static struct {
     pthread_mutex_t plain, inheriting, robust;
@@ -25,6 +25,8 @@ static struct {
     sem_t semaphore;
     long turn, under_inheriting, under_readers, under_spin, under_semaphore, initialized;
 } all;
+static pthread_mutex_t fresh[FRESH_LOCKS + 1];
+static _Atomic long reached[2];
 static pthread_t main_thread;
 
 /* Passes the object through the kernel, which gives it a mask. */
@@ -75,6 +77,32 @@ static void *contend(void *argument)
     return NULL;
 }
 
+/* Each lock is contended for the first time, while its owner is letting go of it. */
+static void *contend_for_each(void *self)
+{
+    long errors = 0;
+    for (long index = 0; index < FRESH_LOCKS; index++) {
+        reached[(long)self] = index;
+        for (int spins = 0; reached[!self] < index; spins++)
+            if (spins > 10000)
+                usleep(20);
+        for (int turn = 0; turn < 3; turn++) {
+            errors += pthread_mutex_lock(&fresh[index]) != 0;
+            for (volatile int delay = 0; delay < index % 200; delay++)
+                ;
+            errors += pthread_mutex_unlock(&fresh[index]) != 0;
+        }
+    }
+    return (void *)errors;
+}
+
+static void *time_out(void *mutex)
+{
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    return (void *)(long)pthread_mutex_timedlock(mutex, &deadline);
+}
+
 static void *die_holding(void *mutex)
 {
     pthread_mutex_lock(mutex);
@@ -115,6 +143,10 @@ int main(void)
     pthread_barrier_init(&all.barrier, NULL, THREADS);
     sem_init(&all.semaphore, 0, 1);
     mask(&all, sizeof all);
+    for (int index = 0; index <= FRESH_LOCKS; index++) {
+        pthread_mutex_init(&fresh[index], &inheriting);
+        mask(&fresh[index], sizeof fresh[index]);
+    }
 
     pthread_t threads[THREADS];
     for (long index = 0; index < THREADS; index++)
@@ -123,6 +155,16 @@ int main(void)
         pthread_join(threads[index], NULL);
     printf("%ld %ld %ld %ld %ld %ld\n", all.turn, all.under_inheriting, all.under_readers, all.under_spin,
            all.under_semaphore, all.initialized);
+
+    void *errors;
+    pthread_create(&threads[0], NULL, contend_for_each, (void *)1);
+    printf("errors %ld", (long)contend_for_each(NULL));
+    pthread_join(threads[0], &errors);
+    printf(" %ld\n", (long)errors);
+    pthread_mutex_lock(&fresh[FRESH_LOCKS]);
+    pthread_create(&threads[0], NULL, time_out, &fresh[FRESH_LOCKS]);
+    pthread_join(threads[0], &errors);
+    printf("timed out %d\n", (long)errors == ETIMEDOUT);
 
     pthread_barrier_destroy(&all.barrier);
     pthread_barrier_init(&all.barrier, NULL, 2);

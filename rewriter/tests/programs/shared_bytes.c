@@ -1,5 +1,6 @@
 // build: cc -O2
 // build: cc -O2 -DSEGMENT
+// build: cc -O2 -DREAD_ONLY_AT_FIRST
 // Two processes without threads each count in a byte of one granule of a shared file or segment.
 #define _GNU_SOURCE
 #include <stdio.h>
@@ -15,6 +16,10 @@ static volatile unsigned char *share(void)
     void *memory = shmat(segment, NULL, 0);
     shmctl(segment, IPC_RMID, NULL);
     return memory;
+#elif defined READ_ONLY_AT_FIRST
+    int file = memfd_create("bytes", 0);
+    void *memory = mmap(NULL, 4096, PROT_READ, MAP_SHARED, file, 0);
+    return ftruncate(file, 4096) || mprotect(memory, 4096, PROT_READ | PROT_WRITE) ? NULL : memory;
 #else
     int file = memfd_create("bytes", 0);
     return ftruncate(file, 4096) ? NULL : mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

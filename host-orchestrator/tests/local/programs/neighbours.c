@@ -37,6 +37,9 @@ int main(int argc, char **argv)
 {
     if (argc != 3 || read(open(argv[1], O_RDONLY), key, sizeof key) <= 0)
         return 3;
+    /* The buffer has held input before, and so is masked. */
+    if (read(open("/dev/zero", O_RDONLY), records, sizeof records) != sizeof records)
+        return 3;
     rounds = atol(argv[2]);
     pthread_t second;
     void *wrong;

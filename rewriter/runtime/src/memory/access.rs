@@ -5,10 +5,10 @@
 
 use core::arch::naked_asm;
 use core::mem::offset_of;
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::{AtomicU32, Ordering};
 
 use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
-use linux_raw_sys::errno::EFAULT;
+use linux_raw_sys::errno::{EFAULT, EINVAL};
 
 use crate::gate::declassified;
 use crate::linux::{Errno, Plain, Result};
@@ -234,6 +234,25 @@ pub fn mask_of_word(address: u64) -> u32 {
     // SAFETY: this is guarded.
     let _ = guarded(address, 4, || mask = unsafe { load(address + SHADOW_BASE) });
     mask
+}
+
+/// Replaces the value of a 32-bit word under its mask, if `update` gives a new one. Returns the old
+/// value, and whether it did.
+pub fn update_word(address: u64, update: impl Fn(u32) -> Option<u32>) -> Result<(u32, bool)> {
+    let mut outcome = (0, false);
+    if !address.is_multiple_of(4) {
+        return Err(Errno(EINVAL));
+    }
+    guarded(address, 4, || {
+        // SAFETY: this is guarded, and the word is aligned.
+        let (word, mask) = unsafe {
+            (AtomicU32::from_ptr(address as *mut u32), load::<u32>(address + SHADOW_BASE))
+        };
+        let masked = |old: u32| update(old ^ mask).map(|new| new ^ mask);
+        let swapped = word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, masked);
+        outcome = (swapped.unwrap_or_else(|old| old) ^ mask, swapped.is_ok());
+    })?;
+    Ok(outcome)
 }
 
 /// For a 32-bit word that the kernel changes in place. The mask is cleared last, so a thread that finds

@@ -94,7 +94,14 @@ fn dispatch(
             result
         }
         numbers::__NR_munmap => PROCESS.lock().unmap(a, b),
-        numbers::__NR_mprotect => PROCESS.lock().protect(a, b, c as u32),
+        numbers::__NR_mprotect => {
+            let mut process = PROCESS.lock();
+            let is_shared = process.memory.shared_files.within(&(a..a.saturating_add(b))).next();
+            if is_shared.is_some() && c as u32 & numbers::PROT_WRITE != 0 {
+                thread.pages.block.alone = 0;
+            }
+            process.protect(a, b, c as u32)
+        }
         numbers::__NR_madvise => PROCESS.lock().advise(a, b, c as u32),
         numbers::__NR_mremap => PROCESS.lock().remap(a, b, c, d as u32, e),
         numbers::__NR_brk => Ok(PROCESS.lock().set_break(a)),
@@ -136,6 +143,9 @@ fn dispatch(
         numbers::__NR_rt_sigreturn => signals::return_from_handler(thread),
         numbers::__NR_sigaltstack => signals::set_alternate_stack(thread, arguments),
 
+        numbers::__NR_futex if futex::locks_masked_word(arguments) => {
+            futex::lock_masked_word(thread, arguments)
+        }
         numbers::__NR_clone => clone::clone(thread, arguments),
         numbers::__NR_fork => clone::clone(thread, clone::FORK),
         numbers::__NR_vfork => clone::clone(thread, clone::VFORK),
