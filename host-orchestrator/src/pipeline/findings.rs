@@ -13,7 +13,7 @@ use cfx_formats::settings::{Level, Masking};
 use super::store::Store;
 
 const SEVERAL_PROGRAMS: &str = "several programs ran: a secret that one passes to another through a \
-    pipe or a file is not followed, unless that is named as a secret too";
+    named file or a network socket is not followed, unless that is named as a secret too";
 
 /// Moves the sites of a hardened run to the original modules and offsets.
 ///

@@ -56,12 +56,16 @@ fn a_longer_copy_of_a_secret_takes_another_path_through_memcpy_and_is_masked() {
 }
 
 #[test]
-fn a_secret_that_only_crosses_a_pipe_is_not_called_protected() {
+fn a_secret_is_followed_through_a_pipe_but_not_through_a_file() {
     let bench = Bench::new();
     let report = bench.harden("--secret-file key1 -- sh -c 'cat key1 | sha256sum'");
+    assert_protected(&report.verification);
+    assert!(bench.path("out/bin/sha256sum").exists());
+
+    let report = bench.harden("--secret-file key1 -- sh -c 'cat key1 > copy; sha256sum copy'");
     assert_eq!(report.verification.verdict, Verdict::NoSecret);
     assert!(
-        report.open.iter().any(|item| item.detail.contains("through a pipe")),
+        report.open.iter().any(|item| item.detail.contains("through a named file")),
         "{:#?}",
         report.open
     );

@@ -22,3 +22,15 @@ fn what_only_looks_like_a_public_copy_is_masked_under_threads() {
         assert_protected(&bench.verify(0, "-- key2 string"));
     }
 }
+
+#[test]
+fn a_stale_secret_in_padding_is_masked_though_the_profile_saw_none_there() {
+    let bench = Bench::new();
+    bench.compile("programs/leftovers");
+    bench.harden("--secret-file key1 -- ./leftovers key1");
+    let verification = bench.verify(0, "-- key2 stale");
+    assert_protected(&verification);
+    // Both the bit field's update and the copy repeat in the original.
+    let in_program = verification.before.sites.iter().filter(|it| it.module.ends_with("leftovers"));
+    assert!(in_program.count() >= 3, "{verification:#?}");
+}

@@ -245,11 +245,20 @@ fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
     let is_scalar = instruction.memory_size().size() <= 8 && !instruction.is_string_instruction();
     let store = random.choice([Public, Secret, Secret, SecretIfMasked]).unwrap();
     let is_copy = is_plain_move(instruction) || instruction.op1_kind() == OpKind::MemorySegRSI;
+    let has_frame = (instruction.memory_base(), instruction.memory_index())
+        == (Register::RSP, Register::None)
+        && instruction.segment_prefix() != Register::FS
+        && store == SecretIfMasked
+        && is_copy
+        && !is_scalar;
     let when_shared = match store {
         _ if instruction.is_string_instruction() && is_copy && random.bool() => {
             Some(Store::LikeSourceUnwidened)
         }
         Secret if is_copy && random.bool() => Some(LikeSource),
+        _ if matches!(instruction.mnemonic(), Mnemonic::And | Mnemonic::Or) && random.bool() => {
+            Some(Store::KeepMaskOffStack)
+        }
         _ if is_scalar => Some(KeepMask),
         _ => (store == Secret).then_some(Public),
     };
@@ -257,6 +266,7 @@ fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
         expects_masks: random.bool(),
         store,
         store_when_shared: when_shared.filter(|_| random.bool()),
+        frame_source: has_frame.then(|| instruction.memory_displacement32() as i32 - 32),
         is_in_copy_routine: random.u8(..4) == 0,
         reports_drift: random.bool(),
     }

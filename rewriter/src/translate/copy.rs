@@ -1,15 +1,17 @@
-//! Copy routines under threads: what they store is masked only if what they loaded was.
+//! Copies that are masked only if their source was: those from the frame, and under threads those of copy
+//! routines.
 //!
 //! A masked store rewrites the bytes beside it, which may be another thread's. So public data must not
 //! become masked just because the same `memcpy` also copies secrets.
 //!
-//! Such a routine may load its first bytes long before it stores them. Its loads therefore leave a note
+//! A copy routine may load its first bytes long before it stores them. Its loads therefore leave a note
 //! in the staging page, which holds until it returns.
 
-use iced_x86::{Code, ConditionCode};
+use iced_x86::{Code, ConditionCode, Register};
 
 use super::Translator;
 use super::address::Address;
+use super::general::Access;
 use crate::assembler::Target;
 use crate::code::registers::Gpr;
 use crate::treatment::Store;
@@ -63,6 +65,21 @@ impl Translator {
             );
         };
         self.fork(is_secret, public, |this| store(this, Store::Secret));
+    }
+
+    /// Masks a copy of the slot at `offset` from RSP if that is masked, and if no widening is needed.
+    pub(super) fn copy_from_frame(
+        &mut self,
+        offset: i32,
+        access: Access<'_>,
+        public: impl FnOnce(&mut Self),
+    ) {
+        let source = Address::new(Register::RSP, Register::None, 1, offset.into());
+        let secret = |this: &mut Self| this.unmasked(Access { store: Store::Secret, ..access });
+        let unwidened = |this: &mut Self| this.unmasked(Access { store: Store::Public, ..access });
+        self.fork_on_mask(source, access.size, public, |this| {
+            this.fork_on_alignment(access.address, this.granule, secret, unwidened);
+        });
     }
 
     /// One mask byte is zero once in 256 times, so a narrow element is judged with its neighbours.

@@ -66,6 +66,25 @@ impl Translator {
         }
     }
 
+    /// Chooses by whether the address is in the nearest frames of this thread's stack. For an instruction
+    /// that overwrites the flags.
+    pub(super) fn fork_on_stack(
+        &mut self,
+        address: Address,
+        elsewhere: impl FnOnce(&mut Self),
+        on_stack: impl FnOnce(&mut Self),
+    ) {
+        const NEAREST_FRAMES: i32 = 4096;
+        let distance = self.hold_address(address);
+        self.pool.give_back(distance);
+        let test = |this: &mut Self, on_stack| {
+            emit!(this, Code::Sub_r64_rm64, distance.full(), Register::RSP);
+            emit!(this, Code::Cmp_rm64_imm32, distance.full(), NEAREST_FRAMES);
+            this.assembler.jump_if(ConditionCode::b, on_stack);
+        };
+        self.fork(test, elsewhere, on_stack);
+    }
+
     fn spare_if_flags_live(&mut self) -> Option<Gpr> {
         self.pool.flags_live.then(|| {
             let spare = self.borrow_gpr();

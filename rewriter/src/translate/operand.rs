@@ -41,7 +41,11 @@ impl Translator {
             high_byte_operand(instruction).is_none() || original.segment_prefix() != Register::FS;
         let is_secret_store = self.effects.stores && treatment.store == Store::Secret;
         if is_encodable && !is_secret_store && !self.effects.loads {
-            return self.overwrite(access, when_shared, as_written);
+            let public = |this: &mut Self| this.overwrite(access, when_shared, as_written);
+            return match treatment.frame_source {
+                Some(offset) => self.copy_from_frame(offset, access, public),
+                None => public(self),
+            };
         }
         let spare = self.spare_register(access).filter(|_| self.pool.flags_live);
         let has_guard =
@@ -49,8 +53,12 @@ impl Translator {
         let wants_guard =
             self.can_report_drift() || !treatment.expects_masks && !self.is_cheap_load(access);
         if is_encodable && !is_secret_store && has_guard && wants_guard {
+            // One mask byte is zero once in 256 times, and an update that saw none would draw none again.
+            let is_narrow_update = self.effects.stores && size < 4;
+            let (near, width) =
+                if is_narrow_update { (address.minus(3), 8) } else { (address, size) };
             let test =
-                |this: &mut Self, masked| this.jump_if_masked_with(spare, address, size, masked);
+                |this: &mut Self, masked| this.jump_if_masked_with(spare, near, width, masked);
             self.fork(test, as_written, |this| {
                 this.report_drift(spare);
                 in_general(this, when_masked);
@@ -91,6 +99,13 @@ impl Translator {
                 let store = |this: &mut Self, store| this.unmasked(Access { store, ..access });
                 self.fork_on_sharing(alone, |this| {
                     this.store_like_source(None, (address, size), store)
+                });
+            }
+            Some(access @ Access { store: Store::KeepMaskOffStack, address, .. }) => {
+                let store =
+                    |store| move |this: &mut Self| this.unmasked(Access { store, ..access });
+                self.fork_on_sharing(alone, |this| {
+                    this.fork_on_stack(address, store(Store::KeepMask), store(Store::Secret));
                 });
             }
             Some(access) => self.fork_on_sharing(alone, |this| this.unmasked(access)),

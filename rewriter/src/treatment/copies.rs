@@ -26,6 +26,23 @@ pub fn looks_like_copy(listing: &Listing<'_>, index: usize) -> bool {
     source.is_some_and(|source| moves_data(source, 1))
 }
 
+/// The offset from RSP of the slot from which instruction `index` seems to copy a vector.
+pub fn frame_source(listing: &Listing<'_>, index: usize) -> Option<i32> {
+    let store = &listing.instructions.all[index];
+    let value = Vector::containing(store.op1_register()).filter(|_| is_plain_move(store))?;
+    let mut earlier = listing.instructions.all[..index].iter().rev().take(COPY_DISTANCE);
+    let load = earlier.find(|instruction| {
+        Vector::containing(instruction.op0_register()) == Some(value)
+            || instruction.op0_register() == Register::RSP
+            || instruction.is_stack_instruction()
+            || !falls_through(instruction)
+    })?;
+    let is_from_frame =
+        (load.memory_base(), load.memory_index()) == (Register::RSP, Register::None);
+    (is_plain_move(load) && is_from_frame && load.op0_register() == store.op1_register())
+        .then(|| load.memory_displacement32() as i32)
+}
+
 pub fn is_string_copy(instruction: &Instruction) -> bool {
     (instruction.op0_kind(), instruction.op1_kind()) == (OpKind::MemoryESRDI, OpKind::MemorySegRSI)
 }

@@ -9,7 +9,7 @@ mod functions;
 
 use cfx_formats::profile::{ModuleProfile, Site};
 use cfx_formats::settings::{Level, Masking};
-use iced_x86::{Code, Instruction};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind};
 
 use crate::code::Listing;
 use functions::Function;
@@ -31,6 +31,8 @@ pub enum Store {
     SecretIfMasked,
     /// Leave the mask as it is. That takes one store, so no thread can see half of it.
     KeepMask,
+    /// `Secret` in the thread's nearest frames, and `KeepMask` elsewhere.
+    KeepMaskOffStack,
     /// For a copy: `Secret` if its source was masked, `KeepMask` if it would split a masked granule, and
     /// else `Public`.
     LikeSource,
@@ -45,6 +47,9 @@ pub struct Treatment {
     pub store: Store,
     /// Takes the place of `store` once the process has threads or shared memory.
     pub store_when_shared: Option<Store>,
+    /// For a vector store that is taken to be public: the offset from RSP of the slot that it copies. A
+    /// structure's padding holds whatever the stack held before, which differs from run to run.
+    pub frame_source: Option<i32>,
     /// Whether its loads and returns decide for the routine's [`Store::LikeSource`] stores.
     pub is_in_copy_routine: bool,
     /// Whether a load that meets a mask is reported as drift.
@@ -114,6 +119,10 @@ impl<'a, 'file> Treatments<'a, 'file> {
             Suspicion::None if everything => {
                 (Store::Secret, Some(harmless).filter(|_| !is_private))
             }
+            // The other bits of a bit field that is being initialized may be those of a stale secret.
+            Suspicion::None if may_keep_mask && sets_bits(instruction) && !is_private => {
+                (Store::SecretIfMasked, Some(Store::KeepMaskOffStack))
+            }
             Suspicion::None if harmless != Store::Public && !is_private => {
                 (Store::SecretIfMasked, Some(harmless))
             }
@@ -123,6 +132,10 @@ impl<'a, 'file> Treatments<'a, 'file> {
             expects_masks: everything || site.is_some_and(|site| site.secret_loads > 0),
             store,
             store_when_shared,
+            frame_source: (store == Store::SecretIfMasked
+                && instruction.op0_kind() == OpKind::Memory)
+                .then(|| copies::frame_source(self.listing, index))
+                .flatten(),
             is_in_copy_routine,
             reports_drift: !everything
                 && site.is_none()
@@ -163,6 +176,10 @@ enum Suspicion {
     Seen,
     Likely,
     None,
+}
+
+fn sets_bits(instruction: &Instruction) -> bool {
+    matches!(instruction.mnemonic(), Mnemonic::And | Mnemonic::Or)
 }
 
 fn stores_constant(instruction: &Instruction) -> bool {
