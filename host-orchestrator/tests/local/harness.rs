@@ -138,7 +138,7 @@ pub fn assert_protected(verification: &Verification) {
     assert!(before.repeating_blocks > 0 && before.exceeds_chance(), "{before:#?}");
     let after: &Repeats = after.as_ref().unwrap();
     assert!(after.secret_stores > 0 && !after.exceeds_chance(), "{after:#?}");
-    // Chance gives the busiest case 0.02 repeats, so five come once in 10^10 runs. This bound does
+    // Chance gives the busiest case under 0.02 repeats, so five come once in 10^10 runs. This bound does
     // not rest on the analyzer's own estimate.
     assert!(after.repeating_stores < 5, "{after:#?}");
 }
