@@ -21,13 +21,13 @@ const ROUNDS: u64 = 5;
 
 #[test]
 fn haproxy_answers_thousands_of_requests_rightly() {
-    hold_under_load(&[ORIGINAL, HARDENED], 3_000);
+    hold_under_load(3_000);
 }
 
 #[test]
 #[ignore = "100,000 requests"]
 fn soak_haproxy_answers_100_000_requests_rightly_without_growing() {
-    hold_under_load(&[HARDENED], 100_000);
+    hold_under_load(100_000);
 }
 
 #[derive(Debug, Default)]
@@ -39,10 +39,10 @@ struct Tally {
     by_thread: [AtomicU64; 4],
 }
 
-fn hold_under_load(programs: &[&str], requests: u64) {
+fn hold_under_load(requests: u64) {
     let site = site();
     site.harden_for_https("", "--data profiled", &format!("{ORIGINAL} {ARGUMENTS}"));
-    for program in programs {
+    for program in [ORIGINAL, HARDENED] {
         let mut server = site.serve(&format!("{program} {ARGUMENTS}"));
         let (tally, started) = (Tally::default(), Instant::now());
         let per_round = requests / REQUESTS_PER_CONNECTION / ROUNDS;
