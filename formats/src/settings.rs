@@ -13,6 +13,7 @@ pub struct Masking {
     pub masks: MaskGenerator,
     /// Treat every store as secret, whatever the profile says.
     pub mask_everything: bool,
+    pub optimize: Optimize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +46,18 @@ pub enum MaskGenerator {
     Rdrand,
 }
 
+/// Which code gets an optimized copy beside its translation by single instructions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Optimize {
+    /// The baseline that the optimizer's gains are measured against.
+    None,
+    /// The code that the profile saw.
+    #[default]
+    Profiled,
+    All,
+}
+
 /// Gives an enum the names that it has in files on the command line too.
 macro_rules! named_by_serde {
     ($($name:ty),*) => {$(
@@ -63,7 +76,7 @@ macro_rules! named_by_serde {
         }
     )*};
 }
-named_by_serde!(Level, MaskGenerator);
+named_by_serde!(Level, MaskGenerator, Optimize);
 
 /// Where a program's secrets come from, besides `cfx_classify`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use cfx_formats::settings::{Level, MaskGenerator, Masking};
+use cfx_formats::settings::{Level, MaskGenerator, Masking, Optimize};
 use clap::{Args, Parser, Subcommand};
 
 use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
@@ -114,6 +114,10 @@ pub struct MaskingOptions {
     /// Mask every store, whatever the analysis saw
     #[arg(long)]
     pub mask_everything: bool,
+    /// The code that gets an optimized copy: none, profiled (what the analysis saw) or all
+    /// [default: profiled]
+    #[arg(long, value_name = "CODE")]
+    pub optimize: Option<Optimize>,
     /// The side channels to close, separated by commas; only ciphertext is built
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = channel)]
     pub channels: Vec<Channel>,
@@ -126,6 +130,7 @@ impl MaskingOptions {
             level: self.level.unwrap_or(defaults.level),
             masks: self.masks.unwrap_or(defaults.masks),
             mask_everything: self.mask_everything || defaults.mask_everything,
+            optimize: self.optimize.unwrap_or(defaults.optimize),
         }
     }
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use self::exercise::{Action, Exercise};
 pub use self::parse::WorkloadError;
 pub use self::values::{CommandLine, FileMode, GuestPath, Port, Seconds, SecretSocket, Variable};
-use crate::settings::{Level, MaskGenerator, Masking, Secrets};
+use crate::settings::{Level, MaskGenerator, Masking, Optimize, Secrets};
 
 /// Paths on this machine are as the file gives them, so relative ones start at the file's folder.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -56,8 +56,8 @@ impl Workload {
     }
 
     pub fn masking(&self) -> Masking {
-        let MaskingChoices { level, masks, mask_everything } = self.masking;
-        Masking { level, masks, mask_everything }
+        let MaskingChoices { level, masks, mask_everything, optimize } = self.masking;
+        Masking { level, masks, mask_everything, optimize }
     }
 
     pub fn secret_sources(&self) -> Secrets {
@@ -111,6 +111,7 @@ pub struct MaskingChoices {
     level: Level,
     masks: MaskGenerator,
     mask_everything: bool,
+    optimize: Optimize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

@@ -96,13 +96,14 @@ fn first_repeated<T: Ord + Copy>(mut items: impl Iterator<Item = T>) -> Option<T
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::Level;
+    use crate::settings::{Level, Optimize};
 
     const SERVER: &str = r#"version = 1
 image = "my image"
 ports = [80, "8443:443"]
 ready.socket = "/run/admin.sock"
 masking.level = "max"
+masking.optimize = "all"
 
 [[secrets.files]]
 path = "/run//key.pem"
@@ -127,6 +128,7 @@ two\r
         assert!(workload.is_server());
         assert_eq!(workload.ports[1].host, NonZeroU16::new(8443));
         assert_eq!(workload.masking().level, Level::Max);
+        assert_eq!(workload.masking().optimize, Optimize::All);
         assert_eq!(workload.secret_sources().files[0].to_str(), Some("/run/key.pem"));
         assert_eq!(workload.exercises[0].input, "one\ntwo\r\n");
     }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use cfx_formats::document::Document;
 use cfx_formats::repeats::Repeats;
 use cfx_formats::report::{Comparison, OpenItem, Report, Verdict, Verification};
+use cfx_formats::settings::Optimize;
 
 use super::findings::{counted, seen_open};
 
@@ -15,12 +16,20 @@ pub fn of_report(report: &Report) -> String {
     let Report { subject, masking, modules, verification, .. } = report;
     let simulated = if report.simulated { " [simulated: no SEV-SNP hardware]" } else { "" };
     let everything = if masking.mask_everything { ", every store masked" } else { "" };
+    let optimized = match masking.optimize {
+        Optimize::None => ", not optimized",
+        Optimize::Profiled => "",
+        Optimize::All => ", all code optimized",
+    };
     let profiled = modules.iter().filter(|module| module.profiled).count();
     let precautions: u64 = modules.iter().map(|module| module.precautionary_stores).sum();
     let protected = report.secret_stores_protected;
     [
         format!("{subject}: {}{simulated}\n", verdict(verification)),
-        row("masking", &format!("level {}, {} masks{everything}", masking.level, masking.masks)),
+        row(
+            "masking",
+            &format!("level {}, {} masks{everything}{optimized}", masking.level, masking.masks),
+        ),
         row("modules", &format!("{} hardened, {profiled} of them seen to run", modules.len())),
         row("secret stores protected", &format!("{protected}, and {precautions} as a precaution")),
         measurements(verification),

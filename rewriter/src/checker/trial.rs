@@ -104,7 +104,7 @@ impl Trial {
                     use MaskGenerator::{Aes, Rdrand, Weyl, Xorshift};
                     random.choice([Weyl, Weyl, Aes, Xorshift, Rdrand]).unwrap()
                 },
-                mask_everything: false,
+                ..Masking::default()
             },
             generator_seed: random.u64(..),
         };

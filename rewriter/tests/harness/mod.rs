@@ -10,12 +10,16 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use cfx_abi::cpuid::Features;
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::settings::{Level, MaskGenerator, Masking};
+use cfx_formats::settings::{Level, MaskGenerator, Masking, Optimize};
 use cfx_rewriter::{LauncherModule, LauncherSpec, inspect, launcher, rewrite};
 
 /// Masks only what the program reads from the kernel or classifies.
-pub const INPUT_ONLY: Masking =
-    Masking { level: Level::Enhanced, masks: MaskGenerator::Weyl, mask_everything: false };
+pub const INPUT_ONLY: Masking = Masking {
+    level: Level::Enhanced,
+    masks: MaskGenerator::Weyl,
+    mask_everything: false,
+    optimize: Optimize::Profiled,
+};
 pub const EVERYTHING: Masking = Masking { mask_everything: true, ..INPUT_ONLY };
 
 /// An emptied folder under Cargo's target folder.
