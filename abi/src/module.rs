@@ -39,6 +39,9 @@ pub struct Header {
     pub granule: u64,
     /// The dynamic section, by which a debugger checks where the file is loaded. Zero if there is none.
     pub dynamic_address: u64,
+    /// Read-only pages that optimized code reads without their masks, so they must never get any.
+    pub constants_start: u64,
+    pub constants_end: u64,
 }
 
 impl Header {
@@ -57,6 +60,8 @@ impl Header {
             origin_count: words.next()?,
             granule: words.next()?,
             dynamic_address: words.next()?,
+            constants_start: words.next()?,
+            constants_end: words.next()?,
         };
         (header.magic == MAGIC).then_some(header)
     }
@@ -73,6 +78,8 @@ impl Header {
             self.origin_count,
             self.granule,
             self.dynamic_address,
+            self.constants_start,
+            self.constants_end,
         ];
         words.into_iter().flat_map(u64::to_le_bytes)
     }
@@ -82,19 +89,24 @@ impl Header {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub translated: u32,
+    /// Below 2 GiB, which leaves a bit for `is_boundary`.
     pub original: u32,
+    /// Whether the live registers and all values in memory are here as they are before that instruction.
+    pub is_boundary: bool,
 }
 
 impl Origin {
     pub const SIZE: usize = 8;
 
     pub fn to_bytes(self) -> [u8; Self::SIZE] {
-        (u64::from(self.original) << 32 | u64::from(self.translated)).to_le_bytes()
+        let high = self.original | u32::from(self.is_boundary) << 31;
+        (u64::from(high) << 32 | u64::from(self.translated)).to_le_bytes()
     }
 
     fn parse(bytes: &[u8; Self::SIZE]) -> Self {
         let word = u64::from_le_bytes(*bytes);
-        Self { translated: word as u32, original: (word >> 32) as u32 }
+        let original = (word << 1 >> 33) as u32;
+        Self { translated: word as u32, original, is_boundary: word >> 63 != 0 }
     }
 
     pub fn numbered(table: &[u8], number: u32) -> Option<Self> {

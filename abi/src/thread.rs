@@ -5,6 +5,9 @@ use crate::layout::THREAD_BLOCK_SIZE;
 /// The most vector registers that the translation of one instruction borrows at once.
 pub const SPILL_SLOTS: usize = 8;
 
+/// How many runs of stores may be under way at once, each with a mask of its own.
+pub const RUN_SLOTS: usize = 3;
+
 #[repr(C)]
 pub struct ThreadPages {
     pub block: ThreadBlock,
@@ -30,6 +33,9 @@ pub struct ThreadBlock {
     pub alone: u64,
     /// The `MXCSR_MASK` field of this processor's `fxsave` area.
     pub mxcsr_mask: u64,
+    /// Set for good by a call that keeps a value in a register which optimized code may borrow. From then
+    /// on the thread enters no optimized code.
+    pub is_cautious: u64,
 }
 
 /// Seeded with random bytes, after which the steps are made odd.
@@ -44,6 +50,10 @@ pub struct Generators {
     pub xorshift: [u64; 2],
     pub weyl: u64,
     pub weyl_step: u64,
+    /// The masks that optimized code is using, each for a run of stores to different addresses. With Weyl
+    /// masks, each is also the state of a sequence.
+    pub runs: [u64; RUN_SLOTS],
+    pub run_step: u64,
 }
 
 /// Live only within the translation of one instruction.

@@ -74,6 +74,7 @@ impl Translation {
 
         let assembler = translator.assembler;
         let origin = |(position, original): (Position, u64)| Origin {
+            is_boundary: position.section == Section::Hot,
             translated: assembler.address_of(position, base) as u32,
             original: original as u32,
         };

@@ -185,7 +185,7 @@ impl Modules {
         self.running_at(address).is_none_or(|module| {
             let origin = module.origin(address);
             origin.is_some_and(|origin| {
-                translation_of(module.bias + u64::from(origin.original)) == address
+                origin.is_boundary && module.bias + u64::from(origin.translated) == address
             })
         })
     }

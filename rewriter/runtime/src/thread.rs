@@ -86,6 +86,7 @@ impl Thread {
         thread.stack_top = address + STACK_END;
         thread.mapped_end = thread.mapped_end.max(FIRST_MAPPING_END);
         thread.is_vfork_child = false;
+        thread.pages.block.is_cautious = 0;
         thread.signals = ThreadSignals::default();
         thread.exit_words = ExitWords::default();
         thread.reseed();
@@ -140,7 +141,8 @@ impl Thread {
         linux::fill_random(unsafe {
             core::slice::from_raw_parts_mut((&raw mut *generators).cast(), size_of::<Generators>())
         });
-        for step in generators.wide_step.iter_mut().chain([&mut generators.weyl_step]) {
+        let Generators { wide_step, weyl_step, run_step, .. } = generators;
+        for step in wide_step.iter_mut().chain([weyl_step, run_step]) {
             *step |= 1;
         }
     }

@@ -81,6 +81,16 @@ impl<'a> Module<'a> {
         start / PAGE * PAGE..end.next_multiple_of(PAGE)
     }
 
+    /// The pages before the first writable segment.
+    pub fn constants(&self) -> Range<u64> {
+        let read_only = || self.segments().take_while(|segment| !segment.is_write());
+        let start = read_only().next().map_or(0, |first| first.p_vaddr / PAGE * PAGE);
+        let end = read_only().last().map_or(0, |last| last.p_vaddr + last.p_memsz);
+        let writable = self.segments().find(|segment| segment.is_write());
+        let limit = writable.map_or(u64::MAX, |first| first.p_vaddr / PAGE * PAGE);
+        start..end.next_multiple_of(PAGE).min(limit).max(start)
+    }
+
     pub fn section(&self, name: &str) -> Option<&SectionHeader> {
         self.elf.section_headers.iter().find(|section| self.name_of(section) == Some(name))
     }

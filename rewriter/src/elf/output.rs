@@ -180,6 +180,8 @@ pub fn write(
         origin_count: translation.origins.len() as u64,
         granule: masking.level.granule().into(),
         dynamic_address: dynamic.map_or(0, |segment| segment.p_vaddr),
+        constants_start: module.constants().start,
+        constants_end: module.constants().end,
     };
     output.overwrite(code.start, header.to_bytes());
 

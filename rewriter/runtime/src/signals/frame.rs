@@ -252,6 +252,9 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
         kept.mask = core::array::from_fn(|lane| slot.mask[lane] ^ change[lane]);
     }
     thread.pages.block.spills.assembled_mask = spills.assembled_mask;
+    // An interrupted run of stores must not go on with a mask that the handler has used.
+    let generators = &mut thread.pages.block.generators;
+    generators.runs = generators.runs.map(|mask| mask.wrapping_add(generators.run_step));
     access::read_bytes(field(offset_of!(Frame, staging)), thread.pages.staging.as_bytes_mut())?;
 
     // The kernel has yet to read the copies, so they are wiped at the next call.

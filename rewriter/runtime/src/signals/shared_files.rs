@@ -40,7 +40,7 @@ pub fn skip_mask_store(context: &mut Context) -> bool {
             *context.general(register) = 0;
             0
         }
-        (true, 0x7f | 0x2e | 0x2f | 0x8e) => {
+        (true, 0x7e | 0x7f | 0xd6 | 0x2e | 0x2f | 0x8e) => {
             // SAFETY: the kernel made the context.
             let state = unsafe { context.vector_state() };
             for halves in [LOW_HALVES, HIGH_HALVES] {
