@@ -205,12 +205,17 @@ impl File {
 
     /// The loadable segments of an ELF file with this header.
     pub fn segments(&self, header: &Elf_Ehdr) -> impl Iterator<Item = Elf_Phdr> + use<> {
-        let (descriptor, start) = (self.0, header.e_phoff);
-        let offsets = (0..usize::from(header.e_phnum))
-            .map(move |index| start.wrapping_add(index * size_of::<Elf_Phdr>()));
-        let all =
-            offsets.map_while(move |offset| read_at::<Elf_Phdr>(descriptor, offset as u64).ok());
-        all.filter(|segment| segment.p_type == PT_LOAD)
+        const AT_ONCE: usize = 16;
+        let (descriptor, start, count) = (self.0, header.e_phoff, usize::from(header.e_phnum));
+        let read_from = move |first: usize| {
+            let mut batch = <[Elf_Phdr; AT_ONCE]>::zeroed();
+            let offset = start.wrapping_add(first * size_of::<Elf_Phdr>());
+            let size = (count - first).min(AT_ONCE) * size_of::<Elf_Phdr>();
+            // SAFETY: the kernel writes only within `batch`, which takes any bytes.
+            let length = unsafe { syscall!(__NR_pread64, descriptor, &raw mut batch, size, offset) };
+            batch.into_iter().take(length.unwrap_or(0) as usize / size_of::<Elf_Phdr>())
+        };
+        (0..count).step_by(AT_ONCE).flat_map(read_from).filter(|segment| segment.p_type == PT_LOAD)
     }
 }
 

@@ -83,27 +83,50 @@ impl Manifest {
 
     /// Every record of this kind, with the module that it describes.
     pub fn all(&self, wanted: Kind) -> impl Iterator<Item = (ModuleIndex, &'static CStr)> + use<> {
+        self.contents(wanted).map(|(module, content)| (module, text(content)))
+    }
+
+    /// The originals whose file name is that of `path`.
+    pub fn namesakes(&self, path: &CStr) -> impl Iterator<Item = (ModuleIndex, &'static CStr)> {
+        let name = path.to_bytes_with_nul().rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+        let has_name = move |content: &[u8]| {
+            let folder = content.len().checked_sub(name.len() + 1);
+            folder.is_some_and(|slash| content[slash] == b'/' && content.ends_with(name))
+        };
+        let originals = self.contents(Kind::Original);
+        originals.filter_map(move |(module, content)| has_name(content).then(|| (module, text(content))))
+    }
+
+    /// A list has hundreds of records and is searched for each library, so this reads no content.
+    fn contents(&self, wanted: Kind) -> impl Iterator<Item = (ModuleIndex, &'static [u8])> + use<> {
         let mut modules_seen = 0_usize;
         manifest::records(self.list.unwrap_or_default()).filter_map(move |(kind, content)| {
             modules_seen += usize::from(kind == Kind::Module);
-            let text = CStr::from_bytes_until_nul(content).ok().filter(|_| kind == wanted)?;
-            Some((modules_seen.checked_sub(1)?, text))
+            (kind == wanted).then_some((modules_seen.checked_sub(1)?, content))
         })
     }
 
+    fn text_of(&self, module: ModuleIndex, kind: Kind) -> Option<&'static CStr> {
+        self.contents(kind).find(|(of, _)| *of == module).map(|(_, content)| text(content))
+    }
+
     pub fn module_marked(&self, mark: Kind) -> Option<ModuleIndex> {
-        self.all(mark).next().map(|(module, _)| module)
+        self.contents(mark).next().map(|(module, _)| module)
     }
 
     pub fn original(&self, module: ModuleIndex) -> &'static CStr {
-        self.all(Kind::Original).find(|(of, _)| *of == module).map_or(c"", |(_, path)| path)
+        self.text_of(module, Kind::Original).unwrap_or_default()
     }
 
     /// The absolute path in a module's record of this kind.
     pub fn path(&self, module: ModuleIndex, kind: Kind) -> Option<Path> {
-        let path = self.all(kind).find(|(of, _)| *of == module)?.1.to_bytes();
+        let path = self.text_of(module, kind)?.to_bytes();
         if path.starts_with(b"/") { Path::EMPTY } else { self.folder.clone() }.joined(path).ok()
     }
+}
+
+fn text(content: &[u8]) -> &CStr {
+    CStr::from_bytes_until_nul(content).unwrap_or_default()
 }
 
 fn own_list() -> Option<&'static [u8]> {

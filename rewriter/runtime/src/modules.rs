@@ -80,8 +80,7 @@ pub fn module_for(path: &CStr) -> Option<ModuleIndex> {
     let identity = linux::identity_of(path).ok();
     let is_it =
         |(_, original): &(ModuleIndex, &CStr)| linux::identity_of(original).ok() == identity;
-    let namesake =
-        originals().filter(|(_, original)| file_name(original) == file_name(path)).find(is_it);
+    let namesake = settings().manifest.namesakes(path).find(is_it);
     // Trying every original takes hundreds of calls, so that is left for a library under an unknown name.
     let is_elf = || File::open(path).and_then(|file| linux::read_at(file.0, 0)) == Ok(ELFMAG);
     let renamed = || (identity.is_some() && is_elf()).then(|| originals().find(is_it))?;
@@ -93,10 +92,6 @@ pub fn program_for(file: FileIdentity) -> Option<ModuleIndex> {
     let manifest = &settings().manifest;
     let mut programs = manifest.all(Kind::Launcher).map(|(module, _)| module);
     programs.find(|module| linux::identity_of(manifest.original(*module)) == Ok(file))
-}
-
-fn file_name(path: &CStr) -> Option<&[u8]> {
-    path.to_bytes().rsplit(|byte| *byte == b'/').next()
 }
 
 impl Loaded {

@@ -148,9 +148,15 @@ impl Thread {
     }
 
     pub fn fresh_mask(&mut self) -> u64 {
+        self.fresh_masks(1).0
+    }
+
+    /// Uses up `count` masks. Returns the first, and what leads from each to the next.
+    pub fn fresh_masks(&mut self, count: u64) -> (u64, u64) {
         let generators = &mut self.pages.block.generators;
-        generators.weyl = generators.weyl.wrapping_add(generators.weyl_step);
-        generators.weyl
+        let (last_used, step) = (generators.weyl, generators.weyl_step);
+        generators.weyl = last_used.wrapping_add(step.wrapping_mul(count));
+        (last_used.wrapping_add(step), step)
     }
 
     pub fn register(&self, register: Register) -> u64 {

@@ -5,11 +5,13 @@
 
 use core::arch::naked_asm;
 use core::mem::offset_of;
+use core::ops::BitXor;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
 use linux_raw_sys::errno::{EFAULT, EINVAL};
 
+use super::bulk::{self, VECTOR, whole_vectors};
 use crate::gate::declassified;
 use crate::linux::{Errno, Plain, Result};
 use crate::mutex;
@@ -76,11 +78,28 @@ unsafe fn store<T: Plain>(address: u64, value: T) {
     unsafe { (address as *mut T).write_volatile(value) }
 }
 
+/// The program's bytes at `address`, as an integer.
+///
+/// # Safety
+/// As for [`load`].
+unsafe fn value<T: Plain + BitXor<Output = T>>(address: u64) -> T {
+    // SAFETY: the caller vouches for the address.
+    unsafe { load::<T>(address) ^ load::<T>(address + SHADOW_BASE) }
+}
+
 pub fn read_bytes(address: u64, into: &mut [u8]) -> Result<()> {
     guarded(address, into.len(), || {
-        for (byte, address) in into.iter_mut().zip(address..) {
-            // SAFETY: this is guarded.
-            *byte = unsafe { load::<u8>(address) ^ load::<u8>(address + SHADOW_BASE) };
+        let (vectors, rest) = into.split_at_mut(whole_vectors(into.len()));
+        let mut at = address + vectors.len() as u64;
+        let (words, bytes) = rest.as_chunks_mut();
+        // SAFETY: this is guarded.
+        unsafe {
+            bulk::unmask(address, vectors.as_mut_ptr(), vectors.len());
+            for word in words {
+                *word = value::<u64>(at).to_le_bytes();
+                at += 8;
+            }
+            bytes.iter_mut().zip(at..).for_each(|(byte, at)| *byte = value(at));
         }
     })
 }
@@ -99,12 +118,13 @@ pub fn read<T: Plain>(address: u64) -> Result<T> {
 pub unsafe fn differs(address: u64, other: *const u8, length: usize) -> bool {
     let mut difference = 0;
     let compared = guarded(address, length, || {
+        let vectors = whole_vectors(length);
         // SAFETY: this is guarded, and the caller vouches for `other`.
-        let at = |offset: usize| unsafe {
-            let own = address + offset as u64;
-            load::<u8>(own) ^ load::<u8>(own + SHADOW_BASE) ^ other.add(offset).read()
-        };
-        difference = (0..length).fold(0, |so_far, offset| so_far | at(offset));
+        unsafe {
+            let at = |offset| value::<u8>(address + offset as u64) ^ other.add(offset).read();
+            let in_vectors = u8::from(bulk::differs(address, other, vectors));
+            difference = (vectors..length).fold(in_vectors, |so_far, offset| so_far | at(offset));
+        }
     });
     compared.is_ok() && declassified(difference) != 0
 }
@@ -132,28 +152,47 @@ pub fn string_length(address: u64, limit: usize) -> Result<usize> {
 /// Writes public bytes. Masks that are zero already are left alone, and their pages clean.
 pub fn write_bytes(address: u64, bytes: &[u8]) -> Result<()> {
     guarded(address, bytes.len(), || {
-        for mask in (address + SHADOW_BASE..).take(bytes.len()) {
-            // SAFETY: this is guarded.
-            unsafe {
-                if load::<u8>(mask) != 0 {
-                    store(mask, 0_u8);
-                }
+        let (vectors, rest) = bytes.split_at(whole_vectors(bytes.len()));
+        let mut at = address + vectors.len() as u64;
+        let (words, bytes) = rest.as_chunks();
+        // SAFETY: this is guarded.
+        unsafe {
+            bulk::write_public(address, vectors);
+            for word in words {
+                store_public(at, u64::from_le_bytes(*word));
+                at += 8;
             }
+            bytes.iter().zip(at..).for_each(|(byte, at)| store_public(at, *byte));
         }
-        // SAFETY: this is guarded, and the arena holds no Rust value.
-        unsafe { core::ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) };
     })
+}
+
+/// # Safety
+/// As for [`load`].
+unsafe fn store_public<T: Plain + PartialEq>(address: u64, value: T) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        if load::<T>(address + SHADOW_BASE) != T::zeroed() {
+            ((address + SHADOW_BASE) as *mut T).write_unaligned(T::zeroed());
+        }
+        (address as *mut T).write_unaligned(value);
+    }
 }
 
 /// Writes public bytes where they differ from what is there, and leaves all masks as they are.
 pub fn write_changes(address: u64, bytes: &[u8]) -> Result<()> {
     guarded(address, bytes.len(), || {
-        for (byte, at) in bytes.iter().zip(address..) {
+        for (piece, start) in bytes.chunks(VECTOR).zip((address..).step_by(VECTOR)) {
             // SAFETY: this is guarded.
             unsafe {
-                let mask: u8 = load(at + SHADOW_BASE);
-                if load::<u8>(at) ^ mask != *byte {
-                    store(at, byte ^ mask);
+                if piece.len() == VECTOR && !bulk::differs(start, piece.as_ptr(), VECTOR) {
+                    continue;
+                }
+                for (byte, at) in piece.iter().zip(start..) {
+                    let mask: u8 = load(at + SHADOW_BASE);
+                    if load::<u8>(at) ^ mask != *byte {
+                        store(at, byte ^ mask);
+                    }
                 }
             }
         }
@@ -180,13 +219,17 @@ fn mask_range(thread: &mut Thread, address: u64, length: usize, new: &[u8]) -> R
     let (whole, widens) = (settings().granule, thread.pages.block.alone != 0);
     guarded(address, length, || {
         let end = address + length as u64;
-        let mut at = if widens { address / whole * whole } else { address };
+        let mut at = if widens { address & !(whole - 1) } else { address };
         while at < end {
-            let granule =
-                if widens || at.is_multiple_of(whole) && at + whole <= end { whole } else { 1 };
-            let (mask, rest) = (thread.fresh_mask(), new.get(at.wrapping_sub(address) as usize..));
-            if let Some(word) = rest.and_then(<[u8]>::first_chunk).filter(|_| at.is_multiple_of(8))
-            {
+            let rest = new.get(at.wrapping_sub(address) as usize..).unwrap_or_default();
+            if rest.len() >= VECTOR && at.is_multiple_of(VECTOR as u64) {
+                let vectors = &rest[..whole_vectors(rest.len())];
+                let (first, step) = thread.fresh_masks(vectors.len() as u64 / 8);
+                // SAFETY: this is guarded, and `at` is aligned.
+                unsafe { bulk::mask(at, vectors, first, step) };
+                at += vectors.len() as u64;
+            } else if let Some(word) = rest.first_chunk().filter(|_| at.is_multiple_of(8)) {
+                let mask = thread.fresh_mask();
                 // SAFETY: this is guarded, and `at` is aligned.
                 unsafe {
                     store(at + SHADOW_BASE, mask);
@@ -194,6 +237,8 @@ fn mask_range(thread: &mut Thread, address: u64, length: usize, new: &[u8]) -> R
                 }
                 at += 8;
             } else {
+                let is_whole = widens || at & (whole - 1) == 0 && at + whole <= end;
+                let (granule, mask) = (if is_whole { whole } else { 1 }, thread.fresh_mask());
                 let new_byte = |at: u64| new.get(at.wrapping_sub(address) as usize).copied();
                 // SAFETY: this is guarded, and `at` is aligned.
                 unsafe { mask_granule(at, granule, mask >> (64 - 8 * granule), new_byte) };
@@ -213,9 +258,7 @@ unsafe fn mask_granule(start: u64, size: u64, mask: u64, new_byte: impl Fn(u64) 
     // SAFETY: `bytes` has room for a granule, and the caller vouches for `start`.
     unsafe {
         for (offset, (at, fresh)) in (start..start + size).zip(mask.to_le_bytes()).enumerate() {
-            let value =
-                new_byte(at).unwrap_or_else(|| load::<u8>(at) ^ load::<u8>(at + SHADOW_BASE));
-            bytes.add(offset).write_volatile(value ^ fresh);
+            bytes.add(offset).write_volatile(new_byte(at).unwrap_or_else(|| value(at)) ^ fresh);
         }
         for (at, word) in
             [(start + SHADOW_BASE, mask), (start, (&raw const masked).read_volatile())]

@@ -261,7 +261,9 @@ impl Process {
         );
         // The kernel reports a gap in the range after it has done the rest.
         if changes_content && matches!(result, Ok(_) | Err(Errno(ENOMEM))) {
-            for masks in self.memory.shared_files.gaps(&range).map(|part| shadow::of(&part)) {
+            for part in self.memory.shared_files.gaps(&range) {
+                shadow::note_change(&part);
+                let masks = shadow::of(&part);
                 // SAFETY: the masks follow their data.
                 let advise = |advice: u32| unsafe {
                     syscall!(__NR_madvise, masks.start, masks.end - masks.start, advice)

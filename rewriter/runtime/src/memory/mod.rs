@@ -1,6 +1,7 @@
 //! The program's memory: mapping it together with its shadow, and copying to and from it.
 
 pub mod access;
+pub mod bulk;
 mod mapping;
 mod ranges;
 mod remap;

@@ -63,6 +63,8 @@ impl Process {
 
 /// Does to the masks what `mremap` did to their data. One call keeps them one mapping, as the data is.
 fn remap_masks(old: &Range<u64>, new: &Range<u64>, flags: u32) -> Result<()> {
+    shadow::note_change(old);
+    shadow::note_change(new);
     let (from, to) = (shadow::of(old), shadow::of(new));
     let (old_length, length) = (from.end - from.start, to.end - to.start);
     // SAFETY: only masks move, and the caller fills the gap that they leave.

@@ -3,6 +3,8 @@
 //! All of it is always readable. A part is writable just where the program's memory is, so that a store
 //! to read-only memory faults before it changes a mask. Under a shared file it is never writable: the
 //! file must get no mask.
+//!
+//! Most of a program's mappings are read-only, and for their masks the reservation does as it is.
 
 use core::ops::Range;
 
@@ -10,11 +12,27 @@ use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
 use cfx_abi::module::branch_table_entry;
 use linux_raw_sys::general::{
     MADV_DONTDUMP, MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_NORESERVE, MAP_PRIVATE,
-    PROT_READ, PROT_WRITE, RLIMIT_DATA,
+    PROT_NONE, PROT_READ, PROT_WRITE, RLIMIT_DATA,
 };
 
+use super::mapping::HUGE_PAGE;
+use super::ranges::RangeSet;
 use crate::limits;
 use crate::linux::Result;
+use crate::mutex::Mutex;
+
+/// The program's addresses whose masks may be anything but private, read-only zeros with the attributes of
+/// the reservation. Locked only while the process is, so a forked child never finds it held.
+static CHANGED: Mutex<RangeSet> = Mutex::new(RangeSet::EMPTY);
+
+/// Must come before any change to the mapping of these addresses' masks that is made outside this module.
+pub fn note_change(range: &Range<u64>) {
+    CHANGED.lock().insert(range);
+}
+
+fn has_changed(range: &Range<u64>) -> bool {
+    CHANGED.lock().within(range).next().is_some()
+}
 
 pub fn of(range: &Range<u64>) -> Range<u64> {
     range.start + SHADOW_BASE..range.end + SHADOW_BASE
@@ -53,6 +71,19 @@ pub fn map_zeros(range: &Range<u64>, protection: u32, flags: u32) -> Result<()> 
 
 /// Zeroes the masks of `range`, which the program has mapped with this protection and sharing.
 pub fn reset(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
+    let is_reserved = sharing == MAP_PRIVATE && !has_changed(range);
+    if protection & PROT_WRITE == 0 && sharing == MAP_PRIVATE {
+        // Reading a large range has filled page tables, which mapping it anew gives back.
+        if !is_reserved || protection == PROT_NONE && range.end - range.start >= HUGE_PAGE {
+            map_zeros(&of(range), PROT_READ, MAP_PRIVATE | MAP_FIXED)?;
+            CHANGED.lock().remove(range);
+        }
+        return Ok(());
+    }
+    if is_reserved {
+        return protect(range, protection);
+    }
+    note_change(range);
     map_zeros(&of(range), PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED)?;
     // The kernel lets a mapping that replaces another exceed the limit on data, and refuses the next.
     try_growing(if protection & PROT_WRITE == 0 { 0 } else { PAGE })
@@ -60,6 +91,11 @@ pub fn reset(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
 
 pub fn protect(range: &Range<u64>, protection: u32) -> Result<()> {
     let protection = PROT_READ | protection & PROT_WRITE;
+    if protection != PROT_READ {
+        note_change(range);
+    } else if !has_changed(range) {
+        return Ok(());
+    }
     // SAFETY: the masks stay readable, and the runtime expects faults when it writes them.
     unsafe { syscall!(__NR_mprotect, of(range).start, range.end - range.start, protection) }
         .map(drop)

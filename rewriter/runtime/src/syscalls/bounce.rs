@@ -11,7 +11,7 @@ use linux_raw_sys::general::{
 
 use super::seccomp::is_filtered;
 use crate::linux::{Errno, Result};
-use crate::memory::{access, shadow};
+use crate::memory::{access, bulk, shadow};
 use crate::thread::{BOUNCE_START, FIRST_MAPPING_END, Thread};
 
 /// The most that the kernel reads or writes in one call.
@@ -67,8 +67,7 @@ impl Buffer {
     }
 
     pub fn wipe(mut self) {
-        self.bytes().fill(0);
-        core::hint::black_box(self.address);
+        bulk::wipe(self.bytes());
     }
 
     /// Writes public bytes to the program's `address`, and wipes them here.

@@ -4,7 +4,6 @@ use linux_raw_sys::errno::EINTR;
 
 use super::bounce::{Bounce, Buffer, sendable};
 use super::signature::{Argument, Signature, Size};
-use super::vdso;
 use crate::linux::{Arguments, Errno, Plain, Result};
 use crate::memory::access;
 use crate::signals::{RESTART, interruptible_call};
@@ -27,16 +26,23 @@ impl Copies {
 }
 
 pub fn call(thread: &mut Thread, number: u32, original: Arguments, signature: Signature) -> Result {
+    // A bit for each argument that is a pointer, and not null.
+    let pointers = signature.iter().zip(original).rev().fold(0_u32, |later, (argument, word)| {
+        later << 1 | u32::from(word != 0 && !matches!(argument, Argument::Value))
+    });
+    if pointers == 0 {
+        // SAFETY: the call follows no pointer.
+        return unsafe { interruptible_call(number, &original) };
+    }
     let mut bounce = Bounce::of(thread);
     let mut given = original;
     let mut copies = [Copies::NONE; 6];
-    let present = || signature.iter().enumerate().filter(|(position, _)| original[*position] != 0);
+    let present = || signature.iter().enumerate().filter(|(position, _)| pointers >> position & 1 != 0);
     for (position, argument) in present() {
         copies[position] = prepare(thread, &mut bounce, *argument, position, &mut given)?;
     }
     // SAFETY: every pointer is null, to a copy of the size that the kernel expects, or into the arena.
-    let mut result =
-        unsafe { vdso::call(number, &given).unwrap_or_else(|| interruptible_call(number, &given)) };
+    let mut result = unsafe { interruptible_call(number, &given) };
     for (position, argument) in present() {
         let (original, given) = (&original[position..], &given[position..]);
         let finished = finish(thread, *argument, copies[position], original, given, result);

@@ -17,6 +17,7 @@ mod subsystems;
 mod table;
 mod vdso;
 
+use cfx_abi::layout::ARENA;
 use cfx_abi::thread::GATE_JUMP_LENGTH;
 use linux_raw_sys::errno::{EACCES, EINVAL};
 use linux_raw_sys::general as numbers;
@@ -29,7 +30,7 @@ use signature::Signature;
 pub use vdso::Vdso;
 
 use crate::linux::{self, Arguments, Errno, Result};
-use crate::memory::{Request, access};
+use crate::memory::{Request, access, shadow};
 use crate::process::PROCESS;
 use crate::signals::{self, RESTART};
 use crate::thread::{Register, Thread};
@@ -39,7 +40,9 @@ pub fn serve(thread: &mut Thread) {
     let number = gate::arguments(thread, [Register::Rax])[0] as u32;
     signals::prepare_for_call(thread);
     title::publish_before(number);
-    let result = if let Some(error) = declined::answer(thread, number) {
+    let result = if let Some(result) = vdso::answer(thread, number) {
+        result
+    } else if let Some(error) = declined::answer(thread, number) {
         Err(error)
     } else if let Some(signature) =
         multiplexed::signature(thread, number).or_else(|| table::signature(number))
@@ -112,12 +115,13 @@ fn dispatch(
         numbers::__NR_shmdt => PROCESS.lock().detach_segment(a),
 
         // Locked as they are touched: otherwise the kernel would fill in the whole shadow.
-        numbers::__NR_mlockall => marshal::call(
-            thread,
-            number,
-            [a | u64::from(numbers::MCL_ONFAULT), 0, 0, 0, 0, 0],
-            signature,
-        ),
+        numbers::__NR_mlockall => {
+            // Masks that are mapped from now on have to be locked as their data is.
+            let _unchanging = PROCESS.lock();
+            shadow::note_change(&ARENA);
+            // SAFETY: touches no memory.
+            unsafe { program_call!(__NR_mlockall, a | u64::from(numbers::MCL_ONFAULT)) }
+        }
         numbers::__NR_prctl if a as u32 == PR_GET_AUXV => {
             let vector = PROCESS.lock().auxiliary_vector.clone();
             let length = vector.end - vector.start;

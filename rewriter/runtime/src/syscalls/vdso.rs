@@ -10,15 +10,19 @@ use linux_raw_sys::general::{
     __NR_clock_getres, __NR_clock_gettime, __NR_getcpu, __NR_gettimeofday, __NR_time,
 };
 
-use crate::linux::{self, Arguments, Result};
+use super::first_arguments;
+use crate::linux::{self, Plain, Result};
+use crate::memory::access;
 use crate::process::settings;
+use crate::thread::Thread;
 
-const FUNCTIONS: [(u32, &CStr); 5] = [
-    (__NR_clock_gettime, c"__vdso_clock_gettime"),
-    (__NR_gettimeofday, c"__vdso_gettimeofday"),
-    (__NR_time, c"__vdso_time"),
-    (__NR_clock_getres, c"__vdso_clock_getres"),
-    (__NR_getcpu, c"__vdso_getcpu"),
+/// Each call's function, and how many bytes it writes through each of its first two arguments.
+const FUNCTIONS: [(u32, &CStr, [usize; 2]); 5] = [
+    (__NR_clock_gettime, c"__vdso_clock_gettime", [0, 16]),
+    (__NR_gettimeofday, c"__vdso_gettimeofday", [16, 8]),
+    (__NR_time, c"__vdso_time", [8, 0]),
+    (__NR_clock_getres, c"__vdso_clock_getres", [0, 16]),
+    (__NR_getcpu, c"__vdso_getcpu", [4, 4]),
 ];
 
 type Function = unsafe extern "C" fn(u64, u64, u64) -> u64;
@@ -54,7 +58,7 @@ impl Vdso {
             let names = table(DT_STRTAB)?;
             let name_of =
                 |symbol: &Elf_Sym| CStr::from_ptr((names + u64::from(symbol.st_name)) as *const _);
-            let functions = FUNCTIONS.map(|(_, name)| {
+            let functions = FUNCTIONS.map(|(_, name, _)| {
                 let symbol = symbols.iter().find(|symbol| name_of(symbol) == name)?;
                 Some(core::mem::transmute::<u64, Function>(
                     bias.wrapping_add(symbol.st_value as u64),
@@ -65,17 +69,27 @@ impl Vdso {
     }
 }
 
-/// `None` for a call that the kernel has to answer.
-///
-/// # Safety
-/// As for [`linux::call`].
-pub unsafe fn call(number: u32, &[a, b, c, ..]: &Arguments) -> Option<Result> {
-    let index = FUNCTIONS.iter().position(|(known, _)| *known == number)?;
+/// `None` for a call that the kernel has to answer. Programs read clocks very often and the answers are
+/// public, so this does without the bounce buffer.
+pub fn answer(thread: &Thread, number: u32) -> Option<Result> {
+    let index = FUNCTIONS.iter().position(|(known, ..)| *known == number)?;
+    let (function, sizes) = (settings().vdso.functions[index]?, FUNCTIONS[index].2);
+    let [a, b, ..] = first_arguments(thread, if number == __NR_time { 1 } else { 2 });
     // Here alone the vDSO follows a null pointer.
-    let is_sound = number != __NR_clock_gettime || b != 0;
-    let function = settings().vdso.functions[index].filter(|_| is_sound)?;
-    // SAFETY: the function takes the call's arguments, for which the caller vouches.
-    let answer = unsafe { function(a, b, c) };
+    if number == __NR_clock_gettime && b == 0 {
+        return None;
+    }
+    let mut outputs = [[0_u64; 2]; 2];
+    let is_output = [sizes[0] != 0 && a != 0, sizes[1] != 0 && b != 0];
+    let mut given = |at: usize, own| if is_output[at] { &raw mut outputs[at] as u64 } else { own };
+    // SAFETY: each pointer is null or to enough room. `getcpu` ignores its third argument.
+    let answer = unsafe { function(given(0, a), given(1, b), 0) };
     // The others return an `int`.
-    Some(linux::decode(if number == __NR_time { answer } else { i64::from(answer as i32) as u64 }))
+    let answer = if number == __NR_time { answer } else { i64::from(answer as i32) as u64 };
+    Some(linux::decode(answer).and_then(|answer| {
+        for (at, pointer) in [a, b].into_iter().enumerate().filter(|(at, _)| is_output[*at]) {
+            access::write_bytes(pointer, &outputs[at].as_bytes()[..sizes[at]])?;
+        }
+        Ok(answer)
+    }))
 }
