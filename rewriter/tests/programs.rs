@@ -128,6 +128,8 @@ cases! {
     limits_that_the_program_sets: "own_limits.c",
     rust_panics: "panics.rs",
     sandboxes: "sandboxes.c",
+    transfers_of_every_shape: "transfers.c",
+    reused_addresses: "reused_addresses.c",
     wiped_copies: "wiped_copies.c",
     an_unknown_call: "unknown_call.c",
     an_ioctl_that_holds_a_pointer: "pointer_ioctl.c",

@@ -212,7 +212,8 @@ impl File {
             let offset = start.wrapping_add(first * size_of::<Elf_Phdr>());
             let size = (count - first).min(AT_ONCE) * size_of::<Elf_Phdr>();
             // SAFETY: the kernel writes only within `batch`, which takes any bytes.
-            let length = unsafe { syscall!(__NR_pread64, descriptor, &raw mut batch, size, offset) };
+            let length =
+                unsafe { syscall!(__NR_pread64, descriptor, &raw mut batch, size, offset) };
             batch.into_iter().take(length.unwrap_or(0) as usize / size_of::<Elf_Phdr>())
         };
         (0..count).step_by(AT_ONCE).flat_map(read_from).filter(|segment| segment.p_type == PT_LOAD)

@@ -94,7 +94,8 @@ impl Manifest {
             folder.is_some_and(|slash| content[slash] == b'/' && content.ends_with(name))
         };
         let originals = self.contents(Kind::Original);
-        originals.filter_map(move |(module, content)| has_name(content).then(|| (module, text(content))))
+        originals
+            .filter_map(move |(module, content)| has_name(content).then(|| (module, text(content))))
     }
 
     /// A list has hundreds of records and is searched for each library, so this reads no content.

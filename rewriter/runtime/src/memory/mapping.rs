@@ -7,9 +7,9 @@ use cfx_abi::module::HIGH_CODE_START;
 use linux_raw_sys::errno::{EACCES, EINVAL, ENOMEM};
 use linux_raw_sys::general::{
     MADV_COLLAPSE, MADV_DOFORK, MADV_DONTFORK, MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE,
-    MADV_KEEPONFORK, MADV_REMOVE, MADV_WIPEONFORK, MAP_32BIT, MAP_ANONYMOUS, MAP_FIXED,
-    MAP_FIXED_NOREPLACE, MAP_HUGETLB, MAP_PRIVATE, MAP_SHARED, MAP_SHARED_VALIDATE, PROT_EXEC,
-    PROT_NONE, PROT_READ, PROT_WRITE,
+    MADV_HUGEPAGE, MADV_KEEPONFORK, MADV_NOHUGEPAGE, MADV_REMOVE, MADV_WIPEONFORK, MAP_32BIT,
+    MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_HUGETLB, MAP_PRIVATE, MAP_SHARED,
+    MAP_SHARED_VALIDATE, MAP_STACK, PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE,
 };
 
 use super::ranges::RangeSet;
@@ -175,6 +175,9 @@ impl Process {
             shadow::reset(&range, protection, sharing)
                 .inspect_err(explain)
                 .inspect_err(|_| _ = self.unmap(address, length))?;
+            if flags & MAP_STACK != 0 {
+                shadow::hint(&range, MADV_NOHUGEPAGE);
+            }
         }
         if let Some(header) = header {
             let loaded = Loaded { bias: address.wrapping_sub(header.address), header, module };
@@ -259,6 +262,9 @@ impl Process {
                 | MADV_DONTFORK
                 | MADV_DOFORK
         );
+        if matches!(advice, MADV_HUGEPAGE | MADV_NOHUGEPAGE) && result.is_ok() {
+            shadow::hint(&range, advice);
+        }
         // The kernel reports a gap in the range after it has done the rest.
         if changes_content && matches!(result, Ok(_) | Err(Errno(ENOMEM))) {
             for part in self.memory.shared_files.gaps(&range) {

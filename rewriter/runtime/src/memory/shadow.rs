@@ -100,3 +100,10 @@ pub fn protect(range: &Range<u64>, protection: u32) -> Result<()> {
     unsafe { syscall!(__NR_mprotect, of(range).start, range.end - range.start, protection) }
         .map(drop)
 }
+
+/// Gives the masks advice that changes no contents, and that the kernel may not know.
+pub fn hint(range: &Range<u64>, advice: u32) {
+    note_change(range);
+    // SAFETY: the masks keep their values.
+    let _ = unsafe { syscall!(__NR_madvise, of(range).start, range.end - range.start, advice) };
+}

@@ -1,8 +1,9 @@
 //! The first thread's stack, which is as large as `RLIMIT_STACK` says at any time.
 
 use cfx_abi::layout::PAGE;
-use linux_raw_sys::general::{MAP_NORESERVE, RLIMIT_STACK};
+use linux_raw_sys::general::{MADV_NOHUGEPAGE, MAP_NORESERVE, RLIMIT_STACK};
 
+use super::shadow;
 use crate::limits;
 use crate::linux::Result;
 use crate::process::Process;
@@ -28,6 +29,11 @@ impl Process {
         if bottom < stack.start {
             self.map_own(&(bottom..stack.start), MAP_NORESERVE)?;
             self.memory.stack.start = bottom;
+            // The kernel's own stacks grow by pages. A huge page and its masks would be 4 MiB, mostly unused.
+            // SAFETY: the advice changes no contents.
+            let _ =
+                unsafe { syscall!(__NR_madvise, bottom, stack.start - bottom, MADV_NOHUGEPAGE) };
+            shadow::hint(&(bottom..stack.start), MADV_NOHUGEPAGE);
         }
         Ok(())
     }

@@ -37,7 +37,8 @@ pub fn call(thread: &mut Thread, number: u32, original: Arguments, signature: Si
     let mut bounce = Bounce::of(thread);
     let mut given = original;
     let mut copies = [Copies::NONE; 6];
-    let present = || signature.iter().enumerate().filter(|(position, _)| pointers >> position & 1 != 0);
+    let present =
+        || signature.iter().enumerate().filter(|(position, _)| pointers >> position & 1 != 0);
     for (position, argument) in present() {
         copies[position] = prepare(thread, &mut bounce, *argument, position, &mut given)?;
     }
