@@ -100,8 +100,10 @@ pub struct Features(pub [u32; WORD_COUNT]);
 impl Features {
     /// What this processor offers, less what cfx hides.
     pub fn of_this_processor() -> Self {
+        // In a guest, each query leaves for the hypervisor or traps.
+        let highest_leaves = [0, 0x8000_0000].map(|first| query(first, 0)[EAX]);
         Self(WORDS.map(|word| {
-            let highest_leaf = query(word.leaf & 0x8000_0000, 0)[EAX];
+            let highest_leaf = highest_leaves[(word.leaf >> 31) as usize];
             let answer = query(word.leaf, word.subleaf.unwrap_or(0))[word.register];
             if word.leaf <= highest_leaf { answer & !word.hidden } else { 0 }
         }))
@@ -129,9 +131,10 @@ impl Features {
         EXTENSIONS.into_iter().filter(is_lacking).map(|(_, _, name)| name)
     }
 
-    /// Translated code itself is written in AVX2.
-    pub fn has_avx2(&self) -> bool {
-        self.cpuid(7, 0)[EBX] & 1 << 5 != 0
+    /// Translated code itself uses both.
+    pub fn has_avx2_and_bmi2(&self) -> bool {
+        const NEEDED: u32 = bits(&[5, 8]);
+        self.0[2] & NEEDED == NEEDED
     }
 }
 

@@ -171,6 +171,16 @@ impl Modules {
         self.loaded[..self.used].iter().flatten()
     }
 
+    /// The parts of `range` that optimized code reads without their masks.
+    pub fn constants_within(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let part = |module: &Loaded| {
+            let Header { constants_start, constants_end, .. } = module.header;
+            range.start.max(module.bias.wrapping_add(constants_start))
+                ..range.end.min(module.bias.wrapping_add(constants_end))
+        };
+        self.all().map(part).filter(|part| !part.is_empty())
+    }
+
     pub fn running_at(&self, address: u64) -> Option<&Loaded> {
         self.all().find(|module| module.translated().contains(&address))
     }

@@ -38,6 +38,7 @@ macro_rules! thread {
 mod address;
 mod atomic;
 mod branch;
+mod burst;
 mod classes;
 mod codes;
 mod copy;

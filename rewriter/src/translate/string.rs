@@ -1,9 +1,9 @@
-//! String instructions, as loops over their elements.
+//! String instructions, as loops over their elements. Copies and fills go in [bursts](super::burst) where
+//! they can.
 //!
 //! Each turn gives back all that it borrowed and goes to the translation's start, where a signal can be
 //! delivered as it would be between two repetitions.
 
-use cfx_abi::layout::SHADOW_BASE;
 use iced_x86::{Code, ConditionCode, Instruction, OpKind, Register};
 
 use super::address::Address;
@@ -61,12 +61,12 @@ impl Translator {
         }
         let (again, done) = (self.assembler.here(), self.assembler.label());
         self.assembler.short_branch(&[JRCXZ], Target::Label(done));
-        if operation == Operation::Fill && treatment.store != Store::Secret {
-            self.scoped(|this| this.fill_some_public(instruction));
-        } else {
-            self.scoped(|this| this.step(operation, size, treatment));
-            emit!(self, Code::Lea_r64_m, Register::RCX, Address::at(Gpr::RCX).minus(1).data());
+        if matches!(operation, Operation::Fill | Operation::Copy) {
+            self.scoped(|this| this.burst(operation == Operation::Copy, size, treatment));
+            self.assembler.short_branch(&[JRCXZ], Target::Label(done));
         }
+        self.scoped(|this| this.step(operation, size, treatment));
+        emit!(self, Code::Lea_r64_m, Register::RCX, Address::at(Gpr::RCX).minus(1).data());
         match (operation.compares(), instruction.has_repne_prefix()) {
             (false, _) => self.assembler.jump(Target::Label(again)),
             (true, false) => self.assembler.jump_if(ConditionCode::e, Target::Label(again)),
@@ -99,34 +99,7 @@ impl Translator {
                 emit!(self, codes::mov(size), Gpr::RAX.sized(size), value.sized(size));
             }
             Operation::Fill => self.store_gpr(destination, Gpr::RAX, size, store),
-            Operation::Copy => {
-                self.load_gpr(value, source, size);
-                let copy = |this: &mut Self, store| this.store_gpr(destination, value, size, store);
-                match store {
-                    Store::SecretIfMasked => self.fork(
-                        |this, masked| this.jump_if_granule_masked(source, size, masked),
-                        |this| copy(this, Store::Public),
-                        |this| copy(this, Store::Secret),
-                    ),
-                    Store::LikeSource => {
-                        self.store_like_source(Some(source), (destination, size), copy);
-                    }
-                    Store::LikeSourceUnwidened => {
-                        let unwidened = |this: &mut Self, store| match store {
-                            Store::Secret if size < this.granule => copy(this, Store::KeepMask),
-                            Store::Secret => this.fork_on_alignment(
-                                destination,
-                                this.granule,
-                                |this| copy(this, Store::Secret),
-                                |this| copy(this, Store::KeepMask),
-                            ),
-                            _ => copy(this, store),
-                        };
-                        self.store_like_source(Some(source), (destination, size), unwidened);
-                    }
-                    _ => copy(self, store),
-                }
-            }
+            Operation::Copy => self.copy_element(value, size, store),
             Operation::Scan | Operation::Compare => {
                 let left = if operation == Operation::Scan { Gpr::RAX } else { self.borrow_gpr() };
                 if operation == Operation::Compare {
@@ -135,6 +108,37 @@ impl Translator {
                 self.load_gpr(value, destination, size);
                 emit!(self, codes::cmp(size), left.sized(size), value.sized(size));
             }
+        }
+    }
+
+    /// Copies from RSI to RDI by way of `value`.
+    pub(super) fn copy_element(&mut self, value: Gpr, size: usize, store: Store) {
+        let (source, destination) = (Address::at(Gpr::RSI), Address::at(Gpr::RDI));
+        self.load_gpr(value, source, size);
+        let copy = |this: &mut Self, store| this.store_gpr(destination, value, size, store);
+        match store {
+            Store::SecretIfMasked => self.fork(
+                |this, masked| this.jump_if_granule_masked(source, size, masked),
+                |this| copy(this, Store::Public),
+                |this| copy(this, Store::Secret),
+            ),
+            Store::LikeSource => {
+                self.store_like_source(Some(source), (destination, size), copy);
+            }
+            Store::LikeSourceUnwidened => {
+                let unwidened = |this: &mut Self, store| match store {
+                    Store::Secret if size < this.granule => copy(this, Store::KeepMask),
+                    Store::Secret => this.fork_on_alignment(
+                        destination,
+                        this.granule,
+                        |this| copy(this, Store::Secret),
+                        |this| copy(this, Store::KeepMask),
+                    ),
+                    _ => copy(this, store),
+                };
+                self.store_like_source(Some(source), (destination, size), unwidened);
+            }
+            _ => copy(self, store),
         }
     }
 
@@ -151,31 +155,5 @@ impl Translator {
                 this.assembler.emit(lods(64, Register::None, iced_x86::RepPrefixKind::None));
             });
         });
-    }
-
-    /// Runs the instruction for a few elements, twice: with zeros on the shadow, and as it is.
-    fn fill_some_public(&mut self, instruction: &Instruction) {
-        use Register::{EAX, ECX, RAX, RCX, RDI};
-        const MOST_ELEMENTS: u32 = 32;
-        self.borrow_flags();
-        let rest = self.borrow_gpr().full();
-        emit!(self, Code::Mov_r64_rm64, rest, RCX);
-        emit!(self, Code::Mov_r32_imm32, ECX, MOST_ELEMENTS);
-        emit!(self, Code::Cmp_r64_rm64, rest, RCX);
-        emit!(self, Code::Cmovb_r64_rm64, RCX, rest);
-        emit!(self, Code::Sub_r64_rm64, rest, RCX);
-        let kept = [RAX, RCX, RDI].map(|register| (register, self.borrow_gpr().full()));
-        for (register, copy) in kept {
-            emit!(self, Code::Mov_r64_rm64, copy, register);
-        }
-        emit!(self, Code::Mov_r64_imm64, RAX, SHADOW_BASE);
-        emit!(self, Code::Add_r64_rm64, RDI, RAX);
-        emit!(self, Code::Mov_r32_imm32, EAX, 0);
-        self.assembler.emit(Ok(*instruction));
-        for (register, copy) in kept {
-            emit!(self, Code::Mov_r64_rm64, register, copy);
-        }
-        self.assembler.emit(Ok(*instruction));
-        emit!(self, Code::Mov_r64_rm64, RCX, rest);
     }
 }

@@ -31,6 +31,7 @@ pub struct AddressSpace {
     /// Where the runtime may place a mapping.
     pub(super) free: RangeSet,
     placeable: Range<u64>,
+    /// What must hold no masks: shared files, and constants that the program has made writable.
     pub shared_files: RangeSet,
     pub(super) segments: Segments,
     /// From the heap's start to the program break.
@@ -178,6 +179,7 @@ impl Process {
             if flags & MAP_STACK != 0 {
                 shadow::hint(&range, MADV_NOHUGEPAGE);
             }
+            self.keep_masks_off_constants(&range);
         }
         if let Some(header) = header {
             let loaded = Loaded { bias: address.wrapping_sub(header.address), header, module };
@@ -192,6 +194,15 @@ impl Process {
         self.note_mapped(range);
         self.memory.shared_files.insert(range);
         mirrored(shadow::reset(range, PROT_NONE, MAP_PRIVATE));
+    }
+
+    /// A module's constants must have no masks even if the program writes them, just as a shared file.
+    /// They have none yet.
+    fn keep_masks_off_constants(&mut self, range: &Range<u64>) {
+        for part in self.modules.constants_within(range) {
+            self.memory.shared_files.insert(&part);
+            mirrored(shadow::reset(&part, PROT_READ, MAP_PRIVATE));
+        }
     }
 
     pub(super) fn note_mapped(&mut self, range: &Range<u64>) {
@@ -228,6 +239,9 @@ impl Process {
         // SAFETY: the range is in the arena, and the runtime expects faults there.
         unsafe { program_call!(__NR_mprotect, address, length, protection) }
             .inspect_err(explain)?;
+        if protection & PROT_WRITE != 0 {
+            self.keep_masks_off_constants(&range);
+        }
         self.protect_masks(&range, protection).map(|()| 0).inspect_err(|error| {
             // What cannot take masks must not take stores.
             explain(error);

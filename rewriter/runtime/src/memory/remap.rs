@@ -40,6 +40,9 @@ impl Process {
         let new = pages(to, length)?;
         let is_shared_file = self.memory.shared_files.contains(address);
         if !is_shared_file {
+            if new != old && self.modules.constants_within(&new).next().is_some() {
+                stop!("stopped: the program moves memory over a module's constants");
+            }
             let growth = (new.end - new.start).saturating_sub(old.end - old.start);
             shadow::try_growing(growth).inspect_err(|_| Shortage::explain_once())?;
         }

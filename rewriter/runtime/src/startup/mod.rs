@@ -110,8 +110,8 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
 /// Without a profiled feature, libraries would pick code that was not profiled and so is not protected.
 fn check_processor(profiled: &Features) {
     let here = Features::of_this_processor();
-    if !here.has_avx2() {
-        stop!("this processor lacks AVX2, which hardened programs need");
+    if !here.has_avx2_and_bmi2() {
+        stop!("this processor lacks AVX2 or BMI2, which hardened programs need");
     }
     if profiled.beyond(&here).next().is_some() {
         let names = fmt::from_fn(|formatter| {
