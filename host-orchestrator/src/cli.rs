@@ -11,6 +11,7 @@ use crate::init::Init;
 use crate::local::exercising::ExerciseOptions;
 use crate::local::keeper::Keep;
 use crate::locate::Locate;
+use crate::pipeline::cache::{BadLimit, Cache};
 
 /// Hardens programs and container images against ciphertext side channels.
 #[derive(Debug, Parser)]
@@ -78,12 +79,21 @@ pub struct Harden {
     /// get 30 times as long [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
+    /// Rewrite every module anew, and keep none for later runs
+    #[arg(long)]
+    pub no_cache: bool,
     /// Print the report as JSON instead of a summary
     #[arg(long)]
     pub json: bool,
     /// The program to harden, and the arguments to analyse it with
     #[arg(last = true, value_name = "PROGRAM", required_unless_present = "workload")]
     pub command: Vec<OsString>,
+}
+
+impl Harden {
+    pub fn cache(&self) -> Result<Option<Cache>, BadLimit> {
+        if self.no_cache { Ok(None) } else { Cache::of_user() }
+    }
 }
 
 #[derive(Debug, Args)]

@@ -52,6 +52,7 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
     let earlier = options.profiles.iter().map(|path| profiles::load(path, &process.program.path));
     let earlier = earlier.collect::<Result<Vec<_>, _>>()?;
     let drift = Events::load_all(&options.drift)?;
+    let cache = options.cache()?;
     let output = OutputFolder::begin(options.out.as_deref().ok_or(Error::Usage)?)?;
     let folder = output.path().canonicalize().map_err(Error::Output)?;
 
@@ -67,8 +68,14 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
 
     let plan = Plan::new(&linker, std::slice::from_ref(&process), &profile, &options.modules)?;
     drift.iter().try_for_each(|events| events.add_to(&mut profile, &plan))?;
-    let job =
-        Job { plan: &plan, profile: &profile, masking: &masking, folder: &folder, seen_as: None };
+    let job = Job {
+        plan: &plan,
+        profile: &profile,
+        masking: &masking,
+        folder: &folder,
+        seen_as: None,
+        cache: cache.as_ref(),
+    };
     let store = Store::write(&job)?;
     let launcher = store.launchers[&process.program.path].clone();
     let shipped = Shipped { folder: &folder, launcher: &launcher, modules: &store.modules };

@@ -3,6 +3,7 @@
 //! In order: [`linking::Linker::preflight`], [`plan::Plan::new`], [`store::Store::write`],
 //! [`findings::verification`], [`findings::report`] and [`summary`].
 
+pub mod cache;
 pub mod findings;
 pub mod linking;
 pub mod plan;

@@ -14,6 +14,7 @@ use cfx_formats::report::{ModuleReport, OpenItem, OpenKind};
 use cfx_formats::settings::Masking;
 use cfx_rewriter::{LauncherModule, LauncherSpec, OpenSite};
 
+use super::cache::Cache;
 use super::plan::{Plan, unhardened_module, unhardened_program};
 use crate::interrupt::{self, Interrupted};
 use crate::progress::Step;
@@ -51,19 +52,23 @@ pub struct Job<'a> {
     /// The folder's absolute path at run time, so that a launcher works from anywhere. With `None`
     /// launchers stay in `bin/`, and the folder can move.
     pub seen_as: Option<&'a Path>,
+    pub cache: Option<&'a Cache>,
 }
 
-type Rewritten = Result<(ModuleReport, Vec<OpenSite>), Error>;
+type Findings = (ModuleReport, Vec<OpenItem>);
+type Rewritten = Result<Findings, Error>;
 
 impl Store {
     pub fn write(job: &Job) -> Result<Self, Error> {
         let step = Step::start(format_args!("Rewriting {} modules", job.plan.modules.len()));
         let mut store =
             Self { modules: Vec::new(), launchers: BTreeMap::new(), open: job.plan.open.clone() };
-        for (path, outcome) in job.rewrite_all(&step) {
+        let outcomes = job.rewrite_all(&step);
+        job.cache.into_iter().for_each(Cache::trim);
+        for (path, outcome) in outcomes {
             match outcome {
-                Ok((module, open_sites)) => {
-                    store.open.extend(unmasked_stores(path, open_sites));
+                Ok((module, open)) => {
+                    store.open.extend(open);
                     store.modules.push(module);
                 }
                 Err(error @ Error::Rewrite { .. }) if !job.plan.modules[path].required => {
@@ -186,20 +191,30 @@ impl Job<'_> {
         }
         let original =
             self.plan.root.read(path).map_err(|cause| Error::Read { path: path.into(), cause })?;
+        let sha256 = sha256_hex(&original);
+        let inputs = (path, file, &sha256, profile, self.masking);
+        let entry = self.cache.and_then(|cache| Some((cache, cache.key(&inputs)?)));
+        if let Some((findings, elf)) = entry.as_ref().and_then(|(cache, key)| cache.get(key)) {
+            return self.save(file, &elf).map(|()| findings);
+        }
         let hardened = cfx_rewriter::rewrite(&original, profile, self.masking)
             .map_err(|cause| Error::Rewrite { path: path.into(), cause })?;
         self.save(file, &hardened.elf)?;
         let statistics = hardened.statistics;
         let report = ModuleReport {
             path: path.into(),
-            sha256: sha256_hex(&original),
+            sha256,
             file: file.into(),
             profiled: profile.is_some(),
             instructions: statistics.instructions,
             secret_stores: statistics.secret_stores,
             precautionary_stores: statistics.precautionary_stores,
         };
-        Ok((report, statistics.open))
+        let findings = (report, unmasked_stores(path, statistics.open));
+        if let Some((cache, key)) = entry {
+            cache.put(&key, &findings, &hardened.elf);
+        }
+        Ok(findings)
     }
 
     fn save(&self, file: &Path, elf: &[u8]) -> Result<(), Error> {

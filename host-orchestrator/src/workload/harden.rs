@@ -28,6 +28,7 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let workload = WorkloadFile::load(path)?.with_timeout(options.timeout);
     let masking = options.masking.over(workload.settings.masking());
     let drift = Events::load_all(&options.drift)?;
+    let cache = options.cache()?;
     let output = OutputFolder::begin(options.out.as_ref().unwrap_or(&workload.default_release()))?;
     let _janitor = Janitor::for_folder(output.path())?;
     let scratch = Scratch::temporary()?;
@@ -45,9 +46,9 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let plan = selection::plan(&linker, &profile, &masking, &Vec::from_iter(named.cloned()))?;
     drift.iter().try_for_each(|events| events.add_to(&mut profile, &plan))?;
     let profile = &profile;
-    let seen_as = Some(Path::new(STORE));
-    let mut store =
-        Store::write(&Job { plan: &plan, profile, masking: &masking, folder: &folder, seen_as })?;
+    let (seen_as, cache) = (Some(Path::new(STORE)), cache.as_ref());
+    let job = Job { plan: &plan, profile, masking: &masking, folder: &folder, seen_as, cache };
+    let mut store = Store::write(&job)?;
     store.open.extend(secrets_in_image(&workload, &original));
     let step = Step::start("Writing the hardened image");
     release::write_image(&original, &store, &folder, output.path())?;

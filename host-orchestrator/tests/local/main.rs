@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod broad_run;
+mod cache;
 mod commands;
 mod debugging;
 mod detours;
