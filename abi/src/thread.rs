@@ -33,9 +33,9 @@ pub struct ThreadBlock {
     pub alone: u64,
     /// The `MXCSR_MASK` field of this processor's `fxsave` area.
     pub mxcsr_mask: u64,
-    /// Set for good by a call that keeps a value in a register which optimized code may borrow. From then
-    /// on the thread enters no optimized code.
-    pub is_cautious: u64,
+    /// Zero, or the stack pointer at a call that keeps a value in a register which optimized code may
+    /// borrow. Until that call returns, the thread enters no optimized code.
+    pub cautious_frame: u64,
 }
 
 /// Seeded with random bytes, after which the steps are made odd.

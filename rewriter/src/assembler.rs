@@ -3,6 +3,7 @@
 use iced_x86::{ConditionCode, Encoder, IcedError, Instruction};
 
 pub const JRCXZ: u8 = 0xe3;
+pub const BREAKPOINT: u8 = 0xcc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Section {
@@ -16,8 +17,10 @@ pub struct Label(u32);
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
     Label(Label),
-    /// The translation of the instruction at this address.
+    /// The fastest translation of the instruction at this address.
     Translation(u64),
+    /// Its per-instruction translation, which assumes nothing.
+    Baseline(u64),
     /// This very address.
     Address(u64),
 }
@@ -80,6 +83,13 @@ impl Assembler {
             lengths: self.sections.each_ref().map(Vec::len),
             references: self.references.len(),
         }
+    }
+
+    /// Where the code starts that each section has got since the checkpoint.
+    pub fn added_since(&self, checkpoint: Checkpoint) -> impl Iterator<Item = Position> {
+        let starts = [Section::Hot, Section::Cold].into_iter().zip(checkpoint.lengths);
+        let grown = starts.filter(|(section, start)| self.length(*section) > *start);
+        grown.map(|(section, start)| Position { section, offset: start as u32 })
     }
 
     pub fn rewind(&mut self, checkpoint: Checkpoint) {
@@ -174,14 +184,24 @@ impl Assembler {
         base + skipped as u64 + u64::from(position.offset)
     }
 
-    /// The code as it must be at `base`. `translation_of` resolves [`Target::Translation`].
-    pub fn finish(self, base: u64, translation_of: impl Fn(u64) -> u64) -> Vec<u8> {
+    pub fn total_length(&self) -> u64 {
+        self.sections.iter().map(|section| section.len() as u64).sum()
+    }
+
+    /// The code as it must be at `base`. The functions resolve the targets of their names.
+    pub fn finish(
+        self,
+        base: u64,
+        translation_of: impl Fn(u64) -> u64,
+        baseline_of: impl Fn(u64) -> u64,
+    ) -> Vec<u8> {
         let mut code = self.sections.concat();
         for reference in &self.references {
             let target = match reference.target {
                 Target::Label(label) => self
                     .address_of(self.labels[label.0 as usize].expect("every label is bound"), base),
                 Target::Translation(address) => translation_of(address),
+                Target::Baseline(address) => baseline_of(address),
                 Target::Address(address) => address,
             };
             let field = self.address_of(reference.field, base);

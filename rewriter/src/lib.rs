@@ -1,8 +1,8 @@
 //! Translates an ELF file so that it masks its secret stores.
 //!
 //! The passes, in order: `elf::input` reads the file, `code` finds its instructions and their
-//! liveness, `treatment` decides what each one needs, `translate` writes its new code, `unwind`
-//! describes that code to exception handling, and `elf::output` appends it all to the file.
+//! liveness, `treatment` decides what each one needs, `translate` writes its new code, `optimize`
+//! plans a faster copy of the code that runs, `unwind` describes that code to exception handling, and `elf::output` appends it all to the file.
 
 mod assembler;
 #[cfg(test)]
@@ -11,6 +11,7 @@ mod code;
 mod elf;
 mod error;
 mod launcher;
+mod optimize;
 mod runs;
 mod statistics;
 mod translate;

@@ -1,7 +1,7 @@
 //! Divides translated code into runs, each of which stands for instructions of one function.
 //!
-//! A function has one run for its usual paths, one for its rare ones, and more if its instructions
-//! overlap.
+//! A function has one run for its usual paths, one for its rare ones, the same again if it is
+//! optimized, and more if its instructions overlap.
 
 use std::ops::Range;
 
@@ -13,6 +13,8 @@ pub struct Run<'a> {
     /// The original instructions lie between this bound and the next.
     pub part: usize,
     pub code: Range<u64>,
+    /// Whether it holds usual paths of optimized code.
+    pub is_optimized: bool,
     bytes: &'a [u8],
     /// At least one.
     origins: &'a [Origin],
@@ -49,14 +51,18 @@ pub fn by_part<'a>(translation: &'a Translation, bounds: &[u64]) -> Vec<Run<'a>>
             rest = &rest[1..];
             continue;
         };
-        let within =
-            rest.iter().take_while(|origin| (start..end).contains(&origin.original.into()));
+        let position = translation.origins.len() - rest.len();
+        let is_optimized = translation.optimized.contains(&position);
+        let within = rest.iter().zip(position..).take_while(|(origin, position)| {
+            (start..end).contains(&origin.original.into())
+                && translation.optimized.contains(position) == is_optimized
+        });
         let origins;
         (origins, rest) = rest.split_at(within.count());
         let end = rest.first().map_or(translation.end, |next| next.translated.into());
         let code = u64::from(first.translated)..end;
         let bytes = &translation.code[(code.start - base) as usize..(code.end - base) as usize];
-        runs.push(Run { part: after - 1, code, bytes, origins });
+        runs.push(Run { part: after - 1, code, is_optimized, bytes, origins });
     }
     runs.sort_by_key(|run| run.part);
     runs

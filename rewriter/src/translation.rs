@@ -1,12 +1,15 @@
 //! Translates a whole module, in the order of its listing.
 
+use std::ops::Range;
+
 use cfx_abi::module::Origin;
-use cfx_formats::settings::Masking;
+use cfx_formats::settings::{Masking, Optimize};
 use iced_x86::Instruction;
 
 use crate::Error;
-use crate::assembler::{Position, Section, Target};
+use crate::assembler::{Assembler, BREAKPOINT, Checkpoint, Position, Section, Target};
 use crate::code::{Listing, direct_target, falls_through};
+use crate::optimize::{Head, Optimized};
 use crate::statistics::{OpenSite, Statistics};
 use crate::translate::{DriftSite, Outcome, Request, Translator};
 use crate::treatment::{Store, Treatment, Treatments};
@@ -14,13 +17,46 @@ use crate::treatment::{Store, Treatment, Treatments};
 /// Origins and branch-table entries are 32 bits wide, and displacements signed.
 const ADDRESS_LIMIT: u64 = i32::MAX as u64;
 
+/// Optimized code starts on a cache line.
+const OPTIMIZED_ALIGNMENT: u64 = 64;
+
 pub struct Translation {
+    /// The baseline translation, and then the optimized one.
     pub code: Vec<u8>,
     /// The address after the code.
     pub end: u64,
-    /// One for each instruction of the listing, in its order, and then one for each rare path.
+    /// One for each instruction of the listing, in its order, and then one for each other piece of code.
     pub origins: Vec<Origin>,
+    /// Which of the `origins` are the usual paths of optimized code.
+    pub optimized: Range<usize>,
+    /// Pairs of an original address and the way into optimized code that stands for it.
+    pub fast_entries: Vec<(u32, u32)>,
     pub statistics: Statistics,
+}
+
+/// The pieces of one assembler's code, in each section: where each starts, the address of the instruction
+/// that it stands for, and whether it starts at a boundary.
+#[derive(Default)]
+pub struct Pieces([Vec<(u32, u32, bool)>; 2]);
+
+impl Pieces {
+    /// Notes the code that has been emitted since `start`.
+    pub fn add(&mut self, assembler: &Assembler, start: Checkpoint, original: u64, is_boundary: bool) {
+        for Position { section, offset } in assembler.added_since(start) {
+            let is_boundary = is_boundary && section == Section::Hot;
+            self.0[section as usize].push((offset, original as u32, is_boundary));
+        }
+    }
+
+    fn origins(self, assembler: &Assembler, base: u64) -> impl Iterator<Item = Origin> {
+        [Section::Hot, Section::Cold].into_iter().zip(self.0).flat_map(move |(section, pieces)| {
+            pieces.into_iter().map(move |(offset, original, is_boundary)| Origin {
+                translated: assembler.address_of(Position { section, offset }, base) as u32,
+                original,
+                is_boundary,
+            })
+        })
+    }
 }
 
 impl Translation {
@@ -30,66 +66,85 @@ impl Translation {
         masking: &Masking,
         base: u64,
     ) -> Result<Self, Error> {
-        let instructions = &listing.instructions;
-        let mut translator = Translator::new(masking);
-        let mut statistics =
-            Statistics { instructions: instructions.all.len() as u64, ..Statistics::default() };
-        let mut hot = Vec::with_capacity(instructions.all.len());
-        let mut cold = Vec::new();
+        let (baseline, pieces, statistics) = baseline(listing, treatments, masking, base)?;
+        let mut origins: Vec<Origin> = pieces.origins(&baseline, base).collect();
+        let Optimized { assembler, pieces, heads } = Optimized::of(listing, treatments, masking, base);
+        let start = (base + baseline.total_length()).next_multiple_of(OPTIMIZED_ALIGNMENT);
+        check_end(start + assembler.total_length())?;
+        let optimized = origins.len()..origins.len() + pieces.0[Section::Hot as usize].len();
+        origins.extend(pieces.origins(&assembler, start));
 
-        for (index, instruction) in instructions.all.iter().enumerate() {
-            let cold_start = translator.assembler.length(Section::Cold);
-            hot.push((translator.assembler.position(), instruction.ip()));
-            let treatment = treatments.of(index);
-            let callee = direct_target(instruction).and_then(|target| instructions.at(target));
-            let outcome = translator.translate(&Request {
-                instruction,
-                bytes: listing.bytes_of(instruction),
-                live_after: listing.live_after(index),
-                treatment,
-                callee: callee.map(|callee| &instructions.all[callee]),
-                drift_site: treatment
-                    .reports_drift
-                    .then_some(DriftSite { number: index as u32, flag: base + index as u64 }),
-            });
-            count(&mut statistics, treatments, instruction, treatment, outcome);
-
-            let assembler = &mut translator.assembler;
-            if falls_through(instruction)
-                && instructions.at(instruction.next_ip()) != Some(index + 1)
-            {
-                assembler.jump(Target::Translation(instruction.next_ip()));
-            }
-            let cold_end = assembler.length(Section::Cold);
-            if cold_end > cold_start {
-                cold.push((
-                    Position { section: Section::Cold, offset: cold_start as u32 },
-                    instruction.ip(),
-                ));
-            }
-            if base + (assembler.length(Section::Hot) + cold_end) as u64 > ADDRESS_LIMIT {
-                return Err(Error::TooLarge("its translation would end above 2 GiB"));
-            }
-        }
-
-        let assembler = translator.assembler;
-        let origin = |(position, original): (Position, u64)| Origin {
-            is_boundary: position.section == Section::Hot,
-            translated: assembler.address_of(position, base) as u32,
-            original: original as u32,
-        };
-        let origins: Vec<Origin> = hot.into_iter().chain(cold).map(origin).collect();
+        let original = |head: &Head| origins[head.index].original;
+        let place = |position| assembler.address_of(position, start) as u32;
+        let bodies: Vec<_> = heads.iter().map(|head| (original(head), place(head.body))).collect();
+        let fast_entries: Vec<_> =
+            heads.iter().filter_map(|head| Some((original(head), place(head.entry?)))).collect();
         // A branch to an address with no translation faults there, and the runtime names it.
-        let translation_of = |address| {
-            instructions.at(address).map_or(address, |index| origins[index].translated.into())
+        let baseline_of = |address| {
+            listing.instructions.at(address).map_or(address, |index| origins[index].translated.into())
         };
-        let code = assembler.finish(base, translation_of);
-        Ok(Self { end: base + code.len() as u64, code, origins, statistics })
+        let among = |places: &[(u32, u32)], address: u64| {
+            let found = places.binary_search_by_key(&address, |(original, _)| (*original).into());
+            found.map_or_else(|_| baseline_of(address), |position| places[position].1.into())
+        };
+        let mut code = baseline.finish(base, |address| among(&fast_entries, address), baseline_of);
+        code.resize((start - base) as usize, BREAKPOINT);
+        code.extend(assembler.finish(start, |address| among(&bodies, address), baseline_of));
+        let end = base + code.len() as u64;
+        Ok(Self { code, end, origins, optimized, fast_entries, statistics })
     }
 
-    /// Where the translation of each instruction starts.
+    /// Where the baseline translation of each instruction starts.
     pub fn entries(&self) -> &[Origin] {
         &self.origins[..self.statistics.instructions as usize]
+    }
+}
+
+/// Translates each instruction on its own. None has an empty translation, so each has a piece.
+fn baseline(
+    listing: &Listing<'_>,
+    treatments: &Treatments<'_, '_>,
+    masking: &Masking,
+    base: u64,
+) -> Result<(Assembler, Pieces, Statistics), Error> {
+    let instructions = &listing.instructions;
+    let (mut translator, mut pieces) = (Translator::new(masking), Pieces::default());
+    let mut statistics =
+        Statistics { instructions: instructions.all.len() as u64, ..Statistics::default() };
+    for (index, instruction) in instructions.all.iter().enumerate() {
+        let start = translator.assembler.checkpoint();
+        let treatment = treatments.of(index);
+        let callee = direct_target(instruction).and_then(|target| instructions.at(target));
+        let request = Request {
+            instruction,
+            bytes: listing.bytes_of(instruction),
+            live_after: listing.live_after(index),
+            treatment,
+            callee: callee.map(|callee| &instructions.all[callee]),
+            drift_site: treatment.reports_drift.then(|| DriftSite::of(index, base)),
+            hints: None,
+        };
+        let outcome = if masking.optimize != Optimize::None && listing.is_cautious(index) {
+            translator.cautiously(|translator| translator.translate(&request))
+        } else {
+            translator.translate(&request)
+        };
+        count(&mut statistics, treatments, instruction, treatment, outcome);
+
+        let assembler = &mut translator.assembler;
+        if falls_through(instruction) && instructions.at(instruction.next_ip()) != Some(index + 1) {
+            assembler.jump(Target::Translation(instruction.next_ip()));
+        }
+        pieces.add(assembler, start, instruction.ip(), true);
+        check_end(base + assembler.total_length())?;
+    }
+    Ok((translator.assembler, pieces, statistics))
+}
+
+fn check_end(address: u64) -> Result<(), Error> {
+    match address {
+        ..=ADDRESS_LIMIT => Ok(()),
+        _ => Err(Error::TooLarge("its translation would end above 2 GiB")),
     }
 }
 

@@ -24,13 +24,14 @@ pub fn judge(machine: &mut Machine, trial: &Trial) -> Verdict {
         live_after: *live_after,
         treatment: *treatment,
         callee: None,
+        hints: None,
         drift_site: treatment.reports_drift.then_some(DriftSite { number: 0, flag: TRANSLATED }),
     };
     if translator.translate(&request).open == Some(OpenReason::Untranslated) {
         return Verdict::Differ("it has no translation".into());
     }
     translator.assembler.bytes(&Machine::ending(Ending::FellThrough));
-    compare(machine, trial, &translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET))
+    compare(machine, trial, &translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED))
 }
 
 pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verdict {

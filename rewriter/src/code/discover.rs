@@ -22,6 +22,11 @@ pub struct Instructions {
     pub all: Vec<Instruction>,
     /// How many of `all` are the sweep's.
     pub swept: usize,
+    /// Pairs of the address of an instruction that names a jump table, and that of an entry's target: at
+    /// least one for each other function that the table leads into.
+    pub table_entries: Vec<(u32, u32)>,
+    /// For each byte from `start`, whether something that looks like a code pointer leads there.
+    is_pointed_to: Vec<bool>,
     start: u64,
     /// For each byte from `start`, the instruction that starts there, or [`NONE`].
     index: Vec<u32>,
@@ -37,13 +42,20 @@ impl Instructions {
         let span = module.code_span();
         let index = vec![NONE; (span.end - span.start) as usize];
         let was_added = vec![false; index.len()];
-        let found = Self { all: Vec::new(), swept: 0, start: span.start, index };
+        let found = Self {
+            all: Vec::new(),
+            swept: 0,
+            table_entries: Vec::new(),
+            is_pointed_to: was_added.clone(),
+            start: span.start,
+            index,
+        };
         let pending = Pending { start: span.start, was_added, addresses: Vec::new() };
         let (segments, text) = (module.code_ranges(), text_of(module));
-        let mut search = Search { module, segments, text, found, pending };
+        let mut search = Search { module, functions, segments, text, found, pending };
 
         for range in search.text.clone() {
-            search.sweep(range, functions);
+            search.sweep(range);
         }
         search.found.swept = search.found.all.len();
         search.pending.extend(functions.iter().copied().chain(executed));
@@ -59,6 +71,10 @@ impl Instructions {
         let index = *self.index.get(usize::try_from(address.checked_sub(self.start)?).ok()?)?;
         (index != NONE).then_some(index as usize)
     }
+
+    pub fn is_pointed_to(&self, index: usize) -> bool {
+        self.is_pointed_to[(self.all[index].ip() - self.start) as usize]
+    }
 }
 
 pub fn falls_through(instruction: &Instruction) -> bool {
@@ -72,6 +88,7 @@ pub fn direct_target(instruction: &Instruction) -> Option<u64> {
 
 struct Search<'a> {
     module: &'a Module<'a>,
+    functions: &'a [u64],
     /// The executable segments, and the parts of them that are meant as code. Both are sorted.
     segments: Vec<Range<u64>>,
     text: Vec<Range<u64>>,
@@ -118,7 +135,7 @@ fn is_within(ranges: &[Range<u64>], address: u64) -> bool {
 }
 
 impl Search<'_> {
-    /// Notes what looks like a pointer, and answers whether it points to code.
+    /// Notes what may be the start of an instruction, and answers whether it is in code.
     fn suspect(&mut self, address: u64) -> bool {
         let is_code = is_within(&self.text, address);
         if is_code {
@@ -127,8 +144,17 @@ impl Search<'_> {
         is_code
     }
 
-    fn sweep(&mut self, range: Range<u64>, functions: &[u64]) {
-        let mut address = range.start;
+    /// The same for what looks like a pointer.
+    fn suspect_pointer(&mut self, address: u64) -> bool {
+        let is_code = self.suspect(address);
+        if is_code {
+            self.found.is_pointed_to[(address - self.found.start) as usize] = true;
+        }
+        is_code
+    }
+
+    fn sweep(&mut self, range: Range<u64>) {
+        let (mut address, functions) = (range.start, self.functions);
         let mut functions =
             functions[functions.partition_point(|start| *start <= address)..].iter().peekable();
         while address < range.end {
@@ -170,22 +196,33 @@ impl Search<'_> {
         }
         if instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand() {
             let target = instruction.ip_rel_memory_address();
-            self.suspect(target);
-            self.note_jump_table(target);
+            self.suspect_pointer(target);
+            let entries = self.module.bytes_at(target).unwrap_or_default().as_chunks().0.iter();
+            // Position-independent jump tables hold 32-bit distances from their own start.
+            let distances = entries.map(|entry| i32::from_le_bytes(*entry));
+            let distances = distances.take_while(|distance| *distance != 0);
+            self.note_jump_table(instruction, distances.map(|it| target.wrapping_add_signed(it.into())));
+        } else if instruction.is_jmp_near_indirect() && instruction.memory_index_scale() == 8 {
+            let table = self.module.bytes_at(instruction.memory_displacement64());
+            let entries = table.unwrap_or_default().as_chunks().0.iter();
+            self.note_jump_table(instruction, entries.copied().map(u64::from_le_bytes));
         } else if !self.module.is_position_independent() {
             let immediates = (0..instruction.op_count())
                 .filter_map(|operand| instruction.try_immediate(operand).ok());
-            immediates.for_each(|immediate| _ = self.suspect(immediate));
+            immediates.for_each(|immediate| _ = self.suspect_pointer(immediate));
         }
     }
 
-    /// Position-independent jump tables hold 32-bit distances from their own start.
-    fn note_jump_table(&mut self, table: u64) {
-        let entries = self.module.bytes_at(table).unwrap_or_default().as_chunks().0;
-        for entry in entries.iter().take(JUMP_TABLE_LIMIT) {
-            let target = table.wrapping_add_signed(i32::from_le_bytes(*entry).into());
-            if target == table || !self.suspect(target) {
+    /// A table ends before the first entry that does not lead to code.
+    fn note_jump_table(&mut self, user: &Instruction, targets: impl Iterator<Item = u64>) {
+        let mut last = user.ip();
+        for target in targets.take(JUMP_TABLE_LIMIT) {
+            if !self.suspect_pointer(target) {
                 return;
+            }
+            let function = |address| self.functions.partition_point(|start| *start <= address);
+            if function(std::mem::replace(&mut last, target)) != function(target) {
+                self.found.table_entries.push((user.ip() as u32, target as u32));
             }
         }
     }
@@ -196,7 +233,7 @@ impl Search<'_> {
             let words =
                 self.module.bytes_at(segment.p_vaddr.next_multiple_of(8)).unwrap_or_default();
             for word in words.as_chunks().0.iter().copied().map(u64::from_le_bytes) {
-                self.suspect(word);
+                self.suspect_pointer(word);
             }
         }
     }

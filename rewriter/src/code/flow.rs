@@ -37,6 +37,9 @@ impl Edges {
 
 pub struct Flow {
     pub edges: Vec<Edges>,
+    /// The instructions with an edge of any kind to instruction `n` are `sources[starts[n]..starts[n + 1]]`.
+    sources: Vec<u32>,
+    starts: Vec<u32>,
 }
 
 impl Flow {
@@ -49,7 +52,37 @@ impl Flow {
             .all
             .iter()
             .map(|instruction| edges(instruction, instructions, &bound_slots));
-        Self { edges: edges.collect() }
+        let edges: Vec<Edges> = edges.collect();
+        let pairs = || {
+            edges.iter().zip(0..).flat_map(|(edges, from)| {
+                let return_site = edges.return_site.map(|site| site as usize);
+                edges.successors().chain(return_site).map(move |to| (from, to))
+            })
+        };
+        // Each count becomes the end of its range, and moves to the start as the range is filled.
+        let mut starts = vec![0; edges.len() + 1];
+        pairs().for_each(|(_, to)| starts[to] += 1);
+        (1..starts.len()).for_each(|index| starts[index] += starts[index - 1]);
+        let mut sources = vec![0; starts[edges.len()] as usize];
+        for (from, to) in pairs() {
+            starts[to] -= 1;
+            sources[starts[to] as usize] = from;
+        }
+        Self { edges, sources, starts }
+    }
+
+    /// The instructions that lead to this one, and the call that returns to it.
+    pub fn sources(&self, index: usize) -> impl Iterator<Item = usize> {
+        let range = self.starts[index] as usize..self.starts[index + 1] as usize;
+        self.sources[range].iter().map(|from| *from as usize)
+    }
+
+    pub fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
+        self.sources(index).filter(move |from| self.edges[*from].successors().any(|to| to == index))
+    }
+
+    pub fn is_branched_to(&self, index: usize) -> bool {
+        self.sources(index).any(|from| self.edges[from].target == Some(index as u32))
     }
 
     /// Which instructions the `roots` lead to by direct branches, calls and their returns.

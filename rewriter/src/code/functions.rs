@@ -33,6 +33,11 @@ impl Functions {
         self.starts.get(first).is_some_and(|start| code.contains(start))
     }
 
+    /// All numbers from [`Self::containing`] are below this.
+    pub fn count(&self) -> usize {
+        self.bounds.len() + 1
+    }
+
     /// A number that the addresses of one function share. A gap between two counts as a function.
     pub fn containing(&self, address: u64) -> usize {
         self.bounds.partition_point(|bound| *bound <= address)

@@ -11,23 +11,21 @@
 //!   the other registers are live only where known code reads them, but are given up only with their low
 //!   halves, when nothing can rely on them.
 
-use iced_x86::InstructionInfoFactory;
-
 use super::discover::Instructions;
 use super::effects::Effects;
 use super::flow::{Edges, Exit, Flow};
 use super::registers::{Gpr, RegisterSet};
 
-/// `guarded` are the instructions from which an exception goes to a landing pad in their function.
+/// `is_guarded` marks the instructions from which an exception goes to a landing pad in their function.
 pub fn live_after(
     instructions: &Instructions,
+    effects: &[Effects],
     flow: &Flow,
     functions: &[u64],
     is_wide: &[bool],
-    guarded: impl Iterator<Item = usize>,
+    is_guarded: &[bool],
 ) -> Vec<RegisterSet> {
-    let mut solver = Solver::new(instructions, flow);
-    guarded.for_each(|index| solver.guard(index));
+    let solver = Solver { flow, effects, is_guarded };
     let entries: Vec<usize> =
         functions.iter().filter_map(|address| instructions.at(*address)).collect();
     let passing = FlagPassing::find(&solver, &entries);
@@ -77,52 +75,22 @@ impl FlagPassing {
         let after_indirect_call = readers().any(|reader| callee(reader).is_none())
             || edges.iter().zip(in_callee).any(jumps_away);
         let at_indirect_entry =
-            entries.iter().any(|entry| reads_flags(*entry) && !solver.is_branched_to(*entry));
+            entries.iter().any(|entry| reads_flags(*entry) && !solver.flow.is_branched_to(*entry));
         Self { returns, indirectly: after_indirect_call || at_indirect_entry }
     }
 }
 
 struct Solver<'a> {
     flow: &'a Flow,
-    effects: Vec<Effects>,
-    is_guarded: Vec<bool>,
-    /// Pairs of an instruction and one of its predecessors, sorted.
-    predecessors: Vec<(u32, u32)>,
+    effects: &'a [Effects],
+    is_guarded: &'a [bool],
 }
 
-impl<'a> Solver<'a> {
-    fn new(instructions: &Instructions, flow: &'a Flow) -> Self {
-        let mut factory = InstructionInfoFactory::new();
-        let effects =
-            instructions.all.iter().map(|instruction| Effects::of(instruction, &mut factory));
-        let mut predecessors = Vec::new();
-        for (index, edges) in flow.edges.iter().enumerate() {
-            predecessors
-                .extend(edges.successors().map(|successor| (successor as u32, index as u32)));
-        }
-        predecessors.sort();
-        let is_guarded = vec![false; instructions.all.len()];
-        Self { flow, effects: effects.collect(), is_guarded, predecessors }
-    }
-
-    /// If the instruction faults, the handler may throw (`-fnon-call-exceptions`), and the landing pad
-    /// then reads what the registers held before it and while its translation ran.
-    fn guard(&mut self, index: usize) {
-        self.effects[index].reads |= RegisterSet::CALLEE_SAVED;
-        self.is_guarded[index] = true;
-    }
-
-    fn predecessors_of(&self, index: usize) -> impl Iterator<Item = usize> {
-        let first =
-            self.predecessors.partition_point(|(successor, _)| (*successor as usize) < index);
-        let pairs = self.predecessors[first..]
-            .iter()
-            .take_while(move |(successor, _)| *successor as usize == index);
-        pairs.map(|(_, predecessor)| *predecessor as usize)
-    }
-
-    fn is_branched_to(&self, index: usize) -> bool {
-        self.predecessors_of(index).any(|from| self.flow.edges[from].target == Some(index as u32))
+impl Solver<'_> {
+    /// If a guarded instruction faults, the handler may throw (`-fnon-call-exceptions`), and the landing
+    /// pad then reads what the registers held before it and while its translation ran.
+    fn read_by_landing_pad(&self, index: usize) -> RegisterSet {
+        if self.is_guarded[index] { RegisterSet::CALLEE_SAVED } else { RegisterSet::NONE }
     }
 
     /// The least solution, given what is live at each exit.
@@ -131,13 +99,13 @@ impl<'a> Solver<'a> {
         let mut live_after: Vec<RegisterSet> = edges
             .map(|(index, edges)| edges.exit.map_or(RegisterSet::NONE, |exit| at_exit(index, exit)))
             .collect();
-        for (live, _) in live_after.iter_mut().zip(&self.is_guarded).filter(|(_, is)| **is) {
-            *live |= RegisterSet::CALLEE_SAVED;
+        for (index, live) in live_after.iter_mut().enumerate() {
+            *live |= self.read_by_landing_pad(index);
         }
         let (mut unvisited, mut pending) = ((0..live_after.len()).rev(), Vec::new());
         while let Some(index) = pending.pop().or_else(|| unvisited.next()) {
-            let live_before = self.effects[index].live_before(live_after[index]);
-            for predecessor in self.predecessors_of(index) {
+            let live_before = self.effects[index].live_before(live_after[index]) | self.read_by_landing_pad(index);
+            for predecessor in self.flow.predecessors(index) {
                 if live_before - live_after[predecessor] != RegisterSet::NONE {
                     live_after[predecessor] |= live_before;
                     pending.push(predecessor);

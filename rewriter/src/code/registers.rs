@@ -85,6 +85,9 @@ impl RegisterSet {
     /// Those of `ymm8` to `ymm15`, whose liveness holds even while their low halves are live.
     pub const TRACKED_HIGH_HALVES: Self = Self(0xff00 << Self::HIGH_SHIFT);
     pub const VECTORS: Self = Self(Self::LOW_HALVES.0 | Self::HIGH_HALVES.0);
+    /// `r11` and `ymm8` to `ymm15`: see [`super::volatile`].
+    pub const VOLATILE: Self =
+        Self(1 << 11 | 0xff00 << Self::LOW_SHIFT | Self::TRACKED_HIGH_HALVES.0);
     pub const FLAGS: Self = Self::flags(u32::MAX);
 
     pub const fn gpr(register: Gpr) -> Self {
@@ -107,6 +110,11 @@ impl RegisterSet {
     pub const fn flags(bits: u32) -> Self {
         use RflagsBits as F;
         Self(((bits & (F::OF | F::SF | F::ZF | F::AF | F::CF | F::PF)) as u64) << Self::FLAG_SHIFT)
+    }
+
+    /// The same, and the high half of each vector register whose low half is in it.
+    pub fn with_high_halves(self) -> Self {
+        self | Self((self & Self::LOW_HALVES).0 << (Self::HIGH_SHIFT - Self::LOW_SHIFT))
     }
 
     pub fn overlaps(self, other: Self) -> bool {

@@ -3,6 +3,9 @@
 //! `dladdr` walks every dynamic symbol, while a look-up by name goes through a hash. So each exported
 //! function gets a twin that covers its translation and that no hash leads to.
 
+use std::ops::Range;
+
+use cfx_abi::module::Origin;
 use goblin::elf::Sym;
 use goblin::elf::dynamic::{DT_GNU_HASH, DT_HASH, DT_SYMTAB, DT_VERSYM};
 use goblin::elf::program_header::PT_DYNAMIC;
@@ -27,19 +30,20 @@ impl Exports {
     /// `None` if there is nothing to name, or the tables are not as linkers write them.
     pub fn of(listing: &Listing<'_>, translation: &Translation) -> Option<Self> {
         let (module, elf) = (listing.module, &listing.module.elf);
-        let swept = &translation.entries()[..listing.instructions.swept];
-        let twin = |symbol: Sym| {
-            let first = listing.instructions.at(symbol.st_value).filter(|it| *it < swept.len())?;
-            let end = symbol.st_value.checked_add(symbol.st_size)?;
-            let after = swept.partition_point(|entry| u64::from(entry.original) < end);
-            let end =
-                translation.origins.get(after).map_or(translation.end, |it| it.translated.into());
-            let st_value = u64::from(swept[first].translated);
+        let copies = [0..listing.instructions.swept, translation.optimized.clone()];
+        let twin = |symbol: Sym, copy: &Range<usize>| {
+            let pieces = &translation.origins[copy.clone()];
+            let from = |address| pieces.partition_point(|it| u64::from(it.original) < address);
+            let (first, after) = (from(symbol.st_value), from(symbol.st_value.checked_add(symbol.st_size)?));
+            let end = translation.origins.get(copy.start + after);
+            let end = end.map_or(translation.end, |it| it.translated.into());
+            let is_named = |it: &&Origin| first < after || u64::from(it.original) == symbol.st_value;
+            let st_value = u64::from(pieces.get(first).filter(is_named)?.translated);
             Some(Sym { st_value, st_size: end.checked_sub(st_value)?, ..symbol })
         };
         let functions =
             elf.dynsyms.iter().filter(|it| it.st_type() == STT_FUNC && it.st_shndx != 0);
-        let twins: Vec<Sym> = functions.filter_map(twin).collect();
+        let twins: Vec<Sym> = functions.flat_map(|it| copies.iter().filter_map(move |copy| twin(it, copy))).collect();
         let (count, added) = (elf.dynsyms.len(), Some(twins.len()).filter(|added| *added > 0)?);
 
         let segment = elf.program_headers.iter().find(|it| it.p_type == PT_DYNAMIC)?;

@@ -21,6 +21,7 @@ use super::exports::Exports;
 use super::input::Module;
 use super::{debugging, sections};
 use crate::Error;
+use crate::assembler::BREAKPOINT;
 use crate::code::Listing;
 use crate::translation::Translation;
 use crate::unwind::Unwinding;
@@ -30,7 +31,6 @@ use crate::unwind::Unwinding;
 const PADDING_LIMIT: u64 = 16 << 20;
 
 const HEADER_ROOM: u64 = 128;
-const BREAKPOINT: u8 = 0xcc;
 
 /// Where the appended bytes start, in memory and in the file.
 pub struct Placement {
@@ -230,8 +230,9 @@ fn branch_table(file: &mut Vec<u8>, code: &Range<u64>, translation: &Translation
     let start = file.len();
     let entry_offset = |address: u64| start + 4 * (address - code.start) as usize;
     file.resize(entry_offset(code.end), 0);
-    for entry in translation.entries() {
-        let distance = entry.translated - entry.original;
-        file[entry_offset(entry.original.into())..][..4].copy_from_slice(&distance.to_le_bytes());
+    let baseline = translation.entries().iter().map(|entry| (entry.original, entry.translated));
+    for (original, translated) in baseline.chain(translation.fast_entries.iter().copied()) {
+        let distance = translated - original;
+        file[entry_offset(original.into())..][..4].copy_from_slice(&distance.to_le_bytes());
     }
 }

@@ -1,6 +1,6 @@
 //! Names translated code for debuggers and profilers.
 //!
-//! The usual paths of a function get its names, or `sub_ADDRESS` if the original has none. Its other
+//! The usual paths of a function, in both copies, get its names, or `sub_ADDRESS` if the original has none. Its other
 //! runs get the first of those with `.cold`.
 
 use std::ops::Range;
@@ -57,10 +57,14 @@ impl SymbolTable {
                 ..Sym::default()
             };
             // Of several names for one address, gdb shows the last.
-            names.iter().rev().for_each(|name| table.add(symbol(&runs[0].code), name));
-            if runs.len() > 1 {
+            let (usual, rare): (Vec<_>, Vec<_>) =
+                runs.iter().partition(|run| run.is_optimized || run.code == runs[0].code);
+            for run in usual {
+                names.iter().rev().for_each(|name| table.add(symbol(&run.code), name));
+            }
+            if !rare.is_empty() {
                 let st_name = table.name(&format!("{}.cold", names[0]));
-                let others = runs[1..].iter().map(|run| Sym { st_name, ..symbol(&run.code) });
+                let others = rare.iter().map(|run| Sym { st_name, ..symbol(&run.code) });
                 table.symbols.extend(others.flat_map(symbol_bytes));
             }
         }

@@ -40,14 +40,18 @@ impl Translator {
                 self.clear_mask(return_slot, 8);
                 self.assembler.call(target);
             }
-            Code::Call_rm64 => {
-                self.resolve_target(instruction);
-                self.clear_mask(return_slot, 8);
-                emit!(self, Code::Call_rm64, resolved);
-            }
-            Code::Jmp_rm64 => {
-                self.resolve_target(instruction);
-                emit!(self, Code::Jmp_rm64, resolved);
+            code @ (Code::Call_rm64 | Code::Jmp_rm64) => {
+                let in_register = self.resolve_into_register(instruction);
+                if in_register.is_none() {
+                    self.resolve_target(instruction);
+                }
+                if code == Code::Call_rm64 {
+                    self.clear_mask(return_slot, 8);
+                }
+                match in_register {
+                    Some(register) => emit!(self, code, register.full()),
+                    None => emit!(self, code, resolved),
+                }
             }
             Code::Retnq if !self.pool.flags_live => self.plain_return(),
             Code::Retnq | Code::Retnq_imm16 => {
@@ -56,6 +60,25 @@ impl Translator {
             }
             _ => self.refuse(),
         }
+    }
+
+    /// In optimized code: leaves the translation of an indirect branch's target in a dead register.
+    fn resolve_into_register(&mut self, instruction: &Instruction) -> Option<Gpr> {
+        let is_plain = instruction.segment_prefix() != Register::FS && !self.pool.flags_live;
+        let translated = self.pool.dead_gpr().filter(|_| self.hints.is_some() && is_plain)?;
+        self.pool.take(translated);
+        let (wide, entry) = (translated.full(), |original| branch_table_entry(original).mask());
+        if instruction.op0_kind() == OpKind::Register {
+            emit!(self, Code::Movsxd_r64_rm32, wide, entry(instruction.op0_register()));
+            emit!(self, Code::Add_r64_rm64, wide, instruction.op0_register());
+        } else {
+            let (address, kept) = (self.address_of(instruction), thread!(staging.branch_source));
+            self.load_gpr(translated, address, 8);
+            emit!(self, Code::Mov_rm64_r64, kept.data(), wide);
+            emit!(self, Code::Movsxd_r64_rm32, wide, entry(wide));
+            emit!(self, Code::Add_r64_rm64, wide, kept.data());
+        }
+        Some(translated)
     }
 
     /// Leaves the translation of an indirect branch's target in the staging page. The host sees where
@@ -70,7 +93,7 @@ impl Translator {
                 this.load_gpr(loaded, address, 8);
                 loaded.full()
             };
-            let entry = Address::new(Register::None, original, 4, BRANCH_TABLE_DISPLACEMENT).mask();
+            let entry = branch_table_entry(original).mask();
             let (kept, resolved) =
                 (thread!(staging.branch_source).data(), thread!(staging.branch_target).data());
             if this.pool.flags_live || this.pool.dead_gpr().is_some() {
@@ -111,4 +134,8 @@ impl Translator {
         self.jump_if_masked(slot, 8, Target::Label(masked));
         emit!(self, Code::Retnq);
     }
+}
+
+fn branch_table_entry(code_pointer: Register) -> Address {
+    Address::new(Register::None, code_pointer, 4, BRANCH_TABLE_DISPLACEMENT)
 }

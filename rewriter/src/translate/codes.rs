@@ -33,6 +33,7 @@ by_size! {
     shld_by_cl: INVALID Shld_rm16_r16_CL Shld_rm32_r32_CL Shld_rm64_r64_CL;
     /// From memory into the low bytes of a vector register.
     vector_scalar_load: VEX_Vpbroadcastb_xmm_xmmm8 VEX_Vpbroadcastw_xmm_xmmm16 VEX_Vmovd_xmm_rm32 VEX_Vmovq_xmm_rm64;
+    vector_scalar_store: INVALID INVALID VEX_Vmovd_rm32_xmm VEX_Vmovq_xmmm64_xmm;
     /// Into a register of at least four bytes.
     extract: VEX_Vpextrb_r32m8_xmm_imm8 VEX_Vpextrw_r32m16_xmm_imm8 VEX_Vpextrd_rm32_xmm_imm8 VEX_Vpextrq_rm64_xmm_imm8;
 }

@@ -22,6 +22,13 @@ pub struct DriftSite {
     pub flag: u64,
 }
 
+impl DriftSite {
+    /// For the instruction at `index` in a listing whose translation starts at `base`.
+    pub fn of(index: usize, base: u64) -> Self {
+        Self { number: index as u32, flag: base + index as u64 }
+    }
+}
+
 impl Translator {
     /// Whether the instruction reports drift, and has so far borrowed nothing that starting it again would lose.
     pub(super) fn can_report_drift(&self) -> bool {

@@ -57,7 +57,7 @@ impl Translator {
     }
 
     fn through_gpr(&mut self, access: Access<'_>, mut form: Instruction, width: usize) {
-        let value = self.borrow_gpr();
+        let value = self.overwritten_gpr(access).unwrap_or_else(|| self.borrow_gpr());
         if self.effects.loads {
             self.load_gpr(value, access.address, access.size);
         }
@@ -81,7 +81,7 @@ impl Translator {
     }
 
     fn through_vector(&mut self, access: Access<'_>, mut form: Instruction, width: usize) {
-        let value = self.borrow_vector();
+        let value = self.overwritten_vector().unwrap_or_else(|| self.borrow_vector());
         if self.effects.loads {
             self.load_vector(value, access.address, access.size);
         }
@@ -190,4 +190,11 @@ pub fn put_register(form: &mut Instruction, original: &Instruction, register: Re
     form.set_op_register(operand, register);
     form.set_memory_base(Register::None);
     form.set_segment_prefix(Register::None);
+}
+
+/// Whether the translation writes the instruction's operand with one store, not through the staging page.
+pub fn stores_in_one_piece(instruction: &Instruction) -> bool {
+    instruction.is_stack_instruction()
+        || is_plain_move(instruction)
+        || !matches!(register_form(instruction), RegisterForm::None)
 }

@@ -3,7 +3,7 @@
 //! Invariants of every translation:
 //!
 //! - It leaves live registers, live flags and the values in memory as the original would.
-//! - It stands alone: control may enter at any instruction.
+//! - Without [`Hints`] it stands alone: control may enter at any instruction.
 //! - It writes no register to memory unmasked, but for the staging page and stores treated as public.
 //! - It leaves the red zone alone.
 
@@ -42,13 +42,17 @@ mod burst;
 mod classes;
 mod codes;
 mod copy;
+mod direct;
 mod drift;
+mod exits;
 mod general;
 mod guards;
+mod hints;
 mod load;
 mod masks;
 mod operand;
 mod partial;
+mod run;
 mod scratch;
 mod stack;
 mod store;
@@ -66,8 +70,11 @@ use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet};
 use crate::statistics::OpenReason;
 use crate::treatment::Treatment;
-pub use classes::{Class, is_plain_move};
+pub use address::Address;
+pub use classes::{Class, is_aligned_move, is_plain_move};
 pub use drift::DriftSite;
+pub use general::stores_in_one_piece;
+pub use hints::{Hints, RunStore};
 use scratch::{Pool, Undo};
 
 pub struct Request<'a> {
@@ -78,6 +85,8 @@ pub struct Request<'a> {
     /// The first instruction at the target of a direct call.
     pub callee: Option<&'a Instruction>,
     pub drift_site: Option<DriftSite>,
+    /// Only in optimized code.
+    pub hints: Option<Hints>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -98,6 +107,7 @@ pub struct Translator {
     drift_entry: Option<Label>,
     // The rest describes the instruction being translated.
     drift_site: Option<DriftSite>,
+    hints: Option<Hints>,
     effects: Effects,
     live_after: RegisterSet,
     pool: Pool,
@@ -115,6 +125,7 @@ impl Translator {
             masked_return: None,
             drift_entry: None,
             drift_site: None,
+            hints: None,
             effects: Effects::default(),
             live_after: RegisterSet::NONE,
             pool: Pool::default(),
@@ -128,6 +139,8 @@ impl Translator {
         self.effects = Effects::of(request.instruction, &mut self.info);
         self.live_after = request.live_after;
         self.pool = Pool::around(&self.effects, request.live_after);
+        self.hints = request.hints;
+        self.pool.busy = request.hints.unwrap_or_default().busy;
         self.outcome = Outcome::default();
         self.drift_site = request.drift_site.filter(|_| self.effects.loads);
         if self.drift_site.is_some() && self.drift_entry.is_none() {
@@ -181,7 +194,7 @@ impl Translator {
     fn inert(&mut self, bytes: &[u8]) {
         if bytes == marker::CLASSIFY || bytes == marker::DECLASSIFY {
             self.assembler.bytes(bytes);
-        } else {
+        } else if self.hints.is_none() {
             emit!(self, Code::Nopd);
         }
         if bytes == marker::CLASSIFY {

@@ -25,6 +25,9 @@ impl Translator {
         if treatment.is_in_copy_routine && self.effects.loads {
             self.note_masked_source(address, size);
         }
+        if self.load_directly(access, written) {
+            return;
+        }
         let when_masked = match treatment.store {
             Store::SecretIfMasked => Access { store: Store::Secret, ..access },
             _ => access,
@@ -167,7 +170,7 @@ impl Translator {
     }
 
     /// A register that can be destroyed before the instruction runs.
-    fn spare_register(&self, access: Access<'_>) -> Option<Gpr> {
+    pub(super) fn spare_register(&self, access: Access<'_>) -> Option<Gpr> {
         let overwritten = Gpr::containing(access.instruction.op0_register()).filter(|register| {
             (self.effects.replaces - self.effects.reads).overlaps(RegisterSet::gpr(*register))
         });

@@ -19,12 +19,15 @@ pub struct Pool {
     live: RegisterSet,
     /// Registers that the instruction names, or that are lent already.
     taken: RegisterSet,
+    /// Registers that nearby instructions use, which would be slow to park or spill.
+    pub busy: RegisterSet,
     pub flags_live: bool,
     spill_slots_used: usize,
     /// A borrowed vector register whose second lane is empty.
     spare_lane: Option<Vector>,
 }
 
+#[derive(Clone, Copy)]
 pub enum Undo {
     Unspill(Vector, usize, Address),
     Unpark(Gpr, Vector, i32),
@@ -68,6 +71,11 @@ impl Pool {
         Self::vector_outside(self.live | self.taken)
     }
 
+    pub fn has_two_dead_vectors(&self) -> bool {
+        let others = |first| Self::vector_outside(self.live | self.taken | RegisterSet::vector(first));
+        self.dead_vector().and_then(others).is_some()
+    }
+
     /// Keeps a register from being lent until the scope ends.
     pub fn take(&mut self, register: Gpr) {
         self.taken |= RegisterSet::gpr(register);
@@ -92,6 +100,19 @@ impl Translator {
         let (pool, depth) = (self.pool, self.undo.len());
         body(self);
         for undo in self.undo.split_off(depth).into_iter().rev() {
+            self.give_back(undo);
+        }
+        self.pool = pool;
+    }
+
+    /// For a path that leaves before the scopes end.
+    pub(super) fn give_all_back(&mut self) {
+        for undo in self.undo.clone().into_iter().rev() {
+            self.give_back(undo);
+        }
+    }
+
+    fn give_back(&mut self, undo: Undo) {
             match undo {
                 Undo::Unspill(register, size, slot) => self.unspill(register, size, slot),
                 Undo::Unpark(register, parking, 0) => {
@@ -108,8 +129,6 @@ impl Translator {
                 }
                 Undo::RestoreFlags(holder) => self.flags_from(holder),
             }
-        }
-        self.pool = pool;
     }
 
     pub(super) fn borrow_gpr(&mut self) -> Gpr {
@@ -175,7 +194,8 @@ impl Translator {
     }
 
     fn park_gpr(&mut self) -> Gpr {
-        let Some(register) = Pool::gpr_outside(self.pool.taken) else {
+        let Pool { taken, busy, .. } = self.pool;
+        let Some(register) = Pool::gpr_outside(taken | busy).or(Pool::gpr_outside(taken)) else {
             self.refuse();
             return Gpr::RAX;
         };
@@ -200,7 +220,9 @@ impl Translator {
 
     fn spill_vector(&mut self) -> Vector {
         let has_slot = self.pool.spill_slots_used < SPILL_SLOTS;
-        let Some(register) = Pool::vector_outside(self.pool.taken).filter(|_| has_slot) else {
+        let Pool { taken, busy, .. } = self.pool;
+        let register = Pool::vector_outside(taken | busy).or(Pool::vector_outside(taken));
+        let Some(register) = register.filter(|_| has_slot) else {
             self.refuse();
             return Vector(0);
         };

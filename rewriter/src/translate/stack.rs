@@ -12,6 +12,10 @@ impl Translator {
     pub(super) fn stack(&mut self, instruction: &Instruction, treatment: Treatment) {
         let size = instruction.stack_pointer_increment().unsigned_abs() as usize;
         let top = Address::at(Gpr::RSP);
+        let cleared = self.hints.unwrap_or_default().clears_below_stack;
+        for slot in (8..=cleared).step_by(8) {
+            emit!(self, Code::Mov_rm64_imm32, top.minus(slot).mask(), 0);
+        }
         match instruction.mnemonic() {
             Mnemonic::Push => self.push(instruction, size, treatment.store),
             Mnemonic::Pop => self.pop(instruction, size, treatment),
@@ -48,7 +52,9 @@ impl Translator {
             self.load_gpr(value, source, size);
             self.push_gpr(value, size, store);
         } else if store != Store::Secret || instruction.op0_register().is_segment_register() {
-            self.clear_mask(Address::at(Gpr::RSP).minus(size), size);
+            if !self.hints.is_some_and(|hints| hints.is_unmasked) {
+                self.clear_mask(Address::at(Gpr::RSP).minus(size), size);
+            }
             self.execute(*instruction);
         } else if let Some(value) = Gpr::containing(instruction.op0_register()) {
             self.push_gpr(value, size, store);
@@ -93,6 +99,9 @@ impl Translator {
                 this.jump_if_masked_with(Some(destination), top, 8, masked)
             };
             self.fork(test, |this| emit!(this, Code::Pop_r64, destination.full()), unmasked);
+        } else if self.hints.is_some() && !self.pool.flags_live {
+            emit!(self, Code::Pop_r64, destination.full());
+            emit!(self, Code::Xor_r64_rm64, destination.full(), top.minus(8).mask());
         } else {
             unmasked(self);
         }

@@ -40,8 +40,13 @@ impl Translator {
             return;
         }
         self.outcome.masks_a_store = true;
+        let run = self.run_for(size);
+        if let Some(run) = run.filter(|run| run.is_aligned) {
+            return self.scoped(|this| this.store_gpr_in_run(run, address, value, size));
+        }
         self.scoped(|this| {
             this.borrow_flags();
+            let run = run.map(|run| this.drawn(run));
             if size < this.granule {
                 let bytewise = |this: &mut Self| this.merge_bytewise(address, value, size);
                 // A merge that straddles granules would be wrong, so nothing is assumed here.
@@ -59,9 +64,12 @@ impl Translator {
                     emit!(this, Code::Shr_rm64_imm8, into.full(), 8 * offset as i32);
                 }
             };
-            let aligned = |this: &mut Self| {
-                let mask = this.borrow_gpr();
-                this.store_masked(address, value, size, mask);
+            let aligned = |this: &mut Self| match run {
+                Some(run) => this.store_gpr_in_run(run, address, value, size),
+                None => {
+                    let mask = this.borrow_gpr();
+                    this.store_masked(address, value, size, mask);
+                }
             };
             this.fork_on_alignment(address, this.granule, aligned, |this| {
                 this.store_shifted(address, size, unit)
@@ -105,9 +113,13 @@ impl Translator {
 
     fn store_secret_vector(&mut self, address: Address, value: Vector, size: usize) {
         self.outcome.masks_a_store = true;
+        let run = self.run_for(size).map(|run| self.drawn(run));
         let aligned = |this: &mut Self| {
             let mask = this.borrow_vector();
-            this.fresh_vector_mask(mask, size);
+            match run {
+                Some(run) => this.load_run_mask(run, mask, size),
+                None => this.fresh_vector_mask(mask, size),
+            }
             emit!(this, codes::vector_store(size), address.mask(), mask.sized(size));
             emit!(
                 this,
@@ -141,7 +153,11 @@ impl Translator {
                 );
             });
         };
-        self.fork_on_alignment(address, self.granule, aligned, unaligned);
+        if run.is_some_and(|run| run.is_aligned) {
+            self.scoped(aligned);
+        } else {
+            self.fork_on_alignment(address, self.granule, aligned, unaligned);
+        }
     }
 
     /// Chooses the form of a public store that is narrower than a granule: `plain` where no mask is
@@ -197,6 +213,11 @@ impl Translator {
     /// Destroys `mask` and the flags.
     fn store_masked(&mut self, address: Address, value: Gpr, size: usize, mask: Gpr) {
         self.fresh_mask(mask, size);
+        self.store_under(address, value, size, mask);
+    }
+
+    /// Destroys `mask` and the flags.
+    pub(super) fn store_under(&mut self, address: Address, value: Gpr, size: usize, mask: Gpr) {
         emit!(self, codes::store(size), address.mask(), mask.sized(size));
         emit!(self, codes::xor(size), mask.sized(size), value.sized(size));
         emit!(self, codes::store(size), address.data(), mask.sized(size));

@@ -80,6 +80,11 @@ impl<'a, 'file> Treatments<'a, 'file> {
         self.profile.sites.get(&instruction.ip())
     }
 
+    /// Whether the profile saw any of the function that holds this address.
+    pub fn is_profiled(&self, address: u64) -> bool {
+        self.functions[self.listing.functions.containing(address)].is_profiled
+    }
+
     /// Whether the profile saw this site store a secret, or split a granule that held one.
     pub fn saw_secret_store(&self, site: &Site) -> bool {
         let splits = match self.masking.level {

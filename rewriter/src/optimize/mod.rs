@@ -1,0 +1,179 @@
+//! A second, faster translation of the code that the profile saw.
+//!
+//! The baseline translation of every instruction stays, and can take over at any boundary: there all that
+//! is live is as in the original. So optimized code may assume what it has tested, and leaves where a test
+//! fails or where the profile ends. Control comes back at the next branch to the start of a trace.
+
+mod masks;
+mod pushes;
+mod schedule;
+mod selection;
+mod step;
+mod values;
+
+use std::ops::Range;
+
+use cfx_formats::settings::Masking;
+use iced_x86::{Instruction, InstructionInfoFactory};
+
+use crate::assembler::{Assembler, Position, Section, Target};
+use crate::code::registers::RegisterSet;
+use crate::code::{Listing, direct_target, falls_through};
+use crate::translate::{DriftSite, Request, Translator};
+use crate::translation::Pieces;
+use crate::treatment::Treatments;
+use step::Step;
+
+/// How many instructions on either side count as using a register soon.
+const NEARBY: usize = 4;
+
+pub struct Optimized {
+    pub assembler: Assembler,
+    pub pieces: Pieces,
+    /// Sorted by `index`.
+    pub heads: Vec<Head>,
+}
+
+/// The start of a trace.
+pub struct Head {
+    pub index: usize,
+    /// Where optimized code goes.
+    pub body: Position,
+    /// Where other code goes, if it can.
+    pub entry: Option<Position>,
+}
+
+impl Optimized {
+    /// `base` is the address of the baseline translation.
+    pub fn of(
+        listing: &Listing<'_>,
+        treatments: &Treatments<'_, '_>,
+        masking: &Masking,
+        base: u64,
+    ) -> Self {
+        let mut writer = Writer {
+            listing,
+            base,
+            granule: masking.level.granule().into(),
+            translator: Translator::new(masking),
+            pieces: Pieces::default(),
+        };
+        let traces = selection::traces(listing, treatments, masking.optimize);
+        let (mut heads, mut info) = (Vec::new(), InstructionInfoFactory::new());
+        let mut is_fallen_into = false;
+        for (number, trace) in traces.iter().enumerate() {
+            let mut steps: Vec<Step> =
+                trace.clone().map(|index| Step::of(index, listing, treatments, &mut info)).collect();
+            heads.push(writer.head(&steps[0], is_fallen_into));
+            plan(&mut steps, writer.granule);
+            is_fallen_into = writer.trace(&steps, trace, traces.get(number + 1).map(|next| next.start));
+        }
+        Self { assembler: writer.translator.assembler, pieces: writer.pieces, heads }
+    }
+}
+
+fn plan(steps: &mut [Step], granule: usize) {
+    schedule::schedule(steps);
+    pushes::clear_together(steps);
+    masks::share(steps, granule);
+    for at in 0..steps.len() {
+        let nearby = &steps[at.saturating_sub(NEARBY)..steps.len().min(at + NEARBY + 1)];
+        let used = |set, step: &Step| set | step.effects.reads | step.effects.changes;
+        steps[at].hints.busy = nearby.iter().fold(RegisterSet::NONE, used);
+    }
+}
+
+struct Writer<'a, 'file> {
+    listing: &'a Listing<'file>,
+    base: u64,
+    granule: usize,
+    translator: Translator,
+    pieces: Pieces,
+}
+
+impl Writer<'_, '_> {
+    fn original(&self, index: usize) -> &Instruction {
+        &self.listing.instructions.all[index]
+    }
+
+    /// Emits `body` as a piece that stands for the instruction at `address`.
+    fn piece(&mut self, address: u64, is_boundary: bool, body: impl FnOnce(&mut Translator)) {
+        let start = self.translator.assembler.checkpoint();
+        body(&mut self.translator);
+        self.pieces.add(&self.translator.assembler, start, address, is_boundary);
+    }
+
+    fn head(&mut self, first: &Step, is_fallen_into: bool) -> Head {
+        let (index, address) = (first.index, self.original(first.index).ip());
+        let has_entry = selection::is_head(self.listing, index) && !first.needs_flags_kept();
+        let is_inline = !is_fallen_into && selection::is_entered_indirectly(self.listing, index);
+        let mut entry = None;
+        self.piece(address, true, |translator| {
+            if has_entry {
+                translator.assembler.section = if is_inline { Section::Hot } else { Section::Cold };
+                entry = Some(translator.assembler.position());
+                translator.leave_if_cautious(Target::Baseline(address));
+                if !is_inline {
+                    translator.assembler.jump(Target::Translation(address));
+                }
+                translator.assembler.section = Section::Hot;
+            }
+        });
+        Head { index, body: self.translator.assembler.position(), entry }
+    }
+
+    /// Returns whether control falls into the trace that is written next, which starts at `next`.
+    fn trace(&mut self, steps: &[Step], trace: &Range<usize>, next: Option<usize>) -> bool {
+        let last = *self.original(trace.end - 1);
+        let follows = |address| next.is_some() && self.listing.instructions.at(address) == next;
+        let onward = last.next_ip();
+        let may_reach_next = direct_target(&last).is_some_and(follows)
+            && next.is_some_and(|next| !selection::is_entered_indirectly(self.listing, next));
+        let is_jump = last.is_jmp_short_or_near() || last.is_jcc_short_or_near();
+
+        if is_jump && may_reach_next && !follows(onward) {
+            // What lay between this trace and the next is left out.
+            steps[..steps.len() - 1].iter().for_each(|step| self.step(step));
+            let mut opposite = last;
+            opposite.negate_condition_code();
+            self.piece(last.ip(), true, |translator| {
+                if last.is_jcc_short_or_near() {
+                    translator.assembler.jump_if(opposite.condition_code(), Target::Translation(onward));
+                }
+            });
+            return true;
+        }
+        let falls_into_next = falls_through(&last) && follows(onward);
+        steps.iter().for_each(|step| self.step(step));
+        if falls_through(&last) && !falls_into_next {
+            let function = |address| self.listing.functions.containing(address);
+            let is_within = function(onward) == function(last.ip());
+            let address = if is_within { onward } else { last.ip() };
+            self.piece(address, is_within, |it| it.assembler.jump(Target::Translation(onward)));
+        }
+        falls_into_next
+    }
+
+    fn step(&mut self, step: &Step) {
+        let (listing, granule) = (self.listing, self.granule);
+        let original = &listing.instructions.all[step.index];
+        let callee = direct_target(&step.instruction).and_then(|it| listing.instructions.at(it));
+        let request = Request {
+            instruction: &step.instruction,
+            bytes: listing.bytes_of(original),
+            live_after: step.live_after,
+            treatment: step.treatment,
+            callee: callee.map(|callee| &listing.instructions.all[callee]),
+            drift_site: step.treatment.reports_drift.then(|| DriftSite::of(step.index, self.base)),
+            hints: Some(step.hints),
+        };
+        let stands_for = step.boundary.unwrap_or(original.ip());
+        self.piece(stands_for, step.boundary.is_some(), |translator| {
+            for address in &step.must_be_aligned {
+                let exit = Target::Baseline(stands_for);
+                translator.leave_unless_aligned(*address, granule, step.live_before(), exit);
+            }
+            translator.translate(&request);
+        });
+    }
+}

@@ -1,0 +1,128 @@
+//! One instruction of a trace, as the passes see it.
+
+use iced_x86::{Code, CpuidFeature, Instruction, InstructionInfoFactory, Mnemonic};
+
+use crate::code::effects::Effects;
+use crate::code::registers::RegisterSet;
+use crate::code::{Listing, direct_target};
+use crate::translate::{Address, Class, Hints, is_plain_move};
+use crate::treatment::{Store, Treatment, Treatments};
+
+#[derive(Clone)]
+pub struct Step {
+    /// The position in the listing of the instruction that it stands for.
+    pub index: usize,
+    pub instruction: Instruction,
+    pub effects: Effects,
+    pub class: Class,
+    pub live_after: RegisterSet,
+    pub treatment: Treatment,
+    pub hints: Hints,
+    /// The address of the original instruction before which the program's state is as before this step.
+    /// Only at such a boundary can a signal be delivered, or the baseline translation take over.
+    pub boundary: Option<u64>,
+    /// Whether a fault in it must find the registers as the original has them.
+    pub is_pinned: bool,
+    /// Addresses that must be those of granules, or the baseline translation takes over before this step.
+    pub must_be_aligned: Vec<Address>,
+}
+
+impl Step {
+    pub fn of(
+        index: usize,
+        listing: &Listing<'_>,
+        treatments: &Treatments<'_, '_>,
+        info: &mut InstructionInfoFactory,
+    ) -> Self {
+        let instruction = through_stub(index, listing).unwrap_or(listing.instructions.all[index]);
+        let effects = Effects::of(&instruction, info);
+        let (class, treatment) = (Class::of(&instruction, &effects), treatments.of(index));
+        let reads_constant = class == Class::MemoryOperand
+            && !effects.stores
+            && instruction.is_ip_rel_memory_operand()
+            && !instruction.has_segment_prefix()
+            && is_constant(listing, instruction.ip_rel_memory_address(), &instruction);
+        Self {
+            index,
+            instruction,
+            effects,
+            class,
+            live_after: listing.optimized_live_after(index),
+            treatment,
+            hints: Hints { is_unmasked: reads_constant, ..Hints::default() },
+            boundary: Some(listing.instructions.all[index].ip()),
+            // Reporting drift starts the instruction again, in the baseline translation.
+            is_pinned: listing.marks(index).is_guarded || treatment.reports_drift && effects.loads,
+            must_be_aligned: Vec::new(),
+        }
+    }
+
+    pub fn live_before(&self) -> RegisterSet {
+        let live = self.effects.live_before(self.live_after);
+        if self.is_pinned { live | RegisterSet::CALLEE_SAVED } else { live }
+    }
+
+    pub fn needs_flags_kept(&self) -> bool {
+        self.live_before().overlaps(RegisterSet::FLAGS)
+    }
+
+    pub fn touches_memory(&self) -> bool {
+        self.effects.loads || self.effects.stores
+    }
+
+    /// Whether other code runs during it, so that nothing known before it holds afterwards.
+    pub fn is_barrier(&self) -> bool {
+        match self.class {
+            Class::Unchanged | Class::MemoryOperand | Class::Stack => false,
+            Class::Inert => self.effects.reads.overlaps(RegisterSet::GPRS) && self.instruction.len() == 7,
+            Class::Branch => self.touches_memory(),
+            _ => true,
+        }
+    }
+
+    /// Whether `effects` tells all that it depends on and does: no x87 state, rounding mode or exception.
+    pub fn has_plain_effects(&self) -> bool {
+        use CpuidFeature as F;
+        use Mnemonic as M;
+        let is_integer = |feature: &F| {
+            matches!(
+                feature,
+                F::INTEL8086 | F::INTEL186 | F::INTEL286 | F::INTEL386 | F::INTEL486 | F::X64
+                    | F::CMOV | F::BMI1 | F::BMI2 | F::ADX | F::MOVBE | F::POPCNT | F::LZCNT
+                    | F::MULTIBYTENOP
+            )
+        };
+        let instruction = &self.instruction;
+        let is_special = instruction.is_privileged()
+            || matches!(instruction.mnemonic(), M::Div | M::Idiv | M::Cld | M::Std | M::Wait);
+        is_plain_move(instruction) || !is_special && instruction.cpuid_features().iter().all(is_integer)
+    }
+
+    pub fn stores_secret(&self) -> bool {
+        self.effects.stores && self.treatment.store == Store::Secret
+    }
+}
+
+fn is_constant(listing: &Listing<'_>, address: u64, instruction: &Instruction) -> bool {
+    let constants = listing.module.constants();
+    let end = address.saturating_add(instruction.memory_size().size() as u64);
+    constants.start <= address && end <= constants.end
+}
+
+/// For a direct call or jump to a stub that only jumps through a bound word: the same through that word.
+fn through_stub(index: usize, listing: &Listing<'_>) -> Option<Instruction> {
+    let (instructions, branch) = (&listing.instructions, &listing.instructions.all[index]);
+    let mut stub = instructions.at(direct_target(branch)?)?;
+    if instructions.all[stub].mnemonic() == Mnemonic::Endbr64 {
+        stub = instructions.at(instructions.all[stub].next_ip())?;
+    }
+    let mut jump = instructions.all[stub];
+    let is_stub = jump.code() == Code::Jmp_rm64 && listing.marks(stub).is_bound;
+    jump.set_code(match branch.code() {
+        Code::Call_rel32_64 if is_stub => Code::Call_rm64,
+        Code::Jmp_rel8_64 | Code::Jmp_rel32_64 if is_stub => Code::Jmp_rm64,
+        _ => return None,
+    });
+    jump.set_has_repne_prefix(false);
+    Some(jump)
+}

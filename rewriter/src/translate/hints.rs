@@ -1,0 +1,26 @@
+//! What the optimizer has found out about an instruction from those around it.
+
+use crate::code::registers::RegisterSet;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hints {
+    /// Its memory operand, or the slot that it pushes, has no mask.
+    pub is_unmasked: bool,
+    /// For a push: first clear the masks of this many bytes, for it and the pushes that follow.
+    pub clears_below_stack: usize,
+    /// For a secret store of whole granules.
+    pub run: Option<RunStore>,
+    /// Registers that nearby instructions use.
+    pub busy: RegisterSet,
+}
+
+/// A store that shares its mask with others, none of which goes to the same address.
+#[derive(Clone, Copy, Debug)]
+pub struct RunStore {
+    /// Which of the thread's run masks it uses.
+    pub slot: usize,
+    /// Whether it starts its run, and so draws that mask.
+    pub draws: bool,
+    /// Whether its address is known to be that of a granule.
+    pub is_aligned: bool,
+}
