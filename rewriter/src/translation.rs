@@ -41,7 +41,13 @@ pub struct Pieces([Vec<(u32, u32, bool)>; 2]);
 
 impl Pieces {
     /// Notes the code that has been emitted since `start`.
-    pub fn add(&mut self, assembler: &Assembler, start: Checkpoint, original: u64, is_boundary: bool) {
+    pub fn add(
+        &mut self,
+        assembler: &Assembler,
+        start: Checkpoint,
+        original: u64,
+        is_boundary: bool,
+    ) {
         for Position { section, offset } in assembler.added_since(start) {
             let is_boundary = is_boundary && section == Section::Hot;
             self.0[section as usize].push((offset, original as u32, is_boundary));
@@ -68,7 +74,8 @@ impl Translation {
     ) -> Result<Self, Error> {
         let (baseline, pieces, statistics) = baseline(listing, treatments, masking, base)?;
         let mut origins: Vec<Origin> = pieces.origins(&baseline, base).collect();
-        let Optimized { assembler, pieces, heads } = Optimized::of(listing, treatments, masking, base);
+        let Optimized { assembler, pieces, heads } =
+            Optimized::of(listing, treatments, masking, base);
         let start = (base + baseline.total_length()).next_multiple_of(OPTIMIZED_ALIGNMENT);
         check_end(start + assembler.total_length())?;
         let optimized = origins.len()..origins.len() + pieces.0[Section::Hot as usize].len();
@@ -81,7 +88,10 @@ impl Translation {
             heads.iter().filter_map(|head| Some((original(head), place(head.entry?)))).collect();
         // A branch to an address with no translation faults there, and the runtime names it.
         let baseline_of = |address| {
-            listing.instructions.at(address).map_or(address, |index| origins[index].translated.into())
+            listing
+                .instructions
+                .at(address)
+                .map_or(address, |index| origins[index].translated.into())
         };
         let among = |places: &[(u32, u32)], address: u64| {
             let found = places.binary_search_by_key(&address, |(original, _)| (*original).into());

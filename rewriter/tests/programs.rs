@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cfx_formats::settings::{Level, MaskGenerator, Masking};
-use harness::{EVERYTHING, INPUT_ONLY, assert_alike, harden, run, scratch};
+use harness::{BASELINE, EVERYTHING, INPUT_ONLY, assert_alike, harden, run, scratch};
 
 /// glibc opens it to unwind a thread.
 const UNWINDER: &str = "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1";
@@ -64,7 +64,9 @@ fn check(file: &str) {
         let original = outcome(&program);
         assert!(!original.stdout.is_empty(), "{file} printed nothing: {original:?}");
         // The strongest masking for every build, and the others for the first.
-        for masking in [EVERYTHING, INPUT_ONLY].iter().take(if variant == 0 { 2 } else { 1 }) {
+        for masking in
+            [EVERYTHING, INPUT_ONLY, BASELINE].iter().take(if variant == 0 { 3 } else { 1 })
+        {
             let hardened = outcome(&harden(
                 &program,
                 &plugins,

@@ -24,14 +24,18 @@ pub fn judge(machine: &mut Machine, trial: &Trial) -> Verdict {
         live_after: *live_after,
         treatment: *treatment,
         callee: None,
-        hints: None,
+        hints: trial.hints,
         drift_site: treatment.reports_drift.then_some(DriftSite { number: 0, flag: TRANSLATED }),
     };
     if translator.translate(&request).open == Some(OpenReason::Untranslated) {
         return Verdict::Differ("it has no translation".into());
     }
     translator.assembler.bytes(&Machine::ending(Ending::FellThrough));
-    compare(machine, trial, &translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED))
+    compare(
+        machine,
+        trial,
+        &translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED),
+    )
 }
 
 pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verdict {
@@ -91,7 +95,7 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
     })
 }
 
-fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
+pub fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
     left.iter().zip(right).map(|(left, right)| left ^ right).collect()
 }
 

@@ -13,7 +13,10 @@ pub const ORIGINAL: u64 = 0x1000_0000;
 pub const ORIGINAL_TARGET: u64 = ORIGINAL + 0x40;
 pub const TRANSLATED_TARGET: u64 = ORIGINAL + 0x80;
 pub const TRANSLATED: u64 = ORIGINAL + 0x100;
-const CODE_SIZE: u64 = 1 << 20;
+/// Where a whole program is linked to. Its original code takes at most [`ORIGINALS_SIZE`] from `ORIGINAL`.
+pub const MODULE: u64 = ORIGINAL + (1 << 20);
+const ORIGINALS_SIZE: u64 = 2 << 20;
+const CODE_SIZE: u64 = 16 << 20;
 
 /// The memory that instructions may touch. Nothing else is mapped nearby.
 pub const WINDOW: u64 = 0x2000_0000;
@@ -75,9 +78,9 @@ impl Machine {
             map(ORIGINAL, CODE_SIZE);
             map(WINDOW, WINDOW_SIZE as u64);
             map(SHADOW_BASE + WINDOW - PAGE, WINDOW_SIZE as u64 + 2 * PAGE);
-            map(SHADOW_BASE + ORIGINAL, PAGE);
+            map(SHADOW_BASE + ORIGINAL, ORIGINALS_SIZE);
             map(CONTROL, size_of::<Control>() as u64);
-            map(branch_table_entry(ORIGINAL), PAGE);
+            map(branch_table_entry(ORIGINAL), 4 * ORIGINALS_SIZE);
         });
         let distance = (TRANSLATED_TARGET - ORIGINAL_TARGET) as u32;
         machine
@@ -110,7 +113,7 @@ impl Machine {
         .concat()
     }
 
-    fn bytes(&mut self, address: u64, length: usize) -> &mut [u8] {
+    pub fn bytes(&mut self, address: u64, length: usize) -> &mut [u8] {
         // SAFETY: callers name parts of the fixed mappings, and `self` gives sole use of them.
         unsafe { std::slice::from_raw_parts_mut(address as *mut u8, length) }
     }
@@ -174,15 +177,23 @@ fn catch_faults() {
     let stack = vec![0u8; 1 << 17].leak();
     let stack =
         libc::stack_t { ss_sp: stack.as_mut_ptr().cast(), ss_flags: 0, ss_size: stack.len() };
-    // SAFETY: the stack is never freed, and an all-zero `sigaction` is valid.
+    // SAFETY: the stack is never freed.
+    assert_eq!(unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) }, 0);
+    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL] {
+        handle(signal, on_fault);
+    }
+}
+
+pub fn handle(
+    signal: i32,
+    handler: extern "C" fn(i32, *mut libc::siginfo_t, *mut libc::ucontext_t),
+) {
+    // SAFETY: an all-zero `sigaction` is valid, and the handler has the type that the flags announce.
     unsafe {
-        assert_eq!(libc::sigaltstack(&stack, std::ptr::null_mut()), 0);
         let mut action: libc::sigaction = std::mem::zeroed();
-        action.sa_sigaction = on_fault as *const () as usize;
+        action.sa_sigaction = handler as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-        for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL] {
-            assert_eq!(libc::sigaction(signal, &action, std::ptr::null_mut()), 0);
-        }
+        assert_eq!(libc::sigaction(signal, &action, std::ptr::null_mut()), 0);
     }
 }
 

@@ -3,10 +3,12 @@
 //! An original instruction and its translation each run from the same random registers, flags and
 //! values, the translation with random masks over those values. The outcomes must agree.
 
+mod blocks;
 mod forms;
 mod judge;
 mod machine;
 mod properties;
+mod stepping;
 mod trial;
 
 use iced_x86::Instruction;

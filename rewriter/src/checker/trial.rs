@@ -1,5 +1,6 @@
 //! Draws a random state in which an instruction's operands fall inside the machine's window.
 
+use cfx_abi::thread::RUN_SLOTS;
 use cfx_formats::settings::{Level, MaskGenerator, Masking};
 use fastrand::Rng;
 use iced_x86::{
@@ -9,7 +10,7 @@ use iced_x86::{
 use super::machine::{ORIGINAL, ORIGINAL_TARGET, Registers, WINDOW, WINDOW_SIZE};
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet, Vector};
-use crate::translate::{Class, is_plain_move};
+use crate::translate::{Class, Hints, RunStore, is_plain_move, stores_in_one_piece};
 use crate::treatment::{Store, Treatment};
 
 const STATUS_FLAGS: u64 = 0x8d5;
@@ -68,6 +69,7 @@ pub struct Trial {
     pub masks: Vec<u8>,
     pub live_after: RegisterSet,
     pub treatment: Treatment,
+    pub hints: Option<Hints>,
     pub is_alone: bool,
     pub copies_masked_data: bool,
     pub masking: Masking,
@@ -96,6 +98,7 @@ impl Trial {
             masks: random_masks(random),
             live_after: liveness.draw(&effects, random),
             treatment: random_treatment(&instruction, random),
+            hints: random.bool().then(|| random_hints(&instruction, random)),
             is_alone: random.bool(),
             copies_masked_data: random.bool(),
             masking: Masking {
@@ -272,6 +275,16 @@ fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
     }
 }
 
+/// Those that hold for an instruction on its own.
+fn random_hints(instruction: &Instruction, random: &mut Rng) -> Hints {
+    let run = RunStore { slot: random.usize(..RUN_SLOTS), draws: random.bool(), is_aligned: false };
+    let is_single = !instruction.is_string_instruction()
+        && instruction.op0_kind() == OpKind::Memory
+        && !instruction.is_save_restore_instruction()
+        && stores_in_one_piece(instruction);
+    Hints { run: is_single.then_some(run), ..Hints::default() }
+}
+
 /// iced does not count a cache-line flush as an access, but it faults like one.
 fn unreported_access(instruction: &Instruction) -> Option<UsedMemory> {
     (instruction.mnemonic() == Mnemonic::Clflush).then(|| {
@@ -326,14 +339,14 @@ fn relocated(form: &Instruction, random: &mut Rng) -> Instruction {
     instruction
 }
 
-fn random_bytes(length: usize, random: &mut Rng) -> Vec<u8> {
+pub fn random_bytes(length: usize, random: &mut Rng) -> Vec<u8> {
     let mut bytes = vec![0; length];
     random.fill(&mut bytes);
     bytes
 }
 
 /// None, everywhere, or on scattered bytes.
-fn random_masks(random: &mut Rng) -> Vec<u8> {
+pub fn random_masks(random: &mut Rng) -> Vec<u8> {
     match random.u8(..4) {
         0 => vec![0; WINDOW_SIZE],
         1 => random_bytes(WINDOW_SIZE, random)
@@ -344,7 +357,7 @@ fn random_masks(random: &mut Rng) -> Vec<u8> {
     }
 }
 
-fn random_registers(common: Option<u8>, random: &mut Rng) -> Registers {
+pub fn random_registers(common: Option<u8>, random: &mut Rng) -> Registers {
     let mut x87 = [0; 512];
     // Exceptions masked, and the lower four of the eight registers holding ordinary numbers.
     x87[..5].copy_from_slice(&[0x7f, 0x03, 0, 0, 0x0f]);

@@ -201,7 +201,10 @@ impl Search<'_> {
             // Position-independent jump tables hold 32-bit distances from their own start.
             let distances = entries.map(|entry| i32::from_le_bytes(*entry));
             let distances = distances.take_while(|distance| *distance != 0);
-            self.note_jump_table(instruction, distances.map(|it| target.wrapping_add_signed(it.into())));
+            self.note_jump_table(
+                instruction,
+                distances.map(|it| target.wrapping_add_signed(it.into())),
+            );
         } else if instruction.is_jmp_near_indirect() && instruction.memory_index_scale() == 8 {
             let table = self.module.bytes_at(instruction.memory_displacement64());
             let entries = table.unwrap_or_default().as_chunks().0.iter();

@@ -104,7 +104,8 @@ impl Solver<'_> {
         }
         let (mut unvisited, mut pending) = ((0..live_after.len()).rev(), Vec::new());
         while let Some(index) = pending.pop().or_else(|| unvisited.next()) {
-            let live_before = self.effects[index].live_before(live_after[index]) | self.read_by_landing_pad(index);
+            let live_before = self.effects[index].live_before(live_after[index])
+                | self.read_by_landing_pad(index);
             for predecessor in self.flow.predecessors(index) {
                 if live_before - live_after[predecessor] != RegisterSet::NONE {
                     live_after[predecessor] |= live_before;

@@ -60,7 +60,7 @@ impl<'a> Listing<'a> {
             instructions.all.iter().map(|it| Effects::of(it, &mut factory)).collect();
         let live_after =
             liveness::live_after(&instructions, &effects, &flow, &starts, &is_wide, &is_guarded);
-        let volatile = Volatile::of(&instructions, &effects, &flow, &functions);
+        let volatile = Volatile::of(&instructions, &effects, &flow, &functions, &starts);
         let marks = is_guarded.into_iter().enumerate().map(|(index, is_guarded)| Marks {
             is_branched_to: flow.is_branched_to(index),
             is_bound: flow.edges[index].exit == Some(Exit::Bound),

@@ -82,6 +82,8 @@ struct Solver<'a> {
     named: Vec<RegisterSet>,
     /// The sorted targets of calls that end a function, and so are not expected to return.
     dead_ends: Vec<u32>,
+    /// Registers that some function takes as arguments although its address is taken.
+    passed_by_pointer: RegisterSet,
     before: Vec<Future>,
 }
 
@@ -91,9 +93,17 @@ impl Volatile {
         effects: &[Effects],
         flow: &Flow,
         functions: &Functions,
+        known_starts: &[u64],
     ) -> Self {
         let mut solver = Solver::new(instructions, effects, flow, functions);
         solver.solve();
+        let entries = known_starts.iter().filter_map(|start| instructions.at(*start));
+        for entry in entries.filter(|entry| instructions.is_pointed_to(*entry)) {
+            solver.passed_by_pointer |= solver.before[entry].read;
+        }
+        if solver.passed_by_pointer != RegisterSet::NONE {
+            solver.solve();
+        }
         let at_return = solver.live_at_returns();
         let dead = |index: usize| {
             VOLATILE - solver.after(index).live(at_return[solver.function[index] as usize])
@@ -121,7 +131,8 @@ impl<'a> Solver<'a> {
         });
         let direct = direct.map(|(from, to)| (function[from], function[to]));
         let by_table = instructions.table_entries.iter();
-        let by_table = by_table.map(|(user, entry)| (number((*user).into()), number((*entry).into())));
+        let by_table =
+            by_table.map(|(user, entry)| (number((*user).into()), number((*entry).into())));
         let mut jumps: Vec<_> = direct.chain(by_table).filter(|(from, to)| from != to).collect();
         jumps.sort_unstable();
         jumps.dedup();
@@ -135,10 +146,21 @@ impl<'a> Solver<'a> {
             named[from as usize] |= own[to as usize];
         }
         let before = vec![Future::default(); all.len()];
-        let mut solver = Self { all, effects, flow, function, jumps, named, dead_ends: Vec::new(), before };
+        let mut solver = Self {
+            all,
+            effects,
+            flow,
+            function,
+            jumps,
+            named,
+            dead_ends: Vec::new(),
+            passed_by_pointer: RegisterSet::NONE,
+            before,
+        };
         let calls = (0..instructions.swept).filter(|index| is_call(&all[*index]));
         let last_calls = calls.filter(|call| solver.ends_function(*call));
-        let mut dead_ends: Vec<u32> = last_calls.filter_map(|call| flow.edges[call].target).collect();
+        let mut dead_ends: Vec<u32> =
+            last_calls.filter_map(|call| flow.edges[call].target).collect();
         dead_ends.sort_unstable();
         solver.dead_ends = dead_ends;
         solver
@@ -168,7 +190,8 @@ impl<'a> Solver<'a> {
             Some(Exit::Return) => Future::RETURN,
             Some(_) => {
                 let leaves = instruction.is_jmp_near_indirect() && !self.is_switch(index);
-                Future { needed: named, runs_unknown_code: leaves, ..Future::RETURN }
+                let needed = if leaves { named | self.passed_at(index) } else { named };
+                Future { needed, runs_unknown_code: leaves, ..Future::RETURN }
             }
         };
         edges.successors().fold(at_exit, |future, next| future.or(self.before[next]))
@@ -188,9 +211,16 @@ impl<'a> Solver<'a> {
         let read_later = if self.may_not_return(call) { RegisterSet::NONE } else { rest.read };
         Future {
             read: callee.read | callee.kept & read_later,
-            needed: callee.live(rest.needed) | self.arguments(call),
+            needed: callee.live(rest.needed) | self.arguments(call) | self.passed_at(call),
             kept: callee.kept & rest.kept,
             runs_unknown_code: callee.runs_unknown_code || rest.runs_unknown_code,
+        }
+    }
+
+    fn passed_at(&self, branch: usize) -> RegisterSet {
+        match self.flow.edges[branch].exit {
+            Some(Exit::IndirectCall | Exit::Anywhere) => self.passed_by_pointer,
+            _ => RegisterSet::NONE,
         }
     }
 
@@ -217,7 +247,8 @@ impl<'a> Solver<'a> {
         let mut pending: Vec<u32> = (0..live.len() as u32).collect();
         while let Some(caller) = pending.pop() {
             let first = edges.partition_point(|(from, ..)| *from < caller);
-            for (_, callee, rest) in edges[first..].iter().take_while(|(from, ..)| *from == caller) {
+            for (_, callee, rest) in edges[first..].iter().take_while(|(from, ..)| *from == caller)
+            {
                 let needed = rest.live(live[caller as usize]);
                 if needed - live[*callee as usize] != RegisterSet::NONE {
                     live[*callee as usize] |= needed;

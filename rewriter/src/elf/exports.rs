@@ -34,16 +34,19 @@ impl Exports {
         let twin = |symbol: Sym, copy: &Range<usize>| {
             let pieces = &translation.origins[copy.clone()];
             let from = |address| pieces.partition_point(|it| u64::from(it.original) < address);
-            let (first, after) = (from(symbol.st_value), from(symbol.st_value.checked_add(symbol.st_size)?));
+            let (first, after) =
+                (from(symbol.st_value), from(symbol.st_value.checked_add(symbol.st_size)?));
             let end = translation.origins.get(copy.start + after);
             let end = end.map_or(translation.end, |it| it.translated.into());
-            let is_named = |it: &&Origin| first < after || u64::from(it.original) == symbol.st_value;
+            let is_named =
+                |it: &&Origin| first < after || u64::from(it.original) == symbol.st_value;
             let st_value = u64::from(pieces.get(first).filter(is_named)?.translated);
             Some(Sym { st_value, st_size: end.checked_sub(st_value)?, ..symbol })
         };
         let functions =
             elf.dynsyms.iter().filter(|it| it.st_type() == STT_FUNC && it.st_shndx != 0);
-        let twins: Vec<Sym> = functions.flat_map(|it| copies.iter().filter_map(move |copy| twin(it, copy))).collect();
+        let twins: Vec<Sym> =
+            functions.flat_map(|it| copies.iter().filter_map(move |copy| twin(it, copy))).collect();
         let (count, added) = (elf.dynsyms.len(), Some(twins.len()).filter(|added| *added > 0)?);
 
         let segment = elf.program_headers.iter().find(|it| it.p_type == PT_DYNAMIC)?;

@@ -81,12 +81,13 @@ impl<'a> Module<'a> {
         start / PAGE * PAGE..end.next_multiple_of(PAGE)
     }
 
-    /// The pages before the first writable segment.
+    /// The pages before the first segment that is writable, or whose tail the loader has to zero.
     pub fn constants(&self) -> Range<u64> {
-        let read_only = || self.segments().take_while(|segment| !segment.is_write());
+        let is_written = |it: &&ProgramHeader| it.is_write() || it.p_memsz > it.p_filesz;
+        let read_only = || self.segments().take_while(|segment| !is_written(segment));
         let start = read_only().next().map_or(0, |first| first.p_vaddr / PAGE * PAGE);
         let end = read_only().last().map_or(0, |last| last.p_vaddr + last.p_memsz);
-        let writable = self.segments().find(|segment| segment.is_write());
+        let writable = self.segments().find(is_written);
         let limit = writable.map_or(u64::MAX, |first| first.p_vaddr / PAGE * PAGE);
         start..end.next_multiple_of(PAGE).min(limit).max(start)
     }

@@ -61,13 +61,15 @@ fn form_runs(steps: &mut [Step], stores: &[SecretStore]) {
     for &SecretStore { at, place: Place { anchor, offset }, size } in stores {
         let bytes = offset..offset.saturating_add(size as i64);
         let own = runs.iter().position(|run| run.as_ref().is_some_and(|run| run.anchor == anchor));
-        let oldest = (0..RUN_SLOTS).min_by_key(|slot| runs[*slot].as_ref().map(|run| run.last_used));
+        let oldest =
+            (0..RUN_SLOTS).min_by_key(|slot| runs[*slot].as_ref().map(|run| run.last_used));
         let slot = own.or(oldest).unwrap_or(0);
         let is_apart = |other: &Range<i64>| {
             (other.end <= bytes.start || bytes.end <= other.start)
                 && other.start.abs_diff(bytes.start) < PAGE / 2
         };
-        let joined = runs[slot].take().filter(|run| own.is_some() && run.written.iter().all(is_apart));
+        let joined =
+            runs[slot].take().filter(|run| own.is_some() && run.written.iter().all(is_apart));
         steps[at].hints.run = Some(RunStore { slot, draws: joined.is_none(), is_aligned: false });
         let mut written = joined.map(|run| run.written).unwrap_or_default();
         written.push(bytes);
@@ -93,8 +95,11 @@ fn prove_alignment(steps: &mut [Step], values: &[Values], stores: &[SecretStore]
                 let is_worth_it = alike().count() >= STORES_WORTH_AN_EXIT
                     || alike().any(|other| keeps_flags(&steps[other.at]));
                 // Two remainders of one address cannot both be zero.
-                let is_first = settled.iter().all(|(it, is_aligned)| !is_aligned || it.anchor != class(store).anchor);
-                let is_tested = is_worth_it && is_first && test_before(steps, values, store, granule);
+                let is_first = settled
+                    .iter()
+                    .all(|(it, is_aligned)| !is_aligned || it.anchor != class(store).anchor);
+                let is_tested =
+                    is_worth_it && is_first && test_before(steps, values, store, granule);
                 settled.push((class(store), is_tested));
                 is_tested
             });
@@ -125,6 +130,7 @@ fn test_before(steps: &mut [Step], values: &[Values], store: &SecretStore, granu
         .rev()
         .filter(|at| steps[*at].boundary.is_some())
         .map_while(|at| Some((at, values[at].address(place)?)));
-    let chosen = candidates.clone().find(|(at, _)| !steps[*at].needs_flags_kept()).or(candidates.next());
+    let chosen =
+        candidates.clone().find(|(at, _)| !steps[*at].needs_flags_kept()).or(candidates.next());
     chosen.map(|(at, address)| steps[at].must_be_aligned.push(address)).is_some()
 }

@@ -62,11 +62,14 @@ impl Optimized {
         let (mut heads, mut info) = (Vec::new(), InstructionInfoFactory::new());
         let mut is_fallen_into = false;
         for (number, trace) in traces.iter().enumerate() {
-            let mut steps: Vec<Step> =
-                trace.clone().map(|index| Step::of(index, listing, treatments, &mut info)).collect();
+            let mut steps: Vec<Step> = trace
+                .clone()
+                .map(|index| Step::of(index, listing, treatments, &mut info))
+                .collect();
             heads.push(writer.head(&steps[0], is_fallen_into));
             plan(&mut steps, writer.granule);
-            is_fallen_into = writer.trace(&steps, trace, traces.get(number + 1).map(|next| next.start));
+            is_fallen_into =
+                writer.trace(&steps, trace, traces.get(number + 1).map(|next| next.start));
         }
         Self { assembler: writer.translator.assembler, pieces: writer.pieces, heads }
     }
@@ -138,7 +141,9 @@ impl Writer<'_, '_> {
             opposite.negate_condition_code();
             self.piece(last.ip(), true, |translator| {
                 if last.is_jcc_short_or_near() {
-                    translator.assembler.jump_if(opposite.condition_code(), Target::Translation(onward));
+                    translator
+                        .assembler
+                        .jump_if(opposite.condition_code(), Target::Translation(onward));
                 }
             });
             return true;

@@ -17,7 +17,9 @@ pub fn schedule(steps: &mut [Step]) {
         let step = &steps[at];
         let is_costly = step.class == Class::MemoryOperand
             && !step.hints.is_unmasked
-            && (step.effects.loads || step.stores_secret() || step.treatment.store_when_shared.is_some());
+            && (step.effects.loads
+                || step.stores_secret()
+                || step.treatment.store_when_shared.is_some());
         if !is_costly || !step.needs_flags_kept() || !can_move(step) || uses_flags(step) {
             continue;
         }

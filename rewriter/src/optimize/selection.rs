@@ -33,9 +33,12 @@ pub fn traces(
         if !is_chosen || end == block.start {
             continue;
         }
-        let runs_into = |last: &&mut Range<usize>| last.end == block.start && leads_on(listing, last.end - 1);
+        let runs_into =
+            |last: &&mut Range<usize>| last.end == block.start && leads_on(listing, last.end - 1);
         match traces.last_mut().filter(runs_into) {
-            Some(last) if !is_head(listing, block.start) && last.len() < LONGEST_TRACE => last.end = end,
+            Some(last) if !is_head(listing, block.start) && last.len() < LONGEST_TRACE => {
+                last.end = end
+            }
             Some(_) => traces.push(block.start..end),
             None if is_head(listing, block.start) => traces.push(block.start..end),
             None => {}
@@ -51,7 +54,8 @@ pub fn is_head(listing: &Listing<'_>, index: usize) -> bool {
 
 pub fn is_entered_indirectly(listing: &Listing<'_>, index: usize) -> bool {
     let address = listing.instructions.all[index].ip();
-    listing.instructions.is_pointed_to(index) || listing.functions.starts().binary_search(&address).is_ok()
+    listing.instructions.is_pointed_to(index)
+        || listing.functions.starts().binary_search(&address).is_ok()
 }
 
 fn leads_on(listing: &Listing<'_>, index: usize) -> bool {

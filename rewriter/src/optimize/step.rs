@@ -74,7 +74,9 @@ impl Step {
     pub fn is_barrier(&self) -> bool {
         match self.class {
             Class::Unchanged | Class::MemoryOperand | Class::Stack => false,
-            Class::Inert => self.effects.reads.overlaps(RegisterSet::GPRS) && self.instruction.len() == 7,
+            Class::Inert => {
+                self.effects.reads.overlaps(RegisterSet::GPRS) && self.instruction.len() == 7
+            }
             Class::Branch => self.touches_memory(),
             _ => true,
         }
@@ -87,15 +89,27 @@ impl Step {
         let is_integer = |feature: &F| {
             matches!(
                 feature,
-                F::INTEL8086 | F::INTEL186 | F::INTEL286 | F::INTEL386 | F::INTEL486 | F::X64
-                    | F::CMOV | F::BMI1 | F::BMI2 | F::ADX | F::MOVBE | F::POPCNT | F::LZCNT
+                F::INTEL8086
+                    | F::INTEL186
+                    | F::INTEL286
+                    | F::INTEL386
+                    | F::INTEL486
+                    | F::X64
+                    | F::CMOV
+                    | F::BMI1
+                    | F::BMI2
+                    | F::ADX
+                    | F::MOVBE
+                    | F::POPCNT
+                    | F::LZCNT
                     | F::MULTIBYTENOP
             )
         };
         let instruction = &self.instruction;
         let is_special = instruction.is_privileged()
             || matches!(instruction.mnemonic(), M::Div | M::Idiv | M::Cld | M::Std | M::Wait);
-        is_plain_move(instruction) || !is_special && instruction.cpuid_features().iter().all(is_integer)
+        is_plain_move(instruction)
+            || !is_special && instruction.cpuid_features().iter().all(is_integer)
     }
 
     pub fn stores_secret(&self) -> bool {

@@ -96,8 +96,10 @@ impl Values {
         }
         let has_operand = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
         // A bit offset adds to the address.
-        let is_plain = !matches!(instruction.mnemonic(), Mnemonic::Bt | Mnemonic::Btc | Mnemonic::Btr | Mnemonic::Bts)
-            && !instruction.is_stack_instruction()
+        let is_plain = !matches!(
+            instruction.mnemonic(),
+            Mnemonic::Bt | Mnemonic::Btc | Mnemonic::Btr | Mnemonic::Bts
+        ) && !instruction.is_stack_instruction()
             && instruction.segment_prefix() != Register::FS;
         let (base, index) = (instruction.memory_base(), instruction.memory_index());
         let displacement = instruction.memory_displacement64() as i64;
@@ -105,7 +107,13 @@ impl Values {
             .filter(|_| has_operand && is_plain)
     }
 
-    fn place(&self, base: Register, index: Register, scale: u32, displacement: i64) -> Option<Place> {
+    fn place(
+        &self,
+        base: Register,
+        index: Register,
+        scale: u32,
+        displacement: i64,
+    ) -> Option<Place> {
         let part = |register| match register {
             Register::None | Register::RIP => Some(None),
             _ => self.of(register).map(Some),
@@ -117,7 +125,8 @@ impl Values {
             index: index.map(|index| (index.unknown, scale)),
             is_in_module,
         };
-        let offset = displacement.wrapping_add(base.map_or(0, |base| base.offset)).wrapping_add(scaled);
+        let offset =
+            displacement.wrapping_add(base.map_or(0, |base| base.offset)).wrapping_add(scaled);
         Some(Place { anchor, offset })
     }
 

@@ -14,7 +14,10 @@ impl Translator {
     pub(super) fn load_directly(&mut self, access: Access<'_>, written: Address) -> bool {
         let instruction = access.instruction;
         let Some(hints) = self.hints else { return false };
-        if self.effects.stores || self.drift_site.is_some() || high_byte_operand(instruction).is_some() {
+        if self.effects.stores
+            || self.drift_site.is_some()
+            || high_byte_operand(instruction).is_some()
+        {
             return false;
         }
         if hints.is_unmasked {

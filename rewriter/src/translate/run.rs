@@ -28,7 +28,8 @@ impl Translator {
                     let mask = this.borrow_gpr();
                     this.draw_into_gpr(run, mask);
                 } else {
-                    let (mask, step) = (this.borrow_vector().xmm(), thread!(block.generators.run_step));
+                    let (mask, step) =
+                        (this.borrow_vector().xmm(), thread!(block.generators.run_step));
                     emit!(this, Code::VEX_Vmovq_xmm_xmmm64, mask, run.mask(8).data());
                     emit!(this, Code::VEX_Vpaddq_xmm_xmm_xmmm128, mask, mask, step.data());
                     emit!(this, Code::VEX_Vmovq_xmmm64_xmm, run.mask(8).data(), mask);
@@ -63,7 +64,13 @@ impl Translator {
     }
 
     /// For an address that is aligned to a granule. Leaves `value` as it is.
-    pub(super) fn store_gpr_in_run(&mut self, run: RunStore, address: Address, value: Gpr, size: usize) {
+    pub(super) fn store_gpr_in_run(
+        &mut self,
+        run: RunStore,
+        address: Address,
+        value: Gpr,
+        size: usize,
+    ) {
         if !self.has_scalar_scratch() && size >= 4 && self.pool.has_two_dead_vectors() {
             let run = self.drawn(run);
             let (mask, masked) = (self.borrow_vector(), self.borrow_vector().xmm());

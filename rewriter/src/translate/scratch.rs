@@ -72,7 +72,8 @@ impl Pool {
     }
 
     pub fn has_two_dead_vectors(&self) -> bool {
-        let others = |first| Self::vector_outside(self.live | self.taken | RegisterSet::vector(first));
+        let others =
+            |first| Self::vector_outside(self.live | self.taken | RegisterSet::vector(first));
         self.dead_vector().and_then(others).is_some()
     }
 
@@ -113,22 +114,16 @@ impl Translator {
     }
 
     fn give_back(&mut self, undo: Undo) {
-            match undo {
-                Undo::Unspill(register, size, slot) => self.unspill(register, size, slot),
-                Undo::Unpark(register, parking, 0) => {
-                    emit!(self, Code::VEX_Vmovq_rm64_xmm, register.full(), parking.xmm())
-                }
-                Undo::Unpark(register, parking, lane) => {
-                    emit!(
-                        self,
-                        Code::VEX_Vpextrq_rm64_xmm_imm8,
-                        register.full(),
-                        parking.xmm(),
-                        lane
-                    );
-                }
-                Undo::RestoreFlags(holder) => self.flags_from(holder),
+        match undo {
+            Undo::Unspill(register, size, slot) => self.unspill(register, size, slot),
+            Undo::Unpark(register, parking, 0) => {
+                emit!(self, Code::VEX_Vmovq_rm64_xmm, register.full(), parking.xmm())
             }
+            Undo::Unpark(register, parking, lane) => {
+                emit!(self, Code::VEX_Vpextrq_rm64_xmm_imm8, register.full(), parking.xmm(), lane);
+            }
+            Undo::RestoreFlags(holder) => self.flags_from(holder),
+        }
     }
 
     pub(super) fn borrow_gpr(&mut self) -> Gpr {

@@ -18,9 +18,10 @@ pub const INPUT_ONLY: Masking = Masking {
     level: Level::Enhanced,
     masks: MaskGenerator::Weyl,
     mask_everything: false,
-    optimize: Optimize::Profiled,
+    optimize: Optimize::All,
 };
 pub const EVERYTHING: Masking = Masking { mask_everything: true, ..INPUT_ONLY };
+pub const BASELINE: Masking = Masking { optimize: Optimize::None, ..EVERYTHING };
 
 /// An emptied folder under Cargo's target folder.
 pub fn scratch(name: &str) -> PathBuf {
