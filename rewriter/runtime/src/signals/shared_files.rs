@@ -27,11 +27,6 @@ pub fn skip_mask_store(context: &mut Context) -> bool {
         _ => 0,
     };
     let opcode = byte(at);
-    if !is_vector && matches!(opcode, 0xaa | 0xab) {
-        // `rep stos` has nothing left to do.
-        context.rcx = 0;
-        return true;
-    }
     let register = usize::from(byte(at + 1) >> 3 & 7) + if extends_register { 8 } else { 0 };
     let immediate = match (is_vector, opcode) {
         (false, 0xc6) => 1,
