@@ -43,9 +43,14 @@ fn drive(site: &Site) -> Vec<String> {
         for login in ["alice:first", "bob:se:cond", &long] {
             get("/large", login).assert_is(200, &large);
         }
-        for login in ["alice:firs", "alice:first1", "alice:", "bob:first", "dave:first", "alice"] {
-            assert_ne!(get("/large", login).status(), 200, "{login}");
-        }
+        // Each refusal is held back for a second.
+        std::thread::scope(|scope| {
+            for login in
+                ["alice:firs", "alice:first1", "alice:", "bob:first", "dave:first", "alice"]
+            {
+                scope.spawn(move || assert_ne!(get("/large", login).status(), 200, "{login}"));
+            }
+        });
         assert_eq!(get("/missing", "alice:first").status(), 404);
         assert_eq!(client.connect().get("/", "").status(), 401);
     }

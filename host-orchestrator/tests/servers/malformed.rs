@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::Shutdown;
+use std::thread;
 
 use openssl::ssl::SslVersion;
 
@@ -16,10 +17,15 @@ const MUTATIONS: usize = 150;
 /// The first line of each answer.
 pub fn answers(site: &Site) -> Vec<String> {
     let client = Client::new(site, SslVersion::TLS1_3);
-    let over_tls = requests().into_iter().map(|request| {
-        let mut connection = client.connect();
-        connection.send(&[&request[..], b"\r\n\r\n"].concat());
-        connection.first_line()
+    // lighttpd holds back its answer to a wrong password for a second, so the waits overlap.
+    let over_tls: Vec<_> = thread::scope(|scope| {
+        let ask = |request: Vec<u8>| {
+            let mut connection = client.connect();
+            connection.send(&[&request[..], b"\r\n\r\n"].concat());
+            scope.spawn(|| connection.first_line())
+        };
+        let waiting: Vec<_> = requests().into_iter().map(ask).collect();
+        waiting.into_iter().map(|reader| reader.join().unwrap()).collect()
     });
     let bad_hello = [&[22, 3, 1, 0, 200, 1, 0, 0, 196][..], &random_bytes(1, 196)].concat();
     let without_tls = [b"GET / HTTP/1.0\r\n\r\n".to_vec(), bad_hello, vec![22, 3, 3, 255, 255]];
@@ -30,7 +36,7 @@ pub fn answers(site: &Site) -> Vec<String> {
         let _ = BufReader::new(socket).read_until(b'\n', &mut line);
         line
     });
-    let answers: Vec<_> = over_tls.chain(without_tls).map(|line| text(&line)).collect();
+    let answers: Vec<_> = over_tls.into_iter().chain(without_tls).map(|line| text(&line)).collect();
     assert!(answers.iter().filter(|line| line.contains(" 400 ")).count() > 10, "{answers:#?}");
     answers
 }
