@@ -6,10 +6,13 @@ use std::ptr;
 
 /// The harness lies far from every other mapping, so a stray access faults.
 const CODE: u64 = 0x2000_0000;
+const EMPTY_AREA: u64 = CODE + 0x1000;
 const STATE: u64 = CODE + 0x2000;
 pub const MEMORY: u64 = CODE + 0x4000;
 pub const MEMORY_SIZE: usize = 2048;
 const MAPPED: usize = 0x5000;
+
+const AVX512_COMPONENTS: u32 = 0xe0;
 
 pub const STATUS_FLAGS: u64 = 0xd5;
 pub const OVERFLOW_FLAG: u64 = 0x800;
@@ -38,6 +41,8 @@ global_asm!(
     "push \\register",
     ".endr",
     "mov [{saved_stack}], rsp",
+    // `xsave` would show what this test's own C library has left in the registers of AVX-512.
+    "mov eax, {avx512}; xor edx, edx; xrstor [{empty_area}]",
     ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
     "vmovdqu ymm\\n, [{vectors} + 32 * \\n]",
     ".endr",
@@ -75,6 +80,8 @@ global_asm!(
     "harness_end:",
     ".globl harness_start, harness_instruction, harness_end_of_trial, harness_end",
     ".text",
+    avx512 = const AVX512_COMPONENTS,
+    empty_area = const EMPTY_AREA,
     general = const STATE as usize + offset_of!(Registers, general),
     vectors = const STATE as usize + offset_of!(Registers, vectors),
     flags = const STATE as usize + offset_of!(Registers, flags),
