@@ -8,19 +8,19 @@ use crate::registers::{Place, Registers, ones};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
-    displacement: u64,
+    pub displacement: u64,
     /// The set of general registers that the address is computed from.
     pub registers: u64,
     /// How many bytes are accessed.
     pub len: u32,
-    base: Option<Place>,
-    index: Option<Place>,
+    pub base: Option<Place>,
+    pub index: Option<Place>,
     /// The register operand of `bt` and its kin, which reaches beyond the addressed word.
-    bit_offset: Option<Place>,
+    pub bit_offset: Option<Place>,
     pub scale: u8,
-    segment: Register,
-    relative_to_instruction: bool,
-    wraps_at_32_bits: bool,
+    pub segment: Register,
+    pub relative_to_instruction: bool,
+    pub wraps_at_32_bits: bool,
 }
 
 impl Address {

@@ -23,6 +23,13 @@ impl Rule {
         matches!(self.action, Action::Random(_) | Action::Classify { secret: true })
     }
 
+    /// Whether the rule reports at most one [`Store`].
+    #[inline]
+    pub fn stores_at_once(&self) -> bool {
+        matches!(self.action, Action::Steps(_) | Action::Shift(_))
+            && self.store.is_none_or(|to| to.len <= 64)
+    }
+
     #[inline(never)]
     fn apply_rare(&self, registers: &mut Registers, machine: &mut impl Machine) {
         match (&self.action, self.store.as_ref().or(self.load.as_ref())) {

@@ -9,6 +9,7 @@ extern crate alloc;
 
 mod address;
 mod apply;
+pub mod compile;
 mod derive;
 mod lanes;
 mod machine;

@@ -32,12 +32,7 @@ impl Run {
 
     #[inline]
     fn cells(self) -> impl Iterator<Item = Cell> {
-        let mut rest = self.cells;
-        core::iter::from_fn(move || {
-            let cell = (rest != 0).then(|| Cell::numbered(rest.trailing_zeros()));
-            rest &= rest.wrapping_sub(1);
-            cell
-        })
+        Cell::all_in(self.cells)
     }
 }
 

@@ -52,8 +52,13 @@ impl Cell {
         Self(Self::FIRST_VECTOR + number as u8 % 32)
     }
 
-    pub(crate) const fn numbered(index: u32) -> Self {
-        Self(index as u8)
+    #[inline]
+    pub(crate) fn all_in(mut set: u64) -> impl Iterator<Item = Self> {
+        core::iter::from_fn(move || {
+            let cell = (set != 0).then(|| Self(set.trailing_zeros() as u8));
+            set &= set.wrapping_sub(1);
+            cell
+        })
     }
 
     /// For a general register, its number.
@@ -102,11 +107,11 @@ impl Place {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Registers {
-    cells: [u64; 64],
+    pub(crate) cells: [u64; 64],
     /// The set of cells that are not zero.
-    tainted: u64,
+    pub(crate) tainted: u64,
     /// The set of public general registers that hold an offset pointer: see [`crate::pointers`].
     pub(crate) offset_pointers: u64,
     /// The set of secret general registers that `and` with a variable has produced.
@@ -114,8 +119,8 @@ pub struct Registers {
     /// The set of secret general registers for which `bits` says more: see [`crate::lanes`].
     pub(crate) known_by_bit: u64,
     bits: [u64; 16],
-    /// The secret whose sign was tested last.
-    pub(crate) last_tested: Option<u64>,
+    /// The secret whose sign was tested last, or `u64::MAX`, which is no size.
+    pub(crate) last_tested: u64,
     pub(crate) new_size: Option<Size>,
 }
 
@@ -128,9 +133,23 @@ impl Default for Registers {
             masked: 0,
             known_by_bit: 0,
             bits: [0; 16],
-            last_tested: None,
+            last_tested: u64::MAX,
             new_size: None,
         }
+    }
+}
+
+/// Leaves out what no later rule can see.
+impl PartialEq for Registers {
+    fn eq(&self, other: &Self) -> bool {
+        let lasting = !(Cell::LOADED.bit() | Cell::STORED.bit());
+        let summary = |it: &Self| {
+            let origins = [it.offset_pointers, it.masked, it.known_by_bit];
+            (it.tainted & lasting, origins, it.last_tested, it.new_size)
+        };
+        summary(self) == summary(other)
+            && Cell::all_in(lasting).all(|cell| self.get(cell) == other.get(cell))
+            && Cell::all_in(0xffff).all(|cell| self.secret_bits(cell) == other.secret_bits(cell))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::registers::{Cell, Registers};
 pub const GLIBC_PADDING: u64 = 23;
 
 /// musl refuses what comes within a page or two of `PTRDIFF_MAX`.
-const MUSL_LIMITS: RangeInclusive<u64> = i64::MAX as u64 - 0x2000..=i64::MAX as u64 - 0x1000;
+pub const MUSL_LIMITS: RangeInclusive<u64> = i64::MAX as u64 - 0x2000..=i64::MAX as u64 - 0x1000;
 
 #[derive(Clone, Copy, Debug)]
 pub enum SizeCheck {
@@ -45,8 +45,8 @@ impl SizeCheck {
         let value = |cell: Cell| machine.general(cell.index());
         let is_limit = |cell| registers.get(cell) == 0 && MUSL_LIMITS.contains(&value(cell));
         let request = match self {
-            Self::Sign(cell) => return registers.last_tested = Some(value(cell)),
-            Self::Pad(cell) if registers.last_tested == Some(value(cell)) => cell,
+            Self::Sign(cell) => return registers.last_tested = value(cell),
+            Self::Pad(cell) if registers.last_tested == value(cell) => cell,
             Self::Compare([request, limit]) | Self::Compare([limit, request])
                 if is_limit(limit) =>
             {
@@ -55,7 +55,7 @@ impl SizeCheck {
             _ => return,
         };
         if value(request) <= SMALL {
-            registers.last_tested = None;
+            registers.last_tested = u64::MAX;
             registers.new_size =
                 Some(Size { value: value(request), taint: registers.get(request) });
             registers.set(request, 0);

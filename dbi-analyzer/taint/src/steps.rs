@@ -37,7 +37,7 @@ pub enum Step {
 
 #[derive(Clone, Debug, Default)]
 pub struct Steps {
-    steps: Vec<Step>,
+    pub steps: Vec<Step>,
     /// The set of registers that the steps name. While these and the loaded bytes are clean, the steps
     /// do nothing.
     pub cells: u64,

@@ -12,7 +12,7 @@ use iced_x86::{
 use crate::native::instruction_address;
 use crate::trial::{OPERAND, bit_offset, names_its_pointer};
 
-const LIBRARIES: [&str; 3] = ["libc.so.6", "libm.so.6", "libcrypto.so.3"];
+pub const LIBRARIES: [&str; 3] = ["libc.so.6", "libm.so.6", "libcrypto.so.3"];
 const RANDOM_ENCODINGS: usize = 1_500_000;
 
 /// The opcode, whether it has a memory operand, and which registers are the same or a high byte.
@@ -84,7 +84,7 @@ fn shape(instruction: &Instruction) -> Shape {
     (instruction.code(), has_memory, [same(a, b), same(b, c), is_high(a), is_high(b)])
 }
 
-fn random_encoding(rng: &mut Rng) -> Vec<u8> {
+pub fn random_encoding(rng: &mut Rng) -> Vec<u8> {
     let mut bytes = Vec::new();
     if rng.u8(..32) == 0 {
         bytes.push(0x67);

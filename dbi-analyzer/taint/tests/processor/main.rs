@@ -2,8 +2,9 @@
 //!
 //! Each instruction runs from a random state, and again with one input flipped. Every output that
 //! changes must be one that the rule taints when that input is secret. For the instructions in `exact`,
-//! the rule must taint nothing else.
+//! the rule must taint nothing else. `compiled` then tests compiled rules against these.
 
+mod compiled;
 mod exact;
 mod forms;
 mod model;
