@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use cfx_formats::settings::{Level, Secrets};
@@ -66,6 +67,12 @@ pub fn create(
     let mut file = File::create(path)?;
     file.write_all(&words.iter().flat_map(|word| word.get().to_le_bytes()).collect::<Vec<_>>())?;
     file.set_len((FILE_SIZE + COMMONS_SIZE) as u64)
+}
+
+/// Before any process has run.
+pub fn ask_for_reference(path: &Path) -> io::Result<()> {
+    let file = File::options().write(true).open(path)?;
+    file.write_all_at(&1_u64.to_le_bytes(), std::mem::offset_of!(Header, reference) as u64)
 }
 
 /// The part of the journal that is in use.

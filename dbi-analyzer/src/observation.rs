@@ -84,7 +84,9 @@ fn profile(journal: Journal, mut modules: Modules) -> Profile {
             splits32: site.splits32.get(),
             splits64: site.splits64.get(),
         };
-        add(site.file.get(), site.offset.get(), counts);
+        if counts != profile::Site::default() {
+            add(site.file.get(), site.offset.get(), counts);
+        }
     }
     let cpu_features = journal.header.absent_features.each_ref().map(|word| !word.get() as u32);
     Profile { cpu_features, modules: modules.into_profiles() }

@@ -81,6 +81,12 @@ impl Session {
         Ok(Self { journal, dynamorio: seen_as.join(DYNAMORIO), options, source_names })
     }
 
+    /// Makes the commands run on the interpreter of rules alone, which is several times slower. The
+    /// results must be the same. Call it before the first command starts.
+    pub fn use_reference(&self) -> Result<(), Error> {
+        journal_file::ask_for_reference(&self.journal).map_err(Error::at(&self.journal))
+    }
+
     /// `program` is the path of an ELF file. It is not looked up in `PATH`.
     pub fn launch(&self, program: &Path) -> Launch {
         let environment = vec![

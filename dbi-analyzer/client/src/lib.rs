@@ -2,7 +2,8 @@
 //!
 //! `code` splits each block of the program into segments and plants a call after each. `execution`
 //! then applies the segment's rules to the thread's registers and to `memory`. `kernel` accounts for
-//! what system calls and signals do. All results go straight into the journal.
+//! what system calls and signals do. `compiled` does the work of `execution` for segments that run
+//! often. All results go into the journal.
 
 #![no_std]
 
@@ -10,6 +11,7 @@ extern crate alloc;
 
 mod code;
 mod commons;
+mod compiled;
 mod execution;
 mod kernel;
 mod memory;
@@ -46,8 +48,11 @@ extern "C" fn dr_client_main(id: dr::client_id_t, _: c_int, _: *const *const c_c
 
 extern "C" fn on_fork(context: *mut c_void) {
     code::after_fork();
+    compiled::after_fork();
     kernel::after_fork();
     memory::after_fork();
     // SAFETY: this is the event's context.
-    unsafe { thread::Thread::of(context) }.racer = memory::races::Racer::new();
+    let thread = unsafe { thread::Thread::of(context) };
+    thread.racer = memory::races::Racer::new();
+    thread.become_alone();
 }

@@ -21,6 +21,8 @@ pub struct Process {
     pub client_path: &'static CStr,
     pub record: &'static records::Process,
     pub is_hardened: bool,
+    /// No rule is compiled, and every store is judged at once.
+    pub is_reference: bool,
     pub granule: u64,
     pub secret_randomness: bool,
     pub features: Features,
@@ -46,6 +48,7 @@ pub fn start(client: dr::client_id_t) {
         client_path,
         record: record.fields,
         is_hardened: header.hardened.is_set(),
+        is_reference: header.reference.is_set(),
         granule: header.granule.get().clamp(1, 8),
         secret_randomness: header.secret_randomness.is_set(),
         features,
@@ -100,6 +103,11 @@ impl Process {
     #[inline]
     pub fn may_hold_secrets(&self) -> bool {
         self.may_hold_secrets.load(Relaxed)
+    }
+
+    /// For compiled code to read.
+    pub fn may_hold_secrets_flag(&self) -> *const bool {
+        self.may_hold_secrets.as_ptr()
     }
 
     /// Another process may put secrets into this one's memory.

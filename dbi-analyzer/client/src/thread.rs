@@ -8,14 +8,17 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use cfx_taint::{Memo, Registers};
 use dynamorio_sys as dr;
+use iced_x86::{MemoryOperand, Register};
 use spin::Once;
 
 use crate::code::ir;
 use crate::code::segment::Segment;
+use crate::compiled::cache::PageCache;
+use crate::compiled::handover::{Handover, REFUSE_ALL, STATE_OFFSET};
 use crate::kernel::{self, SystemCall};
 use crate::memory::judge::Judge;
 use crate::memory::races::{self, Racer};
-use crate::process::give_up;
+use crate::process::{give_up, process};
 
 pub const CAPTURE_SLOTS: usize = 16;
 
@@ -32,6 +35,8 @@ pub struct Slots {
     pub program_stack: Cell<u64>,
     /// Points at [`Stack::thread`].
     pub client_stack: Cell<u64>,
+    /// The value of `cfx_taint::compile::STATE`.
+    pub state: Cell<u64>,
     pub spare: [Cell<u64>; 2],
     /// Register values from earlier in the segment.
     pub captures: [Cell<u64>; CAPTURE_SLOTS],
@@ -57,8 +62,13 @@ struct Stack {
     thread: *mut Thread,
 }
 
+#[repr(C)]
 pub struct Thread {
+    /// Lent to compiled code between the interpreter's runs: see [`Self::take_back`].
     pub registers: Registers,
+    pub handover: Handover,
+    /// Present while no other thread can run in the process.
+    pub page_cache: Option<PageCache>,
     pub memos: Box<[Memo]>,
     pub judge: Judge,
     pub racer: Racer,
@@ -66,7 +76,6 @@ pub struct Thread {
     pub system_call: SystemCall,
     /// The segment whose rules were applied last.
     pub last_segment: Option<&'static Segment>,
-    pub segments_since_dispatch: u32,
     _stack: Box<MaybeUninit<Stack>>,
 }
 
@@ -99,6 +108,20 @@ pub fn slot(offset: usize) -> dr::opnd_t {
     ir::thread_local(offsets().slots + offset as u32)
 }
 
+/// The same for compiled code.
+pub fn slot_operand(offset: usize) -> MemoryOperand {
+    in_segment(offsets().slots + offset as u32)
+}
+
+/// Where compiled code finds the program's FS or GS base.
+pub fn segment_base_operand(segment: Register) -> MemoryOperand {
+    in_segment(if segment == Register::FS { offsets().fs_base } else { offsets().gs_base })
+}
+
+fn in_segment(offset: u32) -> MemoryOperand {
+    MemoryOperand { segment_prefix: Register::GS, ..MemoryOperand::with_displ(offset.into(), 8) }
+}
+
 pub fn gs_base() -> u64 {
     GS_BASE.load(Relaxed)
 }
@@ -125,19 +148,24 @@ pub extern "C" fn on_start(context: *mut c_void) {
     let top = stack.as_mut_ptr().wrapping_byte_add(offset_of!(Stack, thread)).cast::<*mut Thread>();
     let thread = Box::into_raw(Box::new(Thread {
         registers: if is_first { Registers::default() } else { kernel::inherited_registers() },
+        handover: Handover { refused: REFUSE_ALL, ..Handover::default() },
+        page_cache: None,
         memos: alloc::vec![Memo::default(); MEMOS].into(),
         judge: Judge::default(),
         racer: Racer::new(),
         view,
         system_call: SystemCall::none(),
         last_segment: None,
-        segments_since_dispatch: 0,
         _stack: stack,
     }));
     view.slots.segment.set(0);
     view.slots.client_stack.set(top as u64);
-    // SAFETY: `top` lies in the thread's stack, and `context` is the event's.
+    view.slots.state.set(thread as u64 + STATE_OFFSET as u64);
+    // SAFETY: the thread is new, `top` lies in its stack, and `context` is the event's.
     unsafe {
+        if is_first {
+            (*thread).become_alone();
+        }
         top.write(thread);
         dr::dr_set_tls_field(context, thread.cast());
     }
@@ -149,11 +177,57 @@ pub extern "C" fn on_exit(context: *mut c_void) {
 }
 
 impl Thread {
+    /// Until the interpreter has run again, the thread's taint is then the caller's to use.
+    ///
     /// # Safety
     /// `context` must be that of the current event, which must call this only once.
     pub unsafe fn of<'a>(context: *mut c_void) -> &'a mut Self {
         // SAFETY: `on_start` set the field, and a thread's events do not nest.
-        unsafe { &mut *dr::dr_get_tls_field(context).cast() }
+        let thread: &mut Self = unsafe { &mut *dr::dr_get_tls_field(context).cast() };
+        thread.take_back();
+        thread.handover.refused = REFUSE_ALL;
+        thread
+    }
+
+    /// Catches up with what compiled code has done.
+    #[inline]
+    pub fn take_back(&mut self) {
+        if let number @ 1.. = core::mem::take(&mut self.handover.last_segment) {
+            self.registers.take_back(self.handover.origins);
+            self.last_segment = Segment::numbered(number);
+        }
+    }
+
+    /// Lets compiled code go on from here, unless something is due that only the interpreter does.
+    #[inline]
+    pub fn lend(&mut self) {
+        let Some(cache) = &mut self.page_cache else { return };
+        cache.catch_up();
+        let is_due = self.judge.is_waiting() || self.racer.atomic.is_some();
+        // Without secrets, refused code only counts that it ran.
+        let refuses_all = is_due || !process().may_hold_secrets();
+        let loan = self.registers.lend();
+        self.handover.origins = loan.origins;
+        self.handover.refused = if refuses_all { REFUSE_ALL } else { loan.refused.into() };
+    }
+
+    pub fn become_alone(&mut self) {
+        if !process().is_reference {
+            self.handover.page_cache = self.page_cache.get_or_insert_with(PageCache::new).address();
+            self.judge.queue.open();
+        }
+    }
+
+    /// Before the kernel acts, which can change any mapping or end the process.
+    pub fn settle(&mut self) {
+        self.judge.queue.flush();
+        self.page_cache.iter_mut().for_each(PageCache::clear);
+    }
+
+    /// Before another thread starts, after [`Self::settle`].
+    pub fn expect_company(&mut self) {
+        self.page_cache = None;
+        self.judge.queue.close();
     }
 
     pub fn set_gs_base(&self, base: u64) {

@@ -46,6 +46,8 @@ records! {
         sources,
         /// The newest [`Exec`].
         last_exec,
+        /// Turns off all that stands in for the interpreter of rules.
+        reference,
     }
 
     /// A named source of secrets. The tail is its path, if it has one.
@@ -79,7 +81,7 @@ records! {
         executions,
     }
 
-    /// An instruction that met a secret in memory.
+    /// An instruction that met a secret in memory, or that runs often and might.
     Site = 6 {
         /// A [`File`], or 0 for code outside files.
         file,
@@ -142,6 +144,7 @@ impl Source {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 pub enum StoreClass {
     Ordinary,
     Atomic,

@@ -18,6 +18,12 @@ fn a_fatal_signal_loses_nothing() {
 }
 
 #[test]
+fn stores_are_judged_before_another_process_can_know_of_them() {
+    let seen = Run::of("endings").observe(&["killed_while_running"]);
+    assert_eq!(seen.repeats_at("same_again"), 999);
+}
+
+#[test]
 fn exec_and_confinement_lose_nothing() {
     for case in ["replaced", "confined", "filtered", "watched"] {
         let seen = Run::of("endings").observe(&[case]);

@@ -28,10 +28,10 @@ pub fn build_with(name: &str, compiler: &str) -> PathBuf {
     if !built.contains(&program) {
         let mut words = compiler.split(' ');
         let status = Command::new(words.next().unwrap())
-            .args(words)
             .args(["-O1", "-Wall", "-Werror", "-pthread", "-D_GNU_SOURCE", "-I"])
             .arg(root.join("../include"))
             .arg(root.join(format!("tests/analysis/programs/{name}.c")))
+            .args(words)
             .arg("-o")
             .arg(&program)
             .status();
@@ -47,6 +47,7 @@ pub struct Run {
     pub secrets: Secrets,
     pub level: Level,
     pub subject: Subject,
+    pub is_reference: bool,
 }
 
 impl Run {
@@ -59,7 +60,14 @@ impl Run {
         let key = folder.path().join("key");
         fs::write(&key, KEY).unwrap();
         let secrets = Secrets { files: vec![key], ..Secrets::default() };
-        Self { program, folder, secrets, level: Level::Enhanced, subject: Subject::Original }
+        Self {
+            program,
+            folder,
+            secrets,
+            level: Level::Enhanced,
+            subject: Subject::Original,
+            is_reference: false,
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -68,7 +76,12 @@ impl Run {
 
     pub fn session(&self) -> Session {
         let folder = self.path("session");
-        Session::create(&folder, &folder, &self.secrets, self.level, self.subject).unwrap()
+        let session =
+            Session::create(&folder, &folder, &self.secrets, self.level, self.subject).unwrap();
+        if self.is_reference {
+            session.use_reference().unwrap();
+        }
+        session
     }
 
     pub fn command(&self, session: &Session, arguments: &[&str]) -> Command {

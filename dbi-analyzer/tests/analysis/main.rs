@@ -15,6 +15,8 @@ mod pointers;
 #[cfg(test)]
 mod races;
 #[cfg(test)]
+mod reference;
+#[cfg(test)]
 mod repeats;
 #[cfg(test)]
 mod sessions;

@@ -2,6 +2,7 @@
 
 use core::ffi::{c_int, c_void};
 use core::ptr::{self, NonNull};
+use core::sync::atomic::AtomicU64;
 
 use dynamorio_sys::{self as dr, opnd_t};
 
@@ -152,16 +153,17 @@ impl Block {
         self.store(before, to, unsafe { dr::opnd_create_immed_int(value.into(), DOUBLEWORD) });
     }
 
-    /// A bare `call`. DynamoRIO loads the client within reach of its code cache.
-    pub fn call(&self, before: Instruction, function: *const ()) {
+    /// A bare `call` through a word that lies within reach of the code cache.
+    pub fn call(&self, before: Instruction, entry: &'static AtomicU64) {
         // SAFETY: as in `insert`. The operands are those of every near call.
         unsafe {
-            let (target, stack) = (dr::opnd_create_pc(function as _), dr::DR_REG_RSP as _);
+            let (target, stack) =
+                (dr::opnd_create_rel_addr(entry.as_ptr().cast(), QUADWORD), dr::DR_REG_RSP as _);
             let pushed = dr::opnd_create_base_disp(stack, 0, 0, -8, QUADWORD);
             let stack = dr::opnd_create_reg(stack);
             let new = dr::instr_create_2dst_2src(
                 self.context,
-                dr::OP_call as _,
+                dr::OP_call_ind as _,
                 stack,
                 pushed,
                 target,

@@ -56,9 +56,10 @@ extern "C" fn on_block(
         let ending = Ending::of(instruction);
         if planner.is_full() || ending != Ending::Plain || position + 1 == instructions.len() {
             let planned = core::mem::take(&mut planner);
-            let number = if is_copy != 0 { 0 } else { planned.publish(ending) };
+            let segment = (is_copy == 0).then(|| planned.publish(ending));
+            let number = segment.map_or(0, |it| it.number);
             block.store_constant(instructions[first], slot(offset_of!(Slots, segment)), number);
-            trampoline::insert_call(&block, instruction);
+            trampoline::insert_call(&block, instruction, segment.map(|it| it.entry));
             first = position + 1;
         }
         match ending {

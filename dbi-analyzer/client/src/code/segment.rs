@@ -7,7 +7,7 @@
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use cfx_journal::Word;
 use cfx_journal::records::{Run, Site};
@@ -17,6 +17,8 @@ use spin::Once;
 
 use super::ir::Instruction;
 use super::mappings::{self, Origin};
+use super::trampoline;
+use crate::compiled;
 use crate::platform::{self, Mutex, recover_after_fork};
 use crate::process::{give_up, process};
 use crate::thread::CAPTURE_SLOTS;
@@ -26,6 +28,9 @@ const MAX_SEGMENTS: usize = 1 << 24;
 /// The most registers that one instruction captures.
 const MAX_CAPTURES: usize = 5;
 
+/// The heat at which compiling a segment has come to cost less than interpreting it did.
+const HOT: u32 = 512;
+
 /// By number. Segments are never freed: a thread may still be inside code that DynamoRIO has dropped.
 static SEGMENTS: Once<&[AtomicPtr<Segment>]> = Once::new();
 static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(1);
@@ -34,6 +39,10 @@ static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(1);
 static RULES: Mutex<BTreeMap<u128, &'static Rule>> = Mutex::new(BTreeMap::new());
 
 pub struct Segment {
+    pub number: u32,
+    /// What the code cache calls: the trampoline, until the segment is compiled.
+    pub entry: &'static AtomicU64,
+    heat: AtomicU32,
     pub operations: Box<[Operation]>,
     pub executions: Option<&'static Word>,
     pub has_source: bool,
@@ -75,7 +84,7 @@ pub struct Operation {
 }
 
 impl Operation {
-    /// `None` until it has met a secret.
+    /// `None` only if it has met no secret.
     #[inline]
     pub fn known_site(&self) -> Option<&'static Site> {
         // SAFETY: the pointer is null or into the journal, which is never unmapped.
@@ -96,7 +105,20 @@ impl Segment {
         unsafe { segment.as_ref() }
     }
 
-    /// The operation's entry in the journal, made when it first meets a secret.
+    /// Notes a run by the interpreter, in a thread that is alone.
+    #[inline]
+    pub fn warm(&'static self) {
+        let heat = self.heat.load(Ordering::Relaxed);
+        if heat < HOT {
+            let heat = heat + if process().may_hold_secrets() { 8 } else { 1 };
+            self.heat.store(heat, Ordering::Relaxed);
+            if let Some(code) = (heat >= HOT).then(|| compiled::compile(self)).flatten() {
+                self.entry.store(code, Ordering::Release);
+            }
+        }
+    }
+
+    /// The operation's entry in the journal, made when it first meets a secret or is compiled.
     pub fn site(&self, operation: &Operation) -> &'static Site {
         operation.known_site().unwrap_or_else(|| {
             let site = process().append::<Site>(&[]).fields;
@@ -161,8 +183,7 @@ impl Planner {
             || self.operations.last().is_some_and(|last| last.rule.is_urgent)
     }
 
-    /// Returns the segment's number.
-    pub fn publish(self, ending: Ending) -> u32 {
+    pub fn publish(self, ending: Ending) -> &'static Segment {
         let mut operations = self.operations.into_boxed_slice();
         let mut start = 0;
         while start < operations.len() {
@@ -171,19 +192,23 @@ impl Planner {
             start += run.map_or(1, |run| run.len);
         }
         let origin = mappings::origin(operations[0].address);
-        let segment = Segment {
+        let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
+        let listing = SEGMENTS.get().and_then(|table| table.get(number));
+        let Some((listing, entry)) = listing.zip(compiled::new_entry(trampoline::address())) else {
+            give_up("the program ran more distinct code than the analyzer can hold")
+        };
+        let segment: &Segment = Box::leak(Box::new(Segment {
+            number: number as u32,
+            entry,
+            heat: AtomicU32::new(0),
             executions: execution_counter(&operations, origin),
             has_source: operations.iter().any(|operation| operation.rule.is_source()),
             operations,
             ending,
             origin,
-        };
-        let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
-        let Some(entry) = SEGMENTS.get().and_then(|table| table.get(number)) else {
-            give_up("the program ran more distinct code than the analyzer can hold")
-        };
-        entry.store(Box::into_raw(Box::new(segment)), Ordering::Release);
-        number as u32
+        }));
+        listing.store(core::ptr::from_ref(segment).cast_mut(), Ordering::Release);
+        segment
     }
 }
 

@@ -123,11 +123,17 @@ extern "C" fn enter(frame: &mut Frame) {
     execution::finish_segment(unsafe { &mut *frame.thread }, frame);
 }
 
-pub fn insert_call(block: &Block, before: Instruction) {
+pub fn address() -> u64 {
+    trampoline as *const () as u64
+}
+
+/// Calls what `entry` holds. Without one the code is as long, and must never run.
+pub fn insert_call(block: &Block, before: Instruction, entry: Option<&'static AtomicU64>) {
     let rsp = ir::general(Cell::RSP.index());
     block.store(before, slot(offset_of!(Slots, program_stack)), rsp);
     block.load(before, rsp, slot(offset_of!(Slots, client_stack)));
-    block.call(before, trampoline as *const ());
+    // DynamoRIO loads the client within reach of its code cache.
+    block.call(before, entry.unwrap_or(&DISPATCH));
     restore_stack(block, before);
 }
 

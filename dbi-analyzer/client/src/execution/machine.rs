@@ -1,11 +1,12 @@
 //! The process as one instruction's rule sees it, and the record of what the instruction did.
 
-use cfx_abi::layout::{SHADOW, is_boundary};
+use cfx_abi::layout::{SHADOW, SHADOW_BASE, is_boundary};
 use cfx_journal::records::StoreClass;
 use cfx_taint::{Machine, Memory, Registers, Store, ones};
 
 use crate::code::segment::{Operation, Segment};
 use crate::code::trampoline::Frame;
+use crate::compiled::cache::PageCache;
 use crate::memory::judge::Judge;
 use crate::memory::races::Racer;
 use crate::memory::split::Neighbours;
@@ -35,6 +36,8 @@ pub struct Execution<'a> {
     pub judge: &'a mut Judge,
     /// Absent where no race is looked for.
     pub racer: Option<&'a mut Racer>,
+    /// Present where compiled code has given up, perhaps for want of an entry.
+    pub page_cache: Option<&'a PageCache>,
     pub seen: Seen,
 }
 
@@ -53,6 +56,19 @@ impl<'a> Execution<'a> {
     #[inline(never)]
     pub fn apply_all(&mut self, operations: &'a [Operation], registers: &mut Registers) {
         operations.iter().for_each(|operation| self.apply(operation, registers));
+    }
+
+    /// The store of the present operation, whose other effects compiled code has had.
+    pub fn finish_store(&mut self, store: Store) {
+        self.store(store);
+        if self.seen != Seen::default() {
+            self.record();
+        }
+    }
+
+    #[inline]
+    fn learn_page(&self, address: u64) {
+        self.page_cache.inspect(|cache| cache.learn(address));
     }
 
     fn record(&mut self) {
@@ -133,7 +149,9 @@ impl<'a> Execution<'a> {
             } else {
                 StoreClass::Ordinary
             };
-            self.judge.expect(self.segment.site(self.operation), class, &store, splits);
+            let (site, is_whole) =
+                (self.segment.site(self.operation), self.operation.rule.stores_at_once());
+            self.judge.expect(site, class, &store, splits, is_whole);
         }
     }
 }
@@ -142,8 +160,9 @@ impl Memory for Execution<'_> {
     #[inline]
     fn load(&mut self, address: u64, len: u32, secret_address: bool) -> u64 {
         self.watch_for_race(address, len);
+        self.learn_page(address);
         let taint = if secret_address {
-            pointers::look_up(address, len)
+            pointers::look_up(address, len, |value| self.is_writable(value))
         } else {
             shadow::read(address, len)
         };
@@ -158,7 +177,10 @@ impl Memory for Execution<'_> {
         let is_aligned = (store.address | u64::from(store.len)) & (granule - 1) == 0;
         if is_hardened && !is_aligned && SHADOW.contains(&store.address) {
             self.judge.remasking.note(&store, granule);
+            self.learn_page(store.address - SHADOW_BASE);
         }
+        self.learn_page(store.address);
+        self.judge.mind_onlookers(&store);
         let neighbours = Neighbours::of(store.address, store.len);
         let overwrites = shadow::read(store.address, store.len) != 0;
         self.seen.secret_overwrite |= overwrites;
@@ -202,7 +224,10 @@ impl Machine for Execution<'_> {
     }
 
     fn is_writable(&self, address: u64) -> bool {
-        pointers::is_writable(address)
+        match self.page_cache {
+            Some(cache) => cache.is_writable(address),
+            None => pointers::is_writable(address),
+        }
     }
 
     fn draw_randomness(&mut self) -> bool {

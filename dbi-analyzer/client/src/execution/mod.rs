@@ -2,29 +2,59 @@
 
 mod machine;
 
+use cfx_taint::Store;
+
 use self::machine::{Execution, Seen};
 use crate::code::segment::{Ending, Operation, Segment};
 use crate::code::trampoline::Frame;
+use crate::compiled::handover::{Handover, STORE_IS_LEFT};
 use crate::memory::races;
 use crate::process::process;
 use crate::thread::{MEMOS, Thread};
 
 /// DynamoRIO holds back a signal that arrives while the client runs until the thread next leaves the
 /// code cache, which a loop never does by itself. So it is made to, about once a millisecond.
-const SEGMENTS_BETWEEN_DISPATCHES: u32 = 1 << 15;
+const SEGMENTS_BETWEEN_DISPATCHES: i64 = 1 << 15;
+
+/// Who did the start of a segment's work.
+#[derive(Clone, Copy)]
+enum Begun {
+    No,
+    /// Compiled code applied the earlier rules.
+    Compiled,
+    /// It did all but this.
+    CompiledUpTo(Store),
+}
 
 #[inline]
 pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
     let Some(segment) = Segment::numbered(thread.view.slots.segment.take()) else { return };
-    run(thread, segment, &segment.operations, Some(frame));
-    thread.segments_since_dispatch = thread.segments_since_dispatch.saturating_add(1);
+    thread.take_back();
+    let Handover { store_address: address, store_taint: taint, .. } = thread.handover;
+    let (first, begun) = match core::mem::take(&mut thread.handover.stop) {
+        0 => (0, Begun::No),
+        stop @ ..STORE_IS_LEFT => (stop as usize - 1, Begun::Compiled),
+        stop => {
+            // Compiled code gives up sooner where a secret address matters.
+            let len = (stop - STORE_IS_LEFT) as u32;
+            let store = Store { address, len, taint, secret_address: false };
+            (segment.operations.len() - 1, Begun::CompiledUpTo(store))
+        }
+    };
+    run(thread, segment, &segment.operations[first..], Some(frame), begun);
+    if thread.page_cache.is_some() {
+        segment.warm();
+    }
+    thread.lend();
+    thread.handover.until_dispatch -= 1;
     match segment.ending {
         Ending::Cpuid => {
             let answer = process().features.cpuid(frame.rax as u32, frame.rcx as u32);
             [frame.rax, frame.rbx, frame.rcx, frame.rdx] = answer.map(u64::from);
         }
-        Ending::Jump if thread.segments_since_dispatch >= SEGMENTS_BETWEEN_DISPATCHES => {
-            thread.segments_since_dispatch = 0;
+        Ending::Jump if thread.handover.until_dispatch < 0 => {
+            thread.handover.until_dispatch = SEGMENTS_BETWEEN_DISPATCHES;
+            thread.judge.queue.flush();
             frame.return_to_dispatcher();
         }
         _ => {}
@@ -39,12 +69,18 @@ pub fn stop_at_fault(thread: &mut Thread, address: u64) -> Option<&'static Opera
         return Some(last);
     };
     let done = segment.operations.partition_point(|operation| operation.address < address);
-    run(thread, segment, &segment.operations[..done], None);
+    run(thread, segment, &segment.operations[..done], None, Begun::No);
     segment.operations.get(done)
 }
 
 #[inline]
-fn run(thread: &mut Thread, segment: &'static Segment, done: &[Operation], frame: Option<&Frame>) {
+fn run(
+    thread: &mut Thread,
+    segment: &'static Segment,
+    done: &[Operation],
+    frame: Option<&Frame>,
+    begun: Begun,
+) {
     thread.last_segment = Some(segment);
     if let Some(executions) = segment.executions {
         // Threads may lose a count between them, which is cheaper than a locked addition.
@@ -59,7 +95,12 @@ fn run(thread: &mut Thread, segment: &'static Segment, done: &[Operation], frame
     let (Some(operation), Some(last)) = (done.first(), done.last()) else { return };
     let (view, judge, seen) = (thread.view, &mut thread.judge, Seen::default());
     let racer = races::are_possible().then_some(&mut thread.racer);
-    let mut execution = Execution { process, view, frame, segment, operation, judge, racer, seen };
+    let page_cache = thread.page_cache.as_ref().filter(|_| !matches!(begun, Begun::No));
+    let mut execution =
+        Execution { process, view, frame, segment, operation, judge, racer, page_cache, seen };
+    if let Begun::CompiledUpTo(store) = begun {
+        return execution.finish_store(store);
+    }
     let mut rest = done;
     while let [operation, others @ ..] = rest {
         // A fault may have cut the run short.

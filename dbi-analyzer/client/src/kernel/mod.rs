@@ -91,6 +91,7 @@ extern "C" fn before_call(context: *mut c_void, number: c_int) -> dr::bool_ {
         let argument = |position| dr::dr_syscall_get_param(context, position as c_int);
         (Thread::of(context), core::array::from_fn(argument))
     };
+    thread.settle();
     let mut call = SystemCall { number: number as u32, arguments, ..SystemCall::default() };
     call.room = outputs::room(&call);
     address_space::prepare(&mut call);
@@ -132,7 +133,7 @@ fn decide(call: &mut SystemCall, thread: &mut Thread) -> Decision {
             arguments[1] = last.min(i32::MAX as u32).into();
             return Decision::Replace(call.number, arguments);
         }
-        __NR_clone | __NR_clone3 | __NR_vfork => threads::bequeath(call, &thread.registers),
+        __NR_clone | __NR_clone3 | __NR_fork | __NR_vfork => threads::prepare(call, thread),
         __NR_rt_sigreturn => {
             signals::leave_handler(&mut thread.registers);
             signals::complete_frame(&mut call.buffer);

@@ -62,6 +62,9 @@ extern "C" fn on_signal(
                     .write(thread.view.slots.captures[operation.slot_of(number)].get());
             }
         }
+        // The signal may be the end of the process.
+        thread.judge.conclude();
+        thread.settle();
     }
     dr::dr_signal_action_t_DR_SIGNAL_DELIVER
 }

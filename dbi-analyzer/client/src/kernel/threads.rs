@@ -3,15 +3,19 @@
 use alloc::collections::BTreeMap;
 
 use cfx_taint::Registers;
-use linux_raw_sys::general::{__NR_clone, __NR_clone3, CLONE_VM, clone_args};
+use linux_raw_sys::general::{
+    __NR_clone, __NR_clone3, __NR_vfork, CLONE_VFORK, CLONE_VM, clone_args,
+};
 
 use super::SystemCall;
 use crate::platform::{Mutex, read_u64, recover_after_fork, stack_pointer};
+use crate::thread::Thread;
 
 /// By the stack pointer that the new thread starts with.
 static BEQUESTS: Mutex<BTreeMap<u64, Registers>> = Mutex::new(BTreeMap::new());
 
-pub fn bequeath(call: &SystemCall, registers: &Registers) {
+/// Before a call that starts a thread or a process.
+pub fn prepare(call: &SystemCall, thread: &mut Thread) {
     let [first, second, ..] = call.arguments;
     let read = |address| read_u64(address).unwrap_or(0);
     let (flags, stack) = match call.number {
@@ -20,12 +24,18 @@ pub fn bequeath(call: &SystemCall, registers: &Registers) {
             let size = read(field!(first, clone_args, stack_size));
             (read(first), read(field!(first, clone_args, stack)).wrapping_add(size))
         }
-        _ => (CLONE_VM.into(), 0),
+        __NR_vfork => ((CLONE_VM | CLONE_VFORK).into(), 0),
+        _ => (0, 0),
     };
+    thread.judge.queue.share_sites();
+    // The parent of a `vfork` sleeps for as long as the child is there.
+    if flags as u32 & (CLONE_VM | CLONE_VFORK) == CLONE_VM {
+        thread.expect_company();
+    }
     if flags & u64::from(CLONE_VM) != 0
         && let Some(stack) = if stack == 0 { stack_pointer() } else { Some(stack) }
     {
-        BEQUESTS.lock().insert(stack, registers.clone());
+        BEQUESTS.lock().insert(stack, thread.registers.clone());
     }
 }
 

@@ -1,7 +1,7 @@
 //! Decides whether a store made a 16-byte block repeat.
 //!
 //! A store is announced just before it executes. It is judged at the thread's next call into the client,
-//! which comes before any other store or system call.
+//! which comes before any other store or system call, or else noted then in the thread's [`Queue`].
 
 use alloc::vec::Vec;
 
@@ -10,7 +10,9 @@ use cfx_journal::records::{Site, StoreClass};
 use cfx_taint::{Store, ones};
 
 use super::history::{self, BLOCK, Ticket};
+use super::queue::Queue;
 use super::remasking::Remasking;
+use super::shadow;
 use super::split::Splits;
 use crate::platform;
 use crate::process::process;
@@ -22,6 +24,7 @@ const WIDE_BYTES: u32 = 8;
 pub struct Judge {
     announced: Option<(&'static Site, StoreClass)>,
     blocks: Vec<Written>,
+    pub queue: Queue,
     pub remasking: Remasking,
 }
 
@@ -33,14 +36,22 @@ struct Written {
 
 impl Judge {
     /// Announces a write of the next instruction, for the blocks in which it writes or splits a secret.
+    /// `is_whole` says that the instruction writes nothing else.
     pub fn expect(
         &mut self,
         site: &'static Site,
         class: StoreClass,
         store: &Store,
         splits: Splits,
+        is_whole: bool,
     ) {
-        self.announced = Some((site, class));
+        let is_queued = is_whole && self.queue.is_open() && !is_shared(store);
+        if !is_queued || self.queue.is_full() {
+            self.queue.flush();
+        }
+        if !is_queued {
+            self.announced = Some((site, class));
+        }
         let mut done = 0;
         while done < store.len {
             let address = store.address.wrapping_add(done.into());
@@ -50,9 +61,21 @@ impl Judge {
                 || splits.at_start && done == 0
                 || splits.at_end && done + len == store.len
             {
-                self.expect_in(address & !(BLOCK - 1), (ones(len) << offset) as u16);
+                let (block, bytes) = (address & !(BLOCK - 1), (ones(len) << offset) as u16);
+                match is_queued {
+                    true => self.queue.announce(site, class, block, bytes),
+                    false => self.expect_in(block, bytes),
+                }
             }
             done += len;
+        }
+    }
+
+    /// Before any store. Another process that sees it may end this one at once.
+    #[inline]
+    pub fn mind_onlookers(&mut self, store: &Store) {
+        if !self.queue.is_empty() && is_shared(store) {
+            self.queue.flush();
         }
     }
 
@@ -69,11 +92,18 @@ impl Judge {
     pub fn cancel(&mut self) {
         self.announced = None;
         self.blocks.clear();
+        self.queue.cancel();
+    }
+
+    /// Whether a store is announced that is not in the queue.
+    pub fn is_waiting(&self) -> bool {
+        self.announced.is_some()
     }
 
     /// Judges the announced store, if there is one.
     #[inline]
     pub fn conclude(&mut self) {
+        self.queue.conclude();
         if let Some((site, class)) = self.announced.take() {
             self.conclude_store(site, class);
         }
@@ -83,7 +113,7 @@ impl Judge {
         let is_ordinary = class == StoreClass::Ordinary;
         let (mut repeated, mut chances) = (false, 0);
         for Written { block, bytes, ticket } in self.blocks.drain(..) {
-            let may_repeat = bytes.count_ones() < WIDE_BYTES && may_be_masked(block, bytes);
+            let may_repeat = may_repeat(bytes, || masks_of(block));
             if let Some(outcome) = history::after(ticket, is_ordinary, may_repeat) {
                 repeated |= outcome.repeated;
                 chances += outcome.chances;
@@ -99,10 +129,22 @@ impl Judge {
     }
 }
 
-/// Chance excuses only a store that drew a mask. An original program may be masking by itself.
-fn may_be_masked(block: u64, bytes: u16) -> bool {
-    let mut masks = [0; BLOCK as usize];
-    !process().is_hardened
-        || platform::read_bytes(block.wrapping_add(SHADOW_BASE), &mut masks)
-            && masks.iter().enumerate().any(|(offset, mask)| bytes >> offset & 1 != 0 && *mask != 0)
+fn is_shared(store: &Store) -> bool {
+    let ends = [store.address, store.address.wrapping_add(u64::from(store.len) - 1)];
+    ends.into_iter().any(|end| shadow::shared_address(end).is_some())
+}
+
+/// Chance excuses only a narrow store that drew a mask. An original program may be masking by itself.
+#[inline]
+pub fn may_repeat(bytes: u16, masks: impl FnOnce() -> [u8; BLOCK as usize]) -> bool {
+    let is_masked = |(offset, &mask): (usize, &u8)| bytes >> offset & 1 != 0 && mask != 0;
+    bytes.count_ones() < WIDE_BYTES
+        && (!process().is_hardened || masks().iter().enumerate().any(is_masked))
+}
+
+/// Zeros if they cannot be read.
+pub fn masks_of(block: u64) -> [u8; BLOCK as usize] {
+    let mut masks = [0; _];
+    let is_read = platform::read_bytes(block.wrapping_add(SHADOW_BASE), &mut masks);
+    if is_read { masks } else { [0; _] }
 }

@@ -4,6 +4,7 @@ pub mod history;
 pub mod judge;
 pub mod pages;
 pub mod pointers;
+pub mod queue;
 pub mod races;
 pub mod remasking;
 pub mod shadow;

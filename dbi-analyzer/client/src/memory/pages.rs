@@ -28,8 +28,9 @@ pub fn take() -> &'static Page {
         return page;
     }
     if pool.unused.is_empty() {
+        // Compiled code reaches a few bytes beyond a page, and leaves them as they are.
         // SAFETY: a page of zeros is valid.
-        pool.unused = unsafe { platform::map_zeros(BATCH) };
+        pool.unused = &unsafe { platform::map_zeros(BATCH + 1) }[..BATCH];
     }
     let (page, rest) = pool.unused.split_at(1);
     pool.unused = rest;

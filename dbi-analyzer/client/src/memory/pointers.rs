@@ -12,7 +12,7 @@ use crate::platform::{Mutex, maps, read_u64, recover_after_fork};
 use crate::process::process;
 
 /// Linux maps nothing below this by default.
-const LOWEST_ADDRESS: u64 = 1 << 16;
+pub const LOWEST_ADDRESS: u64 = 1 << 16;
 
 /// The kernel extends the first thread's stack without a call.
 const STACK_GROWTH: u64 = 64 << 20;
@@ -20,6 +20,27 @@ const STACK_GROWTH: u64 = 64 << 20;
 /// Sorted.
 static WRITABLE: Mutex<Vec<Range<u64>>> = Mutex::new(Vec::new());
 static STALE: AtomicBool = AtomicBool::new(true);
+
+pub const REGION_BITS: u32 = 32;
+
+/// For each aligned region of the address space, whether [`WRITABLE`] has ever reached into it.
+static REGIONS: [AtomicBool; (ADDRESS_LIMIT >> REGION_BITS) as usize] =
+    [const { AtomicBool::new(false) }; _];
+
+/// For compiled code to read.
+pub fn stale_flag() -> *const bool {
+    STALE.as_ptr()
+}
+
+/// For compiled code to read, unless [`stale_flag`] is set.
+pub fn regions() -> *const AtomicBool {
+    REGIONS.as_ptr()
+}
+
+/// Whether the last list that was read has anything near the address.
+pub fn may_be_writable(address: u64) -> bool {
+    REGIONS.get((address >> REGION_BITS) as usize).is_some_and(|region| region.load(Relaxed))
+}
 
 /// The program has changed its mappings.
 pub fn invalidate() {
@@ -48,6 +69,10 @@ fn is_listed(address: u64) -> bool {
                 }
                 ranges.extend(is_writable.then_some(addresses));
             });
+        for range in ranges.iter() {
+            let [first, last] = [range.start, range.end].map(|it| (it >> REGION_BITS) as usize);
+            REGIONS.iter().take(last + 1).skip(first).for_each(|it| it.store(true, Relaxed));
+        }
         // Until the list can be read nothing is a pointer, which errs toward secrecy.
         if listed.is_none() {
             invalidate();
@@ -60,7 +85,7 @@ fn is_listed(address: u64) -> bool {
 /// The taint of a load through a secret address. All of it is secret, except that pointers to writable
 /// memory keep their own taint: hash tables and free lists would otherwise make every object secret.
 #[inline(never)]
-pub fn look_up(address: u64, len: u32) -> u64 {
+pub fn look_up(address: u64, len: u32, is_writable: impl Fn(u64) -> bool) -> u64 {
     let is_hardened = process().is_hardened;
     let mut taint = shadow::read(address, len);
     // The load of the data that goes with this mask has the address's taint.
@@ -73,7 +98,7 @@ pub fn look_up(address: u64, len: u32) -> u64 {
         let has_mask = is_hardened && ARENA.contains(&word);
         let mask = has_mask.then(|| read_u64(word + SHADOW_BASE)).flatten().unwrap_or(0);
         let value = read_u64(word).map(|data| data ^ mask);
-        if !value.is_some_and(is_writable) {
+        if !value.is_some_and(&is_writable) {
             taint |= ones(start + 8 - skipped) & !ones(start.saturating_sub(skipped));
         }
     }

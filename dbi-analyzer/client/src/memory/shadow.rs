@@ -23,6 +23,8 @@ struct Table<T>([AtomicPtr<T>; FAN_OUT]);
 static ROOT: Table<Table<Table<Page>>> =
     Table([const { AtomicPtr::new(ptr::null_mut()) }; FAN_OUT]);
 
+static ADDITIONS: AtomicU64 = AtomicU64::new(0);
+
 impl<T> Table<T> {
     #[inline]
     fn entry(&self, index: u64) -> &AtomicPtr<T> {
@@ -74,11 +76,23 @@ fn word(address: u64) -> Result<&'static AtomicU64, u32> {
 
 #[cold]
 fn add_word(address: u64) -> &'static AtomicU64 {
+    ADDITIONS.fetch_add(1, Relaxed);
     let new = || ptr::from_ref(pages::take()).cast_mut();
     // SAFETY: the page is the one from `new`.
     let discard = |page: *mut Page| pages::release(unsafe { &*page });
     let table = ROOT.subtable(address >> 36).subtable(address >> 24);
     &table.get_or_add(address >> 12, new, discard).0[address as usize / 64 % 64]
+}
+
+/// Rises when a page gets a node for its first secret.
+#[inline]
+pub fn additions() -> u64 {
+    ADDITIONS.load(Relaxed)
+}
+
+#[inline]
+pub fn node(address: u64) -> Option<&'static Page> {
+    table(address).ok()?.get(address >> 12)
 }
 
 pub fn is_shared(page: &Page) -> bool {
@@ -88,8 +102,7 @@ pub fn is_shared(page: &Page) -> bool {
 /// For shared memory, an address that is the same in every process and at every mapping.
 #[inline]
 pub fn shared_address(address: u64) -> Option<u64> {
-    let page = table(address).ok()?.get(address >> 12)?;
-    Some(process().commons.shared_memory.number_of(page)? * PAGE + address % PAGE)
+    Some(process().commons.shared_memory.number_of(node(address)?)? * PAGE + address % PAGE)
 }
 
 /// Gives a page that has no node this one.

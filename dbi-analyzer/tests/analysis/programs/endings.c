@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdint.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/sendfile.h>
@@ -29,6 +30,24 @@ static void killed(void)
 {
     use_key();
     raise(SIGKILL);
+}
+
+/* The child makes no system call between its stores and its end. */
+static void killed_while_running(void)
+{
+    static uint64_t block[2] __attribute__((aligned(16)));
+    volatile int *is_done = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pid_t child = fork();
+    if (!child) {
+        for (int round = 0; round < 1000; round++)
+            __asm__ volatile("same_again: movq %1, %0" : "=m"(block) : "r"(*(uint64_t *)key));
+        *is_done = 1;
+        for (;;)
+            ;
+    }
+    while (!*is_done)
+        ;
+    CHECK(kill(child, SIGKILL) == 0 && wait(NULL) == child);
 }
 
 static void replaced(void)
@@ -131,6 +150,7 @@ int main(int argc, char **argv)
     read_key();
     CASE(terminated);
     CASE(killed);
+    CASE(killed_while_running);
     CASE(replaced);
     CASE(confined);
     CASE(generated_code);

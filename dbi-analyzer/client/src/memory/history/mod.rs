@@ -4,10 +4,11 @@
 
 mod private;
 mod shared;
+mod states;
 
 use cfx_journal::{Id, records};
 
-pub use self::private::after_fork;
+pub use self::private::{after_fork, replay};
 pub use self::shared::SharedShards;
 use super::shadow;
 use crate::commons::mix;
@@ -96,21 +97,16 @@ pub fn after(ticket: Ticket, is_ordinary: bool, may_repeat: bool) -> Option<Outc
 /// Returns whether the block has had this state before.
 fn enter(shard: &mut dyn Shard, key: u64, state: u64) -> bool {
     let is_known = shard.add_state(state);
-    let block = shard.block(key);
-    block.latest_state = state;
-    block.state_count = block.state_count.saturating_add((!is_known).into());
+    shard.block(key).enter(state, is_known);
     is_known
 }
 
 impl Ticket {
-    /// Runs `work` with the block's shard locked, and its key. The tables look at other bits of the key
-    /// than the choice of shard does.
+    /// Runs `work` with the block's shard locked, and its key.
     #[inline]
     fn in_shard<T>(self, work: impl FnOnce(&mut dyn Shard, u64) -> T) -> T {
         let address = self.shared_address.unwrap_or(self.address);
-        // Neighbouring blocks get neighbouring slots, so a pass over much memory mostly hits the cache.
-        let key = mix(address | (GROUP - 1)) ^ (address % GROUP / BLOCK * (1 << 57 | 1));
-        let number = (key >> 32) as usize % SHARD_COUNT;
+        let (key, number) = (key_of(address), shard_of(key_of(address)));
         match self.shared_address {
             Some(_) => process().commons.history.with(number, |shard| work(shard, key)),
             None => work(&mut *private::SHARDS[number].lock(), key),
@@ -118,7 +114,26 @@ impl Ticket {
     }
 }
 
+/// Neighbouring blocks get neighbouring slots, so a pass over much memory mostly hits the cache.
+#[inline]
+fn key_of(address: u64) -> u64 {
+    mix(address | (GROUP - 1)) ^ (address % GROUP / BLOCK * (1 << 57 | 1))
+}
+
+/// The tables look at other bits of the key.
+#[inline]
+fn shard_of(key: u64) -> usize {
+    (key >> 32) as usize % SHARD_COUNT
+}
+
 impl Block {
+    #[inline]
+    fn enter(&mut self, state: u64, is_known: bool) {
+        self.latest_state = state;
+        self.state_count = self.state_count.saturating_add((!is_known).into());
+    }
+
+    #[inline]
     fn tally(&mut self, ticket: Ticket, repeated: bool, chances: u64) {
         self.chances = self.chances.saturating_add(chances);
         if repeated && self.record == 0 {
@@ -127,17 +142,23 @@ impl Block {
             record.address.set(ticket.shared_address.unwrap_or(ticket.address));
             self.record = record.id;
         }
-        if let Some(record) = process().journal.get::<records::Block>(self.record) {
+        // Only the holder of the shard's lock changes the record.
+        if self.record != 0
+            && let Some(record) = process().journal.get::<records::Block>(self.record)
+        {
             record.chances.set(self.chances);
-            record.repeating.add(repeated.into());
+            record.repeating.set(record.repeating.get() + u64::from(repeated));
         }
     }
 }
 
 fn state(address: u64, key: u64) -> Option<u64> {
     let mut bytes = [0; BLOCK as usize];
-    platform::read_bytes(address, &mut bytes).then(|| {
-        let contents = u128::from_le_bytes(bytes);
-        mix(mix(key ^ contents as u64) ^ (contents >> 64) as u64)
-    })
+    platform::read_bytes(address, &mut bytes).then(|| state_of(bytes, key))
+}
+
+#[inline]
+fn state_of(bytes: [u8; BLOCK as usize], key: u64) -> u64 {
+    let contents = u128::from_le_bytes(bytes);
+    mix(mix(key ^ contents as u64) ^ (contents >> 64) as u64)
 }

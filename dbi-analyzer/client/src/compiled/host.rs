@@ -1,0 +1,99 @@
+//! The process as the compiler of one segment sees it.
+
+use core::mem::offset_of;
+
+use cfx_journal::records::Site;
+use cfx_taint::compile::Condition::{Above, Below, NotZero};
+use cfx_taint::compile::{ACCESS_LENS, ADDRESS, Assembler, Host, Label, TAINT, at};
+use iced_x86::MemoryOperand;
+use iced_x86::Register::{self, EAX, RAX, RCX};
+
+use super::handover::STORE_IS_LEFT;
+use super::{Routines, loads, stores};
+use crate::code::segment::Segment;
+use crate::process::process;
+use crate::thread::{Slots, segment_base_operand, slot_operand};
+
+pub struct SegmentHost<'a> {
+    pub segment: &'static Segment,
+    pub routines: &'a Routines,
+}
+
+impl SegmentHost<'_> {
+    /// Points `rax` at the rule's entry in the journal.
+    fn name_site(&self, code: &mut Assembler, position: usize) {
+        let site = self.segment.site(&self.segment.operations[position]);
+        code.constant(RAX, core::ptr::from_ref(site) as u64);
+    }
+
+    fn stop(&self, code: &mut Assembler, stop: u64) {
+        code.constant(RCX, stop);
+        code.jump_to(self.routines.give_up);
+    }
+}
+
+fn for_len(routines: &[u64; ACCESS_LENS.len()], len: u32) -> u64 {
+    routines[len.ilog2() as usize]
+}
+
+impl Host for SegmentHost<'_> {
+    fn instruction_address(&self, position: usize) -> u64 {
+        self.segment.operations[position].address
+    }
+
+    fn general(&self, position: usize, number: usize) -> MemoryOperand {
+        let capture = self.segment.operations[position].slot_of(number);
+        slot_operand(offset_of!(Slots, captures) + 8 * capture)
+    }
+
+    fn segment_base(&self, segment: Register) -> MemoryOperand {
+        segment_base_operand(segment)
+    }
+
+    fn give_up(&self, code: &mut Assembler, position: usize) {
+        self.stop(code, position as u64 + 1);
+    }
+
+    fn load(&self, code: &mut Assembler, _: usize, len: u32, give_up: Label) {
+        loads::load(code, len, give_up);
+    }
+
+    fn look_up(&self, code: &mut Assembler, len: u32, give_up: Label) {
+        code.call(for_len(&self.routines.look_up, len));
+        code.jump_if(Below, give_up);
+    }
+
+    fn count_load(&self, code: &mut Assembler, position: usize) {
+        self.name_site(code, position);
+        stores::count_unless_zero(code, at(RAX, offset_of!(Site, secret_loads) as i64), TAINT);
+    }
+
+    /// It matters where the hardened form of the store would be widened.
+    fn mind_secret_address(&self, code: &mut Assembler, _: usize, len: u32, give_up: Label) {
+        let granule = process().granule;
+        if process().is_hardened {
+            return;
+        }
+        if !u64::from(len).is_multiple_of(granule) {
+            return code.jump(give_up);
+        }
+        code.test(ADDRESS, granule as i32 - 1);
+        code.jump_if(NotZero, give_up);
+    }
+
+    fn store(&self, code: &mut Assembler, position: usize, len: u32) {
+        let left = code.label();
+        self.name_site(code, position);
+        code.call(for_len(&self.routines.store, len));
+        code.jump_if(Below, left);
+        code.begin_rare_path(left);
+        self.stop(code, STORE_IS_LEFT | u64::from(len));
+        code.end_rare_path();
+    }
+
+    fn is_writable(&self, code: &mut Assembler, give_up: Label) {
+        code.call(self.routines.is_writable);
+        code.cmp(EAX, loads::WRITABLE);
+        code.jump_if(Above, give_up);
+    }
+}

@@ -1,0 +1,217 @@
+//! The compiled form of a store: it changes taint, counts, and announces blocks to the thread's queue.
+//!
+//! Taint is handled in a window that starts at the store's first block.
+
+use alloc::boxed::Box;
+use core::mem::offset_of;
+
+use cfx_abi::layout::SHADOW_BASE;
+use cfx_journal::records::Site;
+use cfx_taint::compile::Condition::{Below, NotBelow, NotZero, Zero};
+use cfx_taint::compile::{ADDRESS, Assembler, Label, TAINT, at};
+use cfx_taint::ones;
+use iced_x86::Register::{self, CL, CX, DI, ECX, ESI, R8, R9, R9W, R10, R11, RAX, RCX, RDX};
+use iced_x86::{Code, MemoryOperand};
+
+use super::handover::thread_field;
+use super::loads::{entry_field, find_page, read_taint};
+use crate::memory::history::BLOCK;
+use crate::memory::queue::Write;
+use crate::process::process;
+
+/// Points at the window's taint.
+const WINDOW: Register = R8;
+const SHAPE: Register = R9;
+const SITE: Register = R10;
+const WRITE: Register = R11;
+
+/// Sets of bytes in the window, for a store of one length at one offset.
+#[repr(C)]
+struct Shape {
+    stored: u64,
+    /// The other bytes of the granules that it touches, for 32 and 64 bits and for the masking level.
+    beside32: u64,
+    beside64: u64,
+    beside: u64,
+}
+
+macro_rules! field {
+    ($register:expr, $structure:ty, $name:ident) => {
+        at($register, offset_of!($structure, $name) as i64)
+    };
+}
+
+fn shapes(len: u32) -> &'static [Shape; BLOCK as usize] {
+    Box::leak(Box::new(core::array::from_fn(|offset| {
+        let (start, end) = (offset as u32, offset as u32 + len);
+        let stored = ones(len) << start;
+        let beside =
+            |size: u32| ones(end.next_multiple_of(size)) & !ones(start - start % size) & !stored;
+        let granule = process().granule as u32;
+        Shape { stored, beside32: beside(4), beside64: beside(8), beside: beside(granule) }
+    })))
+}
+
+pub fn count_unless_zero(code: &mut Assembler, count: MemoryOperand, value: Register) {
+    code.cmp(value, 1);
+    code.sbb(count, -1);
+}
+
+/// A routine that takes the site in `rax`. Where it does nothing, it sets the carry flag and keeps
+/// [`ADDRESS`] and [`TAINT`].
+pub fn store(code: &mut Assembler, len: u32) {
+    let [near_secrets, done, refused] = [(); _].map(|()| code.label());
+    let leave = |code: &mut Assembler, carry| {
+        code.pop_all(&[WINDOW, SHAPE, SITE, WRITE]);
+        code.none(carry);
+        code.none(Code::Retnq);
+    };
+    code.push_all(&[WINDOW, SHAPE, SITE, WRITE]);
+    code.mov(SITE, RAX);
+    code.mov(ECX, ESI);
+    code.and(ECX, BLOCK as i32 - 1);
+    code.constant(SHAPE, shapes(len).as_ptr() as u64);
+    code.mov(RAX, RCX);
+    code.shift_left(RAX, size_of::<Shape>().ilog2() as i32);
+    code.add(SHAPE, RAX);
+    if process().is_hardened {
+        refuse_remasking(code, len, refused);
+    }
+    read_window(code, ADDRESS, len, refused);
+    code.test(TAINT, TAINT);
+    code.jump_if(NotZero, near_secrets);
+    code.mov(WRITE, field!(SHAPE, Shape, stored));
+    code.or(WRITE, field!(SHAPE, Shape, beside64));
+    code.test(RAX, WRITE);
+    code.jump_if(Zero, done);
+
+    code.bind(near_secrets);
+    code.cmp(entry_field!(takes_secrets), 0);
+    code.jump_if(Zero, refused);
+    code.mov(WRITE, thread_field!(judge.queue.next));
+    code.cmp(WRITE, thread_field!(judge.queue.limit));
+    code.jump_if(NotBelow, refused);
+    if process().is_hardened {
+        code.test(field!(SHAPE, Shape, beside), RAX);
+        code.jump_if(NotZero, refused);
+    }
+    change_taint(code, len);
+    announce(code);
+    code.bind(done);
+    leave(code, Code::Clc);
+    code.bind(refused);
+    leave(code, Code::Stc);
+}
+
+/// Leaves the window's taint in `rax`, and the page's entry in `rdx`.
+fn read_window(code: &mut Assembler, address: Register, len: u32, missing: Label) {
+    find_page(code, address, len, missing);
+    code.mov(WINDOW, address);
+    code.shift_left(WINDOW, -3);
+    code.and(WINDOW, -2);
+    code.add(WINDOW, entry_field!(taint));
+    read_taint(code, RAX, WINDOW, window_bits(len));
+}
+
+fn window_bits(len: u32) -> u32 {
+    BLOCK as u32 - 1 + len
+}
+
+/// A store of masks that splits a secret granule concerns [`crate::memory::remasking`].
+fn refuse_remasking(code: &mut Assembler, len: u32, refused: Label) {
+    let [partial, harmless] = [(); _].map(|()| code.label());
+    code.cmp(field!(SHAPE, Shape, beside), 0);
+    code.jump_if(NotZero, partial);
+    code.bind(harmless);
+
+    code.begin_rare_path(partial);
+    find_page(code, ADDRESS, len, refused);
+    code.cmp(entry_field!(holds_masks), 0);
+    code.jump_if(Zero, harmless);
+    code.constant(WRITE, SHADOW_BASE.wrapping_neg());
+    code.add(WRITE, ADDRESS);
+    read_window(code, WRITE, len, refused);
+    code.test(field!(SHAPE, Shape, beside), RAX);
+    code.jump_if(NotZero, refused);
+    code.jump(harmless);
+    code.end_rare_path();
+}
+
+/// Counts too. Leaves in [`TAINT`] the bytes of the window whose blocks are to be judged.
+fn change_taint(code: &mut Assembler, len: u32) {
+    let [changed, counted] = [(); _].map(|()| code.label());
+    count_unless_zero(code, field!(SITE, Site, secret_stores), TAINT);
+    code.two(Code::Shl_rm64_CL, TAINT, CL);
+    code.mov(RCX, RAX);
+    code.and(RCX, field!(SHAPE, Shape, stored));
+    count_unless_zero(code, field!(SITE, Site, secret_overwrites), RCX);
+    code.xor(RCX, TAINT);
+    code.jump_if(Zero, changed);
+    match window_bits(len) {
+        ..=16 => code.two(Code::Xor_rm16_r16, at(WINDOW, 0), CX),
+        17..=32 => code.xor(at(WINDOW, 0), ECX),
+        _ => code.xor(at(WINDOW, 0), RCX),
+    }
+    code.bind(changed);
+    code.and(RAX, field!(SHAPE, Shape, beside64));
+    code.jump_if(Zero, counted);
+    code.add(field!(SITE, Site, splits64), 1);
+    code.mov(RCX, RAX);
+    code.and(RCX, field!(SHAPE, Shape, beside32));
+    count_unless_zero(code, field!(SITE, Site, splits32), RCX);
+    code.and(RAX, field!(SHAPE, Shape, beside));
+    code.or(TAINT, RAX);
+    code.bind(counted);
+}
+
+/// See [`crate::memory::queue::Queue::announce`].
+fn announce(code: &mut Assembler) {
+    let [block, next_block] = [(); _].map(|()| code.label());
+    let stored = SHAPE;
+    code.mov(stored, field!(SHAPE, Shape, stored));
+    code.and(ADDRESS, -(BLOCK as i32));
+    code.bind(block);
+    code.two(Code::Test_rm16_r16, DI, DI);
+    code.jump_if(Zero, next_block);
+    code.mov(field!(WRITE, Write, block), ADDRESS);
+    code.mov(field!(WRITE, Write, site), SITE);
+    // With the fields after it.
+    code.two(Code::Movzx_r32_rm16, ECX, R9W);
+    code.mov(field!(WRITE, Write, bytes), ECX);
+    copy_block(code, field!(WRITE, Write, before), ADDRESS);
+    if process().is_hardened {
+        code.mov(RCX, entry_field!(masks));
+        code.add(RCX, ADDRESS);
+        copy_block(code, field!(WRITE, Write, masks), RCX);
+    }
+    code.add(WRITE, size_of::<Write>() as i32);
+    code.bind(next_block);
+    code.add(ADDRESS, BLOCK as i32);
+    code.shift_left(stored, -(BLOCK as i32));
+    code.shift_left(TAINT, -(BLOCK as i32));
+    code.jump_if(NotZero, block);
+    code.mov(thread_field!(judge.queue.next), WRITE);
+}
+
+/// A routine like [`crate::memory::queue::Queue::conclude`], from the write that `rcx` points at.
+pub fn conclude(code: &mut Assembler) {
+    let write = code.label();
+    code.bind(write);
+    code.mov(RDX, field!(RCX, Write, block));
+    copy_block(code, field!(RCX, Write, after), RDX);
+    code.mov(RAX, RCX);
+    code.add(RCX, size_of::<Write>() as i32);
+    code.cmp(RCX, thread_field!(judge.queue.next));
+    code.jump_if(Below, write);
+    code.two(Code::Mov_rm8_imm8, field!(RAX, Write, is_last), 1);
+    code.mov(thread_field!(judge.queue.unconcluded), RCX);
+    code.none(Code::Retnq);
+}
+
+/// Through `rax`: the vector registers are the program's.
+fn copy_block(code: &mut Assembler, to: MemoryOperand, from: Register) {
+    for half in [0, 8] {
+        code.mov(RAX, at(from, half));
+        code.mov(at(to.base, to.displacement + half), RAX);
+    }
+}

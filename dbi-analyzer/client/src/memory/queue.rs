@@ -1,0 +1,154 @@
+//! The stores of a thread that is alone, until they are judged together.
+//!
+//! Looking up one state means waiting for memory. Many can be fetched at once. The queue is emptied before
+//! every system call, signal and store to shared memory, so no one can tell that the results come late.
+
+use alloc::vec::Vec;
+
+use cfx_journal::Word;
+use cfx_journal::records::{Site, StoreClass};
+
+use super::history::{self, BLOCK};
+use super::judge::{masks_of, may_repeat};
+use crate::platform;
+
+const CAPACITY: usize = 256;
+
+/// The most blocks that one [`cfx_taint::Store`] writes to.
+const MOST_BLOCKS: usize = 5;
+
+type Contents = [u8; BLOCK as usize];
+
+/// What one store did to one block.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Write {
+    pub block: u64,
+    pub site: Option<&'static Site>,
+    pub bytes: u16,
+    pub class: StoreClass,
+    /// Whether the next write is another store's.
+    pub is_last: bool,
+    pub before: Contents,
+    pub after: Contents,
+    /// Only in a hardened program, and only valid for a narrow store.
+    pub masks: Contents,
+}
+
+/// Compiled code adds to it as well, by the three addresses in `writes`.
+#[derive(Default)]
+pub struct Queue {
+    /// The first write of the store that is about to run.
+    pub unconcluded: usize,
+    pub next: usize,
+    /// From here on there may be no room for a store.
+    pub limit: usize,
+    /// Empty while the queue is closed.
+    writes: Vec<Write>,
+    shares_sites: bool,
+}
+
+impl Queue {
+    pub fn open(&mut self) {
+        let (class, [before, after, masks]) = (StoreClass::Ordinary, [[0; _]; 3]);
+        let blank =
+            Write { block: 0, site: None, bytes: 0, class, is_last: false, before, after, masks };
+        self.writes = alloc::vec![blank; CAPACITY + MOST_BLOCKS];
+        let start = self.writes.as_mut_ptr().expose_provenance();
+        (self.unconcluded, self.next) = (start, start);
+        self.limit = start + CAPACITY * size_of::<Write>();
+    }
+
+    /// It must be empty.
+    pub fn close(&mut self) {
+        *self = Self { shares_sites: self.shares_sites, ..Self::default() };
+    }
+
+    /// Another process or thread is about to count in the same entries of the journal.
+    pub fn share_sites(&mut self) {
+        self.shares_sites = true;
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.writes.is_empty()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.position(self.next) == 0
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.next >= self.limit
+    }
+
+    fn position(&self, address: usize) -> usize {
+        address.saturating_sub(self.writes.as_ptr().addr()) / size_of::<Write>()
+    }
+
+    /// Before a store to a private block. One that is not readable is left out: the store will fault.
+    pub fn announce(&mut self, site: &'static Site, class: StoreClass, block: u64, bytes: u16) {
+        let position = self.position(self.next);
+        let write = &mut self.writes[position];
+        *write = Write { block, site: Some(site), bytes, class, is_last: false, ..*write };
+        may_repeat(bytes, || {
+            write.masks = masks_of(block);
+            write.masks
+        });
+        if platform::read_bytes(block, &mut write.before) {
+            self.next += size_of::<Write>();
+        }
+    }
+
+    /// The announced store faulted. The states that it found count all the same.
+    pub fn cancel(&mut self) {
+        let announced = self.position(self.unconcluded)..self.position(self.next);
+        self.next = self.unconcluded;
+        self.flush();
+        for write in &self.writes[announced] {
+            history::before(write.block);
+        }
+    }
+
+    /// The announced store has run, if there is one.
+    #[inline]
+    pub fn conclude(&mut self) {
+        if self.unconcluded != self.next {
+            let announced = self.position(self.unconcluded)..self.position(self.next);
+            self.writes[announced.end - 1].is_last = true;
+            for write in &mut self.writes[announced] {
+                // SAFETY: the block was readable just before the store, and no other thread can unmap it.
+                write.after = unsafe { (write.block as *const Contents).read_volatile() };
+            }
+            self.unconcluded = self.next;
+        }
+    }
+
+    /// Judges the stores so far. An announced one must have run.
+    pub fn flush(&mut self) {
+        self.conclude();
+        if self.is_empty() {
+            return;
+        }
+        let (start, shares_sites) = (self.writes.as_ptr().addr(), self.shares_sites);
+        // A locked addition would wait for the fetches that are under way.
+        let count = |word: &Word, amount| match shares_sites {
+            true => drop(word.add(amount)),
+            false => word.set(word.get() + amount),
+        };
+        let (mut repeated, mut chances) = (false, 0);
+        history::replay(&self.writes[..self.position(self.next)], |write, outcome| {
+            repeated |= outcome.repeated;
+            chances += outcome.chances;
+            let Some(site) = write.site.filter(|_| write.is_last) else { return };
+            count(&site.judged[write.class as usize], 1);
+            if core::mem::take(&mut repeated) {
+                count(&site.repeating[write.class as usize], 1);
+            }
+            if chances > 0 {
+                count(&site.chances, core::mem::take(&mut chances));
+            }
+        });
+        (self.unconcluded, self.next) = (start, start);
+    }
+}
