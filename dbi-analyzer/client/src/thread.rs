@@ -103,14 +103,14 @@ fn offsets() -> &'static Offsets {
     OFFSETS.get().unwrap_or_else(|| give_up("a thread started before the client"))
 }
 
-/// The operand for the field of [`Slots`] at `offset`.
-pub fn slot(offset: usize) -> dr::opnd_t {
-    ir::thread_local(offsets().slots + offset as u32)
+/// The field of [`Slots`] at `offset`.
+pub fn slot(offset: usize) -> ir::ThreadLocal {
+    ir::ThreadLocal(offsets().slots + offset as u32)
 }
 
 /// The same for compiled code.
 pub fn slot_operand(offset: usize) -> MemoryOperand {
-    in_segment(offsets().slots + offset as u32)
+    in_segment(slot(offset).0)
 }
 
 /// Where compiled code finds the program's FS or GS base.

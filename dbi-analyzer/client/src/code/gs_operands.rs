@@ -8,10 +8,8 @@ use core::mem::offset_of;
 use cfx_taint::Cell;
 use dynamorio_sys::{self as dr, opnd_t};
 
-use super::ir::{self, Block, Instruction};
+use super::ir::{self, Block, GS_PREFIX, Instruction};
 use crate::thread::{self, Slots, slot};
-
-const GS_PREFIX: u8 = 0x65;
 
 /// The registers that hold something else while the instruction executes. After a fault, the signal
 /// handler must be shown their true values.
@@ -84,9 +82,9 @@ fn with_fixed_address(operand: opnd_t) -> Option<opnd_t> {
 
 /// `maskmovdqu` can address memory only as `[rdi]`, so `rdi` itself moves for the while.
 fn displace_rdi(block: &Block, instruction: Instruction) {
-    let (rax, rdi) = (ir::general(Cell::RAX.index()), ir::general(Cell::RDI.index()));
+    let (rax, rdi) = (Cell::RAX.index(), Cell::RDI.index());
     let [saved_rax, saved_rdi] = [0, 8].map(|at| slot(offset_of!(Slots, spare) + at));
-    let (base, index) = (ir::general_id(Cell::RDI.index()), ir::general_id(Cell::RAX.index()));
+    let (base, index) = (ir::general_id(rdi), ir::general_id(rax));
     // SAFETY: these build values, and replace the first destination by one of the same size.
     let (gs_base, sum) = unsafe {
         let size = dr::opnd_get_size(dr::instr_get_dst(instruction.raw(), 0));
@@ -99,8 +97,8 @@ fn displace_rdi(block: &Block, instruction: Instruction) {
     };
     block.store(instruction, saved_rax, rax);
     block.store(instruction, saved_rdi, rdi);
-    block.insert(Some(instruction), dr::OP_mov_imm, rax, gs_base);
-    block.insert(Some(instruction), dr::OP_lea, rdi, sum);
-    block.load(instruction, rax, saved_rax);
-    block.insert(block.after(instruction), dr::OP_mov_ld, rdi, saved_rdi);
+    block.insert(Some(instruction), dr::OP_mov_imm, ir::general(rax), gs_base);
+    block.insert(Some(instruction), dr::OP_lea, ir::general(rdi), sum);
+    block.load(Some(instruction), rax, saved_rax);
+    block.load(block.after(instruction), rdi, saved_rdi);
 }

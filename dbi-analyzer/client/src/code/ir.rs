@@ -6,6 +6,8 @@ use core::sync::atomic::AtomicU64;
 
 use dynamorio_sys::{self as dr, opnd_t};
 
+pub const GS_PREFIX: u8 = 0x65;
+
 const QUADWORD: dr::opnd_size_t = dr::OPSZ_8 as _;
 const DOUBLEWORD: dr::opnd_size_t = dr::OPSZ_4 as _;
 
@@ -19,11 +21,23 @@ pub fn general_id(number: usize) -> dr::reg_id_t {
     dr::DR_REG_RAX as dr::reg_id_t + number as dr::reg_id_t
 }
 
-/// A word of DynamoRIO's thread-local segment.
-pub fn thread_local(offset: u32) -> opnd_t {
-    let (segment, offset) = (dr::DR_SEG_GS as _, offset as c_int);
-    // SAFETY: this only builds a value.
-    unsafe { dr::opnd_create_far_base_disp_ex(segment, 0, 0, 0, offset, QUADWORD, 0, 1, 0) }
+/// A word of DynamoRIO's thread-local segment, by its offset.
+#[derive(Clone, Copy)]
+pub struct ThreadLocal(pub u32);
+
+impl ThreadLocal {
+    fn operand(self) -> opnd_t {
+        let (segment, offset) = (dr::DR_SEG_GS as _, self.0 as c_int);
+        // SAFETY: this only builds a value.
+        unsafe { dr::opnd_create_far_base_disp_ex(segment, 0, 0, 0, offset, QUADWORD, 0, 1, 0) }
+    }
+
+    /// The bytes of a 64-bit instruction on this word and a general register.
+    fn encode(self, opcode: u8, register: usize) -> [u8; 9] {
+        let (register, [a, b, c, d]) = (register as u8, self.0.to_le_bytes());
+        let (rex, mod_rm) = (0x48 | register >> 3 << 2, (register & 7) << 3 | 4);
+        [GS_PREFIX, rex, opcode, mod_rm, 0x25, a, b, c, d]
+    }
 }
 
 /// Where in its own segment DynamoRIO keeps the program's FS or GS base. Its interface reveals that
@@ -121,9 +135,27 @@ impl Block {
 
     /// Inserts `opcode to, from` before `place`, or else at the end.
     pub fn insert(&self, place: Option<Instruction>, opcode: u32, to: opnd_t, from: opnd_t) {
-        // SAFETY: the list and `place` are valid, and the list takes over the new instruction.
+        self.insert_encoded(place, opcode, [to, from], &[]);
+    }
+
+    /// `bytes` are empty, or the instruction's encoding. DynamoRIO would search for that several times,
+    /// which is most of what it spends on a new block.
+    fn insert_encoded(
+        &self,
+        place: Option<Instruction>,
+        opcode: u32,
+        [to, from]: [opnd_t; 2],
+        bytes: &[u8],
+    ) {
+        // SAFETY: the list and `place` are valid, and the list takes over the new instruction, which gets
+        // its own copy of the bytes.
         unsafe {
             let new = dr::instr_create_1dst_1src(self.context, opcode as c_int, to, from);
+            if !bytes.is_empty() {
+                dr::instr_allocate_raw_bits(self.context, new, bytes.len() as u32);
+                dr::instr_set_raw_bytes(new, bytes.as_ptr().cast_mut(), bytes.len() as u32);
+                dr::instr_set_operands_valid(new, 1);
+            }
             dr::instrlist_meta_preinsert(
                 self.list,
                 place.map_or(ptr::null_mut(), |it| it.raw()),
@@ -139,18 +171,25 @@ impl Block {
         Some(Instruction { raw, address: 0, bytes: &[] })
     }
 
-    pub fn store(&self, before: Instruction, to: opnd_t, register: opnd_t) {
-        self.insert(Some(before), dr::OP_mov_st, to, register);
+    pub fn store(&self, before: Instruction, to: ThreadLocal, register: usize) {
+        let operands = [to.operand(), general(register)];
+        self.insert_encoded(Some(before), dr::OP_mov_st, operands, &to.encode(0x89, register));
     }
 
-    pub fn load(&self, before: Instruction, register: opnd_t, from: opnd_t) {
-        self.insert(Some(before), dr::OP_mov_ld, register, from);
+    /// Inserts before `place`, or else at the end.
+    pub fn load(&self, place: Option<Instruction>, register: usize, from: ThreadLocal) {
+        let operands = [general(register), from.operand()];
+        self.insert_encoded(place, dr::OP_mov_ld, operands, &from.encode(0x8b, register));
     }
 
-    /// The code is equally long for every value.
-    pub fn store_constant(&self, before: Instruction, to: opnd_t, value: u32) {
+    /// The code is equally long for every value, which must be below 2³¹.
+    pub fn store_constant(&self, before: Instruction, to: ThreadLocal, value: u32) {
         // SAFETY: this only builds a value.
-        self.store(before, to, unsafe { dr::opnd_create_immed_int(value.into(), DOUBLEWORD) });
+        let constant = unsafe { dr::opnd_create_immed_int(value.into(), DOUBLEWORD) };
+        let mut bytes = [0; 13];
+        bytes[..9].copy_from_slice(&to.encode(0xc7, 0));
+        bytes[9..].copy_from_slice(&value.to_le_bytes());
+        self.insert_encoded(Some(before), dr::OP_mov_st, [to.operand(), constant], &bytes);
     }
 
     /// A bare `call` through a word that lies within reach of the code cache.

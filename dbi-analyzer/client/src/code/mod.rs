@@ -51,7 +51,7 @@ extern "C" fn on_block(
         let clobbered = gs_operands::clobbered_registers(instruction);
         planner.add(instruction, clobbered, |register, capture| {
             let to = slot(offset_of!(Slots, captures) + 8 * capture);
-            block.store(instruction, to, ir::general(register));
+            block.store(instruction, to, register);
         });
         let ending = Ending::of(instruction);
         if planner.is_full() || ending != Ending::Plain || position + 1 == instructions.len() {

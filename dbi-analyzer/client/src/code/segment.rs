@@ -5,7 +5,6 @@
 //! values that they need were captured in slots as they ran.
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
@@ -13,11 +12,13 @@ use cfx_journal::Word;
 use cfx_journal::records::{Run, Site};
 use cfx_taint::Rule;
 use dynamorio_sys as dr;
+use hashbrown::HashTable;
 use spin::Once;
 
 use super::ir::Instruction;
 use super::mappings::{self, Origin};
 use super::trampoline;
+use crate::commons::mix;
 use crate::compiled;
 use crate::platform::{self, Mutex, recover_after_fork};
 use crate::process::{give_up, process};
@@ -36,7 +37,7 @@ static SEGMENTS: Once<&[AtomicPtr<Segment>]> = Once::new();
 static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(1);
 
 /// By instruction bytes.
-static RULES: Mutex<BTreeMap<u128, &'static Rule>> = Mutex::new(BTreeMap::new());
+static RULES: Mutex<HashTable<([u64; 2], &'static Rule)>> = Mutex::new(HashTable::new());
 
 pub struct Segment {
     pub number: u32,
@@ -110,7 +111,7 @@ impl Segment {
     pub fn warm(&'static self) {
         let heat = self.heat.load(Ordering::Relaxed);
         if heat < HOT {
-            let heat = heat + if process().may_hold_secrets() { 8 } else { 1 };
+            let heat = heat + if process().may_hold_secrets() { 32 } else { 1 };
             self.heat.store(heat, Ordering::Relaxed);
             if let Some(code) = (heat >= HOT).then(|| compiled::compile(self)).flatten() {
                 self.entry.store(code, Ordering::Release);
@@ -228,5 +229,9 @@ fn execution_counter(operations: &[Operation], origin: Origin) -> Option<&'stati
 
 fn rule_for(bytes: &[u8]) -> &'static Rule {
     let key = bytes.iter().fold(1, |key, &byte| key << 8 | u128::from(byte));
-    RULES.lock().entry(key).or_insert_with(|| Box::leak(Box::new(Rule::new(bytes))))
+    let key = [key as u64, (key >> 64) as u64];
+    let hash = |[low, high]: [u64; 2]| mix(mix(low) ^ high);
+    let mut rules = RULES.lock();
+    let entry = rules.entry(hash(key), |known| known.0 == key, |known| hash(known.0));
+    entry.or_insert_with(|| (key, Box::leak(Box::new(Rule::new(bytes))))).get().1
 }

@@ -9,7 +9,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use cfx_taint::Cell;
 use dynamorio_sys as dr;
 
-use super::ir::{self, Block, Instruction};
+use super::ir::{Block, Instruction};
 use crate::execution;
 use crate::platform;
 use crate::process::give_up;
@@ -129,16 +129,16 @@ pub fn address() -> u64 {
 
 /// Calls what `entry` holds. Without one the code is as long, and must never run.
 pub fn insert_call(block: &Block, before: Instruction, entry: Option<&'static AtomicU64>) {
-    let rsp = ir::general(Cell::RSP.index());
+    let rsp = Cell::RSP.index();
     block.store(before, slot(offset_of!(Slots, program_stack)), rsp);
-    block.load(before, rsp, slot(offset_of!(Slots, client_stack)));
+    block.load(Some(before), rsp, slot(offset_of!(Slots, client_stack)));
     // DynamoRIO loads the client within reach of its code cache.
     block.call(before, entry.unwrap_or(&DISPATCH));
     restore_stack(block, before);
 }
 
 fn restore_stack(block: &Block, before: Instruction) {
-    block.load(before, ir::general(Cell::RSP.index()), slot(offset_of!(Slots, program_stack)));
+    block.load(Some(before), Cell::RSP.index(), slot(offset_of!(Slots, program_stack)));
 }
 
 pub fn start() {
