@@ -40,10 +40,20 @@ fn point_at_entry(code: &mut Assembler, entry: Register, address: Register) {
 
 /// Points `rdx` at the entry for the page that holds all the bytes. Changes `rax`.
 pub fn find_page(code: &mut Assembler, address: Register, len: u32, missing: Label) {
+    find_page_with(code, RAX, address, len, missing);
+}
+
+pub fn find_page_with(
+    code: &mut Assembler,
+    spare: Register,
+    address: Register,
+    len: u32,
+    missing: Label,
+) {
     point_at_entry(code, RDX, address);
-    code.two(Code::Lea_r64_m, RAX, at(address, i64::from(len) - 1));
-    code.or(RAX, IN_PAGE);
-    code.cmp(RAX, entry_field!(page));
+    code.two(Code::Lea_r64_m, spare, at(address, i64::from(len) - 1));
+    code.or(spare, IN_PAGE);
+    code.cmp(spare, entry_field!(page));
     code.jump_if(NotZero, missing);
 }
 

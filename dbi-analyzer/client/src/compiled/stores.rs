@@ -10,12 +10,15 @@ use cfx_journal::records::Site;
 use cfx_taint::compile::Condition::{Below, NotBelow, NotZero, Zero};
 use cfx_taint::compile::{ADDRESS, Assembler, Label, TAINT, at};
 use cfx_taint::ones;
-use iced_x86::Register::{self, CL, CX, DI, ECX, ESI, R8, R9, R9W, R10, R11, RAX, RCX, RDX};
+use iced_x86::Register::{
+    self, CL, CX, DI, EAX, ECX, EDI, ESI, R8, R9, R9W, R10, R11, RAX, RCX, RDX,
+};
 use iced_x86::{Code, MemoryOperand};
 
 use super::handover::thread_field;
-use super::loads::{entry_field, find_page, read_taint};
+use super::loads::{entry_field, find_page, find_page_with, read_taint};
 use crate::memory::history::BLOCK;
+use crate::memory::judge::WIDE_BYTES;
 use crate::memory::queue::Write;
 use crate::process::process;
 
@@ -66,6 +69,7 @@ pub fn store(code: &mut Assembler, len: u32) {
         code.none(carry);
         code.none(Code::Retnq);
     };
+    store_without_change(code, len);
     code.push_all(&[WINDOW, SHAPE, SITE, WRITE]);
     code.mov(SITE, RAX);
     code.mov(ECX, ESI);
@@ -101,6 +105,91 @@ pub fn store(code: &mut Assembler, len: u32) {
     leave(code, Code::Clc);
     code.bind(refused);
     leave(code, Code::Stc);
+}
+
+/// Returns from the routine after the two commonest stores, both aligned: a public one among public bytes,
+/// and a secret one among secrets. Falls through for any other, with only `rcx` and `rdx` changed.
+fn store_without_change(code: &mut Assembler, len: u32) {
+    let (is_hardened, granule) = (process().is_hardened, process().granule as u32);
+    if is_hardened && len < granule {
+        return;
+    }
+    let [public, other] = [(); _].map(|()| code.label());
+    // The store with its neighbours.
+    let span = len.max(8);
+    code.test(ESI, len as i32 - 1);
+    code.jump_if(NotZero, other);
+    find_page_with(code, RCX, ADDRESS, 1, other);
+    code.mov(RCX, ADDRESS);
+    code.shift_left(RCX, -3);
+    code.add(RCX, entry_field!(taint));
+    read_taint(code, RCX, RCX, span);
+    code.test(EDI, EDI);
+    code.jump_if(Zero, public);
+    if len <= BLOCK as u32 {
+        code.cmp(EDI, ones(len) as i32);
+        code.jump_if(NotZero, other);
+        code.cmp(ECX, ones(span) as i32);
+        code.jump_if(NotZero, other);
+        code.cmp(entry_field!(takes_secrets), 0);
+        code.jump_if(Zero, other);
+        code.mov(RCX, thread_field!(judge.queue.next));
+        code.cmp(RCX, thread_field!(judge.queue.limit));
+        code.jump_if(NotBelow, other);
+        count_secret_among_secrets(code, len);
+        announce_in_one_block(code, len);
+        code.none(Code::Clc);
+        code.none(Code::Retnq);
+    } else {
+        code.jump(other);
+    }
+    code.bind(public);
+    code.test(ECX, ECX);
+    code.jump_if(NotZero, other);
+    // The test has cleared the carry flag.
+    code.none(Code::Retnq);
+    code.bind(other);
+}
+
+fn count_secret_among_secrets(code: &mut Assembler, len: u32) {
+    for (count, happens) in [
+        (field!(RAX, Site, secret_stores), true),
+        (field!(RAX, Site, secret_overwrites), true),
+        (field!(RAX, Site, splits32), len < 4),
+        (field!(RAX, Site, splits64), len < 8),
+    ] {
+        if happens {
+            code.add(count, 1);
+        }
+    }
+}
+
+/// Like [`announce`], with the site in `rax` and the write at `rcx`.
+fn announce_in_one_block(code: &mut Assembler, len: u32) {
+    let write = TAINT;
+    code.mov(write, RCX);
+    code.mov(field!(write, Write, site), RAX);
+    code.mov(ECX, ESI);
+    code.and(ECX, BLOCK as i32 - 1);
+    code.sub(ADDRESS, RCX);
+    code.constant(RAX, ones(len));
+    code.two(Code::Shl_rm64_CL, RAX, CL);
+    describe_block(code, write, EAX, len < WIDE_BYTES);
+    code.mov(thread_field!(judge.queue.next), write);
+}
+
+/// Fills in the write for the block at [`ADDRESS`], but for its site, and steps to the next one.
+fn describe_block(code: &mut Assembler, write: Register, bytes: Register, may_be_narrow: bool) {
+    code.mov(field!(write, Write, block), ADDRESS);
+    // The upper half makes the store an ordinary one, and not yet the last.
+    code.mov(field!(write, Write, bytes), bytes);
+    copy_block(code, field!(write, Write, before), ADDRESS);
+    if may_be_narrow && process().is_hardened {
+        code.mov(RCX, entry_field!(masks));
+        code.add(RCX, ADDRESS);
+        copy_block(code, field!(write, Write, masks), RCX);
+    }
+    code.add(write, size_of::<Write>() as i32);
 }
 
 /// Leaves the window's taint in `rax`, and the page's entry in `rdx`.
@@ -173,18 +262,9 @@ fn announce(code: &mut Assembler) {
     code.bind(block);
     code.two(Code::Test_rm16_r16, DI, DI);
     code.jump_if(Zero, next_block);
-    code.mov(field!(WRITE, Write, block), ADDRESS);
     code.mov(field!(WRITE, Write, site), SITE);
-    // With the fields after it.
     code.two(Code::Movzx_r32_rm16, ECX, R9W);
-    code.mov(field!(WRITE, Write, bytes), ECX);
-    copy_block(code, field!(WRITE, Write, before), ADDRESS);
-    if process().is_hardened {
-        code.mov(RCX, entry_field!(masks));
-        code.add(RCX, ADDRESS);
-        copy_block(code, field!(WRITE, Write, masks), RCX);
-    }
-    code.add(WRITE, size_of::<Write>() as i32);
+    describe_block(code, WRITE, ECX, true);
     code.bind(next_block);
     code.add(ADDRESS, BLOCK as i32);
     code.shift_left(stored, -(BLOCK as i32));

@@ -4,12 +4,13 @@
 //! which comes before any other store or system call, or else noted then in the thread's [`Queue`].
 
 use alloc::vec::Vec;
+use core::arch::x86_64::{_mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_setzero_si128};
 
 use cfx_abi::layout::SHADOW_BASE;
 use cfx_journal::records::{Site, StoreClass};
 use cfx_taint::{Store, ones};
 
-use super::history::{self, BLOCK, Ticket};
+use super::history::{self, BLOCK, Contents, Ticket};
 use super::queue::Queue;
 use super::remasking::Remasking;
 use super::shadow;
@@ -18,7 +19,7 @@ use crate::platform;
 use crate::process::process;
 
 /// A store that writes this many bytes of a block gets no allowance: 64 fresh bits do not repeat.
-const WIDE_BYTES: u32 = 8;
+pub const WIDE_BYTES: u32 = 8;
 
 #[derive(Default)]
 pub struct Judge {
@@ -113,7 +114,7 @@ impl Judge {
         let is_ordinary = class == StoreClass::Ordinary;
         let (mut repeated, mut chances) = (false, 0);
         for Written { block, bytes, ticket } in self.blocks.drain(..) {
-            let may_repeat = may_repeat(bytes, || masks_of(block));
+            let may_repeat = may_repeat(block, bytes);
             if let Some(outcome) = history::after(ticket, is_ordinary, may_repeat) {
                 repeated |= outcome.repeated;
                 chances += outcome.chances;
@@ -135,15 +136,23 @@ fn is_shared(store: &Store) -> bool {
 }
 
 /// Chance excuses only a narrow store that drew a mask. An original program may be masking by itself.
+fn may_repeat(block: u64, bytes: u16) -> bool {
+    bytes.count_ones() < WIDE_BYTES && (!process().is_hardened || is_masked(bytes, masks_of(block)))
+}
+
+/// Whether any of these bytes of a block has a mask.
 #[inline]
-pub fn may_repeat(bytes: u16, masks: impl FnOnce() -> [u8; BLOCK as usize]) -> bool {
-    let is_masked = |(offset, &mask): (usize, &u8)| bytes >> offset & 1 != 0 && mask != 0;
-    bytes.count_ones() < WIDE_BYTES
-        && (!process().is_hardened || masks().iter().enumerate().any(is_masked))
+pub fn is_masked(bytes: u16, masks: Contents) -> bool {
+    // SAFETY: every x86-64 processor has SSE2, and a block is as long as a vector.
+    let zeros = unsafe {
+        let masks = _mm_loadu_si128(masks.as_ptr().cast());
+        _mm_movemask_epi8(_mm_cmpeq_epi8(masks, _mm_setzero_si128()))
+    };
+    bytes & !(zeros as u16) != 0
 }
 
 /// Zeros if they cannot be read.
-pub fn masks_of(block: u64) -> [u8; BLOCK as usize] {
+pub fn masks_of(block: u64) -> Contents {
     let mut masks = [0; _];
     let is_read = platform::read_bytes(block.wrapping_add(SHADOW_BASE), &mut masks);
     if is_read { masks } else { [0; _] }

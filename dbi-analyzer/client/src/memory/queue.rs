@@ -8,16 +8,15 @@ use alloc::vec::Vec;
 use cfx_journal::Word;
 use cfx_journal::records::{Site, StoreClass};
 
-use super::history::{self, BLOCK};
-use super::judge::{masks_of, may_repeat};
+use super::history::{self, Contents};
+use super::judge::{WIDE_BYTES, masks_of};
 use crate::platform;
+use crate::process::process;
 
 const CAPACITY: usize = 256;
 
 /// The most blocks that one [`cfx_taint::Store`] writes to.
 const MOST_BLOCKS: usize = 5;
-
-type Contents = [u8; BLOCK as usize];
 
 /// What one store did to one block.
 #[derive(Clone, Copy)]
@@ -25,14 +24,22 @@ type Contents = [u8; BLOCK as usize];
 pub struct Write {
     pub block: u64,
     pub site: Option<&'static Site>,
-    pub bytes: u16,
-    pub class: StoreClass,
-    /// Whether the next write is another store's.
-    pub is_last: bool,
     pub before: Contents,
     pub after: Contents,
     /// Only in a hardened program, and only valid for a narrow store.
     pub masks: Contents,
+    /// They are consecutive.
+    pub bytes: u16,
+    pub class: StoreClass,
+    /// Whether the next write is another store's.
+    pub is_last: bool,
+}
+
+impl Write {
+    #[inline]
+    pub fn is_narrow(&self) -> bool {
+        self.bytes & self.bytes >> (WIDE_BYTES - 1) == 0
+    }
 }
 
 /// Compiled code adds to it as well, by the three addresses in `writes`.
@@ -75,7 +82,7 @@ impl Queue {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.position(self.next) == 0
+        !self.is_open() || self.next == self.writes.as_ptr().addr()
     }
 
     pub fn is_full(&self) -> bool {
@@ -91,10 +98,9 @@ impl Queue {
         let position = self.position(self.next);
         let write = &mut self.writes[position];
         *write = Write { block, site: Some(site), bytes, class, is_last: false, ..*write };
-        may_repeat(bytes, || {
+        if write.is_narrow() && process().is_hardened {
             write.masks = masks_of(block);
-            write.masks
-        });
+        }
         if platform::read_bytes(block, &mut write.before) {
             self.next += size_of::<Write>();
         }

@@ -25,15 +25,20 @@ enum Accumulator {
 struct Emitter<'a> {
     code: &'a mut Assembler,
     accumulator: Accumulator,
+    /// No step after the present one needs the accumulator.
+    is_last_use: bool,
     load_len: u32,
     store_len: u32,
 }
 
 /// `lens` are those of the load and the store, or 0.
 pub fn emit(code: &mut Assembler, mut steps: &[Step], [load_len, store_len]: [u32; 2]) {
-    let mut emitter = Emitter { code, accumulator: Accumulator::Clean, load_len, store_len };
+    let mut emitter =
+        Emitter { code, accumulator: Accumulator::Clean, is_last_use: false, load_len, store_len };
     while let [step, rest @ ..] = steps {
         let mut taken = 1;
+        let mut until_reset = rest.iter().take_while(|step| !matches!(step, Step::Reset));
+        emitter.is_last_use = until_reset.all(|step| matches!(step, Step::Clear { .. }));
         match (*step, rest.first()) {
             (Step::Copy { .. }, _) => taken = emitter.copy(steps),
             (Step::Spread { from, at }, _) => emitter.spread(from, at),
@@ -57,6 +62,16 @@ fn bits(place: Place) -> u64 {
 
 fn shifted(bits: u64, left: i32) -> u64 {
     if left < 0 { bits >> -left } else { bits << left }
+}
+
+fn low_part(register: Register, bytes: u32) -> Register {
+    let number = register.number() as u32;
+    match bytes {
+        // `ah` to `bh` come before `spl`.
+        1 => Register::AL + number + if number < 4 { 0 } else { 4 },
+        2 => Register::AX + number,
+        _ => register.full_register32(),
+    }
 }
 
 impl Emitter<'_> {
@@ -110,14 +125,20 @@ impl Emitter<'_> {
     }
 
     fn extract(&mut self, to: Register, from: Operand, possible: u64, wanted: u64, left: i32) {
-        if wanted & possible == u32::MAX.into() {
-            let low =
-                if let Operand::Register(it) = from { it.full_register32().into() } else { from };
-            self.code.mov(to.full_register32(), low);
-        } else {
-            self.code.mov(to, from);
-            if possible & !wanted != 0 {
-                self.keep(to.into(), wanted & possible);
+        let low = |bytes| match from {
+            Operand::Register(it) => Operand::from(low_part(it, bytes)),
+            _ => from,
+        };
+        match wanted & possible {
+            kept if kept == possible => self.code.mov(to, from),
+            0xff => self.code.two(Code::Movzx_r32_rm8, to.full_register32(), low(1)),
+            0xffff => self.code.two(Code::Movzx_r32_rm16, to.full_register32(), low(2)),
+            0xffff_ffff => self.code.mov(to.full_register32(), low(4)),
+            kept => {
+                if !matches!(from, Operand::Register(it) if it == to) {
+                    self.code.mov(to, from);
+                }
+                self.keep(to.into(), kept);
             }
         }
         self.code.shift_left(to, left);
@@ -188,9 +209,10 @@ impl Emitter<'_> {
             return self.clear(to.cell, replaced);
         }
         let left = i32::from(to.offset) - i32::from(at);
-        let value = if possible & !wanted == 0 && left == 0 { RAX } else { RCX };
-        if value == RCX {
-            self.extract(RCX, RAX.into(), possible, wanted, left);
+        let is_ready = possible & !wanted == 0 && left == 0;
+        let value = if is_ready || self.is_last_use { RAX } else { RCX };
+        if !is_ready {
+            self.extract(value, RAX.into(), possible, wanted, left);
         }
         if room & !replaced == 0 {
             return self.code.mov(target, value);

@@ -17,6 +17,8 @@ use crate::process::process;
 
 pub const BLOCK: u64 = 16;
 
+pub type Contents = [u8; BLOCK as usize];
+
 /// The bytes whose blocks are kept together.
 const GROUP: u64 = 16 * BLOCK;
 
@@ -133,23 +135,29 @@ impl Block {
         self.state_count = self.state_count.saturating_add((!is_known).into());
     }
 
-    #[inline]
+    #[inline(always)]
     fn tally(&mut self, ticket: Ticket, repeated: bool, chances: u64) {
         self.chances = self.chances.saturating_add(chances);
-        if repeated && self.record == 0 {
-            let record = process().append::<records::Block>(&[]);
-            record.pid.set(if ticket.shared_address.is_some() { 0 } else { linux::pid() });
-            record.address.set(ticket.shared_address.unwrap_or(ticket.address));
-            self.record = record.id;
+        if self.record == 0 {
+            if !repeated {
+                return;
+            }
+            self.record = new_record(ticket.address, ticket.shared_address);
         }
         // Only the holder of the shard's lock changes the record.
-        if self.record != 0
-            && let Some(record) = process().journal.get::<records::Block>(self.record)
-        {
+        if let Some(record) = process().journal.get::<records::Block>(self.record) {
             record.chances.set(self.chances);
             record.repeating.set(record.repeating.get() + u64::from(repeated));
         }
     }
+}
+
+#[cold]
+fn new_record(address: u64, shared_address: Option<u64>) -> Id {
+    let record = process().append::<records::Block>(&[]);
+    record.pid.set(if shared_address.is_some() { 0 } else { linux::pid() });
+    record.address.set(shared_address.unwrap_or(address));
+    record.id
 }
 
 fn state(address: u64, key: u64) -> Option<u64> {
@@ -158,7 +166,7 @@ fn state(address: u64, key: u64) -> Option<u64> {
 }
 
 #[inline]
-fn state_of(bytes: [u8; BLOCK as usize], key: u64) -> u64 {
+fn state_of(bytes: Contents, key: u64) -> u64 {
     let contents = u128::from_le_bytes(bytes);
     mix(mix(key ^ contents as u64) ^ (contents >> 64) as u64)
 }

@@ -3,15 +3,16 @@
 use cfx_journal::records::StoreClass;
 use hashbrown::HashTable;
 
-use super::states::{self, States};
-use super::{Block, Outcome, SHARD_COUNT, Shard, Ticket, key_of, shard_of, state_of};
-use crate::memory::judge::may_repeat;
+use super::states::States;
+use super::{Block, Contents, Outcome, SHARD_COUNT, Shard, Ticket, key_of, shard_of, state_of};
+use crate::memory::judge::is_masked;
 use crate::memory::queue::Write;
 use crate::platform::{Mutex, recover_after_fork};
+use crate::process::process;
 
 const STATES_PER_SHARD: usize = 220_000;
 
-/// How many writes ahead of their turn the states are fetched.
+/// How many writes ahead of their turn the states are fetched. Fetching them all at once is slower.
 const LOOK_AHEAD: usize = 16;
 
 pub(super) static SHARDS: [Mutex<Tables>; SHARD_COUNT] =
@@ -19,14 +20,28 @@ pub(super) static SHARDS: [Mutex<Tables>; SHARD_COUNT] =
 
 #[derive(Default)]
 pub(super) struct Tables {
-    blocks: HashTable<Block>,
+    blocks: HashTable<Entry>,
     states: States,
 }
 
-#[inline]
-fn block(blocks: &mut HashTable<Block>, key: u64) -> &mut Block {
-    let entry = blocks.entry(key, |block| block.key == key, |block| block.key);
-    entry.or_insert_with(|| Block { key, ..Block::default() }).into_mut()
+struct Entry {
+    block: Block,
+    /// What the block's latest state is the hash of. Most stores find it there, and spare a hash.
+    latest: Option<Contents>,
+}
+
+#[inline(always)]
+fn entry(blocks: &mut HashTable<Entry>, key: u64) -> &mut Entry {
+    match blocks.find_entry(key, |entry| entry.block.key == key) {
+        Ok(found) => found.into_mut(),
+        Err(absent) => add_entry(absent.into_table(), key),
+    }
+}
+
+#[cold]
+fn add_entry(blocks: &mut HashTable<Entry>, key: u64) -> &mut Entry {
+    let entry = Entry { block: Block { key, ..Block::default() }, latest: None };
+    blocks.insert_unique(key, entry, |entry| entry.block.key).into_mut()
 }
 
 impl Shard for Tables {
@@ -39,7 +54,9 @@ impl Shard for Tables {
     }
 
     fn block(&mut self, key: u64) -> &mut Block {
-        block(&mut self.blocks, key)
+        let entry = entry(&mut self.blocks, key);
+        entry.latest = None;
+        &mut entry.block
     }
 
     fn add_state(&mut self, state: u64) -> bool {
@@ -48,27 +65,35 @@ impl Shard for Tables {
 }
 
 /// Does for each write what [`super::before`] and [`super::after`] do, for a thread that is alone.
+#[inline(always)]
 pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
     let mut guards = SHARDS.each_ref().map(Mutex::lock);
     let shards = guards.each_mut().map(|guard| &mut **guard);
-    let mut hashes = [[0; 3]; LOOK_AHEAD];
-    for turn in 0..writes.len() + LOOK_AHEAD {
-        let slot = &mut hashes[turn % LOOK_AHEAD];
-        let [key, before, after] = *slot;
-        if let Some(coming) = writes.get(turn) {
-            let key = key_of(coming.block);
-            *slot = [key, state_of(coming.before, key), state_of(coming.after, key)];
-            slot[1..].iter().for_each(|&state| shards[shard_of(key)].states.fetch(state));
+    let is_hardened = process().is_hardened;
+    let prepare = |write: &Write, shards: &[&mut Tables; SHARD_COUNT]| {
+        let key = key_of(write.block);
+        let after = state_of(write.after, key);
+        shards[shard_of(key)].states.fetch(after);
+        [key, after]
+    };
+    let mut hashes = [[0; 2]; LOOK_AHEAD];
+    hashes.iter_mut().zip(writes).for_each(|(slot, write)| *slot = prepare(write, &shards));
+    for (turn, write) in writes.iter().enumerate() {
+        let [key, after] = hashes[turn % LOOK_AHEAD];
+        if let Some(coming) = writes.get(turn + LOOK_AHEAD) {
+            hashes[turn % LOOK_AHEAD] = prepare(coming, &shards);
         }
-        let Some(write) = writes.get(turn.wrapping_sub(LOOK_AHEAD)) else { continue };
         let shard = &mut *shards[shard_of(key)];
         shard.clear_if_full();
-        let block = block(&mut shard.blocks, key);
-        if before != block.latest_state {
-            block.enter(before, shard.states.add(before));
+        let Entry { block, latest } = entry(&mut shard.blocks, key);
+        if *latest != Some(write.before) {
+            catch_up(block, write.before, &mut shard.states);
         }
+        *latest = Some(write.after);
         let is_ordinary = write.class == StoreClass::Ordinary;
-        let has_chances = is_ordinary && may_repeat(write.bytes, || write.masks);
+        let has_chances = is_ordinary
+            && write.is_narrow()
+            && (!is_hardened || is_masked(write.bytes, write.masks));
         let chances = if has_chances { block.state_count.into() } else { 0 };
         let repeated = shard.states.add(after);
         block.enter(after, repeated);
@@ -80,12 +105,19 @@ pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
     }
 }
 
+/// Stores that are not judged may have changed the block.
+#[inline(never)]
+fn catch_up(block: &mut Block, contents: Contents, states: &mut States) {
+    let state = state_of(contents, block.key);
+    if state != block.latest_state {
+        block.enter(state, states.add(state));
+    }
+}
+
 /// The child's private pages are copies, with ciphertexts of their own.
 pub fn after_fork() {
     for shard in &SHARDS {
         recover_after_fork(shard);
         *shard.lock() = Tables::default();
     }
-    // SAFETY: every set has just been dropped or forgotten.
-    unsafe { states::start_again() };
 }
