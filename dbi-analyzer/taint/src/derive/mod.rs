@@ -47,9 +47,11 @@ impl Rule {
             | pointer.map_or(0, |it| it.needed_registers())
             | bits.map_or(0, |it| it.needed_registers())
             | size_check.map_or(0, |it| it.registers());
+        // iced leaves out what the kernel changes.
+        let result = u16::from(instruction.mnemonic() == Mnemonic::Syscall) << Cell::RAX.index();
         let changed = (info.used_registers().iter())
             .filter(|used| used.register().is_gpr() && may_write(used.access()))
-            .fold(0, |set, used| set | 1 << used.register().full_register().number());
+            .fold(result, |set, used| set | 1 << used.register().full_register().number());
         let is_exchange = instruction.mnemonic() == Mnemonic::Xchg;
         Self {
             needed_registers: (addressing | action.needed_registers()) as u16,
