@@ -9,8 +9,8 @@ use core::mem::MaybeUninit;
 use dynamorio_sys as dr;
 use linux_raw_sys::general::{
     __NR_access, __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_gettid, __NR_madvise,
-    __NR_openat, __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_stat, MADV_RANDOM, O_CLOEXEC,
-    stat,
+    __NR_openat, __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_stat, MADV_DONTNEED,
+    MADV_HUGEPAGE, MADV_RANDOM, O_CLOEXEC, stat,
 };
 use spin::Once;
 
@@ -65,6 +65,25 @@ pub fn is_running(thread: u64) -> bool {
 pub fn split_off_page(page: u64) {
     // SAFETY: the advice only concerns reading ahead.
     unsafe { call(__NR_madvise, [page, 1, MADV_RANDOM.into()]) };
+}
+
+/// Asks for huge pages, which spare a table that is used at random most of its misses in the TLB.
+pub fn prefer_huge_pages<T>(table: &[T]) {
+    // SAFETY: the advice changes no contents.
+    unsafe {
+        call(__NR_madvise, [table.as_ptr() as u64, size_of_val(table) as u64, MADV_HUGEPAGE.into()])
+    };
+}
+
+/// Fills whole pages of private, anonymous memory with zeros, and frees them.
+///
+/// # Safety
+/// Zeros must be valid there, and nothing may count on the contents.
+pub unsafe fn discard<T>(table: &[T]) {
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        call(__NR_madvise, [table.as_ptr() as u64, size_of_val(table) as u64, MADV_DONTNEED.into()])
+    };
 }
 
 pub fn may_execute(path: &CStr) -> bool {

@@ -3,7 +3,7 @@
 use cfx_journal::records::StoreClass;
 use hashbrown::HashTable;
 
-use super::states::States;
+use super::states::{self, States};
 use super::{Block, Contents, Outcome, SHARD_COUNT, Shard, Ticket, key_of, shard_of, state_of};
 use crate::memory::judge::is_masked;
 use crate::memory::queue::Write;
@@ -14,6 +14,9 @@ const STATES_PER_SHARD: usize = 220_000;
 
 /// How many writes ahead of their turn the states are fetched. Fetching them all at once is slower.
 const LOOK_AHEAD: usize = 16;
+
+/// Only a block that is not among the last few is likely to be found in a new state.
+const RECENT_BLOCKS: usize = 128;
 
 pub(super) static SHARDS: [Mutex<Tables>; SHARD_COUNT] =
     [const { Mutex::new(Tables { blocks: HashTable::new(), states: States::EMPTY }) }; SHARD_COUNT];
@@ -70,10 +73,14 @@ pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
     let mut guards = SHARDS.each_ref().map(Mutex::lock);
     let shards = guards.each_mut().map(|guard| &mut **guard);
     let is_hardened = process().is_hardened;
-    let prepare = |write: &Write, shards: &[&mut Tables; SHARD_COUNT]| {
+    let mut recent = [0; RECENT_BLOCKS];
+    let mut prepare = |write: &Write, shards: &[&mut Tables; SHARD_COUNT]| {
         let key = key_of(write.block);
-        let after = state_of(write.after, key);
-        shards[shard_of(key)].states.fetch(after);
+        let (states, after) = (&shards[shard_of(key)].states, state_of(write.after, key));
+        states.fetch(after);
+        if core::mem::replace(&mut recent[key as usize % RECENT_BLOCKS], key) != key {
+            states.fetch(state_of(write.before, key));
+        }
         [key, after]
     };
     let mut hashes = [[0; 2]; LOOK_AHEAD];
@@ -120,4 +127,6 @@ pub fn after_fork() {
         recover_after_fork(shard);
         *shard.lock() = Tables::default();
     }
+    // SAFETY: every set has just been dropped or forgotten.
+    unsafe { states::start_again() };
 }

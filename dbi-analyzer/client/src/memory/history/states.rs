@@ -5,11 +5,20 @@
 
 use alloc::vec::Vec;
 use core::arch::x86_64::*;
+use core::ptr::NonNull;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use spin::Once;
+
+use super::SHARD_COUNT;
+use crate::platform::{self, linux};
 
 const SLOTS: usize = 16;
 
 /// A set holds fewer states than the largest index has slots, so a position has 18 bits.
 const MOST_LINES: usize = 1 << 14;
+
+const HUGE_PAGE: usize = 2 << 20;
 
 /// The bits of a tag that belong to the position.
 const POSITION_BITS: u16 = 3;
@@ -25,13 +34,26 @@ struct Line {
 
 const FREE: Line = Line { tags: [0; SLOTS], positions: [0; SLOTS] };
 
-#[derive(Default)]
+/// The largest indices of all shards lie together, on huge pages.
+static LARGEST: Once<&[Line]> = Once::new();
+static LARGEST_TAKEN: AtomicUsize = AtomicUsize::new(0);
+
 pub struct States {
     states: Vec<u64>,
-    /// Their number is zero or a power of two.
-    lines: Vec<Line>,
+    /// Into `small`, or to this set's part of [`LARGEST`]. Its length is zero or a power of two.
+    lines: NonNull<[Line]>,
+    small: Vec<Line>,
     /// The number of states at which the index grows.
     room: usize,
+}
+
+// SAFETY: only this set reaches its lines.
+unsafe impl Send for States {}
+
+impl Default for States {
+    fn default() -> Self {
+        Self::EMPTY
+    }
 }
 
 impl Line {
@@ -52,7 +74,12 @@ impl Line {
 }
 
 impl States {
-    pub const EMPTY: Self = Self { states: Vec::new(), lines: Vec::new(), room: 0 };
+    pub const EMPTY: Self = Self {
+        states: Vec::new(),
+        lines: NonNull::slice_from_raw_parts(NonNull::dangling(), 0),
+        small: Vec::new(),
+        room: 0,
+    };
 
     pub fn len(&self) -> usize {
         self.states.len()
@@ -61,13 +88,14 @@ impl States {
     #[cold]
     pub fn clear(&mut self) {
         self.states.clear();
-        self.lines.fill(FREE);
+        // SAFETY: the lines are this set's own.
+        unsafe { self.lines.as_mut() }.fill(FREE);
     }
 
     /// Makes a later [`Self::add`] of the state quick.
     #[inline]
     pub fn fetch(&self, state: u64) {
-        let line = self.lines.as_ptr().wrapping_add(self.home(state));
+        let line = self.lines.cast::<Line>().as_ptr().wrapping_add(self.home(state));
         // SAFETY: a prefetch of any address is harmless.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
     }
@@ -87,7 +115,8 @@ impl States {
         let mut number = state as usize;
         loop {
             number = self.home(number as u64);
-            let line = &mut self.lines[number];
+            // SAFETY: the lines are this set's own, and `grow` has made some.
+            let line = unsafe { self.lines.cast::<Line>().add(number).as_mut() };
             let (mut alike, taken) = line.scan(tag);
             while alike != 0 {
                 let slot = alike.trailing_zeros() as usize % SLOTS;
@@ -111,10 +140,35 @@ impl States {
     #[cold]
     fn grow(&mut self) {
         let count = (8 * self.lines.len()).max(MOST_LINES >> 9);
-        self.lines = alloc::vec![FREE; count];
-        self.room = if count == MOST_LINES { usize::MAX } else { count * SLOTS / 4 * 3 };
+        self.small = alloc::vec![FREE; if count < MOST_LINES { count } else { 0 }];
+        (self.lines, self.room) = match count {
+            MOST_LINES => (largest_index(), usize::MAX),
+            _ => (NonNull::from(&mut self.small[..]), count * SLOTS / 4 * 3),
+        };
         for state in core::mem::replace(&mut self.states, Vec::with_capacity(count * SLOTS)) {
             self.add(state);
         }
     }
+}
+
+fn largest_index() -> NonNull<[Line]> {
+    let all = LARGEST.call_once(|| {
+        let (len, spare) = (SHARD_COUNT * MOST_LINES, HUGE_PAGE / size_of::<Line>());
+        // SAFETY: a line of zeros is free.
+        let mapped: &[Line] = unsafe { platform::map_zeros(len + spare) };
+        let lines = &mapped[mapped.as_ptr().align_offset(HUGE_PAGE)..][..len];
+        linux::prefer_huge_pages(lines);
+        lines
+    });
+    NonNull::from(&all[LARGEST_TAKEN.fetch_add(1, Relaxed) * MOST_LINES..][..MOST_LINES])
+}
+
+/// # Safety
+/// No set that has grown may be used afterwards.
+pub unsafe fn start_again() {
+    if let Some(lines) = LARGEST.get() {
+        // SAFETY: a line of zeros is free, and the caller vouches that none is in use.
+        unsafe { linux::discard(lines) };
+    }
+    LARGEST_TAKEN.store(0, Relaxed);
 }
