@@ -32,6 +32,9 @@ const MAX_CAPTURES: usize = 5;
 /// The heat at which compiling a segment has come to cost less than interpreting it did.
 const HOT: u32 = 512;
 
+/// Of a run in which the rules are applied. One that is only counted has 1.
+const HEAT_OF_RULES: u32 = 32;
+
 /// By number. Segments are never freed: a thread may still be inside code that DynamoRIO has dropped.
 static SEGMENTS: Once<&[AtomicPtr<Segment>]> = Once::new();
 static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(1);
@@ -111,7 +114,7 @@ impl Segment {
     pub fn warm(&'static self) {
         let heat = self.heat.load(Ordering::Relaxed);
         if heat < HOT {
-            let heat = heat + if process().may_hold_secrets() { 32 } else { 1 };
+            let heat = heat + if process().may_hold_secrets() { HEAT_OF_RULES } else { 1 };
             self.heat.store(heat, Ordering::Relaxed);
             if let Some(code) = (heat >= HOT).then(|| compiled::compile(self)).flatten() {
                 self.entry.store(code, Ordering::Release);

@@ -24,7 +24,7 @@ fn compiled_rules_do_what_the_interpreter_does() {
 }
 
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "takes two minutes"]
 fn soak_compiled_rules_do_what_the_interpreter_does() {
     compare(2, 2_000_000);
 }
