@@ -5,7 +5,7 @@ CARGO = DRIO_BUILD_DIR=$$(dbi-analyzer/build-dynamorio.sh) && export DRIO_BUILD_
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 
-.PHONY: build test soak demo lint packages
+.PHONY: build test soak bench bench-docs demo lint packages
 
 build:
 	@scripts/install-packages.sh --no-tests
@@ -23,6 +23,16 @@ test: packages
 soak: packages
 	images/build-kernel.sh
 	$(CARGO) test --workspace --no-fail-fast -- --ignored --test-threads 1 --nocapture soak_
+
+# docs/performance.md has the filters that ARGS takes. PROFILE=dev saves the release build.
+PROFILE = release
+BENCH = $(TARGET)/$(PROFILE:dev=debug)/cfx-bench --out $(TARGET)/bench
+bench: packages
+	$(CARGO) build --profile $(PROFILE) -p cfxctl -p cfx-bench
+	$(BENCH) $(ARGS)
+
+bench-docs:
+	$(BENCH) publish docs
 
 # Builds cfxctl as `make test` does, so that nothing is compiled again after it.
 demo: export CFXCTL = $(TARGET)/debug/cfxctl

@@ -13,7 +13,7 @@ packages=(
     qemu-system-x86 crun skopeo cpio
 )
 test_packages=(
-    shellcheck ucspi-tcp openssl libsodium-dev libmbedtls-dev nettle-dev libwolfssl-dev musl-tools
+    shellcheck ucspi-tcp openssl libsodium-dev libmbedtls-dev nettle-dev libgcrypt20-dev libwolfssl-dev musl-tools
     sqlite3 perl python3 libpython3.11-testsuite
     # other linkers, strip tools and runtimes, and a debugger
     lld mold llvm luajit gpgv libnss3 gdb

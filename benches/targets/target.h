@@ -3,6 +3,7 @@
  * It sets the target up, runs COUNT operations, and prints one line that depends only on the
  * arguments and the key. TIMEFILE, or standard error for `-`, gets the wall-clock and processor
  * nanoseconds of the operations alone. Without it the program's output is the same in every run.
+ * With it one more operation comes first, so that the times are those of the steady state.
  *
  * A program's first line, `// cc: FLAGS`, says how to link it.
  */
@@ -85,6 +86,9 @@ static int run(const struct target *target, uint64_t count, const char *time_fil
         message[at] = at * 131;
     if (target->set_up)
         target->set_up();
+    if (time_file)
+        target->operate();
+    checksum = 0;
 
     uint64_t wall = nanoseconds(CLOCK_MONOTONIC), processor = nanoseconds(CLOCK_PROCESS_CPUTIME_ID);
     for (uint64_t done = 0; done < count; done++) {

@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
 use crate::init::Init;
+use crate::local::Bench;
 use crate::local::exercising::ExerciseOptions;
 use crate::local::keeper::Keep;
 use crate::locate::Locate;
@@ -30,6 +31,8 @@ pub enum Command {
     Harden(Harden),
     /// Check that a hardened program gives the original's output and repeats no secret block
     Verify(Verify),
+    /// Measure the time and memory that a hardened program takes, against the original
+    Bench(Bench),
     /// List where unprofiled code in a hardened program has loaded masked data
     Drift(crate::drift::Show),
     /// Map a crash address back to the original module, offset and symbol

@@ -34,6 +34,7 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
             workload::verify(&arguments)
         }
         Command::Verify(arguments) => local::verify(&arguments),
+        Command::Bench(arguments) => local::bench(&arguments),
         Command::Drift(arguments) => drift::show(&arguments),
         Command::Locate(arguments) => locate::locate(&arguments),
         Command::Enroll(Enroll::Vm(arguments)) => enroll::enroll(&arguments),

@@ -16,6 +16,7 @@ use rustix::process::{self, Pid};
 use super::capture::{Capture, wait_for};
 use super::input::Input;
 use super::keeper::{self, Member, Notice};
+use super::usage::Usage;
 
 pub struct Family {
     keeper: Child,
@@ -58,7 +59,7 @@ impl Family {
         let pipes = [keeper.stdout.take().map(OwnedFd::from), keeper.stderr.take().map(Into::into)];
         let mut family = Self { keeper, line, first: 0, ended: Vec::new(), is_gone: false };
         match Notice::receive(&family.line)? {
-            Notice { pid: 0, code } => return Err(io::Error::from_raw_os_error(code)),
+            Notice { pid: 0, code, .. } => return Err(io::Error::from_raw_os_error(code)),
             Notice { pid, .. } => family.first = pid,
         }
         Ok((family, pipes.map(Capture::of)))
@@ -93,6 +94,17 @@ impl Family {
     /// How the last process ended, once none is left.
     pub fn last_status(&self) -> Option<ExitStatus> {
         self.ended.last().filter(|_| self.is_gone).map(|last| ExitStatus::from_raw(last.code))
+    }
+
+    /// Of the processes that have ended. Wall-clock time is that of the command itself.
+    pub fn usage(&self) -> Usage {
+        let first = self.ended.iter().find(|notice| notice.pid == self.first);
+        let all = || self.ended.iter().map(|notice| notice.usage);
+        Usage {
+            wall: first.map_or(Duration::ZERO, |notice| notice.usage.wall),
+            processor: all().map(|usage| usage.processor).sum(),
+            peak_bytes: all().map(|usage| usage.peak_bytes).max().unwrap_or(0),
+        }
     }
 
     pub fn is_gone(&self) -> bool {

@@ -13,12 +13,14 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, exit};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Pid, Signal};
 use rustix::stdio;
+
+use super::usage::{self, Usage};
 
 /// A process may fork while it is being killed, and one of another user's cannot be killed at all.
 const KILL_ROUNDS: u32 = 500;
@@ -36,24 +38,34 @@ pub struct Keep {
 }
 
 /// What the keeper sends. The first notice has the command's ID and 0, or 0 and the error that kept
-/// it from starting. Each later one has a child's ID and its wait status.
+/// it from starting. Each later one has a child's ID, its wait status and what it used.
+/// Wall-clock time counts from the command's start.
 #[derive(Clone, Copy)]
 pub struct Notice {
     pub pid: i32,
     pub code: i32,
+    pub usage: Usage,
 }
 
 impl Notice {
     fn send(self, mut line: &UnixStream) {
+        let Usage { wall, processor, peak_bytes } = self.usage;
+        let [wall, processor] = [wall, processor].map(|time| time.as_nanos() as u64);
+        let words = [self.pid as u64, self.code as u64, wall, processor, peak_bytes];
         // If nobody listens, the other thread is already killing what is left.
-        let _ = line.write_all([self.pid, self.code].map(i32::to_ne_bytes).as_flattened());
+        let _ = line.write_all(words.map(u64::to_ne_bytes).as_flattened());
     }
 
     pub fn receive(mut line: &UnixStream) -> io::Result<Self> {
-        let mut words = [[0; 4]; 2];
+        let mut words = [[0; 8]; 5];
         line.read_exact(words.as_flattened_mut())?;
-        let [pid, code] = words.map(i32::from_ne_bytes);
-        Ok(Self { pid, code })
+        let [pid, code, wall, processor, peak_bytes] = words.map(u64::from_ne_bytes);
+        let [wall, processor] = [wall, processor].map(Duration::from_nanos);
+        Ok(Self {
+            pid: pid as i32,
+            code: code as i32,
+            usage: Usage { wall, processor, peak_bytes },
+        })
     }
 }
 
@@ -77,10 +89,12 @@ pub fn keep(order: &Keep) -> io::Result<()> {
     let line = unsafe { UnixStream::from_raw_fd(order.line) };
     fcntl_setfd(&line, FdFlags::CLOEXEC)?;
     process::set_child_subreaper(Some(process::getpid()))?;
-    match start(order) {
-        Ok(pid) => Notice { pid: pid.as_raw_pid(), code: 0 }.send(&line),
-        Err(error) => Notice { pid: 0, code: error.raw_os_error().unwrap_or(0) }.send(&line),
-    }
+    let started = Instant::now();
+    let (pid, code) = match start(order) {
+        Ok(pid) => (pid.as_raw_pid(), 0),
+        Err(error) => (0, error.raw_os_error().unwrap_or(0)),
+    };
+    Notice { pid, code, usage: Usage::default() }.send(&line);
     // The command's output ends when its own processes have closed it.
     let null = File::options().write(true).open("/dev/null")?;
     stdio::dup2_stdout(&null)?;
@@ -88,11 +102,11 @@ pub fn keep(order: &Keep) -> io::Result<()> {
     let listening = line.try_clone()?;
     thread::Builder::new().spawn(move || kill_all_at_end_of(&listening))?;
     loop {
-        match process::wait(WaitOptions::empty()) {
-            Ok(Some((pid, status))) => {
-                Notice { pid: pid.as_raw_pid(), code: status.as_raw() }.send(&line);
+        match usage::reap() {
+            Ok((pid, code, usage)) => {
+                Notice { pid, code, usage: Usage { wall: started.elapsed(), ..usage } }.send(&line);
             }
-            Ok(None) | Err(Errno::INTR) => {}
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(_) => return Ok(()),
         }
     }

@@ -1,6 +1,7 @@
-//! `harden` and `verify` for a program on this machine.
+//! `harden`, `verify` and `bench` for a program on this machine.
 
 mod arguments;
+mod bench;
 mod capture;
 mod comparison;
 pub mod exercising;
@@ -12,12 +13,15 @@ mod pass;
 mod process;
 mod profiles;
 mod readiness;
+mod recorded;
 mod secrets;
 mod set_aside;
 mod stale_sockets;
 mod trial;
+mod usage;
 mod verify;
 mod written_files;
 
+pub use bench::{Bench, bench};
 pub use harden::harden;
 pub use verify::verify;

@@ -15,6 +15,7 @@ use super::capture::Fingerprint;
 use super::input::Input;
 use super::process::{Running, STRAGGLER_GRACE};
 use super::readiness;
+use super::usage::Usage;
 use crate::interrupt::POLL_INTERVAL;
 use crate::progress;
 
@@ -47,6 +48,8 @@ pub struct Witnessed {
     /// Whether the command's own output and files are results, and not a server's logs.
     pub has_results: bool,
     pub outputs: Vec<(String, Fingerprint)>,
+    /// The command's own, except that a server's wall-clock time is that of its exercises.
+    pub usage: Usage,
 }
 
 pub struct Pass<'a> {
@@ -81,7 +84,7 @@ impl Pass<'_> {
         let outputs = own_outputs(main);
         let is_server = main.lingers()?;
         main.stop(Signal::TERM, STRAGGLER_GRACE)?;
-        Ok(Witnessed { is_server, has_results: true, outputs })
+        Ok(Witnessed { is_server, has_results: true, outputs, usage: main.family.usage() })
     }
 
     fn exercise(&self, main: &mut Running, exercising: &Exercising) -> Result<Witnessed, Error> {
@@ -91,6 +94,7 @@ impl Pass<'_> {
         }
         let is_server = !exercising.ready.is_empty() || main.lingers()?;
         let mut outputs = if is_server { Vec::new() } else { own_outputs(main) };
+        let mut exercised = Duration::ZERO;
         for (index, line) in exercising.exercises.iter().enumerate() {
             let name = format!("exercise {} ({line})", index + 1);
             let mut client = start_unwatched(line, exercising)?;
@@ -109,12 +113,15 @@ impl Pass<'_> {
                 return Err(Error::Misbehaved(Problem { ending, last_words }));
             }
             outputs.push((format!("the output of {name}"), client.stdout.fingerprint()));
+            exercised += client.family.usage().wall;
         }
         if is_server {
             let status = Sha256::digest(stop(main, exercising)?).into();
             outputs.push(("the exit status of the server".into(), status));
         }
-        Ok(Witnessed { is_server, has_results: !is_server, outputs })
+        let own = main.family.usage();
+        let usage = Usage { wall: if is_server { exercised } else { own.wall }, ..own };
+        Ok(Witnessed { is_server, has_results: !is_server, outputs, usage })
     }
 
     fn wait_for_job(&self, main: &mut Running) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! The runs behind a verdict: one command line, given to the original and to the hardened program.
+//! The runs behind a verdict or a cost: one command line, given to the original and to the hardened program.
 
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use cfx_analyzer::{Observation, Session, Subject};
 use cfx_formats::manifest::{Exercising, Invocation};
-use cfx_formats::report::{ModuleReport, Verification};
+use cfx_formats::report::{Comparison, ModuleReport, Verification};
 use cfx_formats::settings::{Level, Secrets};
 
 use super::comparison::{Attempt, Outcome, compare};
 use super::input::Input;
 use super::pass::{self, Pass, Problem};
 use super::stale_sockets::NewSockets;
+use super::usage::Usage;
 use super::written_files::Watch;
 use super::{arguments, secrets};
 use crate::interrupt::{self, Interrupted};
@@ -68,6 +69,14 @@ pub struct Shipped<'a> {
     pub folder: &'a Path,
     pub launcher: &'a Path,
     pub modules: &'a [ModuleReport],
+}
+
+/// Runs of the original and of the hardened program in turn.
+pub struct Race {
+    /// The original's first. They count only if no output is different.
+    pub pairs: Vec<[Usage; 2]>,
+    pub output: Comparison,
+    pub is_server: bool,
 }
 
 impl<'a> Trial<'a> {
@@ -136,16 +145,45 @@ impl<'a> Trial<'a> {
                 None
             }
         };
-        let step = Step::start("Comparing with the original");
-        let output = loop {
-            self.run_original()?;
-            let output = compare(&self.originals, &hardened, &self.watch);
-            if output.different.is_empty() || self.originals.len() >= RUNS_TO_CONFIRM {
-                break output;
-            }
-        };
-        step.finish();
+        let output = self.compare_all(&[hardened])?;
         Ok(findings::verification(before, after.as_ref(), output))
+    }
+
+    /// Each program goes first in every other pair, so that neither gains from what the other leaves
+    /// in caches. The very first run is the original's: it shows that the command works at all.
+    pub fn race(&mut self, launcher: &Path, warmups: u32, runs: u32) -> Result<Race, Error> {
+        let step = Step::start("Running the original and the hardened program in turn");
+        let (mut pairs, mut attempts) = (Vec::new(), Vec::new());
+        for round in 0..warmups + runs {
+            let earlier = (round % 2 == 0).then(|| self.run_original()).transpose()?;
+            let attempt = self.run(Command::new(launcher), self.slow_timeout())?;
+            let hardened = attempt.as_ref().map(|outcome| outcome.witnessed.usage);
+            let hardened = hardened
+                .inspect_err(|it| progress::line(format_args!("The hardened program {it}")))
+                .ok();
+            attempts.push(attempt);
+            let Some(hardened) = hardened else { break };
+            let original = earlier.map_or_else(|| self.run_original(), Ok)?;
+            pairs.extend((round >= warmups).then_some([original, hardened]));
+        }
+        step.finish();
+        let is_server = self.originals.iter().any(|it| !it.witnessed.has_results);
+        Ok(Race { pairs, output: self.compare_all(&attempts)?, is_server })
+    }
+
+    /// The comparison of the attempt that differs most. Runs the original at least once more.
+    fn compare_all(&mut self, hardened: &[Attempt]) -> Result<Comparison, Error> {
+        let step = Step::start("Comparing with the original");
+        loop {
+            self.run_original()?;
+            let each =
+                hardened.iter().map(|attempt| compare(&self.originals, attempt, &self.watch));
+            let output = each.max_by_key(|it| it.different.len()).unwrap_or_default();
+            if output.different.is_empty() || self.originals.len() >= RUNS_TO_CONFIRM {
+                step.finish();
+                return Ok(output);
+            }
+        }
     }
 
     fn observe_hardened(
@@ -170,7 +208,7 @@ impl<'a> Trial<'a> {
         }
     }
 
-    fn run_original(&mut self) -> Result<(), Error> {
+    fn run_original(&mut self) -> Result<Usage, Error> {
         let outcome = self.run(Command::new(&self.invocation.program), self.timeout)?;
         let is_first = self.originals.is_empty();
         let failure = if is_first { Error::Failed } else { Error::NotRepeatable };
@@ -181,8 +219,9 @@ impl<'a> Trial<'a> {
                  if it is a server, drive it with --exercise",
             );
         }
+        let usage = outcome.witnessed.usage;
         self.originals.push(outcome);
-        Ok(())
+        Ok(usage)
     }
 
     fn observe(&mut self, program: &Path, subject: Subject) -> Result<Observation, Error> {

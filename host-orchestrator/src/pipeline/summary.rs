@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use cfx_formats::document::Document;
 use cfx_formats::repeats::Repeats;
 use cfx_formats::report::{Comparison, OpenItem, Report, Verdict, Verification};
-use cfx_formats::settings::Optimize;
+use cfx_formats::settings::{Masking, Optimize};
 
 use super::findings::{counted, seen_open};
 
@@ -13,29 +13,31 @@ use super::findings::{counted, seen_open};
 const MOST_OF_A_KIND: usize = 5;
 
 pub fn of_report(report: &Report) -> String {
-    let Report { subject, masking, modules, verification, .. } = report;
+    let Report { subject, modules, verification, .. } = report;
     let simulated = if report.simulated { " [simulated: no SEV-SNP hardware]" } else { "" };
-    let everything = if masking.mask_everything { ", every store masked" } else { "" };
-    let optimized = match masking.optimize {
-        Optimize::None => ", not optimized",
-        Optimize::Profiled => "",
-        Optimize::All => ", all code optimized",
-    };
     let profiled = modules.iter().filter(|module| module.profiled).count();
     let precautions: u64 = modules.iter().map(|module| module.precautionary_stores).sum();
     let protected = report.secret_stores_protected;
     [
         format!("{subject}: {}{simulated}\n", verdict(verification)),
-        row(
-            "masking",
-            &format!("level {}, {} masks{everything}{optimized}", masking.level, masking.masks),
-        ),
+        masking(&report.masking),
         row("modules", &format!("{} hardened, {profiled} of them seen to run", modules.len())),
         row("secret stores protected", &format!("{protected}, and {precautions} as a precaution")),
         measurements(verification),
         left_open(&report.open),
     ]
     .concat()
+}
+
+pub fn masking(masking: &Masking) -> String {
+    let everything = if masking.mask_everything { ", every store masked" } else { "" };
+    let optimized = match masking.optimize {
+        Optimize::None => ", not optimized",
+        Optimize::Profiled => "",
+        Optimize::All => ", all code optimized",
+    };
+    let Masking { level, masks, .. } = masking;
+    row("masking", &format!("level {level}, {masks} masks{everything}{optimized}"))
 }
 
 pub fn of_verification(subject: &str, verification: &Verification) -> String {
@@ -66,7 +68,6 @@ pub fn verdict(verification: &Verification) -> &'static str {
 
 fn measurements(verification: &Verification) -> String {
     let Verification { before, after, output, .. } = verification;
-    let Comparison { same, different, not_comparable } = output;
     let stores = |repeats: &Repeats| {
         format!(
             "{} of {}",
@@ -74,7 +75,7 @@ fn measurements(verification: &Verification) -> String {
             counted(repeats.secret_stores, "secret store")
         )
     };
-    let mut text = match after {
+    let text = match after {
         Some(after) => {
             let blocks = (before.repeating_blocks, after.repeating_blocks);
             let chance = format!("chance gives {:.2}", after.expected_by_chance);
@@ -87,11 +88,13 @@ fn measurements(verification: &Verification) -> String {
             row("repeating secret blocks", &format!("{blocks} before, not measured after"))
         }
     };
+    text + &outputs(output)
+}
+
+pub fn outputs(Comparison { same, different, not_comparable }: &Comparison) -> String {
     let lists = [("same", same), ("not comparable", not_comparable), ("DIFFERENT", different)];
-    for (label, outputs) in lists.iter().filter(|(_, outputs)| !outputs.is_empty()) {
-        text += &row(label, &outputs.join(", "));
-    }
-    text
+    let filled = lists.iter().filter(|(_, outputs)| !outputs.is_empty());
+    filled.map(|(label, outputs)| row(label, &outputs.join(", "))).collect()
 }
 
 fn left_open(items: &[OpenItem]) -> String {
@@ -105,6 +108,6 @@ fn left_open(items: &[OpenItem]) -> String {
     text
 }
 
-fn row(label: &str, value: &str) -> String {
+pub fn row(label: &str, value: &str) -> String {
     format!("  {label:<25}{value}\n")
 }

@@ -6,6 +6,7 @@ mod bad_input;
 mod broad_run;
 mod cache;
 mod commands;
+mod cost;
 mod debugging;
 mod detours;
 mod drift;

@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::net::UnixListener;
 use std::process::Stdio;
 
+use cfx_formats::cost::Cost;
+use cfx_formats::document::Document;
 use cfx_formats::report::Verdict;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -61,6 +63,21 @@ fn a_daemon_is_followed_into_the_background_and_stopped() {
     assert_protected(&report.verification);
     let unexercised = bench.run(0, &format!("cfxctl harden --out out {DAEMON}"));
     assert!(text(&unexercised.stderr).contains("drive it with --exercise"));
+    assert_nothing_is_left(&bench);
+}
+
+#[test]
+fn bench_counts_the_memory_of_the_server_and_not_of_its_client() {
+    let bench = bench();
+    bench.harden(&format!("{FIRST_PATH} {DAEMON}"));
+    let measure = |status, exercise: &str| {
+        let line = format!("cfxctl bench --json out --runs 1 --warmup 0 --exercise '{exercise}'");
+        Cost::from_json(&bench.run(status, &line).stdout).unwrap()
+    };
+    let cost = measure(0, "./keyd ask socket 1; dd if=/dev/zero of=/dev/null bs=64M count=1");
+    let memory = cost.figures.unwrap().peak_memory_bytes.original.median;
+    assert!(cost.is_server && 0.0 < memory && memory < f64::from(32 << 20), "{cost:?}");
+    assert_eq!(measure(1, "./keyd ask socket h").figures, None);
     assert_nothing_is_left(&bench);
 }
 

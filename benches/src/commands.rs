@@ -1,0 +1,120 @@
+//! Debian's commands from start to end, as `cfxctl bench` measures them.
+
+use std::fs;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use cfx_formats::cost::{Cost, Paired};
+use cfx_formats::report::{Report, Verdict};
+use cfxctl::progress::Step;
+use openssl::pkey::PKey;
+
+use crate::goal::{Goal, Unit};
+use crate::markdown;
+use crate::results::Section;
+use crate::workshop::{Workshop, document};
+
+const HEADINGS: [&str; 4] = ["Command", "Original", "Hardened", "Ratio"];
+const QUERIES: &str = include_str!("../inputs/queries.sql");
+const COMPRESSED_FILE: &str = "/usr/bin/perl";
+const SIGN: &str = "pkeyutl -sign -rawin -in message -inkey";
+
+pub fn ordinary(workshop: &Workshop) -> Section {
+    let step = Step::start("Hardening and timing sqlite3 and xz");
+    let (mut section, mut rows) = (Section::default(), Vec::new());
+    for (name, label, seconds) in [
+        ("sqlite3", "`sqlite3` on 100,000 rows in memory, analysed on 1,000", sqlite3(workshop)),
+        ("xz", "`xz` of 1 MiB of `perl`, analysed on another 64 KiB", xz(workshop)),
+    ] {
+        let seconds = section.keep(name, seconds);
+        let ratio = seconds.and_then(|it| it.ratio).map(|ratio| ratio.median);
+        section.goals.push(Goal::at_most(name, 1.7, Unit::Times, ratio));
+        rows.push(markdown::paired(label, seconds.as_ref(), markdown::time));
+    }
+    step.finish();
+    section.text = format!(
+        "### Ordinary code\n\nWall-clock time. Only randomness is secret.\n\n{}",
+        markdown::table(&HEADINGS, &rows)
+    );
+    section
+}
+
+fn sqlite3(workshop: &Workshop) -> Result<Paired> {
+    workshop.write("few.sql", QUERIES.replace(":rows", "1000"))?;
+    workshop.write("many.sql", QUERIES.replace(":rows", "100000"))?;
+    let arguments = |script| format!("-bail -init {script} :memory: .quit");
+    harden_and_time(workshop, "sqlite3", &arguments("few.sql"), &arguments("many.sql"))
+}
+
+fn xz(workshop: &Workshop) -> Result<Paired> {
+    let bytes = fs::read(COMPRESSED_FILE).context(COMPRESSED_FILE)?;
+    let (large, rest) = bytes.split_at_checked(1 << 20).context("perl is too small")?;
+    workshop.write("large", large)?;
+    workshop.write("small", rest.get(..64 << 10).unwrap_or(rest))?;
+    harden_and_time(workshop, "xz", "-c -T1 small", "-c -T1 large")
+}
+
+fn harden_and_time(workshop: &Workshop, name: &str, analysed: &str, timed: &str) -> Result<Paired> {
+    let harden = format!("harden --json --out {name}.out -- {name} {analysed}");
+    let verdict = document::<Report>(&mut workshop.cfxctl(&harden)?)?.verification.verdict;
+    ensure!(matches!(verdict, Verdict::Protected | Verdict::NoSecret), "harden found {verdict:?}");
+    wall_seconds(workshop, name, 7, timed)
+}
+
+fn wall_seconds(workshop: &Workshop, name: &str, runs: u32, arguments: &str) -> Result<Paired> {
+    workshop.settle()?;
+    let bench = format!("bench --json {name}.out --runs {runs} -- {arguments}");
+    let Cost { output, figures, .. } = document(&mut workshop.cfxctl(&bench)?)?;
+    let figures = figures.filter(|_| output.not_comparable.is_empty());
+    Ok(figures.with_context(|| format!("the outputs are not the same: {output:?}"))?.wall_seconds)
+}
+
+pub fn openssl(workshop: &Workshop) -> Section {
+    let step = Step::start("Hardening and starting openssl");
+    let mut section = Section::default();
+    let hardening = section.keep("hardening openssl", harden_openssl(workshop));
+    let [start, signature] = ["version", &format!("{SIGN} production.pem")].map(|arguments| {
+        let seconds = hardening.map(|_| wall_seconds(workshop, "openssl", 25, arguments))?;
+        section.keep(&format!("openssl {arguments}"), seconds)
+    });
+    step.finish();
+    let added = start.map(|it| (it.hardened.median - it.original.median) * 1e3);
+    let cold = hardening.map(|[cold, _]| cold);
+    section.goals = vec![
+        Goal::at_most("Added start-up time (`openssl version`)", 10.0, Unit::Milliseconds, added),
+        Goal::at_most("`harden` of one `openssl` signature", 20.0, Unit::Seconds, cold),
+    ];
+    let rows = [("`openssl version`", start), ("One Ed25519 signature", signature)]
+        .map(|(label, seconds)| markdown::paired(label, seconds.as_ref(), markdown::time));
+    let hardening = hardening.map_or(String::new(), |[cold, warm]| {
+        format!(
+            " Hardening the signature takes {cold:.1} s with an empty cache, and {warm:.1} s the \
+             second time."
+        )
+    });
+    let table = markdown::table(&HEADINGS, &rows);
+    section.text = format!("### Start-up and hardening\n\nWall-clock time.{hardening}\n\n{table}");
+    section
+}
+
+/// Seconds with an empty cache, and with what that run left in it.
+fn harden_openssl(workshop: &Workshop) -> Result<[f64; 2]> {
+    for file in ["throwaway.pem", "production.pem"] {
+        workshop.write(file, PKey::generate_ed25519()?.private_key_to_pem_pkcs8()?)?;
+    }
+    workshop.write("message", [b'm'; 32])?;
+    let arguments = format!(
+        "harden --json --out openssl.out --secret-file throwaway.pem -- openssl {SIGN} throwaway.pem"
+    );
+    let harden = || -> Result<_> {
+        workshop.settle()?;
+        let (mut cfxctl, started) = (workshop.cfxctl(&arguments)?, Instant::now());
+        let report: Report = document(cfxctl.env("CFX_CACHE_DIR", workshop.path("empty-cache")))?;
+        Ok((started.elapsed().as_secs_f64(), report.verification.verdict))
+    };
+    let ((cold, _), (warm, verdict)) = (harden()?, harden()?);
+    let other_key = format!("--secret-file production.pem -- {SIGN} production.pem");
+    let verdict = workshop.verify(verdict, "openssl.out", &other_key)?;
+    ensure!(verdict == Verdict::Protected, "the build leaks");
+    Ok([cold, warm])
+}

@@ -1,0 +1,129 @@
+//! Hardens, verifies and times the crypto targets, one build at a time.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cfx_formats::report::{Report, Verdict};
+use cfxctl::progress::Step;
+
+use crate::catalog::{Build, Target};
+use crate::crypto_tables::{Cell, Table};
+use crate::results::Results;
+use crate::targets::{Key, Prepared};
+use crate::workshop::{Workshop, document, in_parallel};
+use crate::{Part, chart};
+
+pub const OPERATIONS: u64 = 1000;
+pub const ANALYSED_OPERATIONS: u64 = 10;
+/// `verify` is some thousand times slower than the original, and gets this much of its work.
+pub const VERIFIED_WORK: Duration = Duration::from_millis(2);
+/// The work of the original in one timed run of a build other than the default.
+pub const SHORT_RUN: Duration = Duration::from_millis(20);
+
+pub struct Crypto<'a> {
+    workshop: &'a Workshop,
+    table: Table,
+}
+
+impl<'a> Crypto<'a> {
+    pub fn new(workshop: &'a Workshop) -> Self {
+        Self { workshop, table: Table::default() }
+    }
+
+    /// Builds on all processors, then times with nothing else running.
+    pub fn measure(
+        &mut self,
+        build: Build,
+        targets: &[&'static Target],
+        results: &mut Results,
+    ) -> Result<()> {
+        if targets.is_empty() {
+            return Ok(());
+        }
+        let mut ready = Vec::new();
+        for target in targets {
+            match Prepared::new(self.workshop, target) {
+                Ok(prepared) => ready.push(prepared),
+                Err(error) => self.record(target, build, Err(error), results)?,
+            }
+        }
+        // The slowest first, so that the processors finish together.
+        ready.sort_by(|one, other| other.seconds.total_cmp(&one.seconds));
+        let step = Step::start(format_args!("Hardening and verifying: {build:?}"));
+        let verdicts = in_parallel(&ready, |prepared| self.harden(prepared, build));
+        self.workshop.settle()?;
+        step.finish();
+
+        let step = Step::start(format_args!("Timing: {build:?}"));
+        for (prepared, verdict) in ready.iter().zip(verdicts) {
+            let cell = verdict.and_then(|verdict| self.time(prepared, build, verdict));
+            step.update(format_args!("{}: {}", prepared.target, Cell::describe(&cell)));
+            self.record(prepared.target, build, cell, results)?;
+            let _ = fs::remove_dir_all(self.workshop.path(&folder(prepared.target)));
+        }
+        step.finish();
+        Ok(())
+    }
+
+    /// The first build of a target analyses it. The others take over that profile.
+    fn harden(&self, prepared: &Prepared, build: Build) -> Result<Verdict> {
+        let (workshop, target) = (self.workshop, prepared.target);
+        let (folder, program) = (folder(target), target.program);
+        let profile = format!("{folder}.json");
+        let (earlier, operations) = match workshop.path(&profile).exists() {
+            true => (format!("--profile {profile}"), 1),
+            false => (String::new(), ANALYSED_OPERATIONS),
+        };
+        let report: Report = document(&mut workshop.cfxctl(&format!(
+            "harden --json --out {folder} {} {earlier} --secret-file {} -- ./{program} {}",
+            build.options(),
+            target.key_file(Key::Throwaway),
+            target.arguments(Key::Throwaway, operations),
+        ))?)?;
+        if earlier.is_empty() {
+            fs::copy(workshop.path(&folder).join("profile.json"), workshop.path(&profile))?;
+        }
+        let operations = prepared.operations_in(VERIFIED_WORK, 1, ANALYSED_OPERATIONS);
+        let arguments = format!(
+            "--secret-file {} -- {}",
+            target.key_file(Key::Production),
+            target.arguments(Key::Production, operations)
+        );
+        workshop.verify(report.verification.verdict, &folder, &arguments)
+    }
+
+    fn time(&self, prepared: &Prepared, build: Build, verdict: Verdict) -> Result<Cell> {
+        let target = prepared.target;
+        let launcher = self.workshop.path(&folder(target)).join("bin").join(target.program);
+        let (operations, budget) = match build {
+            Build::Default => (OPERATIONS, Duration::from_secs(1)),
+            _ => (prepared.operations_in(SHORT_RUN, 5, OPERATIONS), Duration::from_millis(400)),
+        };
+        let seconds = prepared.race(operations, budget, || Command::new(&launcher))?;
+        Ok(Cell {
+            original_seconds: seconds.original.median,
+            ratio: seconds.ratio.context("the original took no time")?,
+            leaks: verdict != Verdict::Protected,
+        })
+    }
+
+    fn record(
+        &mut self,
+        target: &'static Target,
+        build: Build,
+        cell: Result<Cell>,
+        results: &mut Results,
+    ) -> Result<()> {
+        self.table.insert(target, build, cell.map_err(|error| format!("{error:#}")));
+        if target.part() == Part::Paper {
+            results.set_chart(&chart::draw(&self.table))?;
+        }
+        results.set(target.part(), self.table.section(target.part()))
+    }
+}
+
+fn folder(target: &Target) -> String {
+    format!("{}-{}", target.program, target.name)
+}

@@ -1,0 +1,141 @@
+//! `make bench`: measures what hardening costs, and holds the figures against the project's goals.
+//!
+//! Each part hands a [`results::Section`] to [`results::Results`], which rewrites the output at once.
+//! A row that fails is shown as failed, and the run goes on.
+
+mod analysis;
+mod catalog;
+mod chart;
+mod commands;
+mod crypto;
+mod crypto_tables;
+mod goal;
+mod markdown;
+mod nginx;
+mod results;
+mod targets;
+mod tls_load;
+mod usage;
+mod workshop;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use cfxctl::{interrupt, progress};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use catalog::{Build, TARGETS, Target};
+use crypto::Crypto;
+use results::Results;
+use workshop::Workshop;
+
+/// Measures what hardening costs, with the cfxctl beside this program.
+#[derive(Parser)]
+#[command(
+    after_help = "Exit status: 0 done, whatever goals were missed; 1 a row failed; 2 no run."
+)]
+struct Cli {
+    /// The folder for results.md and performance.svg
+    #[arg(long, value_name = "DIR", default_value = "target/bench")]
+    out: PathBuf,
+    #[command(flatten)]
+    filters: Filters,
+    #[command(subcommand)]
+    instead: Option<Errand>,
+}
+
+#[derive(Args)]
+struct Filters {
+    /// Only these parts, separated by commas
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    parts: Vec<Part>,
+    /// Only these builds of the crypto targets
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    builds: Vec<Build>,
+    /// Only the crypto targets whose PROGRAM/TARGET contains one of these, such as sodium or rsa
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    targets: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+enum Part {
+    /// The paper's 16 targets
+    Paper,
+    /// Crypto in libraries that the paper did not measure
+    Outside,
+    /// sqlite3 and xz
+    Ordinary,
+    /// Handshakes, requests and memory
+    Nginx,
+    /// The time to harden one signature, and to start
+    Openssl,
+    /// The steady state of the taint analysis
+    Analysis,
+}
+
+#[derive(Subcommand)]
+enum Errand {
+    /// Copy the last run's results into DOCS/performance.md
+    Publish { docs: PathBuf },
+    /// Send a little of each kind of load to a port on loopback: the exercise for nginx
+    #[command(hide = true)]
+    Exercise { port: u16 },
+}
+
+impl Filters {
+    fn has(&self, part: Part) -> bool {
+        self.parts.is_empty() || self.parts.contains(&part)
+    }
+
+    fn targets(&self, wanted: impl Fn(&Target) -> bool) -> Vec<&'static Target> {
+        let is_named = |target: &Target| {
+            self.targets.is_empty() || self.targets.iter().any(|it| target.to_string().contains(it))
+        };
+        TARGETS.iter().filter(|target| is_named(target) && wanted(target)).collect()
+    }
+
+    fn targets_for(&self, build: Build) -> Vec<&'static Target> {
+        let is_chosen = self.builds.is_empty() || self.builds.contains(&build);
+        self.targets(|target| {
+            is_chosen && self.has(target.part()) && target.builds().contains(&build)
+        })
+    }
+}
+
+fn main() -> ExitCode {
+    let Cli { out, filters, instead } = Cli::parse();
+    let has_failures = match instead {
+        Some(Errand::Publish { docs }) => results::publish(&out, &docs).map(|()| false),
+        Some(Errand::Exercise { port }) => tls_load::exercise(port).map(|()| false),
+        None => measure(&filters, out),
+    };
+    ExitCode::from(has_failures.map(u8::from).unwrap_or_else(|error| {
+        progress::line(format_args!("cfx-bench: {error:#}"));
+        2
+    }))
+}
+
+/// Whether any row failed. The default build of everything comes first, since the goals are for it.
+fn measure(filters: &Filters, out: PathBuf) -> Result<bool> {
+    ensure!(!filters.targets(|_| true).is_empty(), "--targets matches no target");
+    interrupt::install()?;
+    let workshop = Workshop::new()?;
+    let mut results = Results::begin(out)?;
+    let mut crypto = Crypto::new(&workshop);
+    crypto.measure(Build::Default, &filters.targets_for(Build::Default), &mut results)?;
+    for part in [Part::Ordinary, Part::Nginx, Part::Openssl, Part::Analysis] {
+        let section = match part {
+            _ if !filters.has(part) => continue,
+            Part::Ordinary => commands::ordinary(&workshop),
+            Part::Nginx => nginx::measure(&workshop),
+            Part::Openssl => commands::openssl(&workshop),
+            _ => analysis::measure(&workshop, &filters.targets(|it| it.paper.is_some())),
+        };
+        results.set(part, section)?;
+    }
+    for build in Build::value_variants().iter().filter(|build| **build != Build::Default) {
+        crypto.measure(*build, &filters.targets_for(*build), &mut results)?;
+    }
+    results.finish()
+}

@@ -1,0 +1,126 @@
+//! `cfxctl bench DIR [-- ARG...]`
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use cfx_formats::cost::{Cost, Figures, Paired, Spread};
+use cfx_formats::report::Verdict;
+use clap::{Args, value_parser};
+
+use super::exercising::ExerciseOptions;
+use super::recorded::Recorded;
+use super::usage::Usage;
+use crate::failure::Failure;
+use crate::pipeline::summary::{self, row};
+use crate::workload::release::is_release;
+
+const MOST_RUNS: i64 = 1000;
+/// Below this, starting the program is a large part of what is measured.
+const SHORT_RUN_SECONDS: f64 = 0.1;
+
+#[derive(Debug, Args)]
+pub struct Bench {
+    /// A folder that `cfxctl harden --out` wrote
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// The measured runs of each program
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    #[arg(value_parser = value_parser!(u32).range(1..=MOST_RUNS))]
+    runs: u32,
+    /// The runs of each program before those
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u32).range(0..=MOST_RUNS))]
+    warmup: u32,
+    #[command(flatten)]
+    exercising: ExerciseOptions,
+    /// The limit for the original, or for its start and each exercise; the hardened program gets 30
+    /// times as long [default: 60]
+    #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u64).range(1..))]
+    timeout: Option<u64>,
+    /// Print the result as JSON instead of a summary
+    #[arg(long)]
+    json: bool,
+    /// The arguments to run with, instead of those that were analysed
+    #[arg(last = true, value_name = "ARG")]
+    arguments: Vec<OsString>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{0} is a workload's release, and its guests are emulated, so their times say nothing about real \
+     processors; harden the workload's program on this machine with `cfxctl harden --out DIR`, and \
+     measure that folder"
+)]
+struct Emulated(PathBuf);
+
+pub fn bench(options: &Bench) -> Result<(), Failure> {
+    if is_release(&options.folder) {
+        return Err(Emulated(options.folder.clone()).into());
+    }
+    let mut recorded = Recorded::open(&options.folder, &options.arguments, &options.exercising)?;
+    recorded.make_room()?;
+    let Recorded { manifest, report, folder, .. } = &recorded;
+    let mut trial = recorded.trial(&manifest.secrets, options.timeout)?;
+    let race = trial.race(&folder.join(&manifest.launcher), options.warmup, options.runs)?;
+    let cost = Cost {
+        subject: report.subject.clone(),
+        masking: report.masking,
+        verdict: report.verification.verdict,
+        is_server: race.is_server,
+        runs: options.runs,
+        figures: figures(&race.pairs).filter(|_| race.output.different.is_empty()),
+        output: race.output,
+    };
+    summary::print(&cost, &describe(&cost), options.json)?;
+    let differs = "the hardened program does not behave like the original, so nothing was measured";
+    cost.figures.map(drop).ok_or_else(|| Failure::check_failed(differs))
+}
+
+fn figures(pairs: &[[Usage; 2]]) -> Option<Figures> {
+    let paired = |figure: fn(Usage) -> f64| {
+        Paired::of(&Vec::from_iter(pairs.iter().map(|pair| pair.map(figure))))
+    };
+    Some(Figures {
+        wall_seconds: paired(|it| it.wall.as_secs_f64())?,
+        processor_seconds: paired(|it| it.processor.as_secs_f64())?,
+        peak_memory_bytes: paired(|it| it.peak_bytes as f64)?,
+    })
+}
+
+fn describe(cost: &Cost) -> String {
+    let Cost { subject, runs, output, .. } = cost;
+    let Some(Figures { wall_seconds, processor_seconds, peak_memory_bytes }) = &cost.figures else {
+        return format!("{subject}: FAILED\n{}", summary::outputs(output));
+    };
+    let [wall, processor, memory] = match cost.is_server {
+        true => ["time of the exercises", "server's processor time", "server's peak memory"],
+        false => ["wall-clock time", "processor time", "peak memory"],
+    };
+    let seconds =
+        |it: f64| if it < 1.0 { format!("{:.1} ms", it * 1e3) } else { format!("{it:.2} s") };
+    let mebibytes = |it: f64| format!("{:.1} MiB", it / f64::from(1 << 20));
+    let mut text = [
+        format!("{subject}: medians of {runs} runs each\n"),
+        row("", &format!("{:>11}{:>11}   ratio (least to most)", "original", "hardened")),
+        row(wall, &columns(wall_seconds, seconds)),
+        row(processor, &columns(processor_seconds, seconds)),
+        row(memory, &columns(peak_memory_bytes, mebibytes)),
+        summary::masking(&cost.masking),
+        summary::outputs(output),
+    ]
+    .concat();
+    if wall_seconds.original.median < SHORT_RUN_SECONDS {
+        text += "The runs are short, so start-up weighs heavily. For the cost of steady work, give more of it.\n";
+    }
+    if cost.verdict != Verdict::Protected {
+        text += "These are the figures of a build that `harden` did not find protected.\n";
+    }
+    text
+}
+
+fn columns(Paired { original, hardened, ratio }: &Paired, show: impl Fn(f64) -> String) -> String {
+    let ratio = ratio.map_or("too small to compare".into(), |Spread { median, least, most }| {
+        format!("{median:.2} ({least:.2} to {most:.2})")
+    });
+    format!("{:>11}{:>11}   {ratio}", show(original.median), show(hardened.median))
+}
