@@ -49,11 +49,13 @@ pub struct Generators {
     pub aes_key: [u64; 2],
     pub xorshift: [u64; 2],
     pub weyl: u64,
-    pub weyl_step: u64,
     /// The masks that optimized code is using, each for a run of stores to different addresses. With Weyl
     /// masks, each is also the state of a sequence.
     pub runs: [u64; RUN_SLOTS],
+    /// A vector addition reads 16 bytes here, so a constant follows: beside a spilled secret, the masks
+    /// would count as secret to `verify`, and so would all that they are applied to.
     pub run_step: u64,
+    pub weyl_step: u64,
 }
 
 /// Live only within the translation of one instruction.
