@@ -1,7 +1,7 @@
 //! The address space of a hardened process.
 //!
 //! Every byte of the program lives in [`ARENA`], and its value is `memory[a] ^ memory[a + SHADOW_BASE]`.
-//! The GS base is [`SHADOW_BASE`] in every thread. The FS base is the thread's area in [`THREAD_AREAS`];
+//! The GS base is [`GS_BASE`] in every thread. The FS base is the thread's area in [`THREAD_AREAS`];
 //! the program's own thread pointer is a word in that area.
 
 use core::ops::Range;
@@ -13,6 +13,13 @@ pub const ARENA: Range<u64> = 0..1 << 40;
 
 /// Page-aligned, with some of bits 12-27 set so that a byte and its mask do not alias in the cache.
 pub const SHADOW_BASE: u64 = 0x0400_0555_5000;
+
+/// The mask of `[operand]` is at `gs:[operand + MASK_DISPLACEMENT]`. AMD's processors guess which store a
+/// load reads from the operand's registers and displacement, whatever its segment. With equal operands they
+/// take a value for its mask, and then start over.
+pub const MASK_DISPLACEMENT: u64 = 1;
+
+pub const GS_BASE: u64 = SHADOW_BASE - MASK_DISPLACEMENT;
 
 pub const SHADOW: Range<u64> = SHADOW_BASE..SHADOW_BASE + ARENA.end;
 

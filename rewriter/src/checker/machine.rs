@@ -4,7 +4,7 @@ use std::arch::naked_asm;
 use std::mem::offset_of;
 use std::sync::{Mutex, MutexGuard, Once};
 
-use cfx_abi::layout::{PAGE, SHADOW_BASE};
+use cfx_abi::layout::{GS_BASE, PAGE, SHADOW_BASE};
 use cfx_abi::module::branch_table_entry;
 use cfx_abi::thread::ThreadPages;
 
@@ -210,7 +210,7 @@ macro_rules! with_state {
             entry = const CONTROL + offset_of!(Control, entry) as u64,
             host_stack = const CONTROL + offset_of!(Control, host_stack) as u64,
             host_fs_base = const CONTROL + offset_of!(Control, host_fs_base) as u64,
-            shadow = const SHADOW_BASE,
+            shadow = const GS_BASE,
         )
     };
 }

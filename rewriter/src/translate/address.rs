@@ -1,5 +1,6 @@
-//! Memory operands, and their masks at `gs:[the same operand]`.
+//! Memory operands, and those of their masks.
 
+use cfx_abi::layout::{MASK_DISPLACEMENT, PAGE};
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
 use super::Translator;
@@ -94,7 +95,7 @@ impl Address {
     }
 
     pub fn shadow(self) -> Self {
-        Self { segment: Register::GS, ..self }
+        Self { segment: Register::GS, ..self.plus(MASK_DISPLACEMENT as usize) }
     }
 
     pub fn mask(self) -> MemoryOperand {
@@ -115,6 +116,11 @@ impl Address {
     }
 }
 
+/// Whether the masks and neighbours of an operand may be beyond the reach of a displacement.
+fn is_extreme(displacement: i64) -> bool {
+    displacement.unsigned_abs() > i32::MAX as u64 - PAGE
+}
+
 impl Translator {
     /// The instruction's memory operand with no segment, which may take a register until the scope ends.
     pub(super) fn address_of(&mut self, instruction: &Instruction) -> Address {
@@ -128,6 +134,8 @@ impl Translator {
             let absolute = self.borrow_gpr();
             emit!(self, Code::Mov_r64_imm64, absolute.full(), displacement);
             address = Address::at(absolute);
+        } else if base != Register::RIP && is_extreme(displacement) && !instruction.is_vsib() {
+            address = Address::at(self.hold_address(address));
         }
         if instruction.segment_prefix() == Register::FS {
             address = self.thread_local(address).of_unknown_alignment();

@@ -3,6 +3,7 @@
 //! Code pointers keep their original values, and the branch table leads from them to translated code.
 //! Return addresses are translated addresses, for which the table holds a distance of zero.
 
+use cfx_abi::layout::MASK_DISPLACEMENT;
 use cfx_abi::module::BRANCH_TABLE_DISPLACEMENT;
 use iced_x86::{Code, Instruction, OpKind, Register};
 
@@ -137,5 +138,6 @@ impl Translator {
 }
 
 fn branch_table_entry(code_pointer: Register) -> Address {
-    Address::new(Register::None, code_pointer, 4, BRANCH_TABLE_DISPLACEMENT)
+    let entry = Address::new(Register::None, code_pointer, 4, BRANCH_TABLE_DISPLACEMENT);
+    entry.minus(MASK_DISPLACEMENT as usize)
 }

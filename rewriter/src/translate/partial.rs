@@ -2,10 +2,12 @@
 //!
 //! Secret stores here mask just the selected elements, and are not widened to granules.
 
-use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use cfx_abi::layout::MASK_DISPLACEMENT;
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 
+use super::address::Address;
 use super::{Translator, codes};
-use crate::code::registers::Vector;
+use crate::code::registers::{Gpr, Vector};
 use crate::treatment::Store;
 
 impl Translator {
@@ -63,7 +65,15 @@ impl Translator {
         } else {
             self.zero(mask);
         }
-        self.assembler.emit(Ok(on_shadow));
+        if on_data.op0_kind() == OpKind::Memory {
+            self.assembler.emit(Ok(on_shadow));
+        } else {
+            // This operand has no displacement.
+            let (rdi, displacement) = (Address::at(Gpr::RDI), MASK_DISPLACEMENT as usize);
+            emit!(self, Code::Lea_r64_m, Register::RDI, rdi.plus(displacement).data());
+            self.assembler.emit(Ok(on_shadow));
+            emit!(self, Code::Lea_r64_m, Register::RDI, rdi.minus(displacement).data());
+        }
         emit!(self, codes::vector_xor(size), mask.sized(size), mask.sized(size), value);
         on_data.set_op_register(operand, mask.sized(size));
         self.execute(on_data);

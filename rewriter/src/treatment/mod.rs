@@ -9,9 +9,10 @@ mod functions;
 
 use cfx_formats::profile::{ModuleProfile, Site};
 use cfx_formats::settings::{Level, Masking};
-use iced_x86::{Code, Instruction, Mnemonic, OpKind};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 
 use crate::code::Listing;
+use crate::code::effects::saves_state;
 use functions::Function;
 
 /// A push that ran less often than this is cheap to mask, and was not seen enough to be trusted.
@@ -155,6 +156,7 @@ impl<'a, 'file> Treatments<'a, 'file> {
             Some(site) if self.saw_secret_store(site) => return Suspicion::Seen,
             _ if stores_constant(instruction) => false,
             _ if function.may_get_drift => true,
+            Some(_) if saves_borrowed_registers(instruction) => true,
             // A prologue saves its callers' registers, and a few runs say little about all callers.
             _ if instruction.code() == Code::Push_r64 && self.module_handles_secrets => {
                 site.is_none_or(|site| site.executions < TELLING_EXECUTIONS)
@@ -181,6 +183,14 @@ enum Suspicion {
     Seen,
     Likely,
     None,
+}
+
+/// Translated code leaves secrets in the dead registers that it borrows, where the profile saw none. These
+/// stores save registers whether they are dead or not.
+fn saves_borrowed_registers(instruction: &Instruction) -> bool {
+    let is_padding =
+        instruction.code() == Code::Push_r64 && instruction.op0_register() == Register::R11;
+    is_padding || saves_state(instruction)
 }
 
 fn sets_bits(instruction: &Instruction) -> bool {

@@ -10,7 +10,7 @@ use core::fmt;
 use core::sync::atomic::Ordering;
 
 use cfx_abi::cpuid::Features;
-use cfx_abi::layout::{PAGE, SHADOW_BASE};
+use cfx_abi::layout::{GS_BASE, PAGE};
 use cfx_abi::manifest::Kind;
 use cfx_abi::marker::GS_BASE_EMULATED;
 use linux_raw_sys::general::{ARCH_SET_FS, MAP_ANONYMOUS, MAP_SHARED, PROT_READ, PROT_WRITE};
@@ -149,7 +149,7 @@ fn set_up_address_space() -> Result<(&'static mut Thread, bool)> {
             0
         )?;
         syscall!(__NR_arch_prctl, ARCH_SET_FS, thread.address)?;
-        syscall!(__NR_arch_prctl, ARCH_SET_GS, SHADOW_BASE)?
+        syscall!(__NR_arch_prctl, ARCH_SET_GS, GS_BASE)?
     };
     Ok((thread, answer == GS_BASE_EMULATED))
 }
