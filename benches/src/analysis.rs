@@ -17,8 +17,8 @@ use crate::results::Section;
 use crate::targets::{Key, Prepared};
 use crate::workshop::Workshop;
 
-/// Of the original, in one run.
-const WORK: Duration = Duration::from_millis(2);
+/// Of the original, in one run. With less, compiling rules and first page faults are much of the time.
+const WORK: Duration = Duration::from_millis(30);
 
 pub fn measure(workshop: &Workshop, targets: &[&'static Target]) -> Section {
     let step = Step::start("Timing the analysis");

@@ -23,11 +23,12 @@ pub struct Load {
     port: u16,
 }
 
+/// Each path runs over 100 times, below which the rewriter masks pushes as a precaution.
 pub fn exercise(port: u16) -> Result<()> {
     let load = Load::new(port)?;
-    load.handshakes(1)?;
+    load.handshakes(26)?;
     let mut connections = [load.connect()?, load.connect()?];
-    requests(&mut connections, 3)
+    requests(&mut connections, 60)
 }
 
 impl Load {
