@@ -5,8 +5,9 @@ use crate::layout::THREAD_BLOCK_SIZE;
 /// The most vector registers that the translation of one instruction borrows at once.
 pub const SPILL_SLOTS: usize = 8;
 
-/// How many runs of stores may be under way at once, each with a mask of its own.
-pub const RUN_SLOTS: usize = 3;
+/// How many runs of stores may be under way at once, each with a mask of its own. Nearby runs take
+/// different slots, so that no draw waits for the one before.
+pub const RUN_SLOTS: usize = 64;
 
 #[repr(C)]
 pub struct ThreadPages {
@@ -33,9 +34,9 @@ pub struct ThreadBlock {
     pub alone: u64,
     /// The `MXCSR_MASK` field of this processor's `fxsave` area.
     pub mxcsr_mask: u64,
-    /// Zero, or the stack pointer at a call that keeps a value in a register which optimized code may
-    /// borrow. Until that call returns, the thread enters no optimized code.
-    pub cautious_frame: u64,
+    /// How many calls are under way that keep a value in a register which optimized code may borrow. While
+    /// there is one, the thread enters no optimized code. One that never returns costs only speed.
+    pub cautious_calls: u64,
 }
 
 /// Seeded with random bytes, after which the steps are made odd.

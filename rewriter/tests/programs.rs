@@ -100,6 +100,7 @@ cases! {
     backtraces: "backtraces.c",
     a_bare_library: "bare_library.c",
     cancellation_anywhere: "cancellation_anywhere.cc",
+    registers_that_optimized_code_borrows: "borrowed_registers.c",
     data_in_text: "data_in_text.c",
     exceptions_across_libraries: "exceptions_across_libraries.cc",
     registers_at_landing_pads: "landing_pads.cc",

@@ -4,7 +4,7 @@ use std::arch::naked_asm;
 use std::mem::offset_of;
 use std::sync::{Mutex, MutexGuard, Once};
 
-use cfx_abi::layout::{GS_BASE, PAGE, SHADOW_BASE};
+use cfx_abi::layout::{GS_BASE, MASK_DISPLACEMENT, PAGE, SHADOW_BASE};
 use cfx_abi::module::branch_table_entry;
 use cfx_abi::thread::ThreadPages;
 
@@ -88,7 +88,11 @@ impl Machine {
             .copy_from_slice(&distance.to_le_bytes());
         machine.place(ORIGINAL_TARGET, &Self::ending(Ending::AtOriginalTarget));
         machine.place(TRANSLATED_TARGET, &Self::ending(Ending::AtTranslatedTarget));
-        let set_flag = [&[0x65, 0xc6, 0x04, 0x25][..], &(TRANSLATED as u32).to_le_bytes(), &[1]];
+        let set_flag = [
+            &[0x65, 0xc6, 0x04, 0x25][..],
+            &((TRANSLATED + MASK_DISPLACEMENT) as u32).to_le_bytes(),
+            &[1],
+        ];
         let start_again = [0xeb, (TRANSLATED - Self::DRIFT_SERVICE - 11) as u8];
         machine.place(Self::DRIFT_SERVICE, &[&set_flag.concat()[..], &start_again].concat());
         catch_faults();
@@ -201,7 +205,7 @@ macro_rules! with_state {
     ($($line:literal),* $(,)?) => {
         naked_asm!(
             $($line,)*
-            "/* {entry} {shadow} */",
+            "/* {entry} {gs_base} */",
             x87 = const REGISTERS + offset_of!(Registers, x87) as u64,
             vectors = const REGISTERS + offset_of!(Registers, vectors) as u64,
             general = const REGISTERS + offset_of!(Registers, general) as u64,
@@ -210,7 +214,7 @@ macro_rules! with_state {
             entry = const CONTROL + offset_of!(Control, entry) as u64,
             host_stack = const CONTROL + offset_of!(Control, host_stack) as u64,
             host_fs_base = const CONTROL + offset_of!(Control, host_fs_base) as u64,
-            shadow = const GS_BASE,
+            gs_base = const GS_BASE,
         )
     };
 }
@@ -222,7 +226,7 @@ unsafe extern "C" fn enter() {
         "mov [{host_stack}], rsp",
         "rdfsbase rax; mov [{host_fs_base}], rax",
         "mov rax, [{fs_base}]; wrfsbase rax",
-        "mov rax, {shadow}; wrgsbase rax",
+        "mov rax, {gs_base}; wrgsbase rax",
         "fxrstor64 [{x87}]",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vmovdqa ymm\\n, [{vectors} + 32 * \\n]; .endr",
         "push qword ptr [{flags}]; popfq",

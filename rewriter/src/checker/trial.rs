@@ -269,7 +269,8 @@ fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
         expects_masks: random.bool(),
         store,
         store_when_shared: when_shared.filter(|_| random.bool()),
-        frame_source: has_frame.then(|| instruction.memory_displacement32() as i32 - 32),
+        frame_source: has_frame
+            .then(|| (instruction.memory_displacement32() as i32).saturating_sub(32)),
         is_in_copy_routine: random.u8(..4) == 0,
         reports_drift: random.bool(),
     }
@@ -324,6 +325,9 @@ fn relocated(form: &Instruction, random: &mut Rng) -> Instruction {
         let near = (form.memory_displacement32() as i32 % 0x200) as u64;
         let near = if form.memory_base().is_gpr32() || form.memory_index().is_gpr32() {
             near & 0xffff_ffff
+        } else if form.memory_base().is_gpr64() && is_plain_move(form) && random.u8(..8) == 0 {
+            instruction.set_memory_displ_size(8);
+            i64::from(random.choice([i32::MIN, i32::MAX]).unwrap()) as u64
         } else {
             near
         };

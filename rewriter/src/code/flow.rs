@@ -7,6 +7,9 @@ use iced_x86::{FlowControl, Instruction, Register};
 use super::discover::{Instructions, direct_target, falls_through};
 use crate::elf::input::Module;
 
+/// How far back to look for what sets up a branch.
+const LOOK_BACK: usize = 32;
+
 /// A way out of an instruction that leads to code which is not known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -83,6 +86,15 @@ impl Flow {
 
     pub fn is_branched_to(&self, index: usize) -> bool {
         self.sources(index).any(|from| self.edges[from].target == Some(index as u32))
+    }
+
+    /// The instructions that run just before this one, nearest first.
+    pub fn leading_to(&self, index: usize) -> impl Iterator<Item = usize> {
+        let runs_into_next = |at: &usize| {
+            let edges = &self.edges[*at];
+            edges.next == Some(*at as u32 + 1) && edges.target.is_none()
+        };
+        (0..index).rev().take(LOOK_BACK).take_while(runs_into_next)
     }
 
     /// Which instructions the `roots` lead to by direct branches, calls and their returns.

@@ -1,12 +1,14 @@
 //! Which registers and flags may still be read after each instruction.
 //!
 //! Compilers and hand-written code ignore the ABI inside a module, so wherever control leaves for
-//! unknown code every register counts as live. There are three exceptions:
+//! unknown code every register counts as live. There are four exceptions:
 //!
 //! - At a branch through a loader-bound word, `r11` and the flags are dead: lazy binding destroys them.
 //!   That is unless the linker's own stub reads `r11`.
 //! - At a return or an indirect call the flags are dead, unless code in this module is seen to pass
 //!   flags that way.
+//! - At an indirect jump the flags are dead if they come from adding up its target. They are also dead if
+//!   the target is not computed, and nothing that a pointer leads to in the function reads them.
 //! - The high halves of `ymm8` to `ymm15` are dead outside the code that [`super::wide`] finds. Those of
 //!   the other registers are live only where known code reads them, but are given up only with their low
 //!   halves, when nothing can rely on them.
@@ -14,6 +16,8 @@
 use super::discover::Instructions;
 use super::effects::Effects;
 use super::flow::{Edges, Exit, Flow};
+use super::functions::Functions;
+use super::jumps::IndirectJumps;
 use super::registers::{Gpr, RegisterSet};
 
 /// `is_guarded` marks the instructions from which an exception goes to a landing pad in their function.
@@ -21,14 +25,19 @@ pub fn live_after(
     instructions: &Instructions,
     effects: &[Effects],
     flow: &Flow,
-    functions: &[u64],
+    (functions, known_starts): (&Functions, &[u64]),
     is_wide: &[bool],
     is_guarded: &[bool],
 ) -> Vec<RegisterSet> {
     let solver = Solver { flow, effects, is_guarded };
     let entries: Vec<usize> =
-        functions.iter().filter_map(|address| instructions.at(*address)).collect();
-    let passing = FlagPassing::find(&solver, &entries);
+        known_starts.iter().filter_map(|address| instructions.at(*address)).collect();
+    let known_reads = solver.solve(|_, _| RegisterSet::NONE);
+    let reads_flags =
+        |index: usize| effects[index].live_before(known_reads[index]).overlaps(RegisterSet::FLAGS);
+    let passing = FlagPassing::find(flow, &entries, reads_flags);
+    let jumps = IndirectJumps::new(instructions, effects, flow, functions, reads_flags);
+    drop(known_reads);
 
     solver.solve(|index, exit| {
         let mut registers = RegisterSet::GPRS | RegisterSet::LOW_HALVES;
@@ -39,6 +48,7 @@ pub fn live_after(
             Exit::Bound if !passing.indirectly => registers - RegisterSet::gpr(Gpr::R11),
             Exit::Return if !passing.indirectly && !passing.returns[index] => registers,
             Exit::IndirectCall if !passing.indirectly => registers,
+            Exit::Anywhere if !passing.indirectly && jumps.passes_no_flags(index) => registers,
             _ => registers | RegisterSet::FLAGS,
         }
     })
@@ -53,29 +63,25 @@ struct FlagPassing {
 }
 
 impl FlagPassing {
-    fn find(solver: &Solver<'_>, entries: &[usize]) -> Self {
-        let edges = &solver.flow.edges;
-        let known_reads = solver.solve(|_, _| RegisterSet::NONE);
-        let reads_flags = |index: usize| {
-            solver.effects[index].live_before(known_reads[index]).overlaps(RegisterSet::FLAGS)
-        };
+    fn find(flow: &Flow, entries: &[usize], reads_flags: impl Fn(usize) -> bool) -> Self {
+        let edges = &flow.edges;
         let calls = edges.iter().enumerate();
         let readers: Vec<_> = calls
             .filter(|(_, call)| call.return_site.is_some_and(|site| reads_flags(site as usize)))
             .collect();
         let callee = |(_, call): &(usize, &Edges)| call.target.map(|callee| callee as usize);
-        let returns = solver.flow.reachable(readers.iter().filter_map(callee));
+        let returns = flow.reachable(readers.iter().filter_map(callee));
 
         // Data decodes as such calls too often to count: only code that a function leads to does.
-        let is_code = solver.flow.reachable(entries.iter().copied());
+        let is_code = flow.reachable(entries.iter().copied());
         let readers = || readers.iter().filter(|(index, _)| is_code[*index]);
-        let in_callee = solver.flow.reachable(readers().filter_map(callee));
+        let in_callee = flow.reachable(readers().filter_map(callee));
         let jumps_away =
             |(edges, reached): (&Edges, bool)| reached && edges.exit == Some(Exit::Anywhere);
         let after_indirect_call = readers().any(|reader| callee(reader).is_none())
             || edges.iter().zip(in_callee).any(jumps_away);
         let at_indirect_entry =
-            entries.iter().any(|entry| reads_flags(*entry) && !solver.flow.is_branched_to(*entry));
+            entries.iter().any(|entry| reads_flags(*entry) && !flow.is_branched_to(*entry));
         Self { returns, indirectly: after_indirect_call || at_indirect_entry }
     }
 }

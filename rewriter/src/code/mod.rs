@@ -4,6 +4,8 @@ mod discover;
 pub mod effects;
 mod flow;
 mod functions;
+mod idioms;
+mod jumps;
 mod liveness;
 pub mod registers;
 mod volatile;
@@ -58,9 +60,22 @@ impl<'a> Listing<'a> {
         let mut factory = InstructionInfoFactory::new();
         let effects: Vec<Effects> =
             instructions.all.iter().map(|it| Effects::of(it, &mut factory)).collect();
-        let live_after =
-            liveness::live_after(&instructions, &effects, &flow, &starts, &is_wide, &is_guarded);
-        let volatile = Volatile::of(&instructions, &effects, &flow, &functions, &starts);
+        let live_after = liveness::live_after(
+            &instructions,
+            &effects,
+            &flow,
+            (&functions, &starts),
+            &is_wide,
+            &is_guarded,
+        );
+        let volatile = Volatile::of(
+            &instructions,
+            &effects,
+            &flow,
+            &functions,
+            &starts,
+            module.has_tls_descriptors(),
+        );
         let marks = is_guarded.into_iter().enumerate().map(|(index, is_guarded)| Marks {
             is_branched_to: flow.is_branched_to(index),
             is_bound: flow.edges[index].exit == Some(Exit::Bound),

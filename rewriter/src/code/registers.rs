@@ -85,9 +85,9 @@ impl RegisterSet {
     /// Those of `ymm8` to `ymm15`, whose liveness holds even while their low halves are live.
     pub const TRACKED_HIGH_HALVES: Self = Self(0xff00 << Self::HIGH_SHIFT);
     pub const VECTORS: Self = Self(Self::LOW_HALVES.0 | Self::HIGH_HALVES.0);
-    /// `r11` and `ymm8` to `ymm15`: see [`super::volatile`].
+    /// `r10`, `r11` and `ymm8` to `ymm15`: see [`super::volatile`].
     pub const VOLATILE: Self =
-        Self(1 << 11 | 0xff00 << Self::LOW_SHIFT | Self::TRACKED_HIGH_HALVES.0);
+        Self(3 << 10 | 0xff00 << Self::LOW_SHIFT | Self::TRACKED_HIGH_HALVES.0);
     pub const FLAGS: Self = Self::flags(u32::MAX);
 
     pub const fn gpr(register: Gpr) -> Self {

@@ -1,10 +1,14 @@
-//! Liveness, across calls and returns, of the registers that carry nothing between modules: `r11`, and
-//! `ymm8` to `ymm15`. Optimized code borrows them where they are dead.
+//! Liveness, across calls and returns, of the registers that carry nothing between modules: `r10`,
+//! `r11`, and `ymm8` to `ymm15`. Optimized code borrows them where they are dead.
 //!
 //! Within a module nothing is taken from the ABI: a register is live at a return if a caller reads it.
 //! Where a callee is unknown, its liveness cannot know of this caller. So a call to unknown code that
 //! keeps or passes a value in such a register is *cautious*: until it returns, its thread enters no
-//! optimized code.
+//! optimized code. So is every call through a TLS descriptor.
+//!
+//! Two things are assumed. No other such call keeps a value whose next use is a push, a system call, a
+//! further indirect call, or behind a jump table. And no function hands one to another module without
+//! naming it.
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
@@ -12,12 +16,10 @@ use super::discover::Instructions;
 use super::effects::Effects;
 use super::flow::{Exit, Flow};
 use super::functions::Functions;
+use super::idioms::{may_get_thread_local, meant};
 use super::registers::RegisterSet;
 
 const VOLATILE: RegisterSet = RegisterSet::VOLATILE;
-
-/// How far back to look for what sets up a call or a return.
-const LOOK_BACK: usize = 32;
 
 pub struct Volatile {
     /// By instruction.
@@ -31,6 +33,8 @@ pub struct Volatile {
 struct Future {
     /// Registers whose values an instruction is seen to read.
     read: RegisterSet,
+    /// Those of them whose values seem to matter.
+    used: RegisterSet,
     /// Those too that may be read, as after an indirect jump.
     needed: RegisterSet,
     /// Registers whose values may last until the return.
@@ -41,6 +45,7 @@ struct Future {
 impl Future {
     const RETURN: Self = Self {
         read: RegisterSet::NONE,
+        used: RegisterSet::NONE,
         needed: RegisterSet::NONE,
         kept: VOLATILE,
         runs_unknown_code: false,
@@ -50,15 +55,17 @@ impl Future {
     fn or(self, other: Self) -> Self {
         Self {
             read: self.read | other.read,
+            used: self.used | other.used,
             needed: self.needed | other.needed,
             kept: self.kept | other.kept,
             runs_unknown_code: self.runs_unknown_code || other.runs_unknown_code,
         }
     }
 
-    fn before(self, effects: &Effects) -> Self {
+    fn before(self, instruction: &Instruction, effects: &Effects) -> Self {
         Self {
             read: effects.live_before(self.read) & VOLATILE,
+            used: meant(instruction, effects).live_before(self.used) & VOLATILE,
             needed: effects.live_before(self.needed) & VOLATILE,
             kept: self.kept - effects.replaces,
             ..self
@@ -78,7 +85,7 @@ struct Solver<'a> {
     function: Vec<u32>,
     /// Pairs of a function and another that it jumps into, sorted.
     jumps: Vec<(u32, u32)>,
-    /// By function, the registers that it or its other parts name.
+    /// By function, the registers that it or its other parts name, or that its callees take as arguments.
     named: Vec<RegisterSet>,
     /// The sorted targets of calls that end a function, and so are not expected to return.
     dead_ends: Vec<u32>,
@@ -94,24 +101,34 @@ impl Volatile {
         flow: &Flow,
         functions: &Functions,
         known_starts: &[u64],
+        has_tls_descriptors: bool,
     ) -> Self {
         let mut solver = Solver::new(instructions, effects, flow, functions);
         solver.solve();
         let entries = known_starts.iter().filter_map(|start| instructions.at(*start));
+        // A caller may pass the same value again.
+        let mut at_return = vec![RegisterSet::NONE; functions.count()];
         for entry in entries.filter(|entry| instructions.is_pointed_to(*entry)) {
             solver.passed_by_pointer |= solver.before[entry].read;
+            at_return[solver.function[entry] as usize] |= solver.before[entry].used;
         }
-        if solver.passed_by_pointer != RegisterSet::NONE {
-            solver.solve();
+        for (index, edges) in flow.edges.iter().enumerate() {
+            let taken = edges.target.map(|target| solver.before[target as usize].read);
+            solver.named[solver.function[index] as usize] |= taken.unwrap_or_default();
         }
-        let at_return = solver.live_at_returns();
+        solver.solve();
+        let at_return = solver.live_at_returns(at_return);
         let dead = |index: usize| {
             VOLATILE - solver.after(index).live(at_return[solver.function[index] as usize])
+        };
+        let is_cautious = |index: &usize| {
+            solver.is_cautious(*index)
+                || has_tls_descriptors && may_get_thread_local(&instructions.all[*index])
         };
         let indices = 0..instructions.all.len();
         Self {
             dead_after: indices.clone().map(dead).collect(),
-            cautious: indices.filter(|index| solver.is_cautious(*index)).collect(),
+            cautious: indices.filter(is_cautious).collect(),
         }
     }
 }
@@ -139,7 +156,8 @@ impl<'a> Solver<'a> {
 
         let mut own = vec![RegisterSet::NONE; functions.count()];
         for (effects, function) in effects.iter().zip(&function).take(instructions.swept) {
-            own[*function as usize] |= effects.changes.with_high_halves() & VOLATILE;
+            own[*function as usize] |=
+                (effects.reads | effects.changes).with_high_halves() & VOLATILE;
         }
         let mut named = own.clone();
         for &(from, to) in &jumps {
@@ -169,7 +187,8 @@ impl<'a> Solver<'a> {
     fn solve(&mut self) {
         let (mut unvisited, mut pending) = ((0..self.all.len()).rev(), Vec::new());
         while let Some(index) = pending.pop().or_else(|| unvisited.next()) {
-            let before = self.after(index).before(&self.effects[index]).or(self.before[index]);
+            let before = self.after(index).before(&self.all[index], &self.effects[index]);
+            let before = before.or(self.before[index]);
             if std::mem::replace(&mut self.before[index], before) != before {
                 pending.extend(self.flow.sources(index).filter(|from| *from >= unvisited.len()));
             }
@@ -208,9 +227,10 @@ impl<'a> Solver<'a> {
 
     fn through_call(&self, call: usize) -> Future {
         let (callee, rest) = self.callee_and_rest(call);
-        let read_later = if self.may_not_return(call) { RegisterSet::NONE } else { rest.read };
+        let lasting = if self.may_not_return(call) { RegisterSet::NONE } else { callee.kept };
         Future {
-            read: callee.read | callee.kept & read_later,
+            read: callee.read | lasting & rest.read,
+            used: callee.used | lasting & rest.used,
             needed: callee.live(rest.needed) | self.arguments(call) | self.passed_at(call),
             kept: callee.kept & rest.kept,
             runs_unknown_code: callee.runs_unknown_code || rest.runs_unknown_code,
@@ -227,13 +247,13 @@ impl<'a> Solver<'a> {
     fn is_cautious(&self, index: usize) -> bool {
         is_call(&self.all[index]) && {
             let (callee, rest) = self.callee_and_rest(index);
-            let crossing = rest.read | (self.arguments(index) - callee.read);
+            let crossing = rest.used | (self.arguments(index) - callee.read);
             callee.runs_unknown_code && crossing != RegisterSet::NONE
         }
     }
 
-    /// By function: what its callers, and those of the functions that jump into it, need after the call.
-    fn live_at_returns(&self) -> Vec<RegisterSet> {
+    /// Adds, by function, what its callers, and those of the functions that jump into it, need after the call.
+    fn live_at_returns(&self, mut live: Vec<RegisterSet>) -> Vec<RegisterSet> {
         let calls = (0..self.all.len()).filter(|index| is_call(&self.all[*index]));
         let calls = calls.filter_map(|call| {
             let callee = self.function[self.flow.edges[call].target? as usize];
@@ -243,7 +263,6 @@ impl<'a> Solver<'a> {
         let mut edges: Vec<_> = calls.chain(jumps).collect();
         edges.sort_by_key(|(from, ..)| *from);
 
-        let mut live = vec![RegisterSet::NONE; self.named.len()];
         let mut pending: Vec<u32> = (0..live.len() as u32).collect();
         while let Some(caller) = pending.pop() {
             let first = edges.partition_point(|(from, ..)| *from < caller);
@@ -259,24 +278,16 @@ impl<'a> Solver<'a> {
         live
     }
 
-    /// The instructions that run just before this one, nearest first.
-    fn leading_to(&self, index: usize) -> impl Iterator<Item = usize> {
-        let runs_into_next = |at: &usize| {
-            let edges = &self.flow.edges[*at];
-            edges.next == Some(*at as u32 + 1) && edges.target.is_none()
-        };
-        (0..index).rev().take(LOOK_BACK).take_while(runs_into_next)
-    }
-
-    /// Registers that are set for a call and not read before it. Zeroing one is more often a wipe.
+    /// Registers that are set for a call and not read before it. Zeroing one is more often a wipe, and
+    /// popping one drops a slot.
     fn arguments(&self, call: usize) -> RegisterSet {
         let (mut arguments, mut seen) = (RegisterSet::NONE, self.effects[call].reads);
-        for index in self.leading_to(call) {
+        for index in self.flow.leading_to(call) {
             let effects = &self.effects[index];
             let wipes = effects.reads == RegisterSet::NONE
                 && (self.all[index].op_count() == 0
                     || self.all[index].op1_kind() == OpKind::Register);
-            if !wipes && self.all[index].mnemonic() != Mnemonic::Syscall {
+            if !wipes && !matches!(self.all[index].mnemonic(), Mnemonic::Syscall | Mnemonic::Pop) {
                 arguments |= effects.replaces - effects.reads - seen;
             }
             seen |= (effects.reads | effects.changes).with_high_halves();
@@ -304,7 +315,7 @@ impl<'a> Solver<'a> {
                     && it.memory_base() == Register::RSP
                     && it.memory_displacement64() == 0
         };
-        let last = self.leading_to(ret).map(|index| &self.all[index]).find(|it| {
+        let last = self.flow.leading_to(ret).map(|index| &self.all[index]).find(|it| {
             stores_on_top(it) || it.is_stack_instruction() || it.op0_register() == Register::RSP
         });
         last.is_some_and(stores_on_top)
@@ -315,7 +326,7 @@ impl<'a> Solver<'a> {
         if instruction.op0_kind() == OpKind::Memory {
             return instruction.memory_base() == Register::None;
         }
-        let mut earlier = self.leading_to(jump).map(|index| &self.all[index]);
+        let mut earlier = self.flow.leading_to(jump).map(|index| &self.all[index]);
         let setter = earlier.find(|it| it.op0_register() == instruction.op0_register());
         setter.is_some_and(|it| matches!(it.mnemonic(), Mnemonic::Add | Mnemonic::Lea))
     }

@@ -9,7 +9,9 @@ use goblin::elf::header::{
     self, ELFCLASS32, ELFDATA2MSB, ELFMAG, EM_386, EM_X86_64, ET_DYN, ET_EXEC,
 };
 use goblin::elf::program_header::PT_LOAD;
-use goblin::elf::reloc::{R_X86_64_GLOB_DAT, R_X86_64_IRELATIVE, R_X86_64_JUMP_SLOT};
+use goblin::elf::reloc::{
+    R_X86_64_GLOB_DAT, R_X86_64_IRELATIVE, R_X86_64_JUMP_SLOT, R_X86_64_TLSDESC,
+};
 use goblin::elf::sym::{STT_FUNC, STT_GNU_IFUNC};
 use goblin::elf::{Elf, Header, ProgramHeader, SectionHeader, Sym};
 use goblin::elf64::header::SIZEOF_EHDR;
@@ -132,6 +134,22 @@ impl<'a> Module<'a> {
             lazy.filter(|entry| matches!(entry.r_type, R_X86_64_JUMP_SLOT | R_X86_64_IRELATIVE));
         let eager = self.elf.dynrelas.iter().filter(|entry| entry.r_type == R_X86_64_GLOB_DAT);
         lazy.chain(eager).map(|entry| entry.r_offset)
+    }
+
+    /// Pairs of a bound word and the module's own function that it names. Another module may take its place.
+    pub fn own_bindings(&self) -> impl Iterator<Item = (u64, u64)> {
+        let relocations = self.elf.pltrelocs.iter().chain(&self.elf.dynrelas);
+        let bindings =
+            relocations.filter(|it| matches!(it.r_type, R_X86_64_JUMP_SLOT | R_X86_64_GLOB_DAT));
+        bindings.filter_map(|binding| {
+            let symbol = self.elf.dynsyms.get(binding.r_sym)?;
+            let is_defined = symbol.is_function() && symbol.st_shndx != 0;
+            is_defined.then_some((binding.r_offset, symbol.st_value))
+        })
+    }
+
+    pub fn has_tls_descriptors(&self) -> bool {
+        self.elf.pltrelocs.iter().chain(&self.elf.dynrelas).any(|it| it.r_type == R_X86_64_TLSDESC)
     }
 
     fn check_segments(&self) -> Result<(), Error> {

@@ -26,20 +26,31 @@ struct SecretStore {
 struct Run {
     anchor: Anchor,
     written: Vec<Range<i64>>,
-    last_used: usize,
+    slot: usize,
 }
 
-pub fn share(steps: &mut [Step], granule: usize) {
+/// Deals out the thread's run masks in turn.
+#[derive(Default)]
+pub struct Slots(usize);
+
+impl Slots {
+    fn take(&mut self) -> usize {
+        self.0 = (self.0 + 1) % RUN_SLOTS;
+        self.0
+    }
+}
+
+pub fn share(steps: &mut [Step], granule: usize, slots: &mut Slots) {
     let values = Values::along(steps);
     let mut start = 0;
     for stretch in steps.split_inclusive_mut(Step::is_barrier) {
         let values = &values[start..][..stretch.len()];
         start += stretch.len();
-        let stores: Vec<SecretStore> = (0..stretch.len())
+        let mut stores: Vec<SecretStore> = (0..stretch.len())
             .filter_map(|at| SecretStore::of(at, &stretch[at], &values[at]))
-            .filter(|store| store.size >= granule)
             .collect();
-        form_runs(stretch, &stores);
+        form_runs(stretch, &stores, granule, slots);
+        stores.retain(|store| store.size >= granule);
         prove_alignment(stretch, values, &stores, granule);
     }
 }
@@ -56,27 +67,29 @@ impl SecretStore {
     }
 }
 
-fn form_runs(steps: &mut [Step], stores: &[SecretStore]) {
-    let mut runs: [Option<Run>; RUN_SLOTS] = Default::default();
+fn form_runs(steps: &mut [Step], stores: &[SecretStore], granule: usize, slots: &mut Slots) {
+    let mut runs: Vec<Run> = Vec::new();
     for &SecretStore { at, place: Place { anchor, offset }, size } in stores {
         let bytes = offset..offset.saturating_add(size as i64);
-        let own = runs.iter().position(|run| run.as_ref().is_some_and(|run| run.anchor == anchor));
-        let oldest =
-            (0..RUN_SLOTS).min_by_key(|slot| runs[*slot].as_ref().map(|run| run.last_used));
-        let slot = own.or(oldest).unwrap_or(0);
         let is_apart = |other: &Range<i64>| {
             (other.end <= bytes.start || bytes.end <= other.start)
                 && other.start.abs_diff(bytes.start) < PAGE / 2
         };
+        let may_share = size >= granule;
+        let own = runs.iter().position(|run| may_share && run.anchor == anchor);
         let joined =
-            runs[slot].take().filter(|run| own.is_some() && run.written.iter().all(is_apart));
-        steps[at].hints.run = Some(RunStore { slot, draws: joined.is_none(), is_aligned: false });
-        let mut written = joined.map(|run| run.written).unwrap_or_default();
-        written.push(bytes);
+            own.map(|it| runs.swap_remove(it)).filter(|it| it.written.iter().all(is_apart));
+        let draws = joined.is_none();
+        let mut run =
+            joined.unwrap_or_else(|| Run { anchor, written: Vec::new(), slot: slots.take() });
+        steps[at].hints.run = Some(RunStore { slot: run.slot, draws, is_aligned: false });
+        run.written.push(bytes);
+        runs.retain(|other| other.slot != run.slot);
         // Such a store may leave out its draw, so none that follows can count on it.
-        let may_skip = steps[at].treatment.store_when_shared.is_some();
-        let has_drawn = written.len() > 1 || !may_skip;
-        runs[slot] = has_drawn.then_some(Run { anchor, written, last_used: at });
+        let may_not_draw = draws && steps[at].treatment.store_when_shared.is_some();
+        if may_share && !may_not_draw {
+            runs.push(run);
+        }
     }
 }
 
@@ -129,7 +142,7 @@ fn test_before(steps: &mut [Step], values: &[Values], store: &SecretStore, granu
     let mut candidates = (0..=store.at)
         .rev()
         .filter(|at| steps[*at].boundary.is_some())
-        .map_while(|at| Some((at, values[at].address(place)?)));
+        .map_while(|at| Some((at, values[at].address(place, steps[at].live_before())?)));
     let chosen =
         candidates.clone().find(|(at, _)| !steps[*at].needs_flags_kept()).or(candidates.next());
     chosen.map(|(at, address)| steps[at].must_be_aligned.push(address)).is_some()

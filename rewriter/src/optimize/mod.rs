@@ -4,6 +4,7 @@
 //! is live is as in the original. So optimized code may assume what it has tested, and leaves where a test
 //! fails or where the profile ends. Control comes back at the next branch to the start of a trace.
 
+mod bindings;
 mod masks;
 mod pushes;
 mod schedule;
@@ -22,6 +23,8 @@ use crate::code::{Listing, direct_target, falls_through};
 use crate::translate::{DriftSite, Request, Translator};
 use crate::translation::Pieces;
 use crate::treatment::Treatments;
+use bindings::{Binding, Bindings};
+use masks::Slots;
 use step::Step;
 
 /// How many instructions on either side count as using a register soon.
@@ -60,14 +63,15 @@ impl Optimized {
         };
         let traces = selection::traces(listing, treatments, masking.optimize);
         let (mut heads, mut info) = (Vec::new(), InstructionInfoFactory::new());
-        let mut is_fallen_into = false;
+        let (bindings, mut is_fallen_into) = (Bindings::of(listing), false);
+        let mut slots = Slots::default();
         for (number, trace) in traces.iter().enumerate() {
             let mut steps: Vec<Step> = trace
                 .clone()
-                .map(|index| Step::of(index, listing, treatments, &mut info))
+                .map(|index| Step::of(index, listing, treatments, &bindings, &mut info))
                 .collect();
             heads.push(writer.head(&steps[0], is_fallen_into));
-            plan(&mut steps, writer.granule);
+            plan(&mut steps, writer.granule, &mut slots);
             is_fallen_into =
                 writer.trace(&steps, trace, traces.get(number + 1).map(|next| next.start));
         }
@@ -75,10 +79,10 @@ impl Optimized {
     }
 }
 
-fn plan(steps: &mut [Step], granule: usize) {
+fn plan(steps: &mut [Step], granule: usize, slots: &mut Slots) {
     schedule::schedule(steps);
     pushes::clear_together(steps);
-    masks::share(steps, granule);
+    masks::share(steps, granule, slots);
     for at in 0..steps.len() {
         let nearby = &steps[at.saturating_sub(NEARBY)..steps.len().min(at + NEARBY + 1)];
         let used = |set, step: &Step| set | step.effects.reads | step.effects.changes;
@@ -174,8 +178,11 @@ impl Writer<'_, '_> {
         };
         let stands_for = step.boundary.unwrap_or(original.ip());
         self.piece(stands_for, step.boundary.is_some(), |translator| {
+            let exit = Target::Baseline(stands_for);
+            if let Some(Binding { word, function }) = step.must_be_bound {
+                translator.leave_unless_bound(word, function, exit);
+            }
             for address in &step.must_be_aligned {
-                let exit = Target::Baseline(stands_for);
                 translator.leave_unless_aligned(*address, granule, step.live_before(), exit);
             }
             translator.translate(&request);

@@ -1,10 +1,11 @@
 //! One instruction of a trace, as the passes see it.
 
-use iced_x86::{Code, CpuidFeature, Instruction, InstructionInfoFactory, Mnemonic};
+use iced_x86::{CpuidFeature, Instruction, InstructionInfoFactory, Mnemonic};
 
+use super::bindings::{Binding, Bindings};
+use crate::code::Listing;
 use crate::code::effects::Effects;
 use crate::code::registers::RegisterSet;
-use crate::code::{Listing, direct_target};
 use crate::translate::{Address, Class, Hints, is_plain_move};
 use crate::treatment::{Store, Treatment, Treatments};
 
@@ -25,6 +26,8 @@ pub struct Step {
     pub is_pinned: bool,
     /// Addresses that must be those of granules, or the baseline translation takes over before this step.
     pub must_be_aligned: Vec<Address>,
+    /// The same for a word whose contents the instruction takes for granted.
+    pub must_be_bound: Option<Binding>,
 }
 
 impl Step {
@@ -32,9 +35,10 @@ impl Step {
         index: usize,
         listing: &Listing<'_>,
         treatments: &Treatments<'_, '_>,
+        bindings: &Bindings<'_, '_>,
         info: &mut InstructionInfoFactory,
     ) -> Self {
-        let instruction = through_stub(index, listing).unwrap_or(listing.instructions.all[index]);
+        let (instruction, must_be_bound) = bindings.shorten(index);
         let effects = Effects::of(&instruction, info);
         let (class, treatment) = (Class::of(&instruction, &effects), treatments.of(index));
         let reads_constant = class == Class::MemoryOperand
@@ -54,6 +58,7 @@ impl Step {
             // Reporting drift starts the instruction again, in the baseline translation.
             is_pinned: listing.marks(index).is_guarded || treatment.reports_drift && effects.loads,
             must_be_aligned: Vec::new(),
+            must_be_bound,
         }
     }
 
@@ -121,22 +126,4 @@ fn is_constant(listing: &Listing<'_>, address: u64, instruction: &Instruction) -
     let constants = listing.module.constants();
     let end = address.saturating_add(instruction.memory_size().size() as u64);
     constants.start <= address && end <= constants.end
-}
-
-/// For a direct call or jump to a stub that only jumps through a bound word: the same through that word.
-fn through_stub(index: usize, listing: &Listing<'_>) -> Option<Instruction> {
-    let (instructions, branch) = (&listing.instructions, &listing.instructions.all[index]);
-    let mut stub = instructions.at(direct_target(branch)?)?;
-    if instructions.all[stub].mnemonic() == Mnemonic::Endbr64 {
-        stub = instructions.at(instructions.all[stub].next_ip())?;
-    }
-    let mut jump = instructions.all[stub];
-    let is_stub = jump.code() == Code::Jmp_rm64 && listing.marks(stub).is_bound;
-    jump.set_code(match branch.code() {
-        Code::Call_rel32_64 if is_stub => Code::Call_rm64,
-        Code::Jmp_rel8_64 | Code::Jmp_rel32_64 if is_stub => Code::Jmp_rm64,
-        _ => return None,
-    });
-    jump.set_has_repne_prefix(false);
-    Some(jump)
 }

@@ -130,13 +130,16 @@ impl Values {
         Some(Place { anchor, offset })
     }
 
-    /// The place as an operand, if these registers can express it.
-    pub fn address(&self, place: Place) -> Option<Address> {
+    /// The place as an operand, if the `live` registers can express it. Dead ones may have been borrowed.
+    pub fn address(&self, place: Place, live: RegisterSet) -> Option<Address> {
         let holder = |unknown: Option<u32>| match unknown {
             None => Some(Register::None),
             Some(unknown) => {
-                let number = self.0.iter().position(|value| value.unknown == unknown)?;
-                Some(Gpr(number as u8).full())
+                let holds = |it: &Gpr| {
+                    self.0[usize::from(it.0)].unknown == unknown
+                        && live.overlaps(RegisterSet::gpr(*it))
+                };
+                (0..16).map(Gpr).find(holds).map(Gpr::full)
             }
         };
         let Anchor { base, index, is_in_module } = place.anchor;

@@ -68,6 +68,13 @@ impl Address {
             .filter(|_| index_is_multiple && self.displacement % alignment as i64 == 0)
     }
 
+    /// An operand whose low six bits are those of eight times the address, if there is one.
+    pub fn low_bits_times_eight(self) -> Option<Self> {
+        let base = Gpr::containing(self.base).filter(|base| *base != Gpr::RSP)?;
+        let scaled = Self::new(Register::None, base.full(), 8, 8 * (self.displacement & 7));
+        (self.index == Register::None).then_some(scaled)
+    }
+
     pub fn registers(self) -> RegisterSet {
         let registers = [self.base, self.index].into_iter().filter_map(Gpr::containing);
         registers.fold(RegisterSet::NONE, |set, register| set | RegisterSet::gpr(register))
@@ -117,8 +124,9 @@ impl Address {
 }
 
 /// Whether the masks and neighbours of an operand may be beyond the reach of a displacement.
-fn is_extreme(displacement: i64) -> bool {
-    displacement.unsigned_abs() > i32::MAX as u64 - PAGE
+pub fn has_extreme_displacement(instruction: &Instruction) -> bool {
+    let distance = (instruction.memory_displacement32() as i32).unsigned_abs();
+    !instruction.is_ip_rel_memory_operand() && u64::from(distance) > i32::MAX as u64 - PAGE
 }
 
 impl Translator {
@@ -134,7 +142,7 @@ impl Translator {
             let absolute = self.borrow_gpr();
             emit!(self, Code::Mov_r64_imm64, absolute.full(), displacement);
             address = Address::at(absolute);
-        } else if base != Register::RIP && is_extreme(displacement) && !instruction.is_vsib() {
+        } else if has_extreme_displacement(instruction) && !instruction.is_vsib() {
             address = Address::at(self.hold_address(address));
         }
         if instruction.segment_prefix() == Register::FS {

@@ -72,6 +72,11 @@ impl Translator {
         if instruction.op0_kind() == OpKind::Register {
             emit!(self, Code::Movsxd_r64_rm32, wide, entry(instruction.op0_register()));
             emit!(self, Code::Add_r64_rm64, wide, instruction.op0_register());
+        } else if let Some(original) = self.pool.dead_gpr() {
+            let address = self.address_of(instruction);
+            self.load_gpr(original, address, 8);
+            emit!(self, Code::Movsxd_r64_rm32, wide, entry(original.full()));
+            emit!(self, Code::Add_r64_rm64, wide, original.full());
         } else {
             let (address, kept) = (self.address_of(instruction), thread!(staging.branch_source));
             self.load_gpr(translated, address, 8);

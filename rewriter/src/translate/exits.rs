@@ -13,35 +13,38 @@ use crate::code::registers::{Gpr, RegisterSet};
 impl Translator {
     /// Emits `call` so that no optimized code is entered until it returns.
     pub fn cautiously<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
-        self.replace_cautious_frame(None, Some(Register::RSP));
+        let count = thread!(block.cautious_calls).data();
+        self.keeping_everything(|this| emit!(this, Code::Inc_rm64, count));
         let result = call(self);
-        self.replace_cautious_frame(Some(Register::RSP), None);
+        // A call may return twice, so the count stops at zero.
+        self.keeping_everything(|this| {
+            emit!(this, Code::Sub_rm64_imm8, count, 1);
+            emit!(this, Code::Adc_rm64_imm8, count, 0);
+        });
         result
     }
 
-    /// Only the outermost cautious call changes the word. `None` stands for zero.
-    fn replace_cautious_frame(&mut self, old: Option<Register>, new: Option<Register>) {
-        let (frame, done) = (thread!(block.cautious_frame).data(), self.assembler.label());
+    fn keeping_everything(&mut self, body: impl FnOnce(&mut Self)) {
         self.pool = Pool::all_live();
         self.pool.flags_live = true;
         self.scoped(|this| {
             this.borrow_flags();
-            match old {
-                Some(old) => emit!(this, Code::Cmp_rm64_r64, frame, old),
-                None => emit!(this, Code::Cmp_rm64_imm8, frame, 0),
-            }
-            this.assembler.jump_if(ConditionCode::ne, Target::Label(done));
-            match new {
-                Some(new) => emit!(this, Code::Mov_rm64_r64, frame, new),
-                None => emit!(this, Code::Mov_rm64_imm32, frame, 0),
-            }
-            this.assembler.bind(done);
+            body(this);
         });
     }
 
     /// Destroys the flags.
     pub fn leave_if_cautious(&mut self, exit: Target) {
-        emit!(self, Code::Cmp_rm64_imm8, thread!(block.cautious_frame).data(), 0);
+        emit!(self, Code::Cmp_rm64_imm8, thread!(block.cautious_calls).data(), 0);
+        self.assembler.jump_if(ConditionCode::ne, exit);
+    }
+
+    /// Goes on only if the module's word at `word` holds the address of its `function`. A masked word fails
+    /// the test, but for a chance of 2⁻⁶⁴. Destroys `r11` and the flags.
+    pub fn leave_unless_bound(&mut self, word: u64, function: u64, exit: Target) {
+        let word = Address::new(Register::RIP, Register::None, 1, word as i64);
+        self.assembler.load_address(Gpr::R11.0, Target::Address(function));
+        emit!(self, Code::Cmp_r64_rm64, Register::R11, word.data());
         self.assembler.jump_if(ConditionCode::ne, exit);
     }
 

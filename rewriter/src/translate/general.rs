@@ -42,6 +42,7 @@ impl Translator {
         } else if let Some(value) =
             stored.and_then(Gpr::containing).filter(|_| high_byte_operand(instruction).is_none())
         {
+            self.pool.spend(value);
             self.store_gpr(address, value, size, store);
         } else if let Some(value) = stored.and_then(Vector::containing) {
             self.store_vector(address, value, size, store);
@@ -76,6 +77,7 @@ impl Translator {
             self.execute(form);
         }
         if self.effects.stores {
+            self.pool.spent = Some(value);
             self.store_gpr(access.address, value, access.size, access.store);
         }
     }

@@ -8,7 +8,7 @@ pub struct Hints {
     pub is_unmasked: bool,
     /// For a push: first clear the masks of this many bytes, for it and the pushes that follow.
     pub clears_below_stack: usize,
-    /// For a secret store of whole granules.
+    /// For a secret store. One that is narrower than a granule is alone in its run.
     pub run: Option<RunStore>,
     /// Registers that nearby instructions use.
     pub busy: RegisterSet,

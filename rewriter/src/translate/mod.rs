@@ -58,6 +58,7 @@ mod stack;
 mod store;
 mod string;
 mod substitute;
+mod widen;
 mod xsave;
 
 use cfx_abi::marker;
@@ -71,6 +72,8 @@ use crate::code::registers::{Gpr, RegisterSet};
 use crate::statistics::OpenReason;
 use crate::treatment::Treatment;
 pub use address::Address;
+#[cfg(test)]
+pub use address::has_extreme_displacement;
 pub use classes::{Class, is_aligned_move, is_plain_move};
 pub use drift::DriftSite;
 pub use general::stores_in_one_piece;
@@ -105,6 +108,7 @@ pub struct Translator {
     masked_return: Option<Label>,
     /// The same for all reports of drift.
     drift_entry: Option<Label>,
+    last_parked: RegisterSet,
     // The rest describes the instruction being translated.
     drift_site: Option<DriftSite>,
     hints: Option<Hints>,
@@ -124,6 +128,7 @@ impl Translator {
             info: InstructionInfoFactory::new(),
             masked_return: None,
             drift_entry: None,
+            last_parked: RegisterSet::NONE,
             drift_site: None,
             hints: None,
             effects: Effects::default(),

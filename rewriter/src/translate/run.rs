@@ -20,30 +20,22 @@ impl Translator {
         self.hints?.run.filter(|_| size >= self.granule)
     }
 
-    /// Draws the mask if this store has to, and returns a store that need not.
-    pub(super) fn drawn(&mut self, run: RunStore) -> RunStore {
-        if run.draws {
-            self.scoped(|this| {
-                if this.has_scalar_scratch() || this.generator != MaskGenerator::Weyl {
-                    let mask = this.borrow_gpr();
-                    this.draw_into_gpr(run, mask);
-                } else {
-                    let (mask, step) =
-                        (this.borrow_vector().xmm(), thread!(block.generators.run_step));
-                    emit!(this, Code::VEX_Vmovq_xmm_xmmm64, mask, run.mask(8).data());
-                    emit!(this, Code::VEX_Vpaddq_xmm_xmm_xmmm128, mask, mask, step.data());
-                    emit!(this, Code::VEX_Vmovq_xmmm64_xmm, run.mask(8).data(), mask);
-                }
-            });
-        }
-        RunStore { draws: false, ..run }
+    /// For a store that takes another mask than its run's: the rest of the run still counts on its draw.
+    pub(super) fn draw_for_others(&mut self, run: Option<RunStore>) {
+        let Some(run) = run.filter(|run| run.draws) else { return };
+        self.scoped(|this| {
+            this.borrow_flags();
+            let mask = this.borrow_gpr();
+            this.draw_into_gpr(run, mask, 8);
+        });
     }
 
     fn has_scalar_scratch(&self) -> bool {
         !self.pool.flags_live && self.pool.dead_gpr().is_some()
     }
 
-    fn draw_into_gpr(&mut self, run: RunStore, mask: Gpr) {
+    /// Leaves the new mask in the low `size` bytes of `mask`. Destroys the flags.
+    pub(super) fn draw_into_gpr(&mut self, run: RunStore, mask: Gpr, size: usize) {
         if self.generator == MaskGenerator::Weyl {
             emit!(self, Code::Mov_r64_rm64, mask.full(), run.mask(8).data());
             emit!(self, Code::Add_r64_rm64, mask.full(), thread!(block.generators.run_step).data());
@@ -51,16 +43,40 @@ impl Translator {
             self.fresh_mask(mask, 8);
         }
         emit!(self, Code::Mov_rm64_r64, run.mask(8).data(), mask.full());
+        if size < 8 {
+            emit!(self, Code::Shr_rm64_imm8, mask.full(), 64 - 8 * size as i32);
+        }
     }
 
-    /// Fills `size` bytes of `mask`.
-    pub(super) fn load_run_mask(&mut self, run: RunStore, mask: Vector, size: usize) {
-        let load = match size {
+    /// Fills `size` bytes of `mask`, drawing if this store has to. A new mask is not loaded back, since
+    /// the load would wait for the store.
+    pub(super) fn run_mask_into(&mut self, run: RunStore, mask: Vector, size: usize) {
+        let spread = match size {
             32 => Code::VEX_Vpbroadcastq_ymm_xmmm64,
             16 => Code::VEX_Vpbroadcastq_xmm_xmmm64,
             _ => codes::vector_scalar_load(size),
         };
-        emit!(self, load, mask.sized(size), run.mask(size).data());
+        if !run.draws {
+            return emit!(self, spread, mask.sized(size), run.mask(size).data());
+        }
+        let low = mask.xmm();
+        if self.has_scalar_scratch() || self.generator != MaskGenerator::Weyl {
+            self.scoped(|this| {
+                let drawn = this.borrow_gpr();
+                this.draw_into_gpr(run, drawn, 8);
+                emit!(this, Code::VEX_Vmovq_xmm_rm64, low, drawn.full());
+            });
+        } else {
+            let step = thread!(block.generators.run_step).data();
+            emit!(self, Code::VEX_Vmovq_xmm_xmmm64, low, run.mask(8).data());
+            emit!(self, Code::VEX_Vpaddq_xmm_xmm_xmmm128, low, low, step);
+            emit!(self, Code::VEX_Vmovq_xmmm64_xmm, run.mask(8).data(), low);
+        }
+        match size {
+            4 => emit!(self, Code::VEX_Vpsrlq_xmm_xmm_imm8, low, low, 32),
+            8 => {}
+            _ => emit!(self, spread, mask.sized(size), low),
+        }
     }
 
     /// For an address that is aligned to a granule. Leaves `value` as it is.
@@ -72,9 +88,8 @@ impl Translator {
         size: usize,
     ) {
         if !self.has_scalar_scratch() && size >= 4 && self.pool.has_two_dead_vectors() {
-            let run = self.drawn(run);
             let (mask, masked) = (self.borrow_vector(), self.borrow_vector().xmm());
-            self.load_run_mask(run, mask, size);
+            self.run_mask_into(run, mask, size);
             emit!(self, codes::vector_scalar_store(size), address.mask(), mask.xmm());
             emit!(self, codes::vector_scalar_load(size), masked, value.sized(size));
             emit!(self, Code::VEX_Vpxor_xmm_xmm_xmmm128, masked, masked, mask.xmm());
@@ -83,13 +98,10 @@ impl Translator {
         }
         self.borrow_flags();
         let mask = self.borrow_gpr();
-        if !run.draws {
-            emit!(self, codes::mov_zero_extended(size), mask.widened(size), run.mask(size).data());
+        if run.draws {
+            self.draw_into_gpr(run, mask, size);
         } else {
-            self.draw_into_gpr(run, mask);
-            if size < 8 {
-                emit!(self, Code::Shr_rm64_imm8, mask.full(), 64 - 8 * size as i32);
-            }
+            emit!(self, codes::mov_zero_extended(size), mask.widened(size), run.mask(size).data());
         }
         self.store_under(address, value, size, mask);
     }

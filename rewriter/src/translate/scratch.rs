@@ -10,6 +10,7 @@ use iced_x86::{Code, Register};
 
 use super::address::Address;
 use super::{Translator, codes};
+use crate::assembler::Section;
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet, Vector};
 
@@ -21,6 +22,8 @@ pub struct Pool {
     taken: RegisterSet,
     /// Registers that nearby instructions use, which would be slow to park or spill.
     pub busy: RegisterSet,
+    /// The register that the instruction stores, if nothing reads it afterwards.
+    pub spent: Option<Gpr>,
     pub flags_live: bool,
     spill_slots_used: usize,
     /// A borrowed vector register whose second lane is empty.
@@ -75,6 +78,16 @@ impl Pool {
         let others =
             |first| Self::vector_outside(self.live | self.taken | RegisterSet::vector(first));
         self.dead_vector().and_then(others).is_some()
+    }
+
+    pub fn is_spent(&self, value: Gpr, address: Address) -> bool {
+        self.spent == Some(value) && !address.uses(value)
+    }
+
+    /// Notes that `value` is stored next, and not needed by the translation after that.
+    pub fn spend(&mut self, value: Gpr) {
+        let is_needed = (self.live | RegisterSet::gpr(Gpr::RSP)).overlaps(RegisterSet::gpr(value));
+        self.spent = (!is_needed).then_some(value);
     }
 
     /// Keeps a register from being lent until the scope ends.
@@ -190,11 +203,18 @@ impl Translator {
 
     fn park_gpr(&mut self) -> Gpr {
         let Pool { taken, busy, .. } = self.pool;
-        let Some(register) = Pool::gpr_outside(taken | busy).or(Pool::gpr_outside(taken)) else {
+        // A register takes a while to come back, so optimized code does not park the same one again.
+        let rested = self.hints.and(Pool::gpr_outside(taken | busy | self.last_parked));
+        let idle = rested.or(Pool::gpr_outside(taken | busy));
+        let Some(register) = idle.or(Pool::gpr_outside(taken)) else {
             self.refuse();
             return Gpr::RAX;
         };
-        if let Some(parking) = self.pool.spare_lane.take() {
+        let is_out_of_vectors = self.pool.dead_vector().is_none();
+        if self.assembler.section == Section::Hot {
+            self.last_parked = RegisterSet::gpr(register);
+        }
+        if let Some(parking) = self.pool.spare_lane.take_if(|_| is_out_of_vectors) {
             emit!(
                 self,
                 Code::VEX_Vpinsrq_xmm_xmm_rm64_imm8,

@@ -1,21 +1,14 @@
 //! Stores that draw a mask, clear it or keep it.
 //!
-//! A secret store writes whole, aligned granules, each under a fresh mask: where the value covers only
-//! part of one, the other bytes are loaded and stored with it. The mask is written before the data.
+//! A secret store writes whole, aligned granules, each under a fresh mask: see [`super::widen`]. The mask
+//! is written before the data.
 
-use iced_x86::{Code, ConditionCode, Register};
+use iced_x86::{Code, ConditionCode};
 
 use super::address::Address;
 use super::{Translator, codes};
 use crate::code::registers::{Gpr, Vector};
 use crate::treatment::Store;
-
-/// The granule that holds an address, and that address's position in it as a number of bits.
-#[derive(Clone, Copy)]
-struct Granule {
-    start: Address,
-    shift: Gpr,
-}
 
 impl Translator {
     pub(super) fn clear_mask(&mut self, address: Address, size: usize) {
@@ -29,7 +22,7 @@ impl Translator {
         }
     }
 
-    /// Stores the low `size` bytes of `value`, and leaves that register as it is.
+    /// Stores the low `size` bytes of `value`, and leaves that register as it is unless it is spent.
     pub(super) fn store_gpr(&mut self, address: Address, value: Gpr, size: usize, store: Store) {
         if store == Store::KeepMask {
             return self.scoped(|this| this.store_under_old_mask(address, value, size));
@@ -46,14 +39,13 @@ impl Translator {
         }
         self.scoped(|this| {
             this.borrow_flags();
-            let run = run.map(|run| this.drawn(run));
             if size < this.granule {
                 let bytewise = |this: &mut Self| this.merge_bytewise(address, value, size);
                 // A merge that straddles granules would be wrong, so nothing is assumed here.
                 this.fork_on_alignment(
                     address.of_unknown_alignment(),
                     size,
-                    |this| this.merge(address, value, size),
+                    |this| this.merge(address, value, size, this.pool.is_spent(value, address)),
                     bytewise,
                 );
                 return;
@@ -72,6 +64,7 @@ impl Translator {
                 }
             };
             this.fork_on_alignment(address, this.granule, aligned, |this| {
+                this.draw_for_others(run);
                 this.store_shifted(address, size, unit)
             });
         });
@@ -113,11 +106,11 @@ impl Translator {
 
     fn store_secret_vector(&mut self, address: Address, value: Vector, size: usize) {
         self.outcome.masks_a_store = true;
-        let run = self.run_for(size).map(|run| self.drawn(run));
+        let run = self.run_for(size);
         let aligned = |this: &mut Self| {
             let mask = this.borrow_vector();
             match run {
-                Some(run) => this.load_run_mask(run, mask, size),
+                Some(run) => this.run_mask_into(run, mask, size),
                 None => this.fresh_vector_mask(mask, size),
             }
             emit!(this, codes::vector_store(size), address.mask(), mask.sized(size));
@@ -131,6 +124,7 @@ impl Translator {
             emit!(this, codes::vector_store(size), address.data(), mask.sized(size));
         };
         let unaligned = |this: &mut Self| {
+            this.draw_for_others(run);
             let mut halves = [value; 2];
             if size > 16 {
                 halves[1] = this.borrow_vector();
@@ -211,7 +205,7 @@ impl Translator {
     }
 
     /// Destroys `mask` and the flags.
-    fn store_masked(&mut self, address: Address, value: Gpr, size: usize, mask: Gpr) {
+    pub(super) fn store_masked(&mut self, address: Address, value: Gpr, size: usize, mask: Gpr) {
         self.fresh_mask(mask, size);
         self.store_under(address, value, size, mask);
     }
@@ -221,94 +215,5 @@ impl Translator {
         emit!(self, codes::store(size), address.mask(), mask.sized(size));
         emit!(self, codes::xor(size), mask.sized(size), value.sized(size));
         emit!(self, codes::store(size), address.data(), mask.sized(size));
-    }
-
-    fn granule_of(&mut self, address: Address) -> Granule {
-        let shift = self.borrow_gpr();
-        let start = self.hold_address(address);
-        // Shifts and rotations take their count modulo the granule's width.
-        emit!(
-            self,
-            Code::Lea_r32_m,
-            shift.sized(4),
-            Address::new(Register::None, start.full(), 8, 0).data()
-        );
-        emit!(self, Code::And_rm64_imm8, start.full(), -(self.granule as i32));
-        Granule { start: Address::at(start), shift }
-    }
-
-    /// Applies a shift or rotation, which takes its count in `cl`, to a granule in `register`.
-    fn shift_by(&mut self, count: Gpr, code: fn(usize) -> Code, register: Gpr) {
-        self.swapped(count, Gpr::RCX, |this, now| {
-            emit!(this, code(this.granule), now(register).sized(this.granule), Register::CL);
-        });
-    }
-
-    /// Shifts the granule in `high` left, filling it from the top of the granule in `low`.
-    fn funnel_by(&mut self, count: Gpr, high: Gpr, low: Gpr) {
-        self.swapped(count, Gpr::RCX, |this, now| {
-            let size = this.granule;
-            emit!(
-                this,
-                codes::shld_by_cl(size),
-                now(high).sized(size),
-                now(low).sized(size),
-                Register::CL
-            );
-        });
-    }
-
-    /// Stores a value that lies within one granule.
-    fn merge(&mut self, address: Address, value: Gpr, size: usize) {
-        let Granule { start, shift } = self.granule_of(address);
-        let merged = self.borrow_gpr();
-        self.load_gpr(merged, start, self.granule);
-        self.shift_by(shift, codes::ror_by_cl, merged);
-        if size == 4 {
-            let extended = self.borrow_gpr();
-            emit!(self, Code::Shr_rm64_imm8, merged.full(), 32);
-            emit!(self, Code::Shl_rm64_imm8, merged.full(), 32);
-            emit!(self, Code::Mov_r32_rm32, extended.sized(4), value.sized(4));
-            emit!(self, Code::Xor_r64_rm64, merged.full(), extended.full());
-        } else {
-            emit!(self, codes::mov(size), merged.sized(size), value.sized(size));
-        }
-        self.shift_by(shift, codes::rol_by_cl, merged);
-        self.store_masked(start, merged, self.granule, shift);
-    }
-
-    fn merge_bytewise(&mut self, address: Address, value: Gpr, size: usize) {
-        let rest = self.borrow_gpr();
-        emit!(self, Code::Mov_r64_rm64, rest.full(), value.full());
-        for offset in 0..size {
-            self.scoped(|this| this.merge(address.plus(offset), rest, 1));
-            emit!(self, Code::Shr_rm64_imm8, rest.full(), 8);
-        }
-    }
-
-    /// Stores a whole number of granules at an address that is not aligned to one. `unit` puts the
-    /// granule at an offset of the value into a register.
-    fn store_shifted(
-        &mut self,
-        address: Address,
-        size: usize,
-        unit: impl Fn(&mut Self, Gpr, usize),
-    ) {
-        let Granule { start, shift } = self.granule_of(address);
-        let (mut carried, mut next, merged) =
-            (self.borrow_gpr(), self.borrow_gpr(), self.borrow_gpr());
-        self.load_gpr(carried, start, self.granule);
-        self.shift_by(shift, codes::ror_by_cl, carried);
-        for offset in (0..size).step_by(self.granule) {
-            unit(self, next, offset);
-            emit!(self, Code::Mov_r64_rm64, merged.full(), next.full());
-            self.funnel_by(shift, merged, carried);
-            self.store_masked(start.plus(offset), merged, self.granule, carried);
-            std::mem::swap(&mut carried, &mut next);
-        }
-        self.load_gpr(merged, start.plus(size), self.granule);
-        self.shift_by(shift, codes::shr_by_cl, merged);
-        self.funnel_by(shift, merged, carried);
-        self.store_masked(start.plus(size), merged, self.granule, carried);
     }
 }

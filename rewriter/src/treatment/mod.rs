@@ -188,8 +188,8 @@ enum Suspicion {
 /// Translated code leaves secrets in the dead registers that it borrows, where the profile saw none. These
 /// stores save registers whether they are dead or not.
 fn saves_borrowed_registers(instruction: &Instruction) -> bool {
-    let is_padding =
-        instruction.code() == Code::Push_r64 && instruction.op0_register() == Register::R11;
+    let is_padding = instruction.code() == Code::Push_r64
+        && matches!(instruction.op0_register(), Register::R10 | Register::R11);
     is_padding || saves_state(instruction)
 }
 

@@ -126,7 +126,7 @@ impl<'a> Subject<'a> {
         random.fill(machine.thread_block_bytes());
         let is_alone = random.bool();
         let block = &mut machine.thread().block;
-        (block.alone, block.cautious_frame) = (if is_alone { u64::MAX } else { 0 }, 0);
+        (block.alone, block.cautious_calls) = (if is_alone { u64::MAX } else { 0 }, 0);
         tamper(block);
         let distance = machine.bytes(branch_table_entry(function), 4).try_into().unwrap();
         let entry = function + u64::from(u32::from_le_bytes(distance));
@@ -142,7 +142,7 @@ impl<'a> Subject<'a> {
                 && expected.general[*number] != actual.general[*number]
                 || *number < 8 && expected.vectors[*number][..2] != actual.vectors[*number][..2]
         };
-        if ending != Ending::AtOriginalTarget || machine.thread().block.cautious_frame != 0 {
+        if ending != Ending::AtOriginalTarget || machine.thread().block.cautious_calls != 0 {
             Err(format!("it ended {ending:?}, or stayed cautious"))
         } else if let Some(number) = (0..16).find(differs) {
             Err(format!("a register with the number {number} differs at the end"))

@@ -46,13 +46,14 @@ impl<'a> Writer<'a> {
             self.vectors = self.random.choice([4, 10, 16]).unwrap();
             line!(self, ".type {name}, @function\n{name}:");
             for _ in 0..self.random.usize(2..9) {
-                match (self.random.u8(..10), callee) {
+                match (self.random.u8(..11), callee) {
                     (0, Some(callee)) => self.call(callee),
                     (1, _) => self.byte_loop(),
                     (2, _) => self.counted_loop(),
                     (3, _) => self.saved_registers(),
                     (4, _) => self.branch(),
                     (5, _) => self.store_series(),
+                    (6, _) => self.stores_beside_a_dead_copy(),
                     _ => self.instructions(),
                 }
             }
@@ -184,6 +185,14 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// The pointer's copy is free to be borrowed before the stores.
+    fn stores_beside_a_dead_copy(&mut self) {
+        let pointer = self.pointer();
+        line!(self, "mov rcx, {pointer}; add rdx, {}", self.memory(8));
+        (0..3).for_each(|word| line!(self, "mov [{pointer} + {}], rdx", 8 * word));
+        line!(self, "xor ecx, ecx");
+    }
+
     fn byte_loop(&mut self) {
         let (again, count, value) =
             (self.label(), self.random.usize(1..20), self.pick(self.data.clone()));
@@ -238,20 +247,23 @@ impl<'a> Writer<'a> {
     }
 
     /// Flags cross no call, and high halves no indirect one: see `code::liveness`.
+    /// A value that is kept across an indirect one is not first used by a push: see `code::volatile`.
     fn call(&mut self, callee: usize) {
-        match self.random.bool() {
-            true => line!(self, "cmp eax, edx; call g{callee}; cmp eax, edx"),
-            false => line!(
-                self,
-                "vzeroupper; lea rax, [rip + g{callee}]; call rax; cmp eax, edx; vzeroupper"
-            ),
+        if self.random.bool() {
+            return line!(self, "cmp eax, edx; call g{callee}; cmp eax, edx");
+        }
+        line!(self, "vzeroupper; lea rax, [rip + g{callee}]; call rax; cmp eax, edx; vzeroupper");
+        for register in ["r10", "r11"] {
+            line!(self, "{} {register}, rax", self.pick(["mov", "mov", "add"]));
         }
     }
 
     /// These and all high halves are dead at the return, so only this shows whether they survived.
     fn use_volatile_registers(&mut self) {
-        if self.random.bool() {
-            line!(self, "lea rax, [rax + r11]");
+        for register in ["r10", "r11"] {
+            if self.random.bool() {
+                line!(self, "lea rax, [rax + {register}]");
+            }
         }
         let kind = if self.widest == 32 { "ymm" } else { "xmm" };
         for number in 1..self.vectors {
