@@ -95,7 +95,8 @@ impl Manifest {
         };
         let originals = self.contents(Kind::Original);
         originals
-            .filter_map(move |(module, content)| has_name(content).then(|| (module, text(content))))
+            .filter(move |(_, content)| has_name(content))
+            .map(move |(module, content)| (module, text(content)))
     }
 
     /// A list has hundreds of records and is searched for each library, so this reads no content.
