@@ -21,14 +21,15 @@ pub fn compare(
 ) -> Result<(), String> {
     let granule = usize::from(subject.masking.level.granule());
     let mut used: HashMap<usize, HashSet<&[u8]>> = HashMap::new();
-    let mut done = 0;
+    let (mut done, read_later) = (0, read_later(subject, expected));
     for (moment, before) in actual.iter().skip(1).zip(actual) {
         let position =
             subject.boundaries.partition_point(|it| u64::from(it.translated) < moment.address);
         let address = subject.boundaries[position].original.into();
         let values = xor(&moment.data, &moment.masks);
-        let live = live_before(subject, address);
-        let agrees = |original: &Moment| {
+        let live_on_any_path = live_before(subject, address) - RegisterSet::VOLATILE;
+        let agrees = |(original, read_later): (&Moment, &RegisterSet)| {
+            let live = live_on_any_path | *read_later;
             let differs = |number: usize| original.general[number] != moment.general[number];
             original.address == address
                 && !(0..16).any(|number| {
@@ -36,7 +37,7 @@ pub fn compare(
                 })
                 && value_difference(&original.data, &values).is_none()
         };
-        let Some(count) = expected[done..].iter().position(agrees) else {
+        let Some(count) = expected.iter().zip(&read_later).skip(done).position(agrees) else {
             return Err(format!(
                 "the state at {:#x} is not the original's at {address:#x}",
                 moment.address
@@ -55,6 +56,21 @@ pub fn compare(
         done += count;
     }
     Ok(())
+}
+
+/// For each step, the volatile registers that this run goes on to read. A function keeps one for all its
+/// callers, though only some of them have a value in it.
+fn read_later(subject: &Subject<'_>, steps: &[Moment]) -> Vec<RegisterSet> {
+    let (instructions, mut info) = (&subject.listing.instructions, InstructionInfoFactory::new());
+    let mut live = RegisterSet::NONE;
+    let backward = steps.iter().rev().map(|step| {
+        let instruction = &instructions.all[instructions.at(step.address).unwrap()];
+        live = Effects::of(instruction, &mut info).live_before(live) & RegisterSet::VOLATILE;
+        live
+    });
+    let mut sets: Vec<_> = backward.collect();
+    sets.reverse();
+    sets
 }
 
 fn live_before(subject: &Subject<'_>, address: u64) -> RegisterSet {
