@@ -14,9 +14,9 @@ pub const ARENA: Range<u64> = 0..1 << 40;
 /// Page-aligned, with some of bits 12-27 set so that a byte and its mask do not alias in the cache.
 pub const SHADOW_BASE: u64 = 0x0400_0555_5000;
 
-/// The mask of `[operand]` is at `gs:[operand + MASK_DISPLACEMENT]`. AMD's processors guess which store a
-/// load reads from the operand's registers and displacement, whatever its segment. With equal operands they
-/// take a value for its mask, and then start over.
+/// The mask of `[operand]` is at `gs:[operand + MASK_DISPLACEMENT]`. AMD's processors seem to guess which
+/// store a load reads from its registers and displacement, whatever its segment. With equal operands
+/// they take a value for its mask, and then start over.
 pub const MASK_DISPLACEMENT: u64 = 1;
 
 pub const GS_BASE: u64 = SHADOW_BASE - MASK_DISPLACEMENT;
