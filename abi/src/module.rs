@@ -1,10 +1,11 @@
 //! How a hardened ELF file describes its translated code.
 
-use crate::layout::{ARENA, GS_BASE, MASK_DISPLACEMENT};
+use crate::layout::{ARENA, SHADOW_BASE};
 
-/// The branch table's entry for address `a` is the `i32` at `gs:[4 * a + BRANCH_TABLE_DISPLACEMENT]`.
+/// The branch table's entry for address `a` is the `i32` where the mask of
+/// `[4 * a + BRANCH_TABLE_DISPLACEMENT]` would be.
 /// It holds the distance from `a` to its translation, or zero where there is none.
-pub const BRANCH_TABLE_DISPLACEMENT: i64 = i32::MIN as i64 + MASK_DISPLACEMENT as i64;
+pub const BRANCH_TABLE_DISPLACEMENT: i64 = i32::MIN as i64;
 
 /// The entries of code below this address lie before the shadow. Non-PIE programs go here.
 pub const LOW_CODE_END: u64 = 1 << 29;
@@ -13,7 +14,7 @@ pub const LOW_CODE_END: u64 = 1 << 29;
 pub const HIGH_CODE_START: u64 = ARENA.end / 2;
 
 pub const fn branch_table_entry(address: u64) -> u64 {
-    GS_BASE.wrapping_add(address.wrapping_mul(4)).wrapping_add_signed(BRANCH_TABLE_DISPLACEMENT)
+    SHADOW_BASE.wrapping_add(address.wrapping_mul(4)).wrapping_add_signed(BRANCH_TABLE_DISPLACEMENT)
 }
 
 /// The last byte is the version of everything in this crate.

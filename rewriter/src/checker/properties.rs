@@ -56,8 +56,7 @@ pub fn drift_fault(trial: &Trial, reported: bool) -> Option<String> {
         && !borrows_for_address
         && trial.instruction.rflags_read() == 0
         && !trial.live_after.overlaps(RegisterSet::FLAGS)
-        && !crate::translate::has_extreme_displacement(&trial.instruction)
-        && trial.instruction.segment_prefix() != Register::FS
+        && !crate::translate::borrows_for_address(&trial.instruction)
         && loads_masked_byte(trial);
     // A repeated copy may load what it has just stored.
     let may_report = trial.masks.iter().any(|mask| *mask != 0)

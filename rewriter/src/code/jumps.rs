@@ -1,6 +1,6 @@
 //! Tells the indirect jumps whose targets cannot read the flags: a `switch`, or a tail call.
 
-use iced_x86::{Mnemonic, OpKind};
+use iced_x86::Mnemonic;
 
 use super::discover::Instructions;
 use super::effects::Effects;
@@ -47,7 +47,7 @@ impl<'a> IndirectJumps<'a> {
         }
         let may_be_read = self.has_reading_target[self.functions.containing(jump.ip())];
         let Some(register) = Gpr::containing(jump.op0_register()) else {
-            return jump.op0_kind() == OpKind::Memory && !may_be_read;
+            return !may_be_read;
         };
         let last_to_change = |part: RegisterSet| {
             self.flow.leading_to(index).find(|at| self.effects[*at].changes.overlaps(part))

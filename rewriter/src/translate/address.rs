@@ -123,8 +123,13 @@ impl Address {
     }
 }
 
+/// Whether [`Translator::address_of`] takes a register for an operand that has a displacement of 32 bits.
+pub fn borrows_for_address(instruction: &Instruction) -> bool {
+    instruction.segment_prefix() == Register::FS || has_extreme_displacement(instruction)
+}
+
 /// Whether the masks and neighbours of an operand may be beyond the reach of a displacement.
-pub fn has_extreme_displacement(instruction: &Instruction) -> bool {
+fn has_extreme_displacement(instruction: &Instruction) -> bool {
     let distance = (instruction.memory_displacement32() as i32).unsigned_abs();
     !instruction.is_ip_rel_memory_operand() && u64::from(distance) > i32::MAX as u64 - PAGE
 }

@@ -3,11 +3,10 @@
 //! Code pointers keep their original values, and the branch table leads from them to translated code.
 //! Return addresses are translated addresses, for which the table holds a distance of zero.
 
-use cfx_abi::layout::MASK_DISPLACEMENT;
 use cfx_abi::module::BRANCH_TABLE_DISPLACEMENT;
 use iced_x86::{Code, Instruction, OpKind, Register};
 
-use super::address::Address;
+use super::address::{Address, borrows_for_address};
 use super::scratch::Pool;
 use super::{Request, Translator};
 use crate::assembler::{Section, Target};
@@ -65,7 +64,7 @@ impl Translator {
 
     /// In optimized code: leaves the translation of an indirect branch's target in a dead register.
     fn resolve_into_register(&mut self, instruction: &Instruction) -> Option<Gpr> {
-        let is_plain = instruction.segment_prefix() != Register::FS && !self.pool.flags_live;
+        let is_plain = !borrows_for_address(instruction) && !self.pool.flags_live;
         let translated = self.pool.dead_gpr().filter(|_| self.hints.is_some() && is_plain)?;
         self.pool.take(translated);
         let (wide, entry) = (translated.full(), |original| branch_table_entry(original).mask());
@@ -143,6 +142,5 @@ impl Translator {
 }
 
 fn branch_table_entry(code_pointer: Register) -> Address {
-    let entry = Address::new(Register::None, code_pointer, 4, BRANCH_TABLE_DISPLACEMENT);
-    entry.minus(MASK_DISPLACEMENT as usize)
+    Address::new(Register::None, code_pointer, 4, BRANCH_TABLE_DISPLACEMENT)
 }

@@ -4,6 +4,7 @@ use cfx_abi::marker::MASK_RDRAND_PREFIX;
 use cfx_formats::settings::MaskGenerator;
 use iced_x86::{Code, ConditionCode};
 
+use super::address::Address;
 use super::{Translator, codes};
 use crate::assembler::Target;
 use crate::code::registers::{Gpr, Vector};
@@ -14,7 +15,11 @@ impl Translator {
         self.scoped(|this| {
             this.borrow_flags();
             match this.generator {
-                MaskGenerator::Weyl => this.weyl(mask),
+                MaskGenerator::Weyl => this.weyl(
+                    mask,
+                    thread!(block.generators.weyl),
+                    thread!(block.generators.weyl_step),
+                ),
                 MaskGenerator::Xorshift => this.xorshift(mask),
                 MaskGenerator::Rdrand => this.rdrand(mask),
                 MaskGenerator::Aes => {
@@ -23,11 +28,15 @@ impl Translator {
                     emit!(this, Code::VEX_Vmovq_rm64_xmm, mask.full(), block.xmm());
                 }
             }
-            // The low bits of Weyl and XorShift sequences are not pairwise independent.
-            if size < 8 {
-                emit!(this, Code::Shr_rm64_imm8, mask.full(), 64 - 8 * size as i32);
-            }
+            this.narrow(mask, size);
         });
+    }
+
+    /// Keeps the high bytes: the low bits of Weyl and XorShift sequences are not pairwise independent.
+    pub(super) fn narrow(&mut self, mask: Gpr, size: usize) {
+        if size < 8 {
+            emit!(self, Code::Shr_rm64_imm8, mask.full(), 64 - 8 * size as i32);
+        }
     }
 
     /// Leaves a mask of 16 or 32 bytes in `mask`.
@@ -59,11 +68,10 @@ impl Translator {
         emit!(self, codes::vector_store(size), thread!(block.generators.wide).data(), state);
     }
 
-    fn weyl(&mut self, mask: Gpr) {
-        let state = thread!(block.generators.weyl).data();
-        emit!(self, Code::Mov_r64_rm64, mask.full(), state);
-        emit!(self, Code::Add_r64_rm64, mask.full(), thread!(block.generators.weyl_step).data());
-        emit!(self, Code::Mov_rm64_r64, state, mask.full());
+    pub(super) fn weyl(&mut self, mask: Gpr, state: Address, step: Address) {
+        emit!(self, Code::Mov_r64_rm64, mask.full(), state.data());
+        emit!(self, Code::Add_r64_rm64, mask.full(), step.data());
+        emit!(self, Code::Mov_rm64_r64, state.data(), mask.full());
     }
 
     /// One AES round for each 16 bytes.

@@ -73,7 +73,7 @@ use crate::statistics::OpenReason;
 use crate::treatment::Treatment;
 pub use address::Address;
 #[cfg(test)]
-pub use address::has_extreme_displacement;
+pub use address::borrows_for_address;
 pub use classes::{Class, is_aligned_move, is_plain_move};
 pub use drift::DriftSite;
 pub use general::stores_in_one_piece;

@@ -6,7 +6,7 @@
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 
 use super::Translator;
-use super::address::{Address, has_extreme_displacement};
+use super::address::{Address, borrows_for_address};
 use super::general::{Access, high_byte_operand, loaded_gpr};
 use super::substitute::with_general_addressing;
 use crate::code::registers::{Gpr, RegisterSet};
@@ -40,9 +40,8 @@ impl Translator {
         let as_written = |this: &mut Self| this.execute(written.put_into(instruction));
 
         // A borrowed register in the address may need a REX prefix, which rules out AH to BH.
-        let borrows =
-            original.segment_prefix() == Register::FS || has_extreme_displacement(original);
-        let is_encodable = high_byte_operand(instruction).is_none() || !borrows;
+        let is_encodable =
+            high_byte_operand(instruction).is_none() || !borrows_for_address(original);
         let is_secret_store = self.effects.stores && treatment.store == Store::Secret;
         if is_encodable && !is_secret_store && !self.effects.loads {
             let public = |this: &mut Self| this.overwrite(access, when_shared, as_written);

@@ -37,15 +37,12 @@ impl Translator {
     /// Leaves the new mask in the low `size` bytes of `mask`. Destroys the flags.
     pub(super) fn draw_into_gpr(&mut self, run: RunStore, mask: Gpr, size: usize) {
         if self.generator == MaskGenerator::Weyl {
-            emit!(self, Code::Mov_r64_rm64, mask.full(), run.mask(8).data());
-            emit!(self, Code::Add_r64_rm64, mask.full(), thread!(block.generators.run_step).data());
+            self.weyl(mask, run.mask(8), thread!(block.generators.run_step));
         } else {
             self.fresh_mask(mask, 8);
+            emit!(self, Code::Mov_rm64_r64, run.mask(8).data(), mask.full());
         }
-        emit!(self, Code::Mov_rm64_r64, run.mask(8).data(), mask.full());
-        if size < 8 {
-            emit!(self, Code::Shr_rm64_imm8, mask.full(), 64 - 8 * size as i32);
-        }
+        self.narrow(mask, size);
     }
 
     /// Fills `size` bytes of `mask`, drawing if this store has to. A new mask is not loaded back, since
