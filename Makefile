@@ -14,14 +14,16 @@ build:
 # Tests always unwind. With cfxctl unwinding too, its dependencies are compiled once instead of twice.
 test soak demo: export CARGO_PROFILE_DEV_PANIC = unwind
 
-# The kernel comes first, so that no test spends its time waiting for it.
+# The kernels come first, so that no test spends its time waiting for them.
 test: packages
 	images/build-kernel.sh
+	images/build-kernel.sh --unpatched
 	$(CARGO) test --workspace
 
 # The long runs, one at a time: they load the machine, and print what they measure.
 soak: packages
 	images/build-kernel.sh
+	images/build-kernel.sh --unpatched
 	$(CARGO) test --workspace --no-fail-fast -- --ignored --test-threads 1 --nocapture soak_
 
 # docs/performance.md has the filters that ARGS takes. PROFILE=dev saves the release build.

@@ -9,7 +9,7 @@ cache_root() {
 # if need be. The marker is written last, so an interrupted build is never reused.
 cached() {
     local name=$1 key=$2 builder=$3 folder
-    folder=$(cache_root)/$name-$(printf '%s' "$key" | sha256sum | cut -c1-16)
+    folder=$(realpath -m "$(cache_root)")/$name-$(printf '%s' "$key" | sha256sum | cut -c1-16)
     mkdir -p "$(cache_root)"
     (
         flock 9

@@ -8,7 +8,7 @@ packages=(
     # DynamoRIO and its bindings
     build-essential cmake libclang-dev zlib1g-dev
     # the guest kernel
-    linux-source-6.12 flex bison bc libelf-dev libssl-dev xz-utils
+    linux-source-6.12 flex bison bc patch libelf-dev libssl-dev xz-utils
     # guests and images
     qemu-system-x86 crun skopeo cpio
 )
