@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::Process;
 use crate::document::Document;
+use crate::kernel::RegisterProtection;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrollment {
@@ -61,6 +62,8 @@ pub struct GuestStatus {
     /// Why the guest is not healthy.
     pub detail: Option<String>,
     pub simulated: bool,
+    /// What the agent reports, if it was reached.
+    pub registers: Option<RegisterProtection>,
     pub image_id: Option<String>,
     pub ports: Vec<PublishedPort>,
 }

@@ -6,6 +6,7 @@ pub mod document;
 pub mod drift;
 pub mod enrollment;
 pub mod frames;
+pub mod kernel;
 pub mod listeners;
 pub mod manifest;
 pub mod output_folder;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use cfx_formats::agent::{PORT_NAME, Reply, Request};
 use cfx_formats::frames::{self, FrameError};
+use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::listeners::Listeners;
 use rustix::process::Signal;
 use rustix::system::{RebootCommand, reboot};
@@ -82,6 +83,9 @@ impl Agent {
     ) -> io::Result<Reply> {
         match request {
             Request::Hello => {}
+            Request::ReportRegisters => {
+                return RegisterProtection::of_this_kernel().map(Reply::Registers);
+            }
             Request::LoadRoot => files::load_root(attachment)?,
             Request::LoadFile(file) => {
                 self.binds.push(files::load_file(self.binds.len(), &file, attachment)?);

@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
 use crate::init::Init;
+use crate::kernel::Kernel;
 use crate::local::Bench;
 use crate::local::exercising::ExerciseOptions;
 use crate::local::keeper::Keep;
@@ -37,6 +38,9 @@ pub enum Command {
     Drift(crate::drift::Show),
     /// Map a crash address back to the original module, offset and symbol
     Locate(Locate),
+    /// Build the kernel that guests boot
+    #[command(subcommand)]
+    Kernel(Kernel),
     /// Start running a hardened workload
     #[command(subcommand)]
     Enroll(Enroll),

@@ -9,6 +9,7 @@ pub mod guest;
 pub mod init;
 pub mod interrupt;
 pub mod janitor;
+pub mod kernel;
 pub mod local;
 pub mod locate;
 pub mod oci;
@@ -37,6 +38,7 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
         Command::Bench(arguments) => local::bench(&arguments),
         Command::Drift(arguments) => drift::show(&arguments),
         Command::Locate(arguments) => locate::locate(&arguments),
+        Command::Kernel(kernel::Kernel::Build(arguments)) => kernel::build(&arguments),
         Command::Enroll(Enroll::Vm(arguments)) => enroll::enroll(&arguments),
         Command::Status(arguments) => enroll::status(&arguments),
         Command::Logs(arguments) => enroll::logs(&arguments),

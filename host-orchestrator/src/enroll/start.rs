@@ -1,6 +1,6 @@
 //! `cfxctl enroll vm NAME --workload FILE`
 
-use cfx_formats::enrollment::{Enrollment, Health};
+use cfx_formats::enrollment::{Enrollment, GuestStatus, Health};
 
 use super::arguments::EnrollVm;
 use super::state::GuestFolder;
@@ -38,6 +38,7 @@ pub fn enroll(options: &EnrollVm) -> Result<(), Failure> {
     let mut loaded = launcher.boot(&container, state.path(), lock.try_clone()?.into())?;
     let job = readiness::start(&mut loaded.agent, Some(main), &checks, settings)
         .map_err(|error| loaded.explain(error))?;
+    let registers = Some(loaded.agent.registers()?);
     let record = Enrollment {
         workload: workload.path.clone(),
         image_id: container.image.id,
@@ -55,6 +56,6 @@ pub fn enroll(options: &EnrollVm) -> Result<(), Failure> {
     step.finish();
 
     let health = if job.is_some() { Health::Completed } else { Health::Healthy };
-    let status = status::described(&folder, Some(record), health, None);
+    let status = GuestStatus { registers, ..status::described(&folder, Some(record), health) };
     Ok(status::print(vec![status], options.json)?)
 }

@@ -44,25 +44,28 @@ pub(super) fn reach(folder: &GuestFolder) -> Result<Agent, guest::Error> {
 
 fn examine(folder: &GuestFolder) -> Result<GuestStatus, Error> {
     let record = folder.record()?;
+    let mut registers = None;
     let (health, detail) = match &record {
         _ if !folder.is_up() => (Health::Down, Some("QEMU has ended".into())),
         None => (Health::Starting, None),
-        Some(record) => {
-            ask(folder, record).unwrap_or_else(|error| (Health::Unhealthy, Some(error.to_string())))
-        }
+        Some(record) => (reach(folder).map_err(workload::Error::from))
+            .and_then(|mut agent| {
+                registers = Some(agent.registers()?);
+                ask(&mut agent, record)
+            })
+            .unwrap_or_else(|error| (Health::Unhealthy, Some(error.to_string()))),
     };
-    Ok(described(folder, record, health, detail))
+    Ok(GuestStatus { detail, registers, ..described(folder, record, health) })
 }
 
 fn ask(
-    folder: &GuestFolder,
+    agent: &mut Agent,
     record: &Enrollment,
 ) -> Result<(Health, Option<String>), workload::Error> {
-    let mut agent = reach(folder)?;
     let problem = match agent.wait(Slot::Main, Duration::ZERO)?.map(|outcome| outcome.status) {
         Some(0) if record.checks.is_empty() => return Ok((Health::Completed, None)),
         Some(status) => Some(format!("the workload ended with {}", readiness::ending(status))),
-        None => readiness::first_unmet(&mut agent, &record.checks, PATIENCE)?,
+        None => readiness::first_unmet(agent, &record.checks, PATIENCE)?,
     };
     Ok((if problem.is_some() { Health::Unhealthy } else { Health::Healthy }, problem))
 }
@@ -71,12 +74,11 @@ pub(super) fn described(
     folder: &GuestFolder,
     record: Option<Enrollment>,
     health: Health,
-    detail: Option<String>,
 ) -> GuestStatus {
     let simulated = record.as_ref().map_or(SIMULATED, |record| record.simulated);
     let (image_id, ports) = record.map(|record| (record.image_id, record.ports)).unzip();
     let (name, ports) = (folder.name.clone(), ports.unwrap_or_default());
-    GuestStatus { name, health, detail, simulated, image_id, ports }
+    GuestStatus { name, health, detail: None, simulated, registers: None, image_id, ports }
 }
 
 pub(super) fn print(guests: Vec<GuestStatus>, json: bool) -> io::Result<()> {
@@ -94,6 +96,7 @@ fn line(guest: &GuestStatus) -> String {
     line.extend(
         guest.ports.iter().map(|it| format!(", port {} at 127.0.0.1:{}", it.guest, it.host)),
     );
+    line.extend(guest.registers.map(|registers| format!(", {}", registers.describe())));
     if guest.simulated {
         line += " [simulated: no SEV-SNP hardware, not attested]";
     }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use cfx_formats::agent::{Outcome, Process, Reply, Request, Slot, Stream};
 use cfx_formats::frames::{self, FrameError};
+use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::listeners::Listeners;
 
 use super::Error;
@@ -84,6 +85,13 @@ impl Agent {
         let mut bytes = Vec::new();
         match self.ask(&Request::ReadOutput { slot, stream, from }, &mut bytes)? {
             Reply::Output { end } => Ok((bytes, end)),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    pub fn registers(&mut self) -> Result<RegisterProtection, Error> {
+        match self.ask(&Request::ReportRegisters, &mut io::sink())? {
+            Reply::Registers(protection) => Ok(protection),
             _ => Err(Error::Unexpected),
         }
     }

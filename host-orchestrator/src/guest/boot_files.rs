@@ -11,14 +11,27 @@ use crate::progress::Step;
 use crate::tool;
 
 const AGENT: &[u8] = include_bytes!(env!("CFX_GUEST_AGENT"));
-const SOURCES: [File; 6] = carried!(
-    "images/build-initramfs.sh",
+const INITRAMFS_SOURCES: [File; 3] =
+    carried!("images/build-initramfs.sh", "images/copy-programs.sh", "images/require.sh");
+const KERNEL_SOURCES: [File; 11] = carried!(
     "images/build-kernel.sh",
-    "images/copy-programs.sh",
     "images/guest.config",
     "images/require.sh",
+    "kernel-patch/series/0001-x86-entry-Save-each-general-register-beside-a-nonce.patch",
+    "kernel-patch/series/0002-x86-entry-Keep-user-registers-off-the-entry-and-IST-.patch",
+    "kernel-patch/series/0003-x86-entry-Move-the-saved-frame-on-each-entry-from-us.patch",
+    "kernel-patch/series/0004-x86-fpu-Mask-vector-registers-before-saving-them.patch",
+    "kernel-patch/series/0005-x86-Offer-CONFIG_X86_UNIQUE_REGSAVE.patch",
+    "kernel-patch/series/0006-ACPI-Add-an-option-to-keep-AML-away-from-memory.patch",
+    "kernel-patch/series/options.config",
     "scripts/cache.sh"
 );
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flavour {
+    Patched,
+    Unpatched,
+}
 
 pub struct BootFiles {
     pub kernel: PathBuf,
@@ -27,25 +40,24 @@ pub struct BootFiles {
 
 impl BootFiles {
     /// Fills `scratch`, an absolute path that need not exist yet. Unless `kernel` names one, the kernel
-    /// comes from the cache, and is built into it on first use.
+    /// is the patched one.
     pub fn prepare(kernel: Option<PathBuf>, scratch: &Path) -> Result<Self, Error> {
         // Better to hear of a missing QEMU before the kernel is built than after.
         super::qemu::check_installed()?;
-        carried::unpack(SOURCES.into_iter().chain([("agent", AGENT)]), scratch)?;
-        let script = |name: &str| {
-            let mut bash = Command::new("bash");
-            bash.arg(scratch.join("images").join(name));
-            bash
-        };
+        carried::unpack(INITRAMFS_SOURCES.into_iter().chain([("agent", AGENT)]), scratch)?;
         let initramfs = scratch.join("initramfs");
         let arguments = [&scratch.join("agent"), &initramfs];
-        tool::run(script("build-initramfs.sh").args(arguments), "bash", |_| {})?;
-        let kernel = kernel.map_or_else(|| cached_kernel(script("build-kernel.sh")), Ok)?;
+        tool::run(script(scratch, "build-initramfs.sh").args(arguments), "bash", |_| {})?;
+        let kernel = kernel.map_or_else(|| cached_kernel(Flavour::Patched, scratch), Ok)?;
         Ok(Self { kernel: std::path::absolute(kernel)?, initramfs })
     }
 }
 
-fn cached_kernel(mut script: Command) -> Result<PathBuf, Error> {
+/// The bzImage in the cache, which is built on first use. The scripts are unpacked into `scratch`.
+pub fn cached_kernel(flavour: Flavour, scratch: &Path) -> Result<PathBuf, Error> {
+    carried::unpack(KERNEL_SOURCES, scratch)?;
+    let mut script = script(scratch, "build-kernel.sh");
+    script.args((flavour == Flavour::Unpatched).then_some("--unpatched"));
     let mut step = None;
     let printed = tool::run(&mut script, "bash", |said| {
         if said.starts_with(b"cfx: building kernel once") && step.is_none() {
@@ -54,4 +66,25 @@ fn cached_kernel(mut script: Command) -> Result<PathBuf, Error> {
     })?;
     step.into_iter().for_each(Step::finish);
     Ok(OsStr::from_bytes(printed.trim_ascii_end()).into())
+}
+
+fn script(scratch: &Path, name: &str) -> Command {
+    let mut bash = Command::new("bash");
+    bash.arg(scratch.join("images").join(name));
+    bash
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_whole_series_is_carried() {
+        let series = Path::new(env!("CARGO_MANIFEST_DIR")).join("../kernel-patch/series");
+        for entry in series.read_dir().unwrap() {
+            let name = entry.unwrap().file_name();
+            let is_it = |(path, _): &File| Path::new(path).ends_with(&name);
+            assert!(KERNEL_SOURCES.iter().any(is_it), "{name:?}");
+        }
+    }
 }

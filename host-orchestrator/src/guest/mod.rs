@@ -8,9 +8,10 @@ use std::io;
 use std::process::ExitStatus;
 
 use cfx_formats::frames::FrameError;
+use cfx_formats::kernel::RegisterProtection;
 
 pub use self::agent::{Agent, persist};
-pub use self::boot_files::BootFiles;
+pub use self::boot_files::{BootFiles, Flavour, cached_kernel};
 pub use self::qemu::{Guest, Machine, publish};
 use crate::interrupt::Interrupted;
 use crate::tool;
@@ -36,6 +37,12 @@ pub enum Error {
     Link(#[from] FrameError),
     #[error("in the guest: {0}")]
     Refused(String),
+    #[error(
+        "the guest's kernel reports {}, so it gets no production secret; remove guest.kernel from \
+         the workload, or name a kernel from `cfxctl kernel build`",
+        .0.describe()
+    )]
+    Unprotected(RegisterProtection),
     #[error("the guest's agent gave an answer that does not fit the request")]
     Unexpected,
     #[error(transparent)]

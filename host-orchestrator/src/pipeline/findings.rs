@@ -111,9 +111,12 @@ pub fn seen_open(verification: &Verification) -> Vec<OpenItem> {
 /// What these settings leave open in every program.
 fn limits(masking: &Masking) -> Vec<OpenItem> {
     let mut open = vec![OpenKind::Boundary.item(
-        "never masked: system-call buffers, signal frames, atomic words, shared file mappings, \
-         and the registers that the kernel saves",
+        "never masked: system-call buffers, signal frames, atomic words and shared file mappings",
     )];
+    open.push(OpenKind::Boundary.item(
+        "saved registers: only cfx's guest kernel protects them, and it leaves the flags, the stack \
+         pointer and x87 and MMX registers open",
+    ));
     open.push(OpenKind::UnprofiledPaths.item(if masking.mask_everything {
         "if the program starts a thread or shares writable memory, paths that the analysis did not \
          see may leak from then on"

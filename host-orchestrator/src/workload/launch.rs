@@ -5,6 +5,7 @@ use std::process::Stdio;
 
 use cfx_formats::agent::{MountedFile, Request};
 use cfx_formats::enrollment::PublishedPort;
+use cfx_formats::kernel::RegisterProtection;
 
 use super::Error;
 use super::container::Container;
@@ -65,6 +66,12 @@ impl<'a> Launcher<'a> {
     }
 
     fn load(&self, container: &Container, agent: &mut Agent) -> Result<(), guest::Error> {
+        match agent.registers()? {
+            RegisterProtection::Active => {}
+            // Staging has only throwaway secrets.
+            _ if self.stage == Stage::Staging => {}
+            lacking => return Err(guest::Error::Unprotected(lacking)),
+        }
         agent.order(&Request::LoadRoot, |out| container.image.tree.write_archive(out))?;
         self.mounts.iter().try_for_each(|Mount { path, mode, contents }| {
             let file =

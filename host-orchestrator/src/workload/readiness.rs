@@ -99,7 +99,7 @@ fn unheard(check: &Check, listeners: &Listeners) -> Option<String> {
         Check::Published(port) | Check::Port(port) if on(port).next().is_none() => {
             Some(format!("nothing listens on port {port}"))
         }
-        Check::Published(port) if on(port).all(|address| address.ip().is_loopback()) => {
+        Check::Published(port) if on(port).all(|it| it.ip().to_canonical().is_loopback()) => {
             Some(format!("it listens on port {port} of its own loopback only; make it use 0.0.0.0"))
         }
         Check::Socket(ref path) if !listeners.unix.contains(path) => {

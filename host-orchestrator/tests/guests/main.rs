@@ -9,6 +9,7 @@ mod image_builder;
 mod image_formats;
 mod initramfs;
 mod interruptions;
+mod kernel;
 mod layers;
 mod project;
 mod releases;

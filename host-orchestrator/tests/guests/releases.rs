@@ -5,7 +5,8 @@ use std::path::Path;
 use std::process::Command;
 
 use cfx_formats::document::Document;
-use cfx_formats::enrollment::{FleetStatus, Health};
+use cfx_formats::enrollment::{FleetStatus, GuestStatus, Health};
+use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::report::{Report, Verdict, Verification};
 use rustix::process::{Pid, Signal, kill_process};
@@ -48,6 +49,7 @@ fn a_job_behind_a_script_is_hardened_and_then_runs_in_production() {
     check_image(&project);
     check_production(&project);
     check_losses(&project);
+    check_unpatched_kernel(&project);
     check_difference(&project);
     check_refusals(&project);
 }
@@ -76,15 +78,20 @@ fn enroll(project: &Project) -> Command {
     project.on_workload(&["enroll", "vm", "job"])
 }
 
-fn healths(project: &Project) -> Vec<Health> {
+fn statuses(project: &Project) -> Vec<GuestStatus> {
     let json = project.cfxctl(&["status", "--json"]).output().unwrap().stdout;
-    FleetStatus::from_json(&json).unwrap().guests.iter().map(|guest| guest.health).collect()
+    FleetStatus::from_json(&json).unwrap().guests
+}
+
+fn healths(project: &Project) -> Vec<Health> {
+    statuses(project).iter().map(|guest| guest.health).collect()
 }
 
 fn check_production(project: &Project) {
     let line = String::from_utf8(succeed(&mut enroll(project))).unwrap();
-    assert!(line.starts_with("job: completed [simulated"), "{line}");
+    assert!(line.starts_with("job: completed, saved registers protected [simulated"), "{line}");
     assert_eq!(healths(project), [Health::Completed]);
+    assert_eq!(statuses(project)[0].registers, Some(RegisterProtection::Active));
     let logs = project.cfxctl(&["logs", "job", "--follow"]).output().unwrap();
     let digest = format!("{}  /run/key\n", sha256_hex(PRODUCTION_KEY.as_bytes()));
     assert_eq!((logs.stdout, logs.stderr), (digest.into(), "done\n".into()));
@@ -106,6 +113,14 @@ fn check_losses(project: &Project) {
     eventually("only the release remains", || {
         project.remains().len() == 1 && healths(project).is_empty()
     });
+}
+
+fn check_unpatched_kernel(project: &Project) {
+    let mut build = project.cfxctl(&["kernel", "build", "--unpatched", "--out"]);
+    succeed(build.arg(project.folder.join("stock")));
+    project.workload(&format!("guest.kernel = 'stock/bzImage'{JOB}"));
+    assert_fails(&mut enroll(project), 2, &["saved registers not protected", "kernel build"]);
+    assert_eq!((healths(project), project.processes()), (vec![], vec![]));
 }
 
 fn check_refusals(project: &Project) {
