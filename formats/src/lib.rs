@@ -1,6 +1,7 @@
 //! The versioned file and wire formats that cfx's parts share.
 
 pub mod agent;
+pub mod attestation;
 pub mod cost;
 pub mod document;
 pub mod drift;

@@ -1,0 +1,20 @@
+//! Verifies SEV-SNP attestation reports, and computes the measurements to expect.
+//!
+//! ```text
+//! key server ──▶ cache ──┐                 launch inputs ──▶ measure ──▶ policy
+//! report, certificates ──┴──▶ evidence ──▶ verify ◀────────────────────────┘
+//! ```
+//!
+//! [`verify::verify`] reads no file, socket or clock. Only [`collateral::Cache::fill`] uses the
+//! network.
+
+pub mod authority;
+pub mod collateral;
+pub mod encoding;
+pub mod measure;
+pub mod product;
+pub mod report;
+pub mod simulated;
+pub mod tcb;
+pub mod verify;
+pub mod x509;
