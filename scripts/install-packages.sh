@@ -9,16 +9,18 @@ packages=(
     build-essential cmake libclang-dev zlib1g-dev
     # the guest kernel
     linux-source-6.12 flex bison bc patch libelf-dev libssl-dev xz-utils
+    # attestation, which also needs libssl-dev
+    pkg-config ca-certificates
     # guests and images
     qemu-system-x86 crun skopeo cpio
 )
 test_packages=(
     shellcheck ucspi-tcp openssl libsodium-dev libmbedtls-dev nettle-dev libgcrypt20-dev libwolfssl-dev musl-tools
-    sqlite3 perl python3 libpython3.11-testsuite
+    sqlite3 perl python3 python3-venv libpython3.11-testsuite
     # other linkers, strip tools and runtimes, and a debugger
     lld mold llvm luajit gpgv libnss3 gdb
     # the presets, and their tests
-    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl pkg-config
+    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
 )
 [ "${1:-}" = --no-tests ] || packages+=("${test_packages[@]}")
 

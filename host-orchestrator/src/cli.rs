@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use cfx_formats::settings::{Level, MaskGenerator, Masking, Optimize};
 use clap::{Args, Parser, Subcommand};
 
+use crate::attest::Attest;
 use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
 use crate::init::Init;
 use crate::kernel::Kernel;
@@ -41,6 +42,9 @@ pub enum Command {
     /// Build the kernel that guests boot
     #[command(subcommand)]
     Kernel(Kernel),
+    /// Verify SEV-SNP attestation reports, and compute the measurements to expect
+    #[command(subcommand)]
+    Attest(Attest),
     /// Start running a hardened workload
     #[command(subcommand)]
     Enroll(Enroll),

@@ -1,5 +1,6 @@
 //! `cfxctl`: hardens programs on this machine and container images in guests.
 
+pub mod attest;
 mod carried;
 pub mod cli;
 pub mod drift;
@@ -39,6 +40,7 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
         Command::Drift(arguments) => drift::show(&arguments),
         Command::Locate(arguments) => locate::locate(&arguments),
         Command::Kernel(kernel::Kernel::Build(arguments)) => kernel::build(&arguments),
+        Command::Attest(command) => attest::run(&command),
         Command::Enroll(Enroll::Vm(arguments)) => enroll::enroll(&arguments),
         Command::Status(arguments) => enroll::status(&arguments),
         Command::Logs(arguments) => enroll::logs(&arguments),

@@ -86,13 +86,13 @@ impl Shelf {
     ) -> Entry<'a, T> {
         let (product, root) = (self.authority.product(), self.authority.root());
         // Each development root has its own folder, so that none displaces what AMD signed.
-        let folder = match root.is_simulated() {
-            true => format!("simulated-{}", hex::encode(&root.fingerprint()[..8])),
-            false => product.to_string(),
+        let (folder, label) = match root.is_simulated() {
+            true => (format!("simulated-{}", hex::encode(&root.fingerprint()[..8])), "simulated "),
+            false => (product.to_string(), ""),
         };
         let kind = self.kind.to_string().to_lowercase();
         Entry {
-            title: format!("{product} {title}"),
+            title: format!("{label}{product} {title}"),
             file: format!("{folder}/{kind}/{file}.der").into(),
             resource: format!("{kind}/v1/{product}/{resource}"),
             is_genuine: Box::new(is_genuine),

@@ -16,11 +16,11 @@ pub fn checks(evidence: &Evidence, policy: &Policy, now: SystemTime) -> [Check; 
     let authority = Authority::of(key, policy.development_root.as_ref());
     let authority = authority.as_ref();
     let signer = authority.and_then(|authority| authority.signer_of(key, chain));
-    let (version, versions) = (report.version(), [VERSIONS.start(), VERSIONS.end()]);
-    let versions = format!("{} to {}", versions[0], versions[1]);
+    let version = report.version();
+    let versions = format!("{} to {}", VERSIONS.start(), VERSIONS.end());
     [
         judged("version", VERSIONS.contains(&version), versions, version),
-        origin(key, policy),
+        origin(key, signer.is_some(), policy),
         key_kind(evidence),
         signature(evidence),
         linked(key, signer, authority),
@@ -30,7 +30,10 @@ pub fn checks(evidence: &Evidence, policy: &Policy, now: SystemTime) -> [Check; 
 }
 
 /// The label alone proves nothing. The chain does, to the root that the label selects.
-fn origin(key: &Certificate, policy: &Policy) -> Check {
+fn origin(key: &Certificate, is_linked: bool, policy: &Policy) -> Check {
+    if !key.is_simulated() && !is_linked {
+        return not_checked("origin", "unknown without a chain");
+    }
     let is_allowed = policy.development_root.is_some();
     let expected = if is_allowed { "hardware or simulated" } else { "hardware" };
     let found = if key.is_simulated() { "simulated" } else { "hardware" };

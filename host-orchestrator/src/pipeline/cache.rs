@@ -5,6 +5,7 @@
 //! costs time and nothing more.
 
 use std::env;
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -44,15 +45,11 @@ pub struct Cache {
 impl Cache {
     /// The user's cache, unless it is turned off or cannot be used.
     pub fn of_user() -> Result<Option<Self>, BadLimit> {
-        let set = |name| env::var_os(name).filter(|value| !value.is_empty());
         let mebibytes = set(LIMIT_VARIABLE).map_or(Some(DEFAULT_LIMIT_MIB), |text| {
             text.to_str().and_then(|text| text.parse().ok())
         });
         let most_bytes = mebibytes.ok_or(BadLimit)?.saturating_mul(1 << 20);
-        let root = (set("CFX_CACHE_DIR").map(PathBuf::from))
-            .or_else(|| Some(Path::new(&set("XDG_CACHE_HOME")?).join("cfx")))
-            .or_else(|| Some(Path::new(&set("HOME")?).join(".cache/cfx")));
-        let Some(path) = root.filter(|_| most_bytes > 0).map(|root| root.join(FOLDER)) else {
+        let Some(path) = root().filter(|_| most_bytes > 0).map(|root| root.join(FOLDER)) else {
             return Ok(None);
         };
         let explain = |cause: &io::Error| {
@@ -139,6 +136,17 @@ impl Cache {
     fn entry(&self, key: &Key) -> PathBuf {
         self.path().join(hex::encode(key.0))
     }
+}
+
+/// The folder that holds all of the user's caches.
+pub fn root() -> Option<PathBuf> {
+    (set("CFX_CACHE_DIR").map(PathBuf::from))
+        .or_else(|| Some(Path::new(&set("XDG_CACHE_HOME")?).join("cfx")))
+        .or_else(|| Some(Path::new(&set("HOME")?).join(".cache/cfx")))
+}
+
+fn set(variable: &str) -> Option<OsString> {
+    env::var_os(variable).filter(|value| !value.is_empty())
 }
 
 fn is_private(file: &Metadata) -> bool {

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod attest;
 mod bad_input;
 mod broad_run;
 mod cache;

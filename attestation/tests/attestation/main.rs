@@ -1,0 +1,16 @@
+//! The verifier, the cache and the measurement, on generated evidence and on AMD's.
+
+#![cfg(test)]
+
+mod cache;
+mod chains;
+mod encodings;
+mod fixtures;
+mod hardware;
+mod key_server;
+mod measurement;
+mod mutations;
+mod policy;
+mod real_evidence;
+mod site;
+mod stand_in;
