@@ -19,6 +19,8 @@ test_packages=(
     sqlite3 perl python3 python3-venv libpython3.11-testsuite
     # other linkers, strip tools and runtimes, and a debugger
     lld mold llvm luajit gpgv libnss3 gdb
+    # the tests of the kernel series: an ACPI table, and the kernel's seccomp selftest
+    acpica-tools libcap-dev
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
 )

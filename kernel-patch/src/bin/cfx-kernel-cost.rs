@@ -1,0 +1,57 @@
+//! Prints what the series costs, in guest instructions and in memory, as Markdown tables.
+
+use anyhow::{Context, Result, ensure};
+use cfx_kernel_patch::initramfs::Initramfs;
+use cfx_kernel_patch::kernel::Kernel;
+use cfx_kernel_patch::machine::{Machine, Options};
+
+/// Memory per processor is the difference between guests with these numbers of them.
+const FEW_AND_MANY: [usize; 2] = [1, 17];
+
+type Figures = Vec<(String, f64)>;
+
+fn main() -> Result<()> {
+    let cost = Initramfs::new()?.compile("cost", &["cost.c"])?;
+    table("Guest instructions", |kernel| instructions(kernel, &cost))?;
+    println!();
+    let free = Initramfs::new()?.compile("memory", &["memory.c"])?;
+    table("KiB per processor", |kernel| memory(kernel, &free))
+}
+
+fn table(title: &str, measure: impl Fn(Kernel) -> Result<Figures>) -> Result<()> {
+    let (unpatched, patched) = (measure(Kernel::Unpatched)?, measure(Kernel::Patched)?);
+    println!("| {title} | Unpatched | Patched | Added | Ratio |\n|---|--:|--:|--:|--:|");
+    for ((name, before), (_, after)) in unpatched.into_iter().zip(patched) {
+        let (added, ratio) = (after - before, after / before);
+        println!("| {name} | {before:.0} | {after:.0} | {added:.0} | {ratio:.2} |");
+    }
+    Ok(())
+}
+
+/// One instruction per nanosecond of guest time makes the time stamp counter count instructions.
+fn counting() -> Options {
+    let qemu_arguments = ["-icount", "shift=0,sleep=off"].map(String::from).into();
+    Options { megabytes: 256, qemu_arguments, ..Options::default() }
+}
+
+fn instructions(kernel: Kernel, initramfs: &Initramfs) -> Result<Figures> {
+    let console = Machine::run(kernel, initramfs, &counting())?;
+    ensure!(console.contains("init: cost ended: exit 0\n"), "{console}");
+    let rows = console.lines().filter_map(|line| line.strip_prefix("cost: ")?.rsplit_once(": "));
+    rows.map(|(name, count)| Ok((name.to_owned(), count.parse()?))).collect()
+}
+
+fn memory(kernel: Kernel, initramfs: &Initramfs) -> Result<Figures> {
+    let free = |cpus| -> Result<f64> {
+        let options = Options { cpus, megabytes: 256, ..Options::default() };
+        let mut machine = Machine::boot(kernel, initramfs, &options)?;
+        machine.wait_for("free: ")?.parse().context("no figure for free memory")
+    };
+    let [few, many] = FEW_AND_MANY;
+    let symbols = kernel.symbols()?;
+    let variables = symbols.address("__per_cpu_end")? - symbols.address("__per_cpu_start")?;
+    Ok(vec![
+        ("Per-processor variables".into(), variables as f64 / 1024.0),
+        ("All that a processor takes".into(), (free(few)? - free(many)?) / (many - few) as f64),
+    ])
+}
