@@ -13,13 +13,13 @@ require "the kernel's selftests" "linux-source-6.12:$source_archive" gcc:cc xz-u
     libcap-dev:/usr/include/sys/capability.h
 
 # Each is a program's sources. Those that need 32-bit code, an LDT or I/O ports are left out, since
-# the guest kernel has none.
+# the guest kernel has none. So is sysret_ss_attrs: under QEMU its far return makes any kernel oops.
 programs=(
     x86/check_initial_reg_state.c x86/corrupt_xstate_header.c x86/fsgsbase.c x86/mov_ss_trap.c
     x86/nx_stack.c x86/sigaltstack.c x86/sigtrap_loop.c x86/single_step_syscall.c
     x86/syscall_arg_fault.c x86/syscall_nt.c x86/syscall_numbering.c x86/test_mremap_vdso.c
     x86/sigreturn.c x86/test_vsyscall.c
-    "x86/sysret_rip.c x86/clang_helpers_64.S" "x86/sysret_ss_attrs.c x86/thunks.S"
+    "x86/sysret_rip.c x86/clang_helpers_64.S"
     ptrace/get_syscall_info.c ptrace/peeksiginfo.c seccomp/seccomp_bpf.c
 )
 

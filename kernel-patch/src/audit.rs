@@ -32,8 +32,6 @@ pub fn audit(trace: &Trace) -> Audit {
         // A block that no store touched is the same save, seen again.
         for seen in round.sightings.iter().filter(|seen| seen.changed || seen.site.is_some()) {
             let again_here = !held.insert((seen.address, seen.content)) || !seen.changed;
-            // Frames move, so for them a repeat at another address counts too.
-            let again_anywhere = *first_round.entry(seen.content).or_insert(number) < number;
             let general =
                 is_general(seen) || seen.site.is_some_and(|site| saving_sites.contains(&site));
             if !general && !secret::is_vector(seen.content) {
@@ -43,6 +41,8 @@ pub fn audit(trace: &Trace) -> Audit {
             if seen.changed {
                 saves.insert(seen.address);
             }
+            // Frames move, so for them an equal save at another address counts too.
+            let again_anywhere = *first_round.entry(seen.content).or_insert(number) < number;
             if again_here || general && again_anywhere {
                 audit.repeats.push(*seen);
             }

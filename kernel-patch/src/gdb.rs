@@ -1,14 +1,20 @@
-//! A client of QEMU's gdb stub, for a guest with one processor.
+//! A client of QEMU's gdb stub. Registers and steps are those of the first processor.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::registers::Registers;
 
-/// A write to this address reaches the first processor as an interrupt.
-const INTERRUPT_ADDRESS: u64 = 0xfee0_0000;
+/// A write to this address reaches every processor as an interrupt.
+const INTERRUPT_ADDRESS: u64 = 0xfeef_f000;
+const ALLOW_INTERRUPTS: &str = "Qqemu.sstep=5";
+const HOLD_INTERRUPTS: &str = "Qqemu.sstep=7";
+const BREAK: u8 = 3;
+const STEP_ATTEMPTS: usize = 100;
 
 pub struct Gdb(BufReader<UnixStream>);
 
@@ -31,23 +37,25 @@ impl Gdb {
         self.command(&format!("P{number:x}={}", hex::encode(value.to_le_bytes())))
     }
 
-    /// Runs one instruction. Pending interrupts wait.
-    pub fn step(&mut self) -> Result<Registers> {
-        self.resume("s")
+    /// Runs one instruction, which must not be a jump to itself. Pending interrupts wait.
+    pub fn step(&mut self, from: &Registers) -> Result<Registers> {
+        // QEMU ends a step early when it has something else to attend to. Taken for an
+        // instruction, that would look like a silent store.
+        for _ in 0..STEP_ATTEMPTS {
+            let registers = self.resume("s")?;
+            if registers != *from {
+                return Ok(registers);
+            }
+        }
+        bail!("the guest is stuck at {:#x}", from.rip)
     }
 
     /// Lets the processor take its most urgent pending interrupt.
     pub fn step_into_interrupt(&mut self) -> Result<Registers> {
-        self.command("Qqemu.sstep=5")?;
-        let (before, mut registers) = (self.registers()?.rip, self.step()?);
-        // QEMU may spend steps on polling the interrupt controller.
-        for _ in 0..100 {
-            if registers.rip != before {
-                break;
-            }
-            registers = self.step()?;
-        }
-        self.command("Qqemu.sstep=7")?;
+        let from = self.registers()?;
+        self.command(ALLOW_INTERRUPTS)?;
+        let registers = self.step(&from)?;
+        self.command(HOLD_INTERRUPTS)?;
         Ok(registers)
     }
 
@@ -59,12 +67,22 @@ impl Gdb {
         Ok(registers)
     }
 
+    /// Runs for a while. Fails if the guest has powered off by then.
+    pub fn run_for(&mut self, duration: Duration) -> Result<()> {
+        self.send("c")?;
+        thread::sleep(duration);
+        self.0.get_mut().write_all(&[BREAK])?;
+        let reply = self.receive()?;
+        ensure!(reply.starts_with("T02"), "the guest stopped with {reply}");
+        Ok(())
+    }
+
     /// Makes an interrupt pending, as a device does.
     pub fn raise(&mut self, vector: u8) -> Result<()> {
         self.command(&format!("M{INTERRUPT_ADDRESS:x},4:{vector:02x}000000"))
     }
 
-    /// The same for an NMI. A QMP client would be sent two events for every step.
+    /// The same for an NMI. QMP's `inject-nmi` would reach only the first processor of a Linux guest.
     pub fn raise_nmi(&mut self) -> Result<()> {
         self.command(&format!("M{INTERRUPT_ADDRESS:x},4:00040000"))
     }
@@ -81,11 +99,15 @@ impl Gdb {
         Ok(())
     }
 
-    /// The leading `+` acknowledges the previous reply.
     fn request(&mut self, packet: &str) -> Result<String> {
-        let checksum = packet.bytes().fold(0, u8::wrapping_add);
-        self.0.get_mut().write_all(format!("+${packet}#{checksum:02x}").as_bytes())?;
+        self.send(packet)?;
         self.receive().with_context(|| format!("the gdb stub did not answer {packet}"))
+    }
+
+    /// The leading `+` acknowledges the previous reply.
+    fn send(&mut self, packet: &str) -> Result<()> {
+        let checksum = packet.bytes().fold(0, u8::wrapping_add);
+        Ok(self.0.get_mut().write_all(format!("+${packet}#{checksum:02x}").as_bytes())?)
     }
 
     fn receive(&mut self) -> Result<String> {

@@ -10,7 +10,6 @@ pub mod initramfs;
 pub mod kernel;
 pub mod machine;
 pub mod observer;
-pub mod qmp;
 pub mod ram;
 pub mod registers;
 pub mod secret;

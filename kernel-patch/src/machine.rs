@@ -1,4 +1,4 @@
-//! One emulated guest, reachable only through files and Unix sockets in a folder of its own.
+//! One emulated guest, reachable only through files and a Unix socket in a folder of its own.
 
 use std::fs::{self, File};
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,6 @@ use tempfile::TempDir;
 use crate::gdb::Gdb;
 use crate::initramfs::Initramfs;
 use crate::kernel::Kernel;
-use crate::qmp::Qmp;
 use crate::ram::Ram;
 
 /// How long a guest may keep us waiting. It only bounds a hang, so it is generous.
@@ -68,7 +67,7 @@ impl Machine {
         .args(["-machine", "q35,memory-backend=ram", "-smp", &options.cpus.to_string()])
         .arg("-object")
         .arg(format!("memory-backend-file,id=ram,size={size}M,mem-path=ram,share=on"))
-        .args(["-serial", "file:console", "-qmp", "unix:qmp,server=on,wait=off"])
+        .args(["-serial", "file:console"])
         .args(["-gdb", "unix:gdb,server=on,wait=off", "-initrd", "initramfs"])
         .args(["-append", &command_line, "-kernel"])
         .arg(std::path::absolute(kernel.image()?)?)
@@ -114,32 +113,32 @@ impl Machine {
     /// Waits for a whole console line that holds `label`, and returns what follows the label.
     pub fn wait_for(&mut self, label: &str) -> Result<String> {
         self.poll(label, |machine| {
-            let console = machine.output("console");
+            let console = machine.console()?;
             Ok(console
                 .split_once(label)
                 .and_then(|(_, rest)| Some(rest.split_once('\n')?.0.into())))
         })
     }
 
-    pub fn is_running(&mut self) -> Result<bool> {
+    fn is_running(&mut self) -> Result<bool> {
         Ok(self.qemu.try_wait()?.is_none())
     }
 
     /// Waits for the guest to power off, and returns its console.
     pub fn finish(&mut self) -> Result<String> {
-        self.poll("the end", |machine| Ok((!machine.is_running()?).then_some(())))?;
-        let console = self.console()?;
+        let console = self.poll("the end", |machine| {
+            let ended = !machine.is_running()?;
+            Ok(ended.then_some(machine.console()?))
+        })?;
         ensure!(console.contains("reboot: Power down"), "no power-off:\n{}", self.transcript());
         Ok(console)
     }
 
     /// Connecting stops the guest.
     pub fn gdb(&self) -> Result<Gdb> {
-        Gdb::new(self.connect("gdb")?)
-    }
-
-    pub fn qmp(&self) -> Result<Qmp> {
-        Qmp::new(self.connect("qmp")?)
+        let stream = UnixStream::connect(self.path("gdb"))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        Gdb::new(stream)
     }
 
     pub fn ram(&self) -> Result<Ram> {
@@ -150,12 +149,6 @@ impl Machine {
         self.folder.path().join(name)
     }
 
-    fn connect(&self, socket: &str) -> Result<UnixStream> {
-        let stream = UnixStream::connect(self.path(socket))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        Ok(stream)
-    }
-
     fn poll<T>(&mut self, what: &str, look: impl Fn(&mut Self) -> Result<Option<T>>) -> Result<T> {
         let start = Instant::now();
         loop {
@@ -164,7 +157,7 @@ impl Machine {
             match look(self)? {
                 Some(found) => return Ok(found),
                 None if hopeless => bail!("the guest did not reach {what}:\n{}", self.transcript()),
-                None => thread::sleep(Duration::from_millis(10)),
+                None => thread::sleep(Duration::from_millis(20)),
             }
         }
     }

@@ -25,7 +25,7 @@ const GS_BASE: usize = 172;
 const CR3: usize = 204;
 const CR4: usize = 212;
 
-#[derive(Clone)]
+#[derive(PartialEq)]
 pub struct Registers {
     pub general: [u64; 16],
     pub rip: u64,

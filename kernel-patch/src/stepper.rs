@@ -10,7 +10,7 @@ use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory, MemorySize, OpAc
 
 use crate::gdb::Gdb;
 use crate::ram::{BLOCK, Ram};
-use crate::registers::{RIP, Registers};
+use crate::registers::Registers;
 use crate::trace::{Sighting, Site, Trace};
 
 /// The xsave area up to the end of the AVX state.
@@ -46,9 +46,9 @@ impl Stepper {
         self.executions.clear();
     }
 
-    pub fn jump(&mut self, address: u64) -> Result<()> {
-        self.gdb.set_register(RIP, address)?;
-        self.registers.rip = address;
+    pub fn set_register(&mut self, number: usize, value: u64) -> Result<()> {
+        self.gdb.set_register(number, value)?;
+        self.registers = self.gdb.registers()?;
         Ok(())
     }
 
@@ -63,7 +63,7 @@ impl Stepper {
         // Earlier changes to these pages are not this instruction's.
         let earlier = self.ram.changes(targets.iter().copied());
         self.trace.record_changes(None, &earlier);
-        self.registers = self.gdb.step()?;
+        self.registers = self.gdb.step(&self.registers)?;
         let changes = self.ram.changes(targets.iter().copied());
         self.trace.record_changes(site, &changes);
         for address in targets {

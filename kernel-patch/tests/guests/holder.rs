@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use cfx_kernel_patch::initramfs::Initramfs;
 use cfx_kernel_patch::kernel::Kernel;
 use cfx_kernel_patch::machine::{Machine, Options};
+use cfx_kernel_patch::registers::RIP;
 use cfx_kernel_patch::stepper::Stepper;
 use cfx_kernel_patch::symbols::Symbols;
 
@@ -45,7 +46,7 @@ impl Holder {
     }
 
     pub fn start(&mut self, action: &str) -> Result<()> {
-        self.stepper.jump(self.program_symbols.address(action)?)
+        self.stepper.set_register(RIP, self.program_symbols.address(action)?)
     }
 
     pub fn interrupt(&mut self) -> Result<()> {

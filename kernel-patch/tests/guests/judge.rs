@@ -33,8 +33,8 @@ impl Held {
 }
 
 /// The control must give away every bit. The patched kernel must give away nothing, although it
-/// wrote the registers `copies` times in every round.
-pub fn judge(kernel: Kernel, name: &str, held: Held, copies: usize, trace: &Trace) -> Result<()> {
+/// wrote the registers in every round.
+pub fn judge(kernel: Kernel, name: &str, held: Held, trace: &Trace) -> Result<()> {
     let (verdict, audit, rounds) = (observe(trace), audit(trace), trace.rounds.len());
     println!(
         "{name}, {kernel:?}: {} of {rounds} bits recovered, {} leaking signs, {} saves, {} repeats",
@@ -65,7 +65,7 @@ pub fn judge(kernel: Kernel, name: &str, held: Held, copies: usize, trace: &Trac
     });
     let findings: Vec<_> = repeats.take(12).chain(leaks.take(12)).collect();
     ensure!(findings.is_empty(), "{}", findings.join("\n"));
-    let expected = copies * held.blocks();
+    let expected = held.blocks();
     ensure!(
         audit.saves.iter().all(|&saves| saves >= expected),
         "some rounds show fewer than {expected} saved blocks: {:?}",

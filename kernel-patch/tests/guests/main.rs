@@ -3,6 +3,7 @@
 mod acpi;
 mod holder;
 mod judge;
+mod paths;
 mod positions;
 mod sampled;
 mod selftests;

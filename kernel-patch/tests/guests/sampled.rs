@@ -49,7 +49,7 @@ fn compare(rounds: u64) -> Result<()> {
         let mut ram = machine.ram()?;
         for (index, (name, held)) in (0..).zip(ENTRIES) {
             let trace = sample(&mut ram, mailbox, index * length, length);
-            judge(kernel, name, held, 1, &trace.with_context(|| machine.transcript())?)?;
+            judge(kernel, name, held, &trace.with_context(|| machine.transcript())?)?;
         }
         ensure!(machine.finish()?.contains("sampled ended: exit 0"), "{}", machine.transcript());
     }

@@ -1,80 +1,17 @@
 //! Memory is compared after every instruction of the paths on which the kernel saves registers.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use cfx_kernel_patch::secret;
+use cfx_kernel_patch::symbols::Symbols;
+use cfx_kernel_patch::trace::Trace;
 
 use crate::holder::Holder;
-use crate::judge::{Held, judge};
-use crate::walk::{Event, Path, walk};
-
-const SYSTEM_CALL: Path = Path {
-    name: "system call",
-    held: Held::AcrossSystemCall,
-    action: "do_getppid",
-    event: Event::None,
-    skip: &[],
-    except: &[],
-    copies: 1,
-    rounds: 34,
-};
-const INTERRUPT: Path = Path {
-    name: "interrupt",
-    held: Held::General,
-    action: "do_nothing",
-    event: Event::Interrupt,
-    ..SYSTEM_CALL
-};
-const PAGE_FAULT: Path = Path {
-    name: "page fault",
-    action: "do_page_fault",
-    event: Event::None,
-    skip: &["exc_page_fault"],
-    ..INTERRUPT
-};
-const NMI: Path = Path { name: "NMI", event: Event::Nmi, skip: &["exc_nmi"], ..INTERRUPT };
-const DEBUG: Path = Path {
-    name: "#DB",
-    action: "do_watched_store",
-    event: Event::Await("asm_exc_debug"),
-    skip: &["noist_exc_debug"],
-    ..INTERRUPT
-};
-const FAULTING_IRET: Path = Path {
-    name: "faulting iret",
-    event: Event::FaultingIret,
-    skip: &["sysvec_call_function_single", "exc_general_protection"],
-    ..INTERRUPT
-};
-const NMI_IN_SYSTEM_CALL: Path = Path {
-    name: "NMI in a system call's entry code",
-    event: Event::NmisInEntryCode(SYSTEM_CALL.rounds),
-    skip: &["exc_nmi", "do_syscall_64"],
-    ..SYSTEM_CALL
-};
-const FORK: Path = Path {
-    name: "fork",
-    action: "do_fork",
-    skip: &["do_syscall_64", "exc_page_fault", "fpu_clone", "ret_from_fork"],
-    except: &["copy_thread", "ret_from_fork_asm"],
-    copies: 2,
-    rounds: 44,
-    ..SYSTEM_CALL
-};
-const CONTEXT_SWITCH: Path = Path {
-    name: "context switch",
-    held: Held::Vector,
-    action: "do_yield",
-    skip: &["do_syscall_64"],
-    except: &["__switch_to", "switch_fpu_return"],
-    ..SYSTEM_CALL
-};
-const KERNEL_FPU: Path = Path {
-    name: "kernel_fpu_begin",
-    action: "do_urandom_write",
-    except: &["kernel_fpu_begin_mask", "switch_fpu_return"],
-    ..CONTEXT_SWITCH
-};
+use crate::judge::judge;
+use crate::paths::*;
+use crate::walk::walk;
 
 fn compare(paths: &[Path]) -> Result<()> {
     Holder::on_both_kernels(|kernel, holder| {
@@ -83,10 +20,26 @@ fn compare(paths: &[Path]) -> Result<()> {
             let trace = walk(holder, path).context(path.name)?;
             let steps = holder.stepper.steps - steps;
             println!("{}, {kernel:?}: {steps} steps in {:.1?}", path.name, start.elapsed());
-            judge(kernel, path.name, path.held, path.copies, &trace).context(path.name)?;
+            judge(kernel, path.name, path.held, &trace).context(path.name)?;
+            if let Some(saver) = path.saver {
+                let stored = stored_by(saver, &holder.kernel_symbols, &trace);
+                let all = stored.iter().eq(&path.held.general_registers());
+                ensure!(all, "{}: {saver} stored only registers {stored:?}", path.name);
+            }
         }
         Ok(())
     })
+}
+
+fn stored_by(function: &str, symbols: &Symbols, trace: &Trace) -> BTreeSet<usize> {
+    let prefix = format!("{function}+");
+    let sightings = trace.rounds.iter().flat_map(|round| &round.sightings);
+    sightings
+        .filter(|seen| {
+            seen.site.is_some_and(|site| symbols.describe(site.rip).starts_with(&prefix))
+        })
+        .flat_map(|seen| secret::registers_in(seen.content))
+        .collect()
 }
 
 #[test]
@@ -107,4 +60,18 @@ fn every_store_of_an_nmi_that_lands_in_entry_code() -> Result<()> {
 #[test]
 fn every_store_that_saves_registers_for_another_task() -> Result<()> {
     compare(&[FORK, CONTEXT_SWITCH, KERNEL_FPU])
+}
+
+#[test]
+#[ignore = "long"]
+fn soak_every_store_of_whole_paths() -> Result<()> {
+    compare(&[TIMER, PAGE_FAULT, DEBUG, CONTEXT_SWITCH, KERNEL_FPU].map(Path::whole))
+}
+
+/// With a period of 8 and 48 rounds, each instruction is interrupted six times.
+#[test]
+#[ignore = "long"]
+fn soak_every_store_of_dense_nmis() -> Result<()> {
+    let dense = |path| Path { event: Event::NmisInEntryCode(8), rounds: 48, ..path };
+    compare(&[NMI_IN_SYSTEM_CALL, NMI_IN_INTERRUPT].map(dense))
 }

@@ -1,6 +1,5 @@
 //! Two processors, threads, signals, fork and NMIs leave every register intact.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -28,12 +27,12 @@ fn stress(scale: u32) -> Result<()> {
     let mut machine = Machine::boot(Kernel::Patched, &initramfs, &options)?;
     machine.wait_for("stress ready")?;
 
-    let (mut qmp, start) = (machine.qmp()?, Instant::now());
+    let (mut gdb, start) = (machine.gdb()?, Instant::now());
     // Injection fails once the guest has powered off. Should it fail sooner, the quota is not met.
-    while qmp.inject_nmi().is_ok() {
+    while gdb.raise_nmi().and_then(|()| gdb.run_for(Duration::from_millis(5))).is_ok() {
         ensure!(start.elapsed() < PATIENCE * scale, "no end:\n{}", machine.transcript());
-        thread::sleep(Duration::from_millis(5));
     }
+    drop(gdb);
     ensure!(machine.finish()?.contains("stress ended: exit 0\n"), "{}", machine.transcript());
     println!("stress: {}", machine.wait_for("intact: ")?);
     Ok(())
