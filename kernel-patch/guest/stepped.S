@@ -25,10 +25,6 @@ spread_to_vectors:
 do_nothing:
     jmp done
 
-/* Ends when the host says so. */
-do_spin:
-    jmp do_spin
-
 do_getppid:
     mov $SYS_getppid, %eax
     syscall

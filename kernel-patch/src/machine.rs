@@ -24,6 +24,9 @@ const ALARMS: [&str; 6] = ["WARNING:", "BUG:", "Oops", "Kernel panic", "PANIC:",
 
 pub struct Options {
     pub cpus: usize,
+    /// Whether processors run at once, or take turns. At once, QEMU can run a stale `int3` after
+    /// the kernel has patched its own code, and any kernel then oopses.
+    pub parallel: bool,
     /// Leak tests compare all of RAM many times, so the default is little.
     pub megabytes: usize,
     /// `NAME=value` settings, which the kernel passes to the programs as their environment.
@@ -33,7 +36,13 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { cpus: 1, megabytes: 64, environment: Vec::new(), qemu_arguments: Vec::new() }
+        Self {
+            cpus: 1,
+            parallel: false,
+            megabytes: 64,
+            environment: Vec::new(),
+            qemu_arguments: Vec::new(),
+        }
     }
 }
 
@@ -53,28 +62,22 @@ impl Machine {
             initramfs.programs.join(" ")
         );
         let size = options.megabytes;
+        let in_turn = options.cpus > 1 && !options.parallel;
+        let accel = if in_turn { "tcg,thread=single" } else { "tcg" };
         let mut qemu = Command::new("qemu-system-x86_64");
-        qemu.args([
-            "-nodefaults",
-            "-display",
-            "none",
-            "-no-reboot",
-            "-accel",
-            "tcg",
-            "-cpu",
-            "max",
-        ])
-        .args(["-machine", "q35,memory-backend=ram", "-smp", &options.cpus.to_string()])
-        .arg("-object")
-        .arg(format!("memory-backend-file,id=ram,size={size}M,mem-path=ram,share=on"))
-        .args(["-serial", "file:console"])
-        .args(["-gdb", "unix:gdb,server=on,wait=off", "-initrd", "initramfs"])
-        .args(["-append", &command_line, "-kernel"])
-        .arg(std::path::absolute(kernel.image()?)?)
-        .args(&options.qemu_arguments)
-        .current_dir(&folder)
-        .stdin(Stdio::null())
-        .stderr(File::create(folder.path().join("stderr"))?);
+        qemu.args(["-nodefaults", "-display", "none", "-no-reboot"])
+            .args(["-accel", accel, "-cpu", "max"])
+            .args(["-machine", "q35,memory-backend=ram", "-smp", &options.cpus.to_string()])
+            .arg("-object")
+            .arg(format!("memory-backend-file,id=ram,size={size}M,mem-path=ram,share=on"))
+            .args(["-serial", "file:console"])
+            .args(["-gdb", "unix:gdb,server=on,wait=off", "-initrd", "initramfs"])
+            .args(["-append", &command_line, "-kernel"])
+            .arg(std::path::absolute(kernel.image()?)?)
+            .args(&options.qemu_arguments)
+            .current_dir(&folder)
+            .stdin(Stdio::null())
+            .stderr(File::create(folder.path().join("stderr"))?);
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
         unsafe {
             qemu.pre_exec(|| match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {

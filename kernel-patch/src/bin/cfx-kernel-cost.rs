@@ -1,12 +1,13 @@
 //! Prints what the series costs, in guest instructions and in memory, as Markdown tables.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use cfx_kernel_patch::initramfs::Initramfs;
 use cfx_kernel_patch::kernel::Kernel;
 use cfx_kernel_patch::machine::{Machine, Options};
 
 /// Memory per processor is the difference between guests with these numbers of them.
-const FEW_AND_MANY: [usize; 2] = [1, 17];
+const FEW: usize = 2;
+const MANY: usize = 4;
 
 type Figures = Vec<(String, f64)>;
 
@@ -14,8 +15,8 @@ fn main() -> Result<()> {
     let cost = Initramfs::new()?.compile("cost", &["cost.c"])?;
     table("Guest instructions", |kernel| instructions(kernel, &cost))?;
     println!();
-    let free = Initramfs::new()?.compile("memory", &["memory.c"])?;
-    table("KiB per processor", |kernel| memory(kernel, &free))
+    let accounts = Initramfs::new()?.compile("memory", &["memory.c"])?;
+    table("Bytes", |kernel| memory(kernel, &accounts))
 }
 
 fn table(title: &str, measure: impl Fn(Kernel) -> Result<Figures>) -> Result<()> {
@@ -42,16 +43,21 @@ fn instructions(kernel: Kernel, initramfs: &Initramfs) -> Result<Figures> {
 }
 
 fn memory(kernel: Kernel, initramfs: &Initramfs) -> Result<Figures> {
-    let free = |cpus| -> Result<f64> {
+    let accounts = |cpus| -> Result<[f64; 3]> {
         let options = Options { cpus, megabytes: 256, ..Options::default() };
         let mut machine = Machine::boot(kernel, initramfs, &options)?;
-        machine.wait_for("free: ")?.parse().context("no figure for free memory")
+        let mut read = |label| -> Result<f64> { Ok(machine.wait_for(label)?.parse()?) };
+        Ok([read("\nusable: ")?, read("\npercpu: ")?, read("\ntask: ")?])
     };
-    let [few, many] = FEW_AND_MANY;
+    let [usable, percpu, task] = accounts(FEW)?;
+    let [usable_with_many, percpu_with_many, _] = accounts(MANY)?;
+    let added = (MANY - FEW) as f64;
     let symbols = kernel.symbols()?;
     let variables = symbols.address("__per_cpu_end")? - symbols.address("__per_cpu_start")?;
     Ok(vec![
-        ("Per-processor variables".into(), variables as f64 / 1024.0),
-        ("All that a processor takes".into(), (free(few)? - free(many)?) / (many - few) as f64),
+        ("Static variables, per processor".into(), variables as f64),
+        ("Reserved at boot, per processor".into(), (usable - usable_with_many) / added),
+        ("`Percpu` allocator, per processor".into(), (percpu_with_many - percpu) / added),
+        ("`task_struct`, per thread".into(), task),
     ])
 }

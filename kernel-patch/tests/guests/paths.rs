@@ -66,14 +66,6 @@ pub const INTERRUPT: Path = Path {
     ..SYSTEM_CALL
 };
 
-/// The handler takes thousands of instructions, some of them in the scheduler.
-pub const TIMER: Path = Path {
-    name: "timer interrupt",
-    action: "do_spin",
-    event: Event::Await("asm_sysvec_apic_timer_interrupt"),
-    ..INTERRUPT
-};
-
 pub const PAGE_FAULT: Path = Path {
     name: "page fault",
     action: "do_page_fault",

@@ -9,21 +9,21 @@ use cfx_kernel_patch::machine::{Machine, Options, PATIENCE};
 
 #[test]
 fn registers_survive_stress() -> Result<()> {
-    stress(1)
+    stress(1, false)
 }
 
 #[test]
 #[ignore = "long"]
 fn soak_registers_survive_stress() -> Result<()> {
-    stress(40)
+    stress(40, true)
 }
 
 /// The guest goes on until it has met each quota, so a busy host makes the run longer, not weaker.
-fn stress(scale: u32) -> Result<()> {
+fn stress(scale: u32, parallel: bool) -> Result<()> {
     let initramfs = Initramfs::new()?.compile("stress", &["stress.c", "registers.S"])?;
     let quotas = [("CHECKS", 50_000), ("SIGNALS", 1000), ("NMIS", 300)];
     let environment = quotas.map(|(name, quota)| format!("{name}={}", quota * scale)).into();
-    let options = Options { cpus: 2, megabytes: 128, environment, ..Options::default() };
+    let options = Options { cpus: 2, parallel, megabytes: 128, environment, ..Options::default() };
     let mut machine = Machine::boot(Kernel::Patched, &initramfs, &options)?;
     machine.wait_for("stress ready")?;
 

@@ -67,8 +67,7 @@ fn round(holder: &mut Holder, path: &Path, number: usize, bit: bool) -> Result<(
 fn follow(holder: &mut Holder, path: &Path, round: usize) -> Result<()> {
     let done = holder.program_symbols.address("done")?;
     if path.only.is_empty() {
-        step_until(holder, path, round, &[done, holder.program_symbols.address("do_spin")?])?;
-        return holder.start("done");
+        return step_until(holder, path, round, &[done]);
     }
     let stops = [holder.kernel_symbols.addresses(path.only)?, vec![done]].concat();
     while holder.stepper.registers.rip != done {
