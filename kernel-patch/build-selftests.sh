@@ -36,8 +36,8 @@ build() {
         *check_initial_reg_state*) extra=("-Wl,-ereal_start") ;;
         *nx_stack*) extra=("-Wl,-z,noexecstack") ;;
         esac
-        cc -O2 -std=gnu99 -D_GNU_SOURCE= -DCAN_BUILD_64 -pthread -static -no-pie -s -I. "${extra[@]}" \
-            -o "$1/programs/$(basename "${sources[0]}" .c)" "${sources[@]}" -lcap
+        cc -O2 -std=gnu99 -D_GNU_SOURCE= -DCAN_BUILD_64 -pthread -static -no-pie -s -I. \
+            "${extra[@]}" -o "$1/programs/$(basename "${sources[0]}" .c)" "${sources[@]}" -lcap
     done
     rm -rf "$1/tree"
 }

@@ -34,7 +34,8 @@ static long median(long (*measure)(void), int runs)
 static long count_call(long number, long first, const void *second, long third)
 {
     uint64_t start = __rdtsc();
-    __asm__ volatile("syscall" : "+a"(number) : "D"(first), "S"(second), "d"(third) : "rcx", "r11", "memory");
+    __asm__ volatile("syscall" : "+a"(number) : "D"(first), "S"(second), "d"(third)
+                     : "rcx", "r11", "memory");
     long count = __rdtsc() - start;
     CHECK(number >= 0);
     return count;

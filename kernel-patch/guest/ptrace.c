@@ -29,7 +29,8 @@ static void by_word(enum direction direction, uint64_t *ours, size_t offset)
 
 static void by_user_area(enum direction direction, struct registers *ours)
 {
-#define BY_WORD(lower, upper) by_word(direction, &ours->general[upper], offsetof(struct user, regs.lower));
+#define BY_WORD(lower, upper) \
+    by_word(direction, &ours->general[upper], offsetof(struct user, regs.lower));
     EACH_GENERAL(BY_WORD)
 }
 
@@ -90,7 +91,8 @@ static void check_reads(struct registers expected)
 }
 
 /* Writing through an interface changes the registers that it covers, and no others. */
-static void check_write(void (*interface)(enum direction, struct registers *), int general, int lanes)
+static void check_write(void (*interface)(enum direction, struct registers *), int general,
+                        int lanes)
 {
     struct registers expected = pattern(1), written = pattern(2);
     if (general)

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-/* Spreads rbx over all vector registers. The even ones are tagged, and the odd ones zero if it is. */
+/* Spreads rbx over the vector registers. Even ones are tagged; odd ones are zero if rbx is. */
 .macro load_vectors
     movabs $SECRET_TAG, %rax
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15

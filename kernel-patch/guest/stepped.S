@@ -48,7 +48,7 @@ do_watched_store:
     movb $1, watched_word(%rip)
     jmp done
 
-/* The child reaches `done`. The parent lets it run first, and then goes past. */
+/* The child reaches `done`. The parent goes past it, and waits for the child. */
 do_fork:
     movb $1, forked(%rip)
     mov $SYS_fork, %eax

@@ -17,6 +17,7 @@
 #include "check.h"
 
 #define USER_DATA_SEGMENT 0x2b
+#define STACK_SEGMENT_OFFSET offsetof(struct user, regs.ss)
 
 char absent_page[4096] __attribute__((aligned(4096)));
 long watched_word;
@@ -86,7 +87,7 @@ int main(void)
     for (;;) {
         CHECK(waitpid(child, &status, 0) == child && WIFSTOPPED(status));
         if (WSTOPSIG(status) == SIGSEGV)
-            CHECK(ptrace(PTRACE_POKEUSER, child, offsetof(struct user, regs.ss), USER_DATA_SEGMENT) == 0);
+            CHECK(ptrace(PTRACE_POKEUSER, child, STACK_SEGMENT_OFFSET, USER_DATA_SEGMENT) == 0);
         CHECK(ptrace(PTRACE_CONT, child, 0, 0) == 0);
     }
 }

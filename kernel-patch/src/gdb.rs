@@ -82,7 +82,7 @@ impl Gdb {
         self.command(&format!("M{INTERRUPT_ADDRESS:x},4:{vector:02x}000000"))
     }
 
-    /// The same for an NMI. QMP's `inject-nmi` would reach only the first processor of a Linux guest.
+    /// The same for an NMI. QMP's `inject-nmi` would reach only Linux's first processor.
     pub fn raise_nmi(&mut self) -> Result<()> {
         self.command(&format!("M{INTERRUPT_ADDRESS:x},4:00040000"))
     }

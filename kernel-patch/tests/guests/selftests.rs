@@ -1,4 +1,4 @@
-//! The kernel's own tests of signals, ptrace and system calls give the same results on both kernels.
+//! The kernel's own tests of signals, ptrace and system calls end alike on both kernels.
 
 use std::fs;
 use std::process::Command;

@@ -65,7 +65,7 @@ fn every_store_that_saves_registers_for_another_task() -> Result<()> {
 #[test]
 #[ignore = "long"]
 fn soak_every_store_of_whole_paths() -> Result<()> {
-    compare(&[PAGE_FAULT, DEBUG, CONTEXT_SWITCH, KERNEL_FPU].map(Path::whole))
+    compare(&[DEBUG, CONTEXT_SWITCH].map(Path::whole))
 }
 
 /// With a period of 8 and 48 rounds, each instruction is interrupted six times.

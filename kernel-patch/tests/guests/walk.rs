@@ -63,7 +63,7 @@ fn round(holder: &mut Holder, path: &Path, number: usize, bit: bool) -> Result<(
     Ok(())
 }
 
-/// Steps until the action is done, or if the path says so, only through some functions.
+/// Goes on until the action is done, stepping what the path asks for.
 fn follow(holder: &mut Holder, path: &Path, round: usize) -> Result<()> {
     let done = holder.program_symbols.address("done")?;
     if path.only.is_empty() {
