@@ -91,11 +91,11 @@ impl Stepper {
         Ok(())
     }
 
-    /// Compares all of RAM, and returns the number of changes that had gone unseen.
-    pub fn sweep(&mut self) -> usize {
+    /// Compares all of RAM, and returns the changes that had gone unseen.
+    pub fn sweep(&mut self) -> Vec<(u64, u128)> {
         let changes = self.ram.all_changes();
         self.trace.record_changes(None, &changes);
-        changes.len()
+        changes
     }
 
     pub fn physical(&self, address: u64) -> Result<u64> {

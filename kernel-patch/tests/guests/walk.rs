@@ -56,7 +56,7 @@ fn round(holder: &mut Holder, path: &Path, number: usize, bit: bool) -> Result<(
     }
     if path.is_wholly_stepped() {
         let missed = holder.stepper.sweep();
-        ensure!(missed == 0, "every instruction was stepped, yet {missed} blocks changed unseen");
+        ensure!(missed.is_empty(), "round {number} was wholly stepped, yet missed {missed:x?}");
     }
     holder.park()?;
     holder.stepper.sweep();
