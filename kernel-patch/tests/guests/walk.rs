@@ -35,6 +35,10 @@ fn round(holder: &mut Holder, path: &Path, number: usize, bit: bool) -> Result<(
         holder.stepper.set_register(RBX, if bit { secret::VECTOR } else { 0 })?;
         holder.start("spread_to_vectors")?;
         holder.park()?;
+        if path.is_wholly_stepped() {
+            // An interrupt may have come meanwhile, and its stores were not missed by a step.
+            holder.stepper.sweep();
+        }
     }
     for register in path.held.general_registers() {
         holder.stepper.set_register(register, value(register))?;
