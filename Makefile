@@ -5,7 +5,7 @@ CARGO = DRIO_BUILD_DIR=$$(dbi-analyzer/build-dynamorio.sh) && export DRIO_BUILD_
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 
-.PHONY: build test soak bench bench-docs demo lint packages
+.PHONY: build test soak bench bench-kernel bench-docs demo lint kernels packages
 
 build:
 	@scripts/install-packages.sh --no-tests
@@ -14,16 +14,11 @@ build:
 # Tests always unwind. With cfxctl unwinding too, its dependencies are compiled once instead of twice.
 test soak demo: export CARGO_PROFILE_DEV_PANIC = unwind
 
-# The kernels come first, so that no test spends its time waiting for them.
-test: packages
-	images/build-kernel.sh
-	images/build-kernel.sh --unpatched
+test: kernels
 	$(CARGO) test --workspace
 
 # The long runs, one at a time: they load the machine, and print what they measure.
-soak: packages
-	images/build-kernel.sh
-	images/build-kernel.sh --unpatched
+soak: kernels
 	$(CARGO) test --workspace --no-fail-fast -- --ignored --test-threads 1 --nocapture soak_
 
 # docs/performance.md has the filters that ARGS takes. PROFILE=dev saves the release build.
@@ -32,6 +27,11 @@ BENCH = $(TARGET)/$(PROFILE:dev=debug)/cfx-bench --out $(TARGET)/bench
 bench: packages
 	$(CARGO) build --profile $(PROFILE) -p cfxctl -p cfx-bench
 	$(BENCH) $(ARGS)
+
+# What the kernel's patches cost: instructions and memory in a guest, and time on this processor.
+bench-kernel: kernels
+	$(CARGO) run -p cfx-kernel-patch
+	kernel-patch/native/run.sh added_work
 
 bench-docs:
 	$(BENCH) publish docs
@@ -47,6 +47,13 @@ lint: packages
 	cargo fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
 	find . -name target -prune -o -name '*.sh' -exec shellcheck --external-sources .ci/run {} +
+	kernel-patch/check-series.sh
+
+# These come first, so that no test spends its time waiting for them.
+kernels: packages
+	images/build-kernel.sh
+	images/build-kernel.sh --unpatched
+	kernel-patch/build-selftests.sh
 
 packages:
 	@scripts/install-packages.sh

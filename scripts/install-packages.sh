@@ -20,7 +20,7 @@ test_packages=(
     # other linkers, strip tools and runtimes, and a debugger
     lld mold llvm luajit gpgv libnss3 gdb
     # the tests of the kernel series: an ACPI table, and the kernel's seccomp selftest
-    acpica-tools libcap-dev
+    git acpica-tools libcap-dev
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
 )

@@ -22,7 +22,13 @@
 
 .macro end
     wipe_general
+#ifdef SSE_ONLY
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+    pxor %xmm\n, %xmm\n
+    .endr
+#else
     vzeroall
+#endif
     .irp r, r15, r14, r13, r12, rbp, rbx
     pop %\r
     .endr

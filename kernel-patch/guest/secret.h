@@ -13,9 +13,14 @@
     .if \n % 2 == 0
     xor %rax, %rcx
     .endif
+#ifdef SSE_ONLY
+    movq %rbx, %xmm\n
+    pinsrq $1, %rcx, %xmm\n
+#else
     vmovq %rbx, %xmm\n
     vpinsrq $1, %rcx, %xmm\n, %xmm\n
     vinserti128 $1, %xmm\n, %ymm\n, %ymm\n
+#endif
     .endr
     wipe_general
 .endm

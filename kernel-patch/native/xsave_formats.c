@@ -87,7 +87,7 @@ int main(void) {
         for (int compacted = 0; compacted < 2 && !(loaded & ~enabled); compacted++, trips++) {
             int wrong = round_trip(loaded, compacted);
             if (wrong)
-                printf("components %#lx, compacted %d: %d wrong\n", loaded, compacted, wrong);
+                fprintf(stderr, "components %#lx, compacted %d: %d wrong\n", loaded, compacted, wrong);
             failures += wrong != 0;
         }
     }

@@ -23,6 +23,8 @@ pub const PATIENCE: Duration = Duration::from_secs(180);
 const ALARMS: [&str; 6] = ["WARNING:", "BUG:", "Oops", "Kernel panic", "PANIC:", "Call Trace:"];
 
 pub struct Options {
+    /// QEMU's model, with its features.
+    pub cpu: &'static str,
     pub cpus: usize,
     /// Whether processors run at once, or take turns. At once, QEMU can run a stale `int3` after
     /// the kernel has patched its own code, and any kernel then oopses.
@@ -37,6 +39,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
+            cpu: "max",
             cpus: 1,
             parallel: false,
             megabytes: 64,
@@ -66,7 +69,7 @@ impl Machine {
         let accel = if in_turn { "tcg,thread=single" } else { "tcg" };
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-nodefaults", "-display", "none", "-no-reboot"])
-            .args(["-accel", accel, "-cpu", "max"])
+            .args(["-accel", accel, "-cpu", options.cpu])
             .args(["-machine", "q35,memory-backend=ram", "-smp", &options.cpus.to_string()])
             .arg("-object")
             .arg(format!("memory-backend-file,id=ram,size={size}M,mem-path=ram,share=on"))

@@ -15,6 +15,8 @@ pub enum Held {
     /// All general registers but the number of the call and the two that `syscall` overwrites.
     AcrossSystemCall,
     Vector,
+    /// The vector registers of a processor without AVX.
+    Sse,
 }
 
 impl Held {
@@ -22,13 +24,17 @@ impl Held {
         let holds = |number: &usize| match self {
             Self::General => *number != RSP,
             Self::AcrossSystemCall => ![RSP, RAX, RCX, R11].contains(number),
-            Self::Vector => false,
+            Self::Vector | Self::Sse => false,
         };
         (0..NAMES.len()).filter(holds).collect()
     }
 
     fn blocks(self) -> usize {
-        if self == Self::Vector { TAGGED_BLOCKS } else { self.general_registers().len() }
+        match self {
+            Self::Vector => TAGGED_BLOCKS,
+            Self::Sse => TAGGED_BLOCKS / 2,
+            Self::General | Self::AcrossSystemCall => self.general_registers().len(),
+        }
     }
 }
 

@@ -14,14 +14,6 @@ use cfx_kernel_patch::trace::{Sighting, Trace};
 
 use crate::judge::{Held, judge};
 
-/// In the order of `guest/sampled.c`.
-const ENTRIES: [(&str, Held); 4] = [
-    ("sampled system call", Held::AcrossSystemCall),
-    ("sampled interrupt", Held::General),
-    ("sampled context switch", Held::Vector),
-    ("sampled kernel_fpu_begin", Held::Vector),
-];
-
 /// Rounds that find the pages in use, and are not judged.
 const WARM_UP: u64 = 16;
 /// All of RAM is compared in one round of so many, and the pages that ever changed in each.
@@ -30,24 +22,42 @@ const SWEEP_PERIOD: u64 = 64;
 #[test]
 fn one_look_per_entry_reads_only_the_unpatched_kernel() -> Result<()> {
     // Four times the 128 combinations of a frame's position and the bit.
-    compare(512)
+    compare(512, Held::Vector)
+}
+
+/// A host can hide XSAVE, and the kernel then saves with FXSAVE.
+#[test]
+fn vector_registers_are_masked_without_xsave_too() -> Result<()> {
+    compare(128, Held::Sse)
 }
 
 #[test]
 #[ignore = "long"]
 fn soak_one_look_per_entry() -> Result<()> {
-    compare(10_000)
+    compare(10_000, Held::Vector)
 }
 
-fn compare(rounds: u64) -> Result<()> {
-    let initramfs = Initramfs::new()?.compile("sampled", &["sampled.c", "sampled.S"])?;
+fn compare(rounds: u64, vectors: Held) -> Result<()> {
+    // In the order of `guest/sampled.c`.
+    let entries = [
+        ("sampled system call", Held::AcrossSystemCall),
+        ("sampled interrupt", Held::General),
+        ("sampled context switch", vectors),
+        ("sampled kernel_fpu_begin", vectors),
+    ];
+    let (holder, cpu) = match vectors {
+        Held::Sse => ("sampled-sse.S", "max,-xsave"),
+        _ => ("sampled.S", "max"),
+    };
+    let initramfs = Initramfs::new()?.compile("sampled", &["sampled.c", holder])?;
     let length = WARM_UP + rounds;
-    let options = Options { environment: vec![format!("ROUNDS={length}")], ..Options::default() };
+    let options =
+        Options { cpu, environment: vec![format!("ROUNDS={length}")], ..Options::default() };
     for kernel in [Kernel::Unpatched, Kernel::Patched] {
         let mut machine = Machine::boot(kernel, &initramfs, &options)?;
         let mailbox = machine.wait_for("mailbox at ")?.parse()?;
         let mut ram = machine.ram()?;
-        for (index, (name, held)) in (0..).zip(ENTRIES) {
+        for (index, (name, held)) in (0..).zip(entries) {
             let trace = sample(&mut ram, mailbox, index * length, length);
             judge(kernel, name, held, &trace.with_context(|| machine.transcript())?)?;
         }
