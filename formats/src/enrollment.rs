@@ -14,7 +14,6 @@ pub struct Enrollment {
     pub image_id: String,
     /// Whether the guest is emulated, and so has no memory encryption and no attestation.
     pub simulated: bool,
-    pub qemu_pid: u32,
     pub ports: Vec<PublishedPort>,
     /// All hold while a server is healthy. A job has none.
     pub checks: Vec<Check>,
@@ -30,7 +29,7 @@ impl Document for Enrollment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublishedPort {
     pub guest: u16,
-    /// On 127.0.0.1.
+    /// On 127.0.0.1 of the guest's host.
     pub host: u16,
 }
 

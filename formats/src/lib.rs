@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod attestation;
 pub mod cost;
+pub mod doctor;
 pub mod document;
 pub mod drift;
 pub mod enrollment;

@@ -7,7 +7,9 @@ use cfx_formats::settings::{Level, MaskGenerator, Masking, Optimize};
 use clap::{Args, Parser, Subcommand};
 
 use crate::attest::Attest;
+use crate::doctor::Doctor;
 use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
+use crate::hosts::HostOptions;
 use crate::init::Init;
 use crate::kernel::Kernel;
 use crate::local::Bench;
@@ -29,6 +31,8 @@ pub struct Cli {
 pub enum Command {
     /// Start a workload: a commented workload.toml, or a whole working one for a known server
     Init(Init),
+    /// Say what a host lacks to launch SEV-SNP guests, and how to get it
+    Doctor(Doctor),
     /// Analyse a command or a workload, and rewrite it so that no secret memory block repeats
     Harden(Harden),
     /// Check that a hardened program gives the original's output and repeats no secret block
@@ -70,6 +74,8 @@ pub struct Harden {
     #[arg(conflicts_with_all = ["command", "SecretSources", "ExerciseOptions", "profiles"])]
     pub workload: Option<PathBuf>,
     #[command(flatten)]
+    pub host: HostOptions,
+    #[command(flatten)]
     pub secrets: SecretSources,
     #[command(flatten)]
     pub masking: MaskingOptions,
@@ -98,6 +104,7 @@ pub struct Harden {
     pub json: bool,
     /// The program to harden, and the arguments to analyse it with
     #[arg(last = true, value_name = "PROGRAM", required_unless_present = "workload")]
+    #[arg(conflicts_with = "HostOptions")]
     pub command: Vec<OsString>,
 }
 
@@ -176,6 +183,8 @@ pub struct Verify {
     /// A folder that `cfxctl harden --out` wrote
     #[arg(value_name = "DIR")]
     pub folder: PathBuf,
+    #[command(flatten)]
+    pub host: HostOptions,
     #[command(flatten)]
     pub secrets: SecretSources,
     #[command(flatten)]

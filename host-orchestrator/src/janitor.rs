@@ -20,14 +20,20 @@ impl Janitor {
     pub fn for_folder(folder: &Path) -> io::Result<Self> {
         // A process that is being killed at the same moment may still create a file.
         let script = r#"rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
-        Self::hire(script, path::absolute(folder)?.as_os_str())
+        Self::hire(script, &[path::absolute(folder)?.as_os_str()])
     }
 
-    fn hire(cleanup: &str, argument: &OsStr) -> io::Result<Self> {
+    /// Until it is dropped, the janitor stands by to run the shell script `cleanup`.
+    pub fn hire(cleanup: &str, arguments: &[&OsStr]) -> io::Result<Self> {
         let mut shell = Command::new("/bin/sh");
-        shell.args(["-c", &format!("read -r _ || {cleanup}"), "cfx-janitor"]).arg(argument);
+        shell.args(["-c", &format!("read -r _ && exit\n{cleanup}"), "cfx-janitor"]).args(arguments);
         shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         shell.current_dir("/").process_group(0).spawn().map(Self)
+    }
+
+    /// Returns when the janitor has done its work. Ctrl-C does not cut that short.
+    pub fn clean_up_now(mut self) {
+        self.0.stdin = None;
     }
 }
 
@@ -92,7 +98,7 @@ impl ProcessGroup {
         unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
         let mut group = Self { leader: command.spawn()?, janitor: None, kept: false };
         let id = group.id().to_string();
-        group.janitor = Some(Janitor::hire(r#"kill -s KILL -- "-$1""#, id.as_ref())?);
+        group.janitor = Some(Janitor::hire(r#"kill -s KILL -- "-$1""#, &[id.as_ref()])?);
         Ok(group)
     }
 

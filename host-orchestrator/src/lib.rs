@@ -3,10 +3,12 @@
 pub mod attest;
 mod carried;
 pub mod cli;
+pub mod doctor;
 pub mod drift;
 pub mod enroll;
 pub mod failure;
 pub mod guest;
+pub mod hosts;
 pub mod init;
 pub mod interrupt;
 pub mod janitor;
@@ -28,6 +30,7 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
     interrupt::install()?;
     match cli.command {
         Command::Init(arguments) => Ok(init::init(&arguments)?),
+        Command::Doctor(arguments) => doctor::doctor(&arguments),
         Command::Harden(arguments) => match &arguments.workload {
             Some(file) => workload::harden(file, &arguments),
             None => local::harden(&arguments),

@@ -71,8 +71,7 @@ pub fn measure(launch: &Launch) -> Result<[u8; 48], Error> {
     let vcpu_type = CpuType::try_from(launch.vcpu_type)
         .map_err(|_| Error::VcpuType(launch.vcpu_type.into()))?;
 
-    let (bytes, ovmf) = snapshot(launch.ovmf, MOST_FIRMWARE_BYTES)?;
-    firmware::check(&bytes).map_err(|flaw| Error::Firmware { path: launch.ovmf.into(), flaw })?;
+    let ovmf = checked_firmware(launch.ovmf)?;
     let boot_file = |path| snapshot(path, MOST_BOOT_FILE_BYTES).map(|(_, copy)| copy);
     let (kernel, initrd) = (boot_file(launch.kernel)?, launch.initrd.map(boot_file).transpose()?);
 
@@ -89,6 +88,17 @@ pub fn measure(launch: &Launch) -> Result<[u8; 48], Error> {
     });
     let digest = digest.map_err(|cause| Error::Digest(cause.to_string()))?;
     crate::encoding::hex_array(&digest.get_hex_ld()).map_err(|it| Error::Digest(it.to_string()))
+}
+
+/// Refuses any firmware but OVMF's AmdSev build.
+pub fn check_firmware(path: &Path) -> Result<(), Error> {
+    checked_firmware(path).map(drop)
+}
+
+fn checked_firmware(path: &Path) -> Result<NamedTempFile, Error> {
+    let (bytes, copy) = snapshot(path, MOST_FIRMWARE_BYTES)?;
+    firmware::check(&bytes).map_err(|flaw| Error::Firmware { path: path.into(), flaw })?;
+    Ok(copy)
 }
 
 /// `sev` takes paths, reads without a limit and does not say which file failed. It gets a copy of

@@ -137,4 +137,11 @@ pub struct GuestSettings {
     pub cpus: Option<NonZeroU16>,
     /// A bzImage to boot instead of cfx's own.
     pub kernel: Option<PathBuf>,
+    /// Whether guests are emulated, without SEV-SNP.
+    #[serde(default)]
+    pub simulate: bool,
+    /// OVMF's AmdSev build, for SEV-SNP guests.
+    pub firmware: Option<PathBuf>,
+    /// QEMU's name for the processor that SEV-SNP guests see.
+    pub vcpu_type: Option<String>,
 }

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use crate::hosts::HostOptions;
+
 #[derive(Debug, Args)]
 pub struct EnrollVm {
     /// The guest's name
@@ -14,9 +16,8 @@ pub struct EnrollVm {
     /// The folder that `cfxctl harden` wrote, if it was given --out
     #[arg(long, value_name = "DIR")]
     pub release: Option<PathBuf>,
-    /// Not built: guests run on this machine, without libvirt
-    #[arg(long, value_name = "LIBVIRT_URI")]
-    pub connect: Option<String>,
+    #[command(flatten)]
+    pub host: HostOptions,
     /// Print the guest's status as JSON
     #[arg(long)]
     pub json: bool,

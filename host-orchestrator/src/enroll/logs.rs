@@ -1,6 +1,5 @@
 //! `cfxctl logs NAME`
 
-use std::fs;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -11,7 +10,6 @@ use super::arguments::Logs;
 use super::state::GuestFolder;
 use super::status::reach;
 use crate::failure::Failure;
-use crate::guest::Guest;
 use crate::interrupt;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);
@@ -19,10 +17,10 @@ const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);
 pub fn logs(options: &Logs) -> Result<(), Failure> {
     let folder = GuestFolder::existing(&options.name)?;
     if options.console {
-        show(Stream::Stdout, &fs::read(Guest::console_file(&folder.path))?)?;
+        show(Stream::Stdout, &folder.booted()?.console()?)?;
         return Ok(());
     }
-    if !folder.is_up() {
+    if !folder.is_up()? {
         return Err(Error::Down(folder.name).into());
     }
     if folder.record()?.is_none() {
@@ -33,7 +31,7 @@ pub fn logs(options: &Logs) -> Result<(), Failure> {
     // Ctrl-C and `cfxctl stop` are the ordinary ways to end this.
     while may_continue && options.follow && interrupt::sleep(FOLLOW_INTERVAL).is_ok() {
         may_continue = match show_more(&folder, &mut offsets) {
-            Err(_) if interrupt::sleep(FOLLOW_INTERVAL).is_err() || !folder.is_up() => false,
+            Err(_) if interrupt::sleep(FOLLOW_INTERVAL).is_err() || !folder.is_up()? => false,
             shown => shown?,
         };
     }
@@ -42,7 +40,7 @@ pub fn logs(options: &Logs) -> Result<(), Failure> {
 
 /// Returns whether more may come. The guest serves one client at a time, so each round connects anew.
 fn show_more(folder: &GuestFolder, offsets: &mut [(Stream, u64)]) -> Result<bool, Failure> {
-    let mut agent = reach(folder)?;
+    let mut agent = reach(&folder.booted()?)?;
     let mut may_continue = agent.wait(Slot::Main, Duration::ZERO)?.is_none();
     let mut fetched = Vec::new();
     for (stream, offset) in offsets {

@@ -20,10 +20,6 @@ pub use self::stop::stop;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "--connect is not built: cfx runs guests under QEMU on this machine, not through libvirt"
-    )]
-    Libvirt,
-    #[error(
         "{0:?} cannot be a guest's name; use up to 63 letters, digits, dots, dashes and underscores, \
          starting with a letter or a digit"
     )]
@@ -42,6 +38,6 @@ pub enum Error {
     Starting(String),
     #[error("the guest {0} is down; its console is in: cfxctl logs --console {0}")]
     Down(String),
-    #[error("the QEMU of the guest {0} does not end")]
-    Unstoppable(String),
+    #[error(transparent)]
+    Host(#[from] crate::hosts::Error),
 }

@@ -6,7 +6,7 @@ use super::arguments::EnrollVm;
 use super::state::GuestFolder;
 use super::{Error, status};
 use crate::failure::Failure;
-use crate::guest::SIMULATED;
+use crate::hosts::Host;
 use crate::interrupt;
 use crate::janitor::Scratch;
 use crate::progress::Step;
@@ -15,11 +15,10 @@ use crate::workload::launch::Launcher;
 use crate::workload::{self, readiness, release};
 
 pub fn enroll(options: &EnrollVm) -> Result<(), Failure> {
-    if options.connect.is_some() {
-        return Err(Error::Libvirt.into());
-    }
+    // A mistyped URI is better heard of before the release is unpacked.
+    Host::open(options.host.connect.as_deref())?;
     let folder = GuestFolder::named(&options.name)?;
-    if folder.is_up() {
+    if folder.is_up()? {
         return Err(Error::Running(folder.name).into());
     }
     let workload = WorkloadFile::load(&options.workload)?;
@@ -29,22 +28,23 @@ pub fn enroll(options: &EnrollVm) -> Result<(), Failure> {
     let container = release::open_protected(&workload, &release, &scratch.path().join("image"))?;
     let main = container.process(&container.command().ok_or(workload::Error::NoCommand)?)?;
     let checks = readiness::checks(settings, &container)?;
-    let launcher = Launcher::new(&workload, Stage::Production, &scratch.path().join("boot"))?;
+    let launcher =
+        Launcher::new(&workload, Stage::Production, &options.host, &scratch.path().join("boot"))?;
 
-    let step =
-        Step::start(format_args!("Starting the production guest {} (simulated)", folder.name));
-    let lock = folder.claim()?;
+    let (mode, simulated) = (launcher.mode.label(), launcher.mode.is_simulated());
+    let step = Step::start(format_args!("Starting the production guest {} ({mode})", folder.name));
+    let _lock = folder.claim(simulated)?;
     let state = Scratch::adopt(&folder.path)?;
-    let mut loaded = launcher.boot(&container, state.path(), lock.try_clone()?.into())?;
+    let mut loaded = launcher.boot(&folder.name, &container, state.path())?;
+    folder.write_handle(loaded.guest.handle())?;
     let job = readiness::start(&mut loaded.agent, Some(main), &checks, settings)
         .map_err(|error| loaded.explain(error))?;
     let registers = Some(loaded.agent.registers()?);
     let record = Enrollment {
         workload: workload.path.clone(),
         image_id: container.image.id,
-        simulated: SIMULATED,
-        qemu_pid: loaded.guest.pid(),
-        ports: loaded.ports,
+        simulated,
+        ports: loaded.guest.handle().ports.clone(),
         checks,
         stop_signal: container.stop_signal,
         stop_seconds: settings.timeouts.stop.0,

@@ -1,7 +1,7 @@
 //! The per-user record of production guests: one folder each.
 //!
-//! QEMU holds the lock on its guest's lock file for as long as it runs. That, and no process number,
-//! says whether a guest is up.
+//! `enroll` holds the lock on a guest's lock file while it starts the guest. After that the guest's
+//! handle says whether it is up.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -11,8 +11,12 @@ use cfx_formats::document::Document;
 use cfx_formats::enrollment::Enrollment;
 
 use super::Error;
+use crate::hosts::Handle;
 
 const LOCK: &str = "lock";
+const HANDLE: &str = "handle.json";
+/// Present if the guest is simulated, from before it has a record.
+const SIMULATION: &str = "simulated";
 const RECORD: &str = "guest.json";
 
 pub struct GuestFolder {
@@ -52,7 +56,7 @@ impl GuestFolder {
     }
 
     /// Takes the name, from a guest that is down if need be. It is ours while the returned file is open.
-    pub fn claim(&self) -> Result<File, Error> {
+    pub fn claim(&self, simulated: bool) -> Result<File, Error> {
         fs::create_dir_all(&self.path).map_err(at(&self.path))?;
         let lock = File::create(self.path.join(LOCK)).map_err(at(&self.path))?;
         match lock.try_lock() {
@@ -60,13 +64,45 @@ impl GuestFolder {
             Err(TryLockError::WouldBlock) => return Err(Error::Running(self.name.clone())),
             Err(TryLockError::Error(cause)) => return Err(at(&self.path)(cause)),
         }
-        let _ = fs::remove_file(self.path.join(RECORD));
+        match self.handle()? {
+            Some(earlier) if earlier.is_up()? => return Err(Error::Running(self.name.clone())),
+            Some(earlier) => earlier.destroy()?,
+            None => {}
+        }
+        for name in [RECORD, HANDLE, SIMULATION] {
+            let _ = fs::remove_file(self.path.join(name));
+        }
+        if simulated {
+            File::create(self.path.join(SIMULATION)).map_err(at(&self.path))?;
+        }
         Ok(lock)
     }
 
-    pub fn is_up(&self) -> bool {
-        let lock = File::open(self.path.join(LOCK));
-        lock.is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    pub fn is_up(&self) -> Result<bool, Error> {
+        let is_held = |lock: File| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
+        let is_starting = File::open(self.path.join(LOCK)).is_ok_and(is_held);
+        Ok(is_starting || self.handle()?.map_or(Ok(false), |handle| handle.is_up())?)
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.path.join(SIMULATION).exists()
+    }
+
+    /// Absent until the guest has booted.
+    pub fn handle(&self) -> Result<Option<Handle>, Error> {
+        let path = self.path.join(HANDLE);
+        match fs::read(&path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            json => json.and_then(|json| Ok(serde_json::from_slice(&json)?)).map_err(at(&path)),
+        }
+    }
+
+    pub fn booted(&self) -> Result<Handle, Error> {
+        self.handle()?.ok_or_else(|| Error::Starting(self.name.clone()))
+    }
+
+    pub fn write_handle(&self, handle: &Handle) -> Result<(), Error> {
+        self.write(HANDLE, serde_json::to_vec(handle).map_err(io::Error::other))
     }
 
     /// Absent until the guest has been healthy.
@@ -80,8 +116,11 @@ impl GuestFolder {
     }
 
     pub fn write_record(&self, record: &Enrollment) -> Result<(), Error> {
-        let (path, draft) = (self.path.join(RECORD), self.path.join("draft.json"));
-        let json = record.to_json().map_err(io::Error::other);
+        self.write(RECORD, record.to_json().map_err(io::Error::other))
+    }
+
+    fn write(&self, name: &str, json: io::Result<impl AsRef<[u8]>>) -> Result<(), Error> {
+        let (path, draft) = (self.path.join(name), self.path.join("draft.json"));
         json.and_then(|json| fs::write(&draft, json))
             .and_then(|()| fs::rename(&draft, &path))
             .map_err(at(&path))

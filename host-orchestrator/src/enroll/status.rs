@@ -10,7 +10,8 @@ use super::Error;
 use super::arguments::Status;
 use super::state::GuestFolder;
 use crate::failure::Failure;
-use crate::guest::{self, Agent, SIMULATED};
+use crate::guest::{self, Agent};
+use crate::hosts::Handle;
 use crate::interrupt;
 use crate::pipeline::summary;
 use crate::workload::{self, readiness};
@@ -36,8 +37,8 @@ pub fn status(options: &Status) -> Result<(), Failure> {
 }
 
 /// Reaches the agent of a guest that is up.
-pub(super) fn reach(folder: &GuestFolder) -> Result<Agent, guest::Error> {
-    let mut agent = Agent::connect(&folder.path)?;
+pub(super) fn reach(guest: &Handle) -> Result<Agent, guest::Error> {
+    let mut agent = Agent::over(guest.connect()?)?;
     agent.hello(PATIENCE)?;
     Ok(agent)
 }
@@ -45,10 +46,11 @@ pub(super) fn reach(folder: &GuestFolder) -> Result<Agent, guest::Error> {
 fn examine(folder: &GuestFolder) -> Result<GuestStatus, Error> {
     let record = folder.record()?;
     let mut registers = None;
-    let (health, detail) = match &record {
-        _ if !folder.is_up() => (Health::Down, Some("QEMU has ended".into())),
-        None => (Health::Starting, None),
-        Some(record) => (reach(folder).map_err(workload::Error::from))
+    let (health, detail) = match (folder.is_up(), &record) {
+        (Err(error), _) => (Health::Unhealthy, Some(error.to_string())),
+        (Ok(false), _) => (Health::Down, Some("QEMU has ended".into())),
+        (Ok(true), None) => (Health::Starting, None),
+        (Ok(true), Some(record)) => (reach(&folder.booted()?).map_err(workload::Error::from))
             .and_then(|mut agent| {
                 registers = Some(agent.registers()?);
                 ask(&mut agent, record)
@@ -75,7 +77,7 @@ pub(super) fn described(
     record: Option<Enrollment>,
     health: Health,
 ) -> GuestStatus {
-    let simulated = record.as_ref().map_or(SIMULATED, |record| record.simulated);
+    let simulated = record.as_ref().map_or(folder.is_simulated(), |record| record.simulated);
     let (image_id, ports) = record.map(|record| (record.image_id, record.ports)).unzip();
     let (name, ports) = (folder.name.clone(), ports.unwrap_or_default());
     GuestStatus { name, health, detail: None, simulated, registers: None, image_id, ports }
@@ -99,6 +101,8 @@ fn line(guest: &GuestStatus) -> String {
     line.extend(guest.registers.map(|registers| format!(", {}", registers.describe())));
     if guest.simulated {
         line += " [simulated: no SEV-SNP hardware, not attested]";
+    } else {
+        line += " [SEV-SNP, not attested]";
     }
     line + "\n"
 }

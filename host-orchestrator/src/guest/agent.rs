@@ -1,11 +1,8 @@
 //! The host's end of the agent protocol.
 
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufReader, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cfx_formats::agent::{Outcome, Process, Reply, Request, Slot, Stream};
@@ -15,8 +12,6 @@ use cfx_formats::listeners::Listeners;
 
 use super::Error;
 use crate::interrupt::{self, POLL_INTERVAL};
-
-pub(super) const SOCKET: &str = "agent.sock";
 
 /// How long a working agent may stay silent on an overloaded machine.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -32,9 +27,9 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Connects to the guest in `folder`, which serves one client at a time.
-    pub fn connect(folder: &Path) -> Result<Self, Error> {
-        let link = BufReader::new(Link::open(folder).map_err(FrameError::Io)?);
+    /// `socket` leads to a guest's port, which serves one client at a time.
+    pub fn over(socket: UnixStream) -> Result<Self, Error> {
+        let link = BufReader::new(Link::over(socket).map_err(FrameError::Io)?);
         // A random start keeps an earlier client's replies from passing for ours.
         Ok(Self { link, exchange: RandomState::new().hash_one(()) as u32 })
     }
@@ -152,10 +147,7 @@ struct Link {
 }
 
 impl Link {
-    fn open(folder: &Path) -> io::Result<Self> {
-        // A socket's address holds 108 bytes, and the folder's path may be longer.
-        let folder = File::open(folder)?;
-        let socket = UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))?;
+    fn over(socket: UnixStream) -> io::Result<Self> {
         socket.set_read_timeout(Some(POLL_INTERVAL))?;
         socket.set_write_timeout(Some(POLL_INTERVAL))?;
         Ok(Self { socket, patience: PATIENCE })

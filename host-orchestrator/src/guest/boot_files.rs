@@ -42,8 +42,6 @@ impl BootFiles {
     /// Fills `scratch`, an absolute path that need not exist yet. Unless `kernel` names one, the kernel
     /// is the patched one.
     pub fn prepare(kernel: Option<PathBuf>, scratch: &Path) -> Result<Self, Error> {
-        // Better to hear of a missing QEMU before the kernel is built than after.
-        super::qemu::check_installed()?;
         carried::unpack(INITRAMFS_SOURCES.into_iter().chain([("agent", AGENT)]), scratch)?;
         let initramfs = scratch.join("initramfs");
         let arguments = [&scratch.join("agent"), &initramfs];
@@ -66,6 +64,24 @@ pub fn cached_kernel(flavour: Flavour, scratch: &Path) -> Result<PathBuf, Error>
     })?;
     step.into_iter().for_each(Step::finish);
     Ok(OsStr::from_bytes(printed.trim_ascii_end()).into())
+}
+
+#[derive(Clone, Copy)]
+pub enum Product {
+    Kernel,
+    Initramfs,
+}
+
+/// Fails as building would for want of Debian packages, and builds nothing.
+pub fn check_packages(product: Product, scratch: &Path) -> Result<(), Error> {
+    carried::unpack(KERNEL_SOURCES.into_iter().chain(INITRAMFS_SOURCES), scratch)?;
+    let (name, arguments): (_, &[&str]) = match product {
+        Product::Kernel => ("build-kernel.sh", &[]),
+        Product::Initramfs => ("build-initramfs.sh", &["agent", "initramfs"]),
+    };
+    let mut script = script(scratch, name);
+    tool::run(script.args(arguments).env("CFX_ONLY_REQUIRE", "1"), "bash", |_| {})?;
+    Ok(())
 }
 
 fn script(scratch: &Path, name: &str) -> Command {

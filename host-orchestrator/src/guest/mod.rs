@@ -1,23 +1,19 @@
-//! QEMU guests, and the talk with their agent.
+//! What guests boot, and the talk with their agent.
 
 mod agent;
 mod boot_files;
-mod qemu;
+mod greeting;
 
 use std::io;
-use std::process::ExitStatus;
 
 use cfx_formats::frames::FrameError;
 use cfx_formats::kernel::RegisterProtection;
 
 pub use self::agent::{Agent, persist};
-pub use self::boot_files::{BootFiles, Flavour, cached_kernel};
-pub use self::qemu::{Guest, Machine, publish};
+pub use self::boot_files::{BootFiles, Flavour, Product, cached_kernel, check_packages};
+pub use self::greeting::{explain, greet};
 use crate::interrupt::Interrupted;
-use crate::tool;
-
-/// Every guest runs under QEMU's emulator, without SEV-SNP.
-pub const SIMULATED: bool = true;
+use crate::{hosts, tool};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -25,12 +21,10 @@ pub enum Error {
     Tool(#[from] tool::Error),
     #[error("cannot prepare the guest: {0}")]
     Prepare(#[from] io::Error),
-    #[error("cannot publish port {port} on 127.0.0.1: {cause}")]
-    Port { port: u16, cause: io::Error },
+    #[error(transparent)]
+    Host(#[from] hosts::Error),
     #[error("the guest did not boot within {seconds} s (timeouts.boot); {console}")]
     BootTimeout { seconds: u64, console: String },
-    #[error("QEMU ended ({status}); {console}")]
-    Ended { status: ExitStatus, console: String },
     #[error("{cause}; {console}")]
     Broken { cause: Box<Error>, console: String },
     #[error("the guest's agent does not answer: {0}")]

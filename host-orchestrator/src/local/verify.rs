@@ -18,6 +18,11 @@ use crate::progress;
 struct NoSecret;
 
 pub fn verify(options: &Verify) -> Result<(), Failure> {
+    if options.host != Default::default() {
+        return Err(Failure::refused(
+            "--connect and --simulate are for a workload's release; this folder runs in no guest",
+        ));
+    }
     let mut recorded = Recorded::open(&options.folder, &options.arguments, &options.exercising)?;
     let named = secrets::resolve(&options.secrets)?;
     let secrets = all_secrets(&recorded.manifest, &recorded.invocation, &named);

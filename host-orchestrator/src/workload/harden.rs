@@ -7,15 +7,13 @@ use cfx_formats::report::{OpenItem, OpenKind, Report, Verdict};
 
 use super::baseline::Baseline;
 use super::container::Container;
-use super::file::{Stage, WorkloadFile};
-use super::launch::Launcher;
+use super::file::WorkloadFile;
 use super::release::{self, STORE};
 use super::staging::Staging;
 use super::{original, selection};
 use crate::cli::Harden;
 use crate::drift::Events;
 use crate::failure::Failure;
-use crate::guest::SIMULATED;
 use crate::janitor::{Janitor, Scratch};
 use crate::output_folder::OutputFolder;
 use crate::pipeline::store::{Job, Store};
@@ -35,8 +33,8 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let within = |name| scratch.path().join(name);
 
     let (original, linker) = original::open(&workload, &within("original"))?;
-    let launcher = Launcher::new(&workload, Stage::Staging, &within("boot"))?;
-    let staging = Staging { launcher, level: masking.level };
+    let staging = Staging::new(&workload, &options.host, masking.level, &within("boot"))?;
+    let simulated = staging.is_simulated();
     let baseline = Baseline::take(&staging, &original)?;
     let environment = |name: &str| original.environment.get(name).cloned();
     refusals::after_analysis(&original.root, &baseline.observation, &environment)?;
@@ -63,10 +61,10 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
         original_image_id: original.image.id,
         settings_sha256: workload.settings_sha256(),
         verdict: verification.verdict,
-        simulated: SIMULATED,
+        simulated,
     };
     let report =
-        findings::report(path.display().to_string(), SIMULATED, masking, store, verification);
+        findings::report(path.display().to_string(), simulated, masking, store, verification);
     output.write_document(PROFILE, profile)?;
     output.write_document(Release::FILE_NAME, &release)?;
     output.write_document(Report::FILE_NAME, &report)?;

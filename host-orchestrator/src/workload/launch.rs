@@ -1,16 +1,17 @@
 //! Boots a guest and loads a container's files into it. Staging and production do it alike.
 
 use std::path::Path;
-use std::process::Stdio;
 
 use cfx_formats::agent::{MountedFile, Request};
 use cfx_formats::enrollment::PublishedPort;
 use cfx_formats::kernel::RegisterProtection;
+use cfx_formats::workload::Port;
 
 use super::Error;
 use super::container::Container;
 use super::file::{Mount, Stage, WorkloadFile};
-use crate::guest::{self, Agent, BootFiles, Guest, Machine};
+use crate::guest::{self, Agent, BootFiles};
+use crate::hosts::{Guest, Host, HostOptions, Machine, Mode};
 
 const USUAL_MEMORY_MIB: u32 = 1024;
 const KERNEL_MEMORY_MIB: u64 = 128;
@@ -20,6 +21,8 @@ const ANALYZER_MEMORY_MIB: u64 = 1024;
 
 pub struct Launcher<'a> {
     pub workload: &'a WorkloadFile,
+    pub host: Host,
+    pub mode: Mode,
     stage: Stage,
     mounts: Vec<Mount>,
     files: BootFiles,
@@ -29,31 +32,47 @@ pub struct Launcher<'a> {
 pub struct Loaded {
     pub guest: Guest,
     pub agent: Agent,
-    pub ports: Vec<PublishedPort>,
 }
 
 impl<'a> Launcher<'a> {
     /// `scratch` is an absolute path that need not exist yet.
-    pub fn new(workload: &'a WorkloadFile, stage: Stage, scratch: &Path) -> Result<Self, Error> {
-        let mounts = workload.mounts(stage)?;
-        let files = BootFiles::prepare(workload.kernel()?, scratch)?;
-        Ok(Self { workload, stage, mounts, files })
+    pub fn new(
+        workload: &'a WorkloadFile,
+        stage: Stage,
+        options: &HostOptions,
+        scratch: &Path,
+    ) -> Result<Self, Error> {
+        let (mounts, kernel) = (workload.mounts(stage)?, workload.kernel()?);
+        // Better to hear of an unfit host before the kernel is built than after.
+        let (host, mode) = options.choose(workload)?;
+        let files = BootFiles::prepare(kernel, scratch)?;
+        Ok(Self { workload, host, mode, stage, mounts, files })
     }
 
-    /// `folder` and `held` are those of [`Guest::boot`].
-    pub fn boot(&self, container: &Container, folder: &Path, held: Stdio) -> Result<Loaded, Error> {
+    /// `folder` is that of [`Host::launch`].
+    pub fn boot(&self, name: &str, container: &Container, folder: &Path) -> Result<Loaded, Error> {
         let settings = &self.workload.settings;
-        let ports = guest::publish(&settings.ports, self.stage == Stage::Production)?;
         let machine = Machine {
+            name,
             files: &self.files,
             memory_mib: self.memory_mib(container),
             cpus: settings.guest.cpus.map_or(1, u16::from),
-            ports: &ports,
-            boot_timeout: settings.timeouts.boot.duration(),
+            ports: &Vec::from_iter(settings.ports.iter().map(|port| self.asked(port))),
+            host_data: [0; 32],
+            disk_mib: None,
+            extra_command_line: String::new(),
+            mode: self.mode.clone(),
         };
-        let (mut guest, mut agent) = Guest::boot(&machine, folder, held)?;
-        self.load(container, &mut agent).map_err(|error| guest.explain(error))?;
-        Ok(Loaded { guest, agent, ports })
+        let guest = self.host.launch(&machine, folder)?;
+        let mut agent = guest::greet(guest.handle(), settings.timeouts.boot.duration())?;
+        self.load(container, &mut agent).map_err(|error| guest::explain(guest.handle(), error))?;
+        Ok(Loaded { guest, agent })
+    }
+
+    /// Staging leaves production's ports free, since both may run on one host.
+    fn asked(&self, port: &Port) -> PublishedPort {
+        let host = port.host.filter(|_| self.stage == Stage::Production).map_or(0, u16::from);
+        PublishedPort { guest: port.guest.get(), host }
     }
 
     fn memory_mib(&self, container: &Container) -> u64 {
@@ -83,9 +102,9 @@ impl<'a> Launcher<'a> {
 
 impl Loaded {
     /// Adds the end of the console to a failure of the guest.
-    pub fn explain(&mut self, error: Error) -> Error {
+    pub fn explain(&self, error: Error) -> Error {
         match error {
-            Error::Guest(error) => self.guest.explain(error).into(),
+            Error::Guest(error) => guest::explain(self.guest.handle(), error).into(),
             other => other,
         }
     }

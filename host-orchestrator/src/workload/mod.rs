@@ -23,7 +23,7 @@ use cfx_formats::workload::WorkloadError;
 pub use self::harden::harden;
 pub use self::verify::verify;
 use crate::interrupt::Interrupted;
-use crate::{guest, oci};
+use crate::{guest, hosts, oci};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -76,6 +76,8 @@ pub enum Error {
     Analyzer(#[from] cfx_analyzer::Error),
     #[error(transparent)]
     Guest(#[from] guest::Error),
+    #[error(transparent)]
+    Host(#[from] hosts::Error),
     #[error(transparent)]
     Interrupted(#[from] Interrupted),
 }

@@ -3,18 +3,20 @@
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::path::Path;
-use std::process::Stdio;
 
 use cfx_analyzer::{Observation, Session, Subject};
 use cfx_formats::agent::{ANALYSIS_FOLDER, Request};
 use cfx_formats::settings::Level;
+use cfx_formats::workload::Action;
 
 use super::Error;
 use super::compare::Witnessed;
 use super::container::Container;
 use super::exercise::Pass;
+use super::file::{Stage, WorkloadFile};
 use super::launch::{Launcher, Loaded};
 use crate::guest::{self, Agent};
+use crate::hosts::{Host, HostOptions};
 use crate::janitor::Scratch;
 use crate::progress::Step;
 
@@ -23,7 +25,24 @@ pub struct Staging<'a> {
     pub level: Level,
 }
 
-impl Staging<'_> {
+impl<'a> Staging<'a> {
+    /// `scratch` is an absolute path that need not exist yet.
+    pub fn new(
+        workload: &'a WorkloadFile,
+        options: &HostOptions,
+        level: Level,
+        scratch: &Path,
+    ) -> Result<Self, Error> {
+        if needs_ports_here(workload) {
+            Host::open(options.connect.as_deref())?.check_ports_in_reach()?;
+        }
+        Ok(Self { launcher: Launcher::new(workload, Stage::Staging, options, scratch)?, level })
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.launcher.mode.is_simulated()
+    }
+
     /// Runs the workload as production would.
     pub fn rehearse(&self, title: &str, container: &Container) -> Result<Vec<Witnessed>, Error> {
         let scratch = Scratch::temporary().map_err(guest::Error::Prepare)?;
@@ -53,14 +72,19 @@ impl Staging<'_> {
         scratch: &Path,
         analysis: Option<(&Session, &Path)>,
     ) -> Result<Vec<Witnessed>, Error> {
-        let step = Step::start(format_args!("{title} in a staging guest (simulated)"));
-        let mut loaded = self.launcher.boot(container, scratch, Stdio::null())?;
-        let drive = |Loaded { agent, ports, .. }: &mut Loaded| {
+        let Launcher { workload, host, mode, .. } = &self.launcher;
+        let place = host.uri().map(|uri| format!(" on {uri}")).unwrap_or_default();
+        let step =
+            Step::start(format_args!("{title} in a staging guest{place} ({})", mode.label()));
+        let mut loaded = self.launcher.boot("staging", container, scratch)?;
+        let local = needs_ports_here(workload).then(|| loaded.guest.handle().local_ports());
+        let local = local.transpose()?;
+        let ports = local.as_ref().map_or(&[][..], |local| &local.ports);
+        let drive = |Loaded { agent, .. }: &mut Loaded| {
             let (session, folder) = analysis.unzip();
             if let Some(folder) = folder {
                 agent.order(&Request::LoadAnalysis, |out| pack(folder, out))?;
             }
-            let workload = self.launcher.workload;
             let witnessed = Pass { workload, container, ports, agent, session }.run(&step)?;
             folder.into_iter().try_for_each(|folder| fetch(agent, folder))?;
             Ok(witnessed)
@@ -69,6 +93,13 @@ impl Staging<'_> {
         step.finish();
         Ok(witnessed)
     }
+}
+
+/// Whether an exercise on this machine may connect to the guest.
+fn needs_ports_here(workload: &WorkloadFile) -> bool {
+    let mut actions = workload.settings.exercises.iter().map(|exercise| &exercise.action);
+    !workload.settings.ports.is_empty()
+        && actions.any(|action| matches!(action, Action::Host(_) | Action::Port(_)))
 }
 
 /// The analyzer's journal is a huge sparse file, and travels as one.

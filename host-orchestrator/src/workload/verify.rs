@@ -4,8 +4,7 @@ use cfx_formats::release::Release;
 use cfx_formats::report::{Report, Verdict};
 
 use super::baseline::Baseline;
-use super::file::{Stage, WorkloadFile};
-use super::launch::Launcher;
+use super::file::WorkloadFile;
 use super::release::{self, Problem};
 use super::staging::Staging;
 use super::{Error, original};
@@ -39,13 +38,13 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
         return Err(Error::Release(Problem::Stale(folder.clone())).into());
     }
 
-    let launcher = Launcher::new(&workload, Stage::Staging, &within("boot"))?;
-    let staging = Staging { launcher, level: report.masking.level };
+    let staging = Staging::new(&workload, &options.host, report.masking.level, &within("boot"))?;
     let mut verification =
         Baseline::take(&staging, &original)?.verify(&staging, &hardened, &report.modules)?;
-    let subject = format!("{} [{SIMULATION}]", report.subject);
-    let text = summary::of_verification(&subject, &verification);
-    verification.warnings.push(SIMULATION.into());
+    let simulation = staging.is_simulated().then_some(SIMULATION);
+    let label = simulation.map(|it| format!(" [{it}]")).unwrap_or_default();
+    let text = summary::of_verification(&format!("{}{label}", report.subject), &verification);
+    verification.warnings.extend(simulation.map(String::from));
     summary::print(&verification, &text, options.json)?;
     match verification.verdict {
         Verdict::Protected => Ok(()),

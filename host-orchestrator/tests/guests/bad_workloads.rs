@@ -114,7 +114,9 @@ fn commands_for_guests_refuse_what_they_cannot_do() {
     for (arguments, cause) in [
         (&["enroll", "vm", "a"][..], "first run: cfxctl harden --workload"),
         (&["enroll", "vm", "../a"], "cannot be a guest's name"),
-        (&["enroll", "vm", "a", "--connect", "test:///default"], "--connect is not built"),
+        (&["enroll", "vm", "a", "--connect", "test:///default"], "needs libvirt's QEMU driver"),
+        (&["enroll", "vm", "a", "--connect", "qemu:///embed?root=a"], "/system or /session"),
+        (&["enroll", "vm", "a", "--connect", "a host"], "is no URI of a host"),
     ] {
         assert_fails(&mut project.on_workload(arguments), 2, &[cause]);
     }

@@ -2,9 +2,9 @@
 
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::settings::Level;
+use cfxctl::hosts::HostOptions;
 use cfxctl::workload::container::{Container, overridden};
-use cfxctl::workload::file::{Stage, WorkloadFile};
-use cfxctl::workload::launch::Launcher;
+use cfxctl::workload::file::WorkloadFile;
 use cfxctl::workload::staging::Staging;
 use serde_json::json;
 use tar::EntryType;
@@ -40,6 +40,10 @@ client = ["stat", "-c", "%F %a %u %h", "/run/key", "/twin", "/pipe", "/shared"]
 
 #[test]
 fn a_server_behind_a_script_is_exercised_in_every_way() {
+    exercise_a_server(None);
+}
+
+pub fn exercise_a_server(connect: Option<String>) {
     let entrypoint = "#!/bin/sh -e\n: >/data/started\nexec tcpserver -HRl0 0 7 \"$@\"";
     let layer = Layer::default()
         .owned("entrypoint", entrypoint, 0o755, 0)
@@ -63,9 +67,10 @@ fn a_server_behind_a_script_is_exercised_in_every_way() {
     let image = workload.open_image(&project.folder.join("unpacked")).unwrap();
     let run = overridden(image.run_config(), &workload.settings);
     let container = Container::new(image, run, project.folder.join("root")).unwrap();
-    let launcher = Launcher::new(&workload, Stage::Staging, &project.folder.join("boot")).unwrap();
-    let seen =
-        Staging { launcher, level: Level::Enhanced }.rehearse("Testing", &container).unwrap();
+    let host = HostOptions { connect, simulate: true };
+    let staging =
+        Staging::new(&workload, &host, Level::Enhanced, &project.folder.join("boot")).unwrap();
+    let seen = staging.rehearse("Testing", &container).unwrap();
 
     let output = |text: &str| sha256_hex(text.as_bytes());
     let files =

@@ -50,6 +50,7 @@ impl Project {
         let mut command = Command::new(env!("CARGO_BIN_EXE_cfxctl"));
         command.args(arguments).current_dir(self.top.path());
         command
+            .env("CFX_SIMULATE", "1")
             .env("TMPDIR", self.folder.join("tmp"))
             .env("CFX_STATE_DIR", self.folder.join("state"));
         command

@@ -1,0 +1,40 @@
+//! Waits for a new guest's agent, and says what became of a guest that fell silent.
+
+use std::io;
+use std::time::Duration;
+
+use cfx_formats::frames::FrameError;
+
+use super::{Agent, Error};
+use crate::hosts::{self, Handle};
+use crate::interrupt;
+
+/// QEMU closes its socket a moment before it ends.
+const EXIT_DELAY: Duration = Duration::from_millis(500);
+
+/// Returns once the agent answers.
+pub fn greet(guest: &Handle, patience: Duration) -> Result<Agent, Error> {
+    let agent = guest.connect().map_err(Error::Host).and_then(Agent::over);
+    match agent.and_then(|mut agent| agent.hello(patience).map(|()| agent)) {
+        Err(Error::Link(FrameError::Io(cause))) if cause.kind() == io::ErrorKind::TimedOut => {
+            Err(Error::BootTimeout { seconds: patience.as_secs(), console: guest.console_ending() })
+        }
+        greeted => greeted.map_err(|error| explain(guest, error)),
+    }
+}
+
+/// Adds the end of the console to a failure of the link.
+pub fn explain(guest: &Handle, error: Error) -> Error {
+    let is_of_link = matches!(
+        error,
+        Error::Link(_) | Error::Host(hosts::Error::Down | hosts::Error::Connect(_))
+    );
+    if !is_of_link || interrupt::sleep(EXIT_DELAY).is_err() {
+        return error;
+    }
+    let console = guest.console_ending();
+    match guest.is_up() {
+        Ok(false) => hosts::Error::Ended { console }.into(),
+        _ => Error::Broken { cause: Box::new(error), console },
+    }
+}

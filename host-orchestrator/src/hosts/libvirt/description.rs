@@ -1,0 +1,101 @@
+//! A guest's domain XML. It describes the machine that plain QEMU's arguments do.
+
+use cfx_formats::agent::PORT_NAME;
+use quick_xml::escape::escape;
+
+use crate::hosts::machine::{C_BIT, REDUCED_PHYSICAL_BITS};
+use crate::hosts::{Machine, Mode, SNP_POLICY, network};
+
+/// Paths on the guest's host.
+pub struct Volumes {
+    pub kernel: String,
+    pub initramfs: String,
+    pub firmware: Option<String>,
+    pub disk: Option<String>,
+    pub console: String,
+}
+
+/// libvirt's own user-mode network can neither be restricted nor, in every version, forward a port. So
+/// the network goes to QEMU as arguments.
+pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> String {
+    let Machine { memory_mib, cpus, .. } = machine;
+    let (domain, title, line) =
+        (escape(domain), escape(machine.name), escape(machine.command_line()));
+    let [kernel, initramfs, console] =
+        [&volumes.kernel, &volumes.initramfs, &volumes.console].map(escape);
+    let kind = if machine.mode.is_simulated() { "qemu" } else { "kvm" };
+    let platform = platform(machine);
+    let loader = volumes.firmware.as_deref().map(loader).unwrap_or_default();
+    let disk = volumes.disk.as_deref().map(disk).unwrap_or_default();
+    let argument = |text: String| format!("<qemu:arg value='{}'/>", escape(text));
+    let network = network::arguments(machine.ports).map(argument).concat();
+    format!(
+        "<domain type='{kind}' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
+  <name>{domain}</name>
+  <title>{title}</title>
+  <memory unit='MiB'>{memory_mib}</memory>
+  <vcpu>{cpus}</vcpu>
+  <os>
+    <type arch='x86_64' machine='q35'>hvm</type>
+    {loader}
+    <kernel>{kernel}</kernel>
+    <initrd>{initramfs}</initrd>
+    <cmdline>{line}</cmdline>
+  </os>
+  <features><acpi/><apic/><vmport state='off'/></features>
+  {platform}
+  <on_poweroff>destroy</on_poweroff>
+  <on_reboot>destroy</on_reboot>
+  <on_crash>destroy</on_crash>
+  <devices>
+    <serial type='file'><source path='{console}' append='on'/></serial>
+    <controller type='virtio-serial' model='virtio-non-transitional' ports='2'>
+      <driver iommu='on'/>
+      <address type='pci' bus='0' slot='3'/>
+    </controller>
+    <channel type='unix'><target type='virtio' name='{PORT_NAME}'/></channel>
+    {disk}
+    <controller type='usb' model='none'/>
+    <memballoon model='none'/>
+  </devices>
+  <qemu:commandline>{network}</qemu:commandline>
+</domain>
+"
+    )
+}
+
+fn platform(machine: &Machine) -> String {
+    let Mode::Snp { vcpu_type, .. } = &machine.mode else {
+        return "<cpu mode='maximum'><feature policy='disable' name='la57'/></cpu>".into();
+    };
+    let (vcpu_type, host_data) = (escape(vcpu_type), machine.host_data_base64());
+    // The measurement covers the model, so libvirt must not substitute a near one.
+    format!(
+        "<cpu mode='custom' match='exact' check='none'>
+    <model fallback='forbid'>{vcpu_type}</model>
+  </cpu>
+  <memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>
+  <launchSecurity type='sev-snp' kernelHashes='yes'>
+    <cbitpos>{C_BIT}</cbitpos>
+    <reducedPhysBits>{REDUCED_PHYSICAL_BITS}</reducedPhysBits>
+    <policy>{SNP_POLICY:#010x}</policy>
+    <hostData>{host_data}</hostData>
+  </launchSecurity>"
+    )
+}
+
+fn loader(path: &str) -> String {
+    format!("<loader type='rom' stateless='yes'>{}</loader>", escape(path))
+}
+
+fn disk(path: &str) -> String {
+    format!(
+        "<disk type='file' device='disk' model='virtio-non-transitional'>
+      <driver name='qemu' type='raw' error_policy='report' iommu='on'/>
+      <source file='{}'/>
+      <target dev='vda' bus='virtio'/>
+      <address type='pci' bus='0' slot='4'/>
+    </disk>",
+        escape(path)
+    )
+}

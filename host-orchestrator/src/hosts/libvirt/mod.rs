@@ -1,0 +1,152 @@
+//! Any host that libvirt reaches. A guest is a transient domain, and volumes named after it.
+//!
+//! Everything travels over libvirt's own connection, so the host needs nothing of ours. `virsh` does
+//! all that it can, because a process can be timed out, interrupted, and run by a janitor.
+
+mod channel;
+mod description;
+mod library;
+mod survey;
+mod tunnel;
+mod uri;
+mod virsh;
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Command;
+use std::{fs, io};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+pub use self::description::{Volumes, description};
+pub(super) use self::tunnel::tunnel;
+pub(super) use self::uri::Uri;
+use super::guest::{Custody, Instance, LONGEST_CONSOLE, Place};
+use super::{Backend, Error, Guest, Handle, Machine, Mode, Survey, network};
+use crate::janitor::Janitor;
+
+const DESTROY: &str = include_str!("destroy.sh");
+const CONSOLE: &str = "console";
+
+pub(super) struct Libvirt(pub Uri);
+
+impl Backend for Libvirt {
+    fn survey(&self) -> Survey {
+        survey::survey(&self.0)
+    }
+
+    fn launch(&self, machine: &Machine, survey: &Survey, folder: &Path) -> Result<Guest, Error> {
+        let pool = survey.pool.clone().ok_or_else(|| self.0.failure("it has no storage pool"))?;
+        let name = unique_name(machine.name).map_err(Error::Process)?;
+        let domain = Domain { uri: self.0.clone(), pool, name };
+        let janitor = Janitor::hire(DESTROY, &domain.identity().map(AsRef::as_ref));
+        let custody = Box::new(Undertaker(Some(janitor.map_err(Error::Process)?)));
+
+        let volumes = Volumes {
+            kernel: domain.upload("kernel", &machine.files.kernel)?,
+            initramfs: domain.upload("initramfs", &machine.files.initramfs)?,
+            firmware: match &machine.mode {
+                Mode::Snp { firmware, .. } => Some(domain.upload("firmware", firmware)?),
+                Mode::Simulated => None,
+            },
+            disk: machine.disk_bytes().map(|bytes| domain.create("disk", bytes)).transpose()?,
+            console: domain.create(CONSOLE, 0)?,
+        };
+        let xml = description(&domain.name, machine, &volumes);
+        let file = NamedTempFile::new_in(folder)
+            .and_then(|mut file| file.write_all(xml.as_bytes()).map(|()| file))
+            .map_err(Error::at(folder))?;
+        virsh::run(virsh::command(&self.0, &["create", "--file"]).arg(file.path()), &self.0)?;
+
+        let query = ["qemu-monitor-command", "--hmp", &domain.name, network::LIST_FORWARDS];
+        let ports = match machine.ports {
+            [] => Vec::new(),
+            asked => network::published(asked, &virsh::ask(&self.0, &query)?)?,
+        };
+        let (simulated, place) = (machine.mode.is_simulated(), Place::Libvirt(domain));
+        Ok(Guest { handle: Handle { simulated, ports, place }, custody })
+    }
+}
+
+/// Safe in a file's name and in `destroy.sh`, and the start of no other domain's name. The guest's own
+/// name is the domain's title.
+fn unique_name(name: &str) -> io::Result<String> {
+    let plain = name.chars().filter(|it| it.is_ascii_alphanumeric() || *it == '-');
+    let mut random = [0; 8];
+    getrandom(&mut random, GetRandomFlags::empty())?;
+    Ok(format!("cfx-{}-{}", String::from_iter(plain.take(32)), hex::encode(random)))
+}
+
+struct Undertaker(Option<Janitor>);
+
+impl Drop for Undertaker {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Janitor::clean_up_now);
+    }
+}
+
+impl Custody for Undertaker {
+    fn release(mut self: Box<Self>) {
+        self.0 = None;
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Domain {
+    pub uri: Uri,
+    pool: String,
+    name: String,
+}
+
+impl Domain {
+    /// The arguments of `destroy.sh`.
+    fn identity(&self) -> [&str; 3] {
+        [self.uri.as_str(), &self.pool, &self.name]
+    }
+
+    fn on_volume(&self, action: &str, role: &str) -> Command {
+        let (pool, volume) = (format!("--pool={}", self.pool), format!("{}.{role}", self.name));
+        virsh::command(&self.uri, &[action, &pool, &volume])
+    }
+
+    /// Makes a sparse volume of zeros, and returns its path on the host.
+    fn create(&self, role: &str, bytes: u64) -> Result<String, Error> {
+        let options = [&format!("--capacity={bytes}b"), "--allocation=0", "--format=raw"];
+        virsh::run(self.on_volume("vol-create-as", role).args(options), &self.uri)?;
+        let path = virsh::run(&mut self.on_volume("vol-path", role), &self.uri)?;
+        Ok(path.trim_end_matches('\n').into())
+    }
+
+    fn upload(&self, role: &str, file: &Path) -> Result<String, Error> {
+        let path = self.create(role, fs::metadata(file).map_err(Error::at(file))?.len())?;
+        virsh::run(self.on_volume("vol-upload", role).arg("--file").arg(file), &self.uri)?;
+        Ok(path)
+    }
+}
+
+impl Instance for Domain {
+    fn is_up(&self) -> Result<bool, Error> {
+        Ok(virsh::ask(&self.uri, &["list", "--name"])?.lines().any(|name| name == self.name))
+    }
+
+    fn connect(&self) -> Result<UnixStream, Error> {
+        channel::open(&self.uri, &self.name)
+    }
+
+    fn console(&self) -> Result<Vec<u8>, Error> {
+        let copy = NamedTempFile::new().map_err(Error::at(&std::env::temp_dir()))?;
+        let mut download = self.on_volume("vol-download", CONSOLE);
+        download.arg(format!("--length={LONGEST_CONSOLE}")).arg("--file").arg(copy.path());
+        virsh::run(&mut download, &self.uri)?;
+        fs::read(copy.path()).map_err(Error::at(copy.path()))
+    }
+
+    fn destroy(&self) -> Result<(), Error> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", DESTROY, "cfx-destroy"]).args(self.identity());
+        virsh::run(&mut shell, &self.uri).map(drop)
+    }
+}

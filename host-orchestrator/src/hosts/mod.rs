@@ -1,0 +1,175 @@
+//! The machines that run guests: this one under plain QEMU, or any that libvirt reaches.
+//!
+//! ```text
+//! Host::launch(Machine) ──▶ Guest ──▶ Handle ──▶ is_up, connect, console, destroy
+//! ```
+//!
+//! Nothing here knows what a guest runs, or what is said over the agent's port.
+
+mod choice;
+mod guest;
+pub mod libvirt;
+mod machine;
+mod network;
+pub mod qemu;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use cfx_formats::doctor::Finding;
+
+pub use self::choice::{FIRMWARE_REMEDY, HostOptions, usable_firmware};
+pub use self::guest::{Guest, Handle};
+pub use self::machine::{Machine, Mode, command_line};
+pub use self::network::LocalPorts;
+use crate::interrupt::Interrupted;
+use crate::tool;
+
+/// SMT is allowed; debugging and migration agents are not. Bit 17 must be set.
+pub const SNP_POLICY: u64 = 0x30000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{uri:?} is no URI of a host: {flaw}; use qemu:///system or qemu+ssh://HOST/system")]
+    Uri { uri: String, flaw: String },
+    #[error(
+        "{host} cannot launch SEV-SNP guests ({lacks}); `{doctor}` says how to get what it lacks. For \
+         an emulated guest, which protects nothing, pass --simulate, set CFX_SIMULATE=1, or put \
+         guest.simulate = true in the workload"
+    )]
+    NoSnp { host: String, lacks: String, doctor: String },
+    #[error("{host} cannot launch guests: {found}; {remedy}")]
+    Unfit { host: String, found: String, remedy: String },
+    #[error("CFX_SIMULATE is {0:?}; set it to 1 or 0")]
+    SimulateVariable(String),
+    #[error("OVMF's AmdSev build is not installed on this machine")]
+    NoFirmware,
+    #[error(transparent)]
+    Firmware(#[from] cfx_attestation::measure::Error),
+    #[error("{0}; {FIRMWARE_REMEDY}")]
+    UnusableFirmware(Box<Error>),
+    #[error("the guest's {what} cannot be {value:?}")]
+    Setting { what: &'static str, value: String },
+    #[error("cannot use {path}: {cause}")]
+    File { path: PathBuf, cause: io::Error },
+    #[error("a guest runs in {0} already")]
+    Occupied(PathBuf),
+    #[error("cannot publish port {port} on 127.0.0.1: {cause}")]
+    Port { port: u16, cause: io::Error },
+    #[error("QEMU does not say where it published port {0}")]
+    Unpublished(u16),
+    #[error(
+        "the guest's ports are on 127.0.0.1 of {0}, where `port` and `host` exercises cannot reach \
+         them; connect through qemu+ssh://, or use `client` exercises"
+    )]
+    PortsOutOfReach(String),
+    #[error("ssh cannot forward the guest's ports from {uri}: {said}")]
+    Tunnel { uri: String, said: String },
+    #[error("QEMU ended; {console}")]
+    Ended { console: String },
+    #[error("QEMU's monitor: {0}")]
+    Monitor(io::Error),
+    #[error("cannot control QEMU's process: {0}")]
+    Process(io::Error),
+    #[error("libvirt at {uri}: {said}")]
+    Libvirt { uri: String, said: String },
+    #[error("the guest is down")]
+    Down,
+    #[error("cannot reach the guest's agent: {0}")]
+    Connect(io::Error),
+    #[error(transparent)]
+    Tool(#[from] tool::Error),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+}
+
+impl Error {
+    fn at(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        let path = path.to_owned();
+        |cause| Self::File { path, cause }
+    }
+}
+
+/// A way to start guests.
+trait Backend: Send + Sync {
+    fn survey(&self) -> Survey;
+
+    /// `machine` is valid, and `survey` found nothing that prevents it. `folder` is absolute.
+    fn launch(&self, machine: &Machine, survey: &Survey, folder: &Path) -> Result<Guest, Error>;
+}
+
+/// What a host has and lacks.
+#[derive(Default)]
+struct Survey {
+    findings: Vec<Finding>,
+    /// Where libvirt keeps the guests' volumes.
+    pool: Option<String>,
+}
+
+pub struct Host {
+    uri: Option<libvirt::Uri>,
+    backend: Box<dyn Backend>,
+    survey: OnceLock<Survey>,
+}
+
+impl Host {
+    /// Without a libvirt URI, the host is this machine under plain QEMU. Nothing is contacted yet.
+    pub fn open(uri: Option<&str>) -> Result<Self, Error> {
+        let uri = uri.map(libvirt::Uri::parse).transpose()?;
+        let backend: Box<dyn Backend> = match &uri {
+            Some(uri) => Box::new(libvirt::Libvirt(uri.clone())),
+            None => Box::new(qemu::Qemu),
+        };
+        Ok(Self { uri, backend, survey: OnceLock::new() })
+    }
+
+    pub fn uri(&self) -> Option<&str> {
+        self.uri.as_ref().map(libvirt::Uri::as_str)
+    }
+
+    /// For messages.
+    pub fn name(&self) -> &str {
+        self.uri().unwrap_or("this machine")
+    }
+
+    pub fn findings(&self) -> &[Finding] {
+        &self.survey().findings
+    }
+
+    fn survey(&self) -> &Survey {
+        self.survey.get_or_init(|| self.backend.survey())
+    }
+
+    /// Refuses if the host cannot launch guests of that kind.
+    pub fn check(&self, simulated: bool) -> Result<(), Error> {
+        let (host, findings) = (self.name().to_owned(), self.findings());
+        crate::interrupt::check()?;
+        if let Some(Finding { found, remedy, .. }) = findings.iter().find(|it| it.prevents(true)) {
+            let (found, remedy) = (found.clone(), remedy.clone().unwrap_or_default());
+            return Err(Error::Unfit { host, found, remedy });
+        }
+        let lacking = findings.iter().filter(|it| it.prevents(simulated));
+        let lacks = Vec::from_iter(lacking.map(|it| it.subject.as_str())).join(", ");
+        if lacks.is_empty() {
+            return Ok(());
+        }
+        let option = self.uri().map(|uri| format!(" --connect '{uri}'")).unwrap_or_default();
+        let (lacks, doctor) = (format!("lacking: {lacks}"), format!("cfxctl doctor{option}"));
+        Err(Error::NoSnp { host, lacks, doctor })
+    }
+
+    /// Refuses if [`Handle::local_ports`] cannot work for this host's guests.
+    pub fn check_ports_in_reach(&self) -> Result<(), Error> {
+        self.uri.as_ref().map_or(Ok(()), libvirt::Uri::check_ports_in_reach)
+    }
+
+    /// Returns once the guest's processors run; the boot files are not needed after that. `folder`
+    /// exists, and is this guest's alone until the guest is destroyed.
+    pub fn launch(&self, machine: &Machine, folder: &Path) -> Result<Guest, Error> {
+        machine.validate()?;
+        self.check(machine.mode.is_simulated())?;
+        let folder = std::path::absolute(folder).map_err(Error::at(folder))?;
+        self.backend.launch(machine, self.survey(), &folder)
+    }
+}
