@@ -7,6 +7,7 @@ use std::ffi::CString;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -22,6 +23,9 @@ use crate::tool::last_lines;
 /// How long another client may keep the channel.
 const TURN_PATIENCE: Duration = Duration::from_secs(60);
 const PATIENCE: Duration = Duration::from_secs(90);
+
+/// How often an idle stream is looked at.
+const IDLE_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Below the 256 KiB that every libvirt takes in one message.
 const CHUNK: usize = 128 << 10;
@@ -59,7 +63,7 @@ pub fn open(uri: &Uri, domain: &str) -> Result<UnixStream, Error> {
     Err(Error::Connect(io::ErrorKind::TimedOut.into()))
 }
 
-fn in_turn(attempt: impl Fn() -> Result<Stream, Fault>) -> Result<Stream, Fault> {
+fn in_turn<T>(attempt: impl Fn() -> Result<T, Fault>) -> Result<T, Fault> {
     let start = Instant::now();
     loop {
         match attempt() {
@@ -70,22 +74,30 @@ fn in_turn(attempt: impl Fn() -> Result<Stream, Fault>) -> Result<Stream, Fault>
 }
 
 fn relay(stream: &Stream, socket: &UnixStream) {
+    let is_closed = AtomicBool::new(false);
     thread::scope(|scope| {
         let receiver = thread::Builder::new().spawn_scoped(scope, || {
-            from_guest(stream, socket);
+            from_guest(stream, socket, &is_closed);
             let _ = socket.shutdown(Shutdown::Both);
         });
         if receiver.is_ok() {
             to_guest(socket, stream);
         }
         let _ = socket.shutdown(Shutdown::Both);
-        stream.finish();
+        is_closed.store(true, Ordering::Relaxed);
     });
+    stream.finish();
 }
 
-fn from_guest(stream: &Stream, mut socket: &UnixStream) {
+fn from_guest(stream: &Stream, mut socket: &UnixStream, is_closed: &AtomicBool) {
     let mut buffer = vec![0; CHUNK];
-    while stream.receive(&mut buffer).is_some_and(|bytes| socket.write_all(bytes).is_ok()) {}
+    while !is_closed.load(Ordering::Relaxed) {
+        match stream.receive(&mut buffer) {
+            Some([]) => thread::sleep(IDLE_INTERVAL),
+            Some(bytes) if socket.write_all(bytes).is_ok() => {}
+            _ => return,
+        }
+    }
 }
 
 fn to_guest(mut socket: &UnixStream, stream: &Stream) {

@@ -6,6 +6,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
+use std::thread;
 
 use libloading::Library;
 
@@ -18,7 +19,12 @@ const OPERATION_FAILED: c_int = 9;
 const NO_DOMAIN: c_int = 42;
 const OPERATION_INVALID: c_int = 55;
 
-static API: LazyLock<Result<Api, libloading::Error>> = LazyLock::new(Api::load);
+const NON_BLOCKING: c_uint = 1;
+const WOULD_BLOCK: c_int = -2;
+
+type LoadError = Box<dyn std::error::Error + Send + Sync>;
+
+static API: LazyLock<Result<Api, LoadError>> = LazyLock::new(Api::load);
 
 #[derive(Debug)]
 pub enum Fault {
@@ -36,6 +42,7 @@ struct Api {
     open_channel: unsafe extern "C" fn(Object, *const c_char, Object, c_uint) -> c_int,
     send: unsafe extern "C" fn(Object, *const u8, usize) -> c_int,
     receive: unsafe extern "C" fn(Object, *mut u8, usize) -> c_int,
+    is_alive: unsafe extern "C" fn(Object) -> c_int,
     finish: Release,
     free_stream: Release,
     free_domain: Release,
@@ -46,7 +53,7 @@ struct Api {
 }
 
 impl Api {
-    fn load() -> Result<Self, libloading::Error> {
+    fn load() -> Result<Self, LoadError> {
         extern "C" fn stay_silent(_: *mut c_void, _: *mut c_void) {}
         // SAFETY: the types are those of libvirt's headers, whose ABI is stable. The library stays
         // loaded for as long as the pointers exist.
@@ -55,13 +62,18 @@ impl Api {
             // The usual handler prints every error, also those that are retried.
             type SetHandler = unsafe extern "C" fn(*mut c_void, ErrorHandler);
             library.get::<SetHandler>(b"virSetErrorFunc")?(ptr::null_mut(), stay_silent);
-            Ok(Self {
+            // The event loop takes in what arrives between calls, and answers keep-alive messages.
+            type Action = extern "C" fn() -> c_int;
+            let register: Action = *library.get(b"virEventRegisterDefaultImpl")?;
+            let turn: Action = *library.get(b"virEventRunDefaultImpl")?;
+            let api = Self {
                 connect: *library.get(b"virConnectOpen")?,
                 find_domain: *library.get(b"virDomainLookupByName")?,
                 new_stream: *library.get(b"virStreamNew")?,
                 open_channel: *library.get(b"virDomainOpenChannel")?,
                 send: *library.get(b"virStreamSend")?,
                 receive: *library.get(b"virStreamRecv")?,
+                is_alive: *library.get(b"virConnectIsAlive")?,
                 finish: *library.get(b"virStreamFinish")?,
                 free_stream: *library.get(b"virStreamFree")?,
                 free_domain: *library.get(b"virDomainFree")?,
@@ -69,7 +81,12 @@ impl Api {
                 error_code: *library.get(b"virGetLastErrorCode")?,
                 error_message: *library.get(b"virGetLastErrorMessage")?,
                 _library: library,
-            })
+            };
+            if register() != 0 {
+                return Err("libvirt cannot start its event loop".into());
+            }
+            thread::Builder::new().spawn(move || while turn() == 0 {})?;
+            Ok(api)
         }
     }
 
@@ -122,26 +139,28 @@ impl Connection {
         }
     }
 
-    pub fn open_channel(&self, name: &CStr) -> Result<Stream, Fault> {
+    pub fn open_channel(&self, name: &CStr) -> Result<Stream<'_>, Fault> {
         let api = self.api;
         // SAFETY: the objects are live, and the string ends with NUL.
         unsafe {
-            let stream = api.own((api.new_stream)(self.connection.object, 0), api.free_stream)?;
+            let stream =
+                api.own((api.new_stream)(self.connection.object, NON_BLOCKING), api.free_stream)?;
             match (api.open_channel)(self.domain.object, name.as_ptr(), stream.object, 0) {
-                0 => Ok(Stream { api, stream }),
+                0 => Ok(Stream { api, stream, connection: &self.connection }),
                 _ => Err(api.fault()),
             }
         }
     }
 }
 
-/// Its calls block.
-pub struct Stream {
+/// Receiving never blocks: libvirt can lose a wake-up when two threads block on one connection.
+pub struct Stream<'a> {
+    connection: &'a Owned,
     api: &'static Api,
     stream: Owned,
 }
 
-impl Stream {
+impl Stream<'_> {
     /// Returns how much was sent, or nothing once the stream has ended.
     pub fn send(&self, bytes: &[u8]) -> Option<usize> {
         // SAFETY: the stream is live, and the length is the slice's.
@@ -149,15 +168,19 @@ impl Stream {
         usize::try_from(count).ok().filter(|count| (1..=bytes.len()).contains(count))
     }
 
-    /// Returns nothing once the stream has ended.
+    /// Returns what has arrived, which may be empty, or nothing once the stream has ended.
     pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let (start, room) = (buffer.as_mut_ptr(), buffer.len());
         // SAFETY: the stream is live, and the length is the slice's.
         let count = unsafe { (self.api.receive)(self.stream.object, start, room) };
+        if count == WOULD_BLOCK {
+            // SAFETY: the connection is live.
+            return (unsafe { (self.api.is_alive)(self.connection.object) } == 1).then_some(&[]);
+        }
         buffer.get(..usize::try_from(count).ok().filter(|count| *count > 0)?)
     }
 
-    /// Frees the channel for the next client, and wakes a thread that waits in [`Self::receive`].
+    /// Frees the channel for the next client.
     pub fn finish(&self) {
         // SAFETY: the stream is live.
         unsafe { (self.api.finish)(self.stream.object) };
