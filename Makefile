@@ -15,6 +15,7 @@ build:
 test soak demo: export CARGO_PROFILE_DEV_PANIC = unwind
 
 test: kernels
+	scripts/unpack-backports.sh
 	$(CARGO) test --workspace
 
 # The long runs, one at a time: they load the machine, and print what they measure.

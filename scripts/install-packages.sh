@@ -21,6 +21,8 @@ test_packages=(
     lld mold llvm luajit gpgv libnss3 gdb
     # the tests of the kernel series: an ACPI table, and the kernel's seccomp selftest
     git acpica-tools libcap-dev
+    # libvirt hosts: the daemon without its system service, which is in libvirt-daemon-system
+    libvirt-daemon libvirt-clients libxml2-utils netcat-openbsd
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
 )

@@ -30,11 +30,6 @@ impl Janitor {
         shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         shell.current_dir("/").process_group(0).spawn().map(Self)
     }
-
-    /// Returns when the janitor has done its work. Ctrl-C does not cut that short.
-    pub fn clean_up_now(mut self) {
-        self.0.stdin = None;
-    }
 }
 
 impl Drop for Janitor {
@@ -43,6 +38,28 @@ impl Drop for Janitor {
             let _ = pipe.write_all(b"\n");
         }
         let _ = self.0.wait();
+    }
+}
+
+/// A janitor that also does its work when this value is dropped, unless it is called off. Ctrl-C does
+/// not cut that work short.
+pub struct Cleanup(Option<Janitor>);
+
+impl Cleanup {
+    pub fn by(janitor: Janitor) -> Self {
+        Self(Some(janitor))
+    }
+
+    pub fn call_off(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Cleanup {
+    fn drop(&mut self) {
+        if let Some(janitor) = &mut self.0 {
+            janitor.0.stdin = None;
+        }
     }
 }
 

@@ -19,9 +19,10 @@ struct NoSecret;
 
 pub fn verify(options: &Verify) -> Result<(), Failure> {
     if options.host != Default::default() {
-        return Err(Failure::refused(
-            "--connect and --simulate are for a workload's release; this folder runs in no guest",
-        ));
+        return Err(Failure::refused(format_args!(
+            "--connect and --simulate are for a workload's release, and {} holds none",
+            options.folder.display()
+        )));
     }
     let mut recorded = Recorded::open(&options.folder, &options.arguments, &options.exercising)?;
     let named = secrets::resolve(&options.secrets)?;

@@ -3,13 +3,18 @@
 #![cfg(test)]
 
 mod bad_workloads;
+mod doctor;
 mod exercises;
 mod hardened_image;
+mod hosts;
 mod image_builder;
 mod image_formats;
 mod initramfs;
 mod interruptions;
 mod kernel;
 mod layers;
+mod libvirtd;
 mod project;
 mod releases;
+mod remote;
+mod snp;

@@ -1,6 +1,6 @@
 //! A socket whose other end is the agent's port, through a libvirt stream.
 //!
-//! libvirt's calls block and ignore Ctrl-C, so threads make them. The threads end when either side
+//! Most of libvirt's calls block and ignore Ctrl-C, so threads make them. The threads end when either side
 //! closes; there is no half-closed state.
 
 use std::ffi::CString;

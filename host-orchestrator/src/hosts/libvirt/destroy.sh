@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # Arguments: URI POOL DOMAIN. Ends the domain, removes its volumes, and succeeds if neither is left.
 # It is a script because a janitor has to run it after cfxctl has been killed.
-uri=$1 pool=$2 domain=$3
+uri=$1 pool=$2 domain=$3 doubt=no
 
 ask() {
     timeout --foreground 120 virsh --quiet --connect "$uri" "$@" </dev/null
@@ -27,8 +27,9 @@ end_domain
 ask pool-refresh --pool "$pool" >/dev/null 2>&1
 left=$(volumes) || exit
 for volume in $left; do
-    # Another cfxctl may have been faster.
-    ask vol-delete --pool "$pool" --vol "$volume" || { left=$(volumes) && ! echo "$left" | grep -qxF -e "$volume"; } || exit
+    # Another cfxctl may have been faster, so only what is left afterwards counts.
+    ask vol-delete --pool "$pool" --vol "$volume" || doubt=yes
 done
 # A request to start the domain may have been under way. Without its kernel no later one can succeed.
 end_domain
+[ "$doubt" = no ] || { left=$(volumes) && [ -z "$left" ]; }

@@ -26,7 +26,7 @@ pub(super) use self::tunnel::tunnel;
 pub(super) use self::uri::Uri;
 use super::guest::{Custody, Instance, LONGEST_CONSOLE, Place};
 use super::{Backend, Error, Guest, Handle, Machine, Mode, Survey, network};
-use crate::janitor::Janitor;
+use crate::janitor::{Cleanup, Janitor};
 
 const DESTROY: &str = include_str!("destroy.sh");
 const CONSOLE: &str = "console";
@@ -43,7 +43,7 @@ impl Backend for Libvirt {
         let name = unique_name(machine.name).map_err(Error::Process)?;
         let domain = Domain { uri: self.0.clone(), pool, name };
         let janitor = Janitor::hire(DESTROY, &domain.identity().map(AsRef::as_ref));
-        let custody = Box::new(Undertaker(Some(janitor.map_err(Error::Process)?)));
+        let custody = Box::new(Cleanup::by(janitor.map_err(Error::Process)?));
 
         let volumes = Volumes {
             kernel: domain.upload("kernel", &machine.files.kernel)?,
@@ -80,17 +80,9 @@ fn unique_name(name: &str) -> io::Result<String> {
     Ok(format!("cfx-{}-{}", String::from_iter(plain.take(32)), hex::encode(random)))
 }
 
-struct Undertaker(Option<Janitor>);
-
-impl Drop for Undertaker {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Janitor::clean_up_now);
-    }
-}
-
-impl Custody for Undertaker {
-    fn release(mut self: Box<Self>) {
-        self.0 = None;
+impl Custody for Cleanup {
+    fn release(self: Box<Self>) {
+        self.call_off();
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) use self::survey::{Version, judge_qemu};
 use super::guest::{self, Custody, Instance, LONGEST_CONSOLE, Place};
 use super::{Backend, Error, Guest, Handle, Machine, Survey, network};
 use crate::interrupt::{self, POLL_INTERVAL};
-use crate::janitor::{Janitor, ProcessGroup};
+use crate::janitor::{Cleanup, Janitor, ProcessGroup};
 use crate::tool;
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -56,7 +56,7 @@ impl Backend for Qemu {
         }
         // QEMU would not say why it cannot have a port.
         network::free_here(machine.ports)?;
-        let disk = Disk::create(&folder.join(DISK), machine.disk_bytes())?;
+        let disk = blank_disk(&folder.join(DISK), machine.disk_bytes())?;
         let console = fresh_console(folder).map_err(Error::at(folder))?;
         let mut command = Command::new(QEMU);
         command.args(arguments(machine)?).current_dir(folder).stdin(Stdio::null());
@@ -89,29 +89,18 @@ fn owner(folder: &Path) -> Option<Process> {
     serde_json::from_slice(&fs::read(folder.join(OWNER)).ok()?).ok()
 }
 
-/// Removes the disk, if there is one, unless the janitor is dismissed first.
-struct Disk(Option<Janitor>);
-
-impl Disk {
-    fn create(path: &Path, bytes: Option<u64>) -> Result<Self, Error> {
-        remove(path).map_err(Error::at(path))?;
-        let Some(bytes) = bytes else { return Ok(Self(None)) };
-        let disk = Self(Some(Janitor::for_folder(path).map_err(Error::at(path))?));
-        File::create_new(path).and_then(|file| file.set_len(bytes)).map_err(Error::at(path))?;
-        Ok(disk)
-    }
+fn blank_disk(path: &Path, bytes: Option<u64>) -> Result<Option<Cleanup>, Error> {
+    remove(path).map_err(Error::at(path))?;
+    let Some(bytes) = bytes else { return Ok(None) };
+    let removal = Cleanup::by(Janitor::for_folder(path).map_err(Error::at(path))?);
+    File::create_new(path).and_then(|file| file.set_len(bytes)).map_err(Error::at(path))?;
+    Ok(Some(removal))
 }
 
-impl Drop for Disk {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Janitor::clean_up_now);
-    }
-}
-
-impl Custody for (ProcessGroup, Disk) {
+impl Custody for (ProcessGroup, Option<Cleanup>) {
     fn release(self: Box<Self>) {
-        let (qemu, mut disk) = *self;
-        disk.0 = None;
+        let (qemu, disk) = *self;
+        disk.into_iter().for_each(Cleanup::call_off);
         qemu.keep();
     }
 }

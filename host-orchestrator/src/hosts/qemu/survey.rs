@@ -2,11 +2,12 @@
 
 use std::arch::x86_64::__cpuid;
 use std::process::Command;
-use std::{fmt, fs, io};
+use std::{fmt, fs};
 
 use cfx_formats::doctor::Finding;
 use cfx_formats::doctor::NeededBy::{EveryGuest, SnpGuests};
 use rustix::fs::{Access, access};
+use rustix::io::Errno;
 
 use super::{PACKAGE, QEMU};
 use crate::tool;
@@ -71,7 +72,8 @@ fn kvm() -> Finding {
 fn device(path: &str, remedy: &str) -> Finding {
     match access(path, Access::READ_OK | Access::WRITE_OK) {
         Ok(()) => SnpGuests.finding(path, "can be read and written"),
-        Err(cause) => SnpGuests.finding(path, io::Error::from(cause).kind()).lacking(remedy),
+        Err(Errno::NOENT) => SnpGuests.finding(path, "does not exist").lacking(remedy),
+        Err(cause) => SnpGuests.finding(path, cause.kind()).lacking(remedy),
     }
 }
 

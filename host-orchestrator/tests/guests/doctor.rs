@@ -1,0 +1,104 @@
+//! `cfxctl doctor`, and the refusal to emulate unasked. Where the host has SEV-SNP, they must agree too.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use cfx_formats::doctor::Diagnosis;
+use cfx_formats::document::Document;
+
+use crate::libvirtd::Libvirtd;
+use crate::project::{Project, assert_fails};
+
+fn diagnose(doctor: &mut Command) -> Diagnosis {
+    let output = doctor.arg("--json").output().unwrap();
+    let diagnosis = Diagnosis::from_json(&output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(i32::from(!diagnosis.can_launch_snp)));
+    diagnosis
+}
+
+fn remedy<'a>(diagnosis: &'a Diagnosis, subject: &str) -> Option<&'a str> {
+    diagnosis.findings.iter().find(|it| it.subject == subject).unwrap().remedy.as_deref()
+}
+
+/// Runs `command` where QEMU is too old for SEV-SNP, whatever this machine has.
+fn with_old_qemu<'a>(project: &Project, command: &'a mut Command) -> &'a mut Command {
+    let script = "#!/bin/sh\n[ \"$1\" = --version ] && exec echo QEMU emulator version 9.0.2\n\
+                  echo \"launched with $*\"; exit 1";
+    let qemu = project.write("qemu-system-x86_64", script).folder.join("qemu-system-x86_64");
+    fs::set_permissions(qemu, fs::Permissions::from_mode(0o755)).unwrap();
+    command.env("PATH", format!("{}:/usr/bin:/bin", project.folder.display()))
+}
+
+#[test]
+fn doctor_names_what_is_lacking_and_whether_simulation_works() {
+    let project = Project::plain();
+    let mut doctor = project.cfxctl(&["doctor", "--firmware", "/bin/sh"]);
+    let lines =
+        assert_fails(with_old_qemu(&project, &mut doctor), 1, &["simulated ones can,"]).stdout;
+    assert!(String::from_utf8(lines).unwrap().contains("lacking  QEMU 9.1: version 9.0\n"));
+    let diagnosis = diagnose(&mut doctor);
+    assert!(diagnosis.can_launch_simulated && !diagnosis.can_launch_snp);
+    assert!(remedy(&diagnosis, "firmware").unwrap().contains("AmdSev"));
+    assert_eq!(remedy(&diagnosis, "kernel packages"), None);
+
+    let bare = project.folder.join("bare");
+    fs::create_dir(&bare).unwrap();
+    for program in ["bash", "dirname"] {
+        std::os::unix::fs::symlink(format!("/usr/bin/{program}"), bare.join(program)).unwrap();
+    }
+    let diagnosis = diagnose(project.cfxctl(&["doctor"]).env("PATH", &bare));
+    assert!(!diagnosis.can_launch_simulated);
+    assert!(remedy(&diagnosis, "QEMU").unwrap().ends_with("install qemu-system-x86"));
+    assert!(remedy(&diagnosis, "initramfs packages").unwrap().ends_with("install cpio"));
+    let uri = format!("qemu+unix:///session?socket={}", "/nonexistent/socket");
+    let diagnosis = diagnose(project.cfxctl(&["doctor", "--connect", &uri]).env("PATH", &bare));
+    assert!(remedy(&diagnosis, "libvirt").unwrap().ends_with("install libvirt-clients"));
+}
+
+#[test]
+fn a_guest_is_emulated_only_when_someone_asks() {
+    let project = Project::plain();
+    project.write("kernel", "");
+    let ways =
+        ["QEMU 9.1", "cfxctl doctor", "--simulate", "CFX_SIMULATE=1", "guest.simulate = true"];
+    let emulated = &["launched with", "-accel tcg"][..];
+    for (option, variable, setting, causes) in [
+        (None, "", "", &ways[..]),
+        (None, "0", "guest.simulate = false", &ways),
+        (None, "yes", "", &["set it to 1 or 0"]),
+        (Some("--simulate"), "", "", emulated),
+        (None, "1", "", emulated),
+        (None, "", "guest.simulate = true", emulated),
+    ] {
+        project.workload(&format!("command = ['id']\nguest.kernel = 'kernel'\n{setting}"));
+        let mut harden = project.on_workload(&["harden"]);
+        harden.args(option).env("CFX_SIMULATE", variable);
+        assert_fails(with_old_qemu(&project, &mut harden), 2, causes);
+    }
+}
+
+#[test]
+fn a_host_is_refused_where_no_guest_would_run() {
+    let project = Project::plain();
+    assert_fails(&mut project.cfxctl(&["verify", ".", "--simulate"]), 2, &["holds none"]);
+    let mut harden = project.cfxctl(&["harden", "--out", "out", "--simulate", "--", "true"]);
+    let output = harden.output().unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot be used with"));
+}
+
+/// Leaves the daemon with a pool.
+pub fn check_libvirt(project: &Project, daemon: &Libvirtd) {
+    let doctor = || diagnose(&mut project.cfxctl(&["doctor", "--connect", &daemon.uri]));
+    let before = doctor();
+    assert!(!before.can_launch_simulated);
+    assert!(remedy(&before, "storage pool").unwrap().contains("pool-define-as cfx"));
+    daemon.add_pool();
+    let after = doctor();
+    assert!(after.can_launch_simulated, "{after:?}");
+    for subject in ["QEMU 9.1", "libvirt 10.5"] {
+        let finding = after.findings.iter().find(|it| it.subject == subject).unwrap();
+        assert!(finding.found.starts_with("version "), "{finding:?}");
+    }
+}

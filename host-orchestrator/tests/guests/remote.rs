@@ -1,0 +1,110 @@
+//! Hosts behind `qemu+ssh://`, played by an sshd and a libvirtd of the test's own on loopback.
+
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use cfx_formats::document::Document;
+use cfx_formats::report::{Report, Verdict};
+use cfxctl::hosts::Host;
+use cfxctl::janitor::ProcessGroup;
+use rustix::process::geteuid;
+use tempfile::TempDir;
+
+use crate::exercises::exercise_a_server;
+use crate::hosts::check_life;
+use crate::image_builder::succeed;
+use crate::libvirtd::Libvirtd;
+use crate::project::{Project, assert_fails, eventually};
+use crate::snp::backports;
+
+struct Sshd {
+    _server: ProcessGroup,
+    _folder: TempDir,
+    uri: String,
+}
+
+impl Sshd {
+    /// Its client reads none of the user's own settings, keys or known hosts.
+    fn before(daemon: &Libvirtd) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().display();
+        for key in ["host", "user"] {
+            let options = ["-q", "-N", "", "-t", "ed25519", "-f", key];
+            succeed(Command::new("ssh-keygen").args(options).current_dir(&folder));
+        }
+        let port =
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+        let settings = format!(
+            "ListenAddress 127.0.0.1:{port}\nHostKey {top}/host\nAuthorizedKeysFile {top}/user.pub\n\
+             AuthenticationMethods publickey\nStrictModes no\nPidFile none\nLogLevel ERROR\n"
+        );
+        fs::write(folder.path().join("settings"), settings).unwrap();
+        let client = format!(
+            "#!/bin/sh\nexec ssh -F none -o IdentityAgent=none -o UserKnownHostsFile={top}/known \"$@\""
+        );
+        fs::write(folder.path().join("ssh"), client).unwrap();
+        fs::set_permissions(folder.path().join("ssh"), fs::Permissions::from_mode(0o755)).unwrap();
+        // Root's sshd insists on this empty folder.
+        if geteuid().is_root() {
+            fs::create_dir_all("/run/sshd").unwrap();
+        }
+        let mut sshd = Command::new(backports().join("usr/sbin/sshd"));
+        sshd.env("LD_LIBRARY_PATH", backports().join("usr/lib/x86_64-linux-gnu"));
+        let server = ProcessGroup::spawn(sshd.args(["-De", "-f", &format!("{top}/settings")]));
+        eventually("sshd listens", || TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok());
+        let (_, socket) = daemon.uri.split_once('?').unwrap();
+        let uri = format!(
+            "qemu+ssh://127.0.0.1:{port}/session?{socket}&proxy=netcat&command={top}/ssh\
+             &keyfile={top}/user&no_verify=1"
+        );
+        Self { _server: server.unwrap(), _folder: folder, uri }
+    }
+}
+
+#[test]
+fn exercises_that_could_not_reach_their_ports_are_refused_before_connecting() {
+    let project = Project::plain();
+    project.workload("command = ['id']\nports = [7]\n[[exercise]]\nport = 7");
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let uri = format!("qemu+tcp://{}/system", listener.local_addr().unwrap());
+    let mut harden = project.on_workload(&["harden", "--connect", &uri]);
+    assert_fails(&mut harden, 2, &["cannot reach them", "qemu+ssh://"]);
+    assert!(listener.accept().is_err());
+}
+
+#[test]
+#[ignore = "logs in dozens of times"]
+fn soak_guests_are_launched_and_exercised_over_ssh() {
+    let daemon = Libvirtd::start();
+    let sshd = Sshd::before(&daemon);
+    check_life(&Host::open(Some(&sshd.uri)).unwrap(), &Project::plain(), || daemon.volumes());
+    exercise_a_server(Some(sshd.uri.clone()));
+    assert!(daemon.is_empty());
+}
+
+#[test]
+#[ignore = "boots five guests"]
+fn soak_a_job_is_hardened_and_enrolled_through_libvirt() {
+    let (daemon, project) = (Libvirtd::start(), Project::plain());
+    project.write("staging", "a throwaway").write("production", "the key").workload(
+        "command = ['sha256sum', '/key']\n\
+         [[secrets.files]]\npath = '/key'\nstaging = 'staging'\nproduction = 'production'",
+    );
+    let there =
+        |arguments| succeed(project.on_workload(arguments).args(["--connect", &daemon.uri]));
+    let report = Report::from_json(&there(&["harden", "--json"])).unwrap();
+    assert_eq!((report.verification.verdict, report.simulated), (Verdict::Protected, true));
+    assert!(daemon.is_empty());
+
+    there(&["enroll", "vm", "job"]);
+    assert_eq!(daemon.domains().len(), 1);
+    let here = |arguments| String::from_utf8(succeed(&mut project.cfxctl(arguments))).unwrap();
+    assert!(here(&["status"]).starts_with("job: completed"));
+    assert!(here(&["logs", "job"]).starts_with(&cfx_formats::profile::sha256_hex(b"the key")));
+    assert!(here(&["logs", "job", "--console"]).contains("Linux version"));
+    here(&["stop", "job"]);
+    assert!(daemon.is_empty());
+}
