@@ -7,7 +7,7 @@ set -euo pipefail
 
 packages=(
     {qemu-system-{x86,common,data},libvirt-common}/bookworm-backports
-    {openssh-server,libwrap0}/bookworm
+    {openssh-server,libwrap0,libnss-wrapper}/bookworm
 )
 
 # The mirror from which this system gets Debian 12.

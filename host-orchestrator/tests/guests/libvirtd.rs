@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cfxctl::janitor::ProcessGroup;
-use rustix::process::geteuid;
+use rustix::process::{getegid, geteuid};
 use tempfile::TempDir;
 
 use crate::image_builder::succeed;
@@ -29,9 +29,8 @@ impl Libvirtd {
     pub fn without_pool() -> Self {
         // The paths of libvirt's sockets are long, and must fit in 108 bytes.
         let top = tempfile::Builder::new().prefix("cfx").tempdir_in("/tmp").unwrap();
-        if geteuid().is_root() {
-            chown(&top, Some(NOBODY), Some(NOBODY)).unwrap();
-        }
+        let (user, group) = daemons_owner();
+        chown(&top, Some(user), Some(group)).unwrap();
         let daemons = [("virtlogd", "virtlogd-sock"), ("libvirtd", "libvirt-sock")]
             .map(|(program, socket)| serve(program, top.path(), socket));
         let uri =
@@ -81,16 +80,19 @@ impl Libvirtd {
     }
 }
 
+/// User and group. As root, libvirtd would be the system's daemon.
+pub fn daemons_owner() -> (u32, u32) {
+    if geteuid().is_root() { (NOBODY, NOBODY) } else { (geteuid().as_raw(), getegid().as_raw()) }
+}
+
 fn serve(program: &str, top: &Path, socket: &str) -> ProcessGroup {
     let mut daemon = Command::new(Path::new("/usr/sbin").join(program));
     daemon.env_clear().env("PATH", "/usr/bin:/bin").current_dir(top);
     for variable in ["HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"] {
         daemon.env(variable, top);
     }
-    // As root it would be the system's daemon.
-    if geteuid().is_root() {
-        daemon.uid(NOBODY).gid(NOBODY);
-    }
+    let (user, group) = daemons_owner();
+    daemon.uid(user).gid(group);
     let log = top.join(program).with_extension("log");
     let mut daemon = ProcessGroup::spawn(daemon.stderr(File::create(&log).unwrap())).unwrap();
     eventually("the daemon listens", || {

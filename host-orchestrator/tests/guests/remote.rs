@@ -2,20 +2,21 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use cfx_formats::document::Document;
 use cfx_formats::report::{Report, Verdict};
 use cfxctl::hosts::Host;
 use cfxctl::janitor::ProcessGroup;
-use rustix::process::geteuid;
 use tempfile::TempDir;
 
 use crate::exercises::exercise_a_server;
 use crate::hosts::check_life;
 use crate::image_builder::succeed;
-use crate::libvirtd::Libvirtd;
+use crate::libvirtd::{Libvirtd, daemons_owner};
 use crate::project::{Project, assert_fails, eventually};
 use crate::snp::backports;
 
@@ -28,7 +29,7 @@ struct Sshd {
 impl Sshd {
     /// Its client reads none of the user's own settings, keys or known hosts.
     fn before(daemon: &Libvirtd) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = tempfile::tempdir_in("/tmp").unwrap();
         let top = folder.path().display();
         for key in ["host", "user"] {
             let options = ["-q", "-N", "", "-t", "ed25519", "-f", key];
@@ -46,21 +47,41 @@ impl Sshd {
         );
         fs::write(folder.path().join("ssh"), client).unwrap();
         fs::set_permissions(folder.path().join("ssh"), fs::Permissions::from_mode(0o755)).unwrap();
-        // Root's sshd insists on this empty folder.
-        if geteuid().is_root() {
-            fs::create_dir_all("/run/sshd").unwrap();
-        }
-        let mut sshd = Command::new(backports().join("usr/sbin/sshd"));
-        sshd.env("LD_LIBRARY_PATH", backports().join("usr/lib/x86_64-linux-gnu"));
-        let server = ProcessGroup::spawn(sshd.args(["-De", "-f", &format!("{top}/settings")]));
-        eventually("sshd listens", || TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok());
+        let mut sshd = unprivileged_sshd(folder.path());
+        let mut server =
+            ProcessGroup::spawn(sshd.args(["-De", "-f", &format!("{top}/settings")])).unwrap();
+        eventually("sshd listens", || {
+            assert_eq!(server.try_wait().unwrap(), None);
+            TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok()
+        });
         let (_, socket) = daemon.uri.split_once('?').unwrap();
         let uri = format!(
-            "qemu+ssh://127.0.0.1:{port}/session?{socket}&proxy=netcat&command={top}/ssh\
+            "qemu+ssh://cfx@127.0.0.1:{port}/session?{socket}&proxy=netcat&command={top}/ssh\
              &keyfile={top}/user&no_verify=1"
         );
-        Self { _server: server.unwrap(), _folder: folder, uri }
+        Self { _server: server, _folder: folder, uri }
     }
+}
+
+/// It runs from `folder`, and knows one account: the daemons' owner, named cfx and with a shell.
+fn unprivileged_sshd(folder: &Path) -> Command {
+    let (user, group) = daemons_owner();
+    let libraries =
+        ["libwrap.so.0", "libnss_wrapper.so"].map(|it| format!("lib/x86_64-linux-gnu/{it}"));
+    let mut copy = Command::new("cp");
+    succeed(copy.current_dir(backports().join("usr")).arg("sbin/sshd").args(libraries).arg(folder));
+    let account = format!("cfx:x:{user}:{group}::{}:/bin/sh\n", folder.display());
+    fs::write(folder.join("passwd"), account).unwrap();
+    fs::write(folder.join("group"), format!("cfx:x:{group}:\n")).unwrap();
+    for path in [folder, &folder.join("host")] {
+        chown(path, Some(user), Some(group)).unwrap();
+    }
+    let mut sshd = Command::new(folder.join("sshd"));
+    sshd.uid(user).gid(group).current_dir(folder).env("LD_LIBRARY_PATH", folder);
+    sshd.env("LD_PRELOAD", folder.join("libnss_wrapper.so"));
+    sshd.env("NSS_WRAPPER_PASSWD", folder.join("passwd"));
+    sshd.env("NSS_WRAPPER_GROUP", folder.join("group"));
+    sshd
 }
 
 #[test]
