@@ -1,4 +1,4 @@
-//! `cfxctl doctor`, and the refusal to emulate unasked. Where the host has SEV-SNP, they must agree too.
+//! `cfxctl doctor`, and the refusal to emulate unasked.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
