@@ -35,7 +35,7 @@ settings() {
 
 inputs() {
     local patch
-    echo "source: $(sha256sum <"$source_archive" | cut -d' ' -f1)"
+    echo "source: $(sha256_of "$source_archive" | cut -d' ' -f1)"
     echo "compiler: $(gcc --version | sed -n 1p)"
     echo "linker: $(ld --version | sed -n 1p)"
     echo "settings: $(settings | sha256sum | cut -d' ' -f1)"

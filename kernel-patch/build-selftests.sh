@@ -42,6 +42,6 @@ build() {
     rm -rf "$1/tree"
 }
 
-key="$(sha256sum <"$source_archive") ${programs[*]} $(declare -f build) $(cc --version | head -n 1)"
+key="$(sha256_of "$source_archive") ${programs[*]} $(declare -f build) $(cc --version | head -n 1)"
 folder=$(cached kernel-selftests "$key" build)
 printf '%s\n' "$folder/programs"

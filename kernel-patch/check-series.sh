@@ -12,6 +12,6 @@ unpack() {
         '*/scripts/checkpatch.pl' '*/scripts/spelling.txt' '*/scripts/const_structs.checkpatch'
 }
 
-folder=$(cached checkpatch "$(sha256sum <"$source_archive") $(declare -f unpack)" unpack)
+folder=$(cached checkpatch "$(sha256_of "$source_archive") $(declare -f unpack)" unpack)
 cd "$folder"
 ./checkpatch.pl --no-tree --strict --terse "$here"/series/*.patch

@@ -32,3 +32,14 @@ cached() {
         printf '%s\n' "$folder"
     ) 9>"$folder.lock"
 }
+
+# sha256_of FILE: as `sha256sum <FILE`, for a large file that seldom changes. Any change moves its ctime.
+sha256_of() {
+    local hashed=$1 folder
+    folder=$(cached sha256 "$(stat --dereference --format '%d %i %s %z' "$hashed")" write_sha256)
+    cat "$folder/sum"
+}
+
+write_sha256() {
+    sha256sum <"$hashed" >"$1/sum"
+}

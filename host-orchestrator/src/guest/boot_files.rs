@@ -58,7 +58,7 @@ pub fn cached_kernel(flavour: Flavour, scratch: &Path) -> Result<PathBuf, Error>
     script.args((flavour == Flavour::Unpatched).then_some("--unpatched"));
     let mut step = None;
     let printed = tool::run(&mut script, "bash", |said| {
-        if said.starts_with(b"cfx: building kernel once") && step.is_none() {
+        if step.is_none() && String::from_utf8_lossy(said).contains("cfx: building kernel once") {
             step = Some(Step::start("Building the guest kernel, once, which takes many minutes"));
         }
     })?;
