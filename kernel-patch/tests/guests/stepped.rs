@@ -48,7 +48,8 @@ fn every_store_of_a_system_call_and_an_interrupt() -> Result<()> {
 }
 
 #[test]
-fn every_store_into_and_out_of_an_exception() -> Result<()> {
+#[ignore = "long"]
+fn soak_every_store_into_and_out_of_an_exception() -> Result<()> {
     compare(&[PAGE_FAULT, NMI, DEBUG, FAULTING_IRET])
 }
 
@@ -58,7 +59,8 @@ fn every_store_of_an_nmi_that_lands_in_entry_code() -> Result<()> {
 }
 
 #[test]
-fn every_store_for_another_task() -> Result<()> {
+#[ignore = "long"]
+fn soak_every_store_for_another_task() -> Result<()> {
     compare(&[FORK, CONTEXT_SWITCH, KERNEL_FPU])
 }
 
