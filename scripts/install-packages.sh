@@ -11,6 +11,8 @@ packages=(
     linux-source-6.12 flex bison bc patch libelf-dev libssl-dev xz-utils
     # attestation, which also needs libssl-dev
     pkg-config ca-certificates
+    # the fleet's state
+    libsqlite3-dev
     # guests and images
     qemu-system-x86 crun skopeo cpio
 )
@@ -23,13 +25,17 @@ test_packages=(
     git acpica-tools libcap-dev
     # libvirt hosts: the daemon without its system service, which is in libvirt-daemon-system
     libvirt-daemon libvirt-clients libxml2-utils netcat-openbsd
+    # other readers of the guests' disks
+    erofs-utils cryptsetup-bin
+    # a registry for releases, and the checker of systemd's units
+    docker-registry systemd
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
 )
 [ "${1:-}" = --no-tests ] || packages+=("${test_packages[@]}")
 
 # Debian starts these as it installs them, on public ports. The tests start their own, on loopback.
-servers=(nginx haproxy lighttpd)
+servers=(docker-registry nginx haproxy lighttpd)
 
 fail() {
     echo "cfx: $*" >&2

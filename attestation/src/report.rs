@@ -5,16 +5,13 @@
 
 use std::ops::RangeInclusive;
 
+pub use cfx_formats::production::report_layout::{REPORT_BYTES, SCALAR_BYTES, SIGNED_BYTES};
+
 use crate::encoding;
 use crate::product::{Cpuid, KeyKind};
 
-pub const REPORT_BYTES: usize = 0x4a0;
-/// The signature covers everything before itself.
-pub const SIGNED_BYTES: usize = 0x2a0;
 pub const VERSIONS: RangeInclusive<u32> = 2..=5;
 pub const ECDSA_P384_SHA384: u32 = 1;
-/// Each of r and s is little-endian, and padded to this size.
-pub(crate) const SCALAR_BYTES: usize = 72;
 
 pub const POLICY_MIGRATION_AGENT: u64 = 1 << 18;
 pub const POLICY_DEBUG: u64 = 1 << 19;
@@ -22,6 +19,8 @@ pub const POLICY_NO_PAGE_MOVES: u64 = 1 << 25;
 pub const PLATFORM_CIPHERTEXT_HIDING: u64 = 1 << 4;
 
 pub(crate) mod offset {
+    use cfx_formats::production::report_layout;
+
     pub const VERSION: usize = 0x00;
     pub const POLICY: usize = 0x08;
     pub const VMPL: usize = 0x30;
@@ -29,9 +28,9 @@ pub(crate) mod offset {
     pub const CURRENT_TCB: usize = 0x38;
     pub const PLATFORM_INFO: usize = 0x40;
     pub const KEY_INFO: usize = 0x48;
-    pub const REPORT_DATA: usize = 0x50;
-    pub const MEASUREMENT: usize = 0x90;
-    pub const HOST_DATA: usize = 0xc0;
+    pub const REPORT_DATA: usize = report_layout::REPORT_DATA.start;
+    pub const MEASUREMENT: usize = report_layout::MEASUREMENT.start;
+    pub const HOST_DATA: usize = report_layout::HOST_DATA.start;
     pub const REPORTED_TCB: usize = 0x180;
     pub const CPUID: usize = 0x188;
     pub const CHIP_ID: usize = 0x1a0;

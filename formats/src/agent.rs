@@ -1,11 +1,10 @@
-//! What `cfxctl` asks of a guest's agent. Each request gets one reply; [`crate::frames`] carries both.
+//! What `cfxctl` asks of a staging guest's agent. Each request gets one reply; [`crate::frames`] carries both.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::RegisterProtection;
 use crate::listeners::Listeners;
 
 /// The name of the virtio-serial port.
@@ -18,8 +17,6 @@ pub const ANALYSIS_FOLDER: &str = "/.cfx/analysis";
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Hello,
-    /// Answered by [`Reply::Registers`].
-    ReportRegisters,
     /// The attachment is the image's file system, as one tar archive without whiteouts.
     LoadRoot,
     /// The attachment is a file that the container sees, read-only.
@@ -69,7 +66,6 @@ pub enum Reply {
         end: u64,
     },
     Listeners(Listeners),
-    Registers(RegisterProtection),
     /// `killed` names the processes that outlasted the grace period.
     Stopped {
         killed: Vec<String>,

@@ -2,19 +2,24 @@
 
 pub mod agent;
 pub mod attestation;
+pub mod checks;
 pub mod cost;
+pub mod deployment;
 pub mod doctor;
 pub mod document;
 pub mod drift;
 pub mod enrollment;
+pub mod evidence;
 pub mod frames;
 pub mod kernel;
 pub mod listeners;
 pub mod manifest;
 pub mod output_folder;
+pub mod production;
 pub mod profile;
 pub mod release;
 pub mod repeats;
 pub mod report;
+pub mod rollout;
 pub mod settings;
 pub mod workload;

@@ -16,6 +16,10 @@ pub struct Release {
     pub original_image_id: String,
     /// A hash of the workload's settings that decide what runs and what is secret.
     pub settings_sha256: String,
+    /// A hash of what decided the paths that the analysis saw.
+    pub exercises_sha256: String,
+    /// A hash of the `cfxctl` that made it.
+    pub cfx_sha256: String,
     pub verdict: Verdict,
     /// Whether it was verified in an emulated guest.
     pub simulated: bool,

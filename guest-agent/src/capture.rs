@@ -45,6 +45,15 @@ impl Capture {
         Ok((tail.range(tail.len().saturating_sub(wanted)..).copied().collect(), *length))
     }
 
+    /// Puts what `earlier` has kept in front, and counts offsets from its start. The hash stays this one's.
+    pub fn prepend(&self, earlier: &Self) -> io::Result<()> {
+        let (kept, length) = earlier.since(0)?;
+        let mut collected = self.collected()?;
+        collected.tail = kept.into_iter().chain(collected.tail.drain(..)).collect();
+        collected.length += length;
+        Ok(())
+    }
+
     pub fn sha256(&self) -> io::Result<String> {
         Ok(hex::encode(self.collected()?.hash.clone().finalize()))
     }

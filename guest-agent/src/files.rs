@@ -4,6 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cfx_formats::agent::{ANALYSIS_FOLDER, MountedFile};
 use rustix::fs::{CWD, Mode, mkfifoat};
@@ -20,24 +21,38 @@ pub struct Bind {
     pub writable: bool,
 }
 
+/// A file or folder from the host, which is deleted with this value.
+pub struct Loaded(pub Bind);
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0.source).or_else(|_| fs::remove_dir_all(&self.0.source));
+    }
+}
+
 pub fn load_root(archive: impl Read) -> io::Result<()> {
     unpack(archive, Path::new(IMAGE)).cannot("unpack the image")
 }
 
-/// `index` tells the file from the others that are loaded.
-pub fn load_file(index: usize, file: &MountedFile, mut contents: impl Read) -> io::Result<Bind> {
-    let source = PathBuf::from(format!("/run/file-{index}"));
-    let mut copy = File::create_new(&source)?;
+pub fn load_file(file: &MountedFile, mut contents: impl Read) -> io::Result<Loaded> {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    let source = format!("/run/file-{}", COUNT.fetch_add(1, Ordering::Relaxed)).into();
+    let loaded = Loaded(Bind { source, destination: file.path.clone(), writable: false });
+    let mut copy = File::create_new(&loaded.0.source)?;
     io::copy(&mut contents, &mut copy)?;
     fchown(&copy, Some(file.owner.uid), Some(file.owner.gid))?;
     copy.set_permissions(Permissions::from_mode(file.mode))?;
-    Ok(Bind { source, destination: file.path.clone(), writable: false })
+    Ok(loaded)
 }
 
-pub fn load_analysis(archive: impl Read) -> io::Result<Bind> {
+pub fn load_analysis(archive: impl Read) -> io::Result<Loaded> {
     unpack(archive, Path::new(ANALYSIS)).cannot("unpack the analyzer")?;
     fs::set_permissions(ANALYSIS, Permissions::from_mode(0o777))?;
-    Ok(Bind { source: ANALYSIS.into(), destination: ANALYSIS_FOLDER.into(), writable: true })
+    Ok(Loaded(Bind {
+        source: ANALYSIS.into(),
+        destination: ANALYSIS_FOLDER.into(),
+        writable: true,
+    }))
 }
 
 pub fn pack_analysis(out: &mut dyn Write) -> io::Result<()> {

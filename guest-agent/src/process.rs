@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{fs, mem, thread};
 
 use cfx_formats::agent::{Outcome, Stream};
 use rustix::process::{Pid, Signal, kill_process};
@@ -81,6 +81,18 @@ impl Supervised {
         Ok(Some(Outcome { status, stdout_sha256: self.stdout.sha256()? }))
     }
 
+    /// Kills it, and leaves the name of its pid file to a successor. Its output stays readable.
+    pub fn end(&mut self) {
+        self.signal(Signal::KILL);
+        let _ = self.crun.wait();
+        let _ = fs::remove_file(mem::take(&mut self.pid_file));
+    }
+
+    pub fn continue_output(&self, earlier: &Self) -> io::Result<()> {
+        self.stdout.prepend(&earlier.stdout)?;
+        self.stderr.prepend(&earlier.stderr)
+    }
+
     pub fn output(&self, stream: Stream) -> &Capture {
         match stream {
             Stream::Stdout => &self.stdout,
@@ -91,9 +103,7 @@ impl Supervised {
 
 impl Drop for Supervised {
     fn drop(&mut self) {
-        self.signal(Signal::KILL);
-        let _ = self.crun.wait();
-        let _ = fs::remove_file(&self.pid_file);
+        self.end();
     }
 }
 

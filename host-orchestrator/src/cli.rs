@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::attest::Attest;
 use crate::doctor::Doctor;
-use crate::enroll::arguments::{EnrollVm, Logs, Status, Stop};
+use crate::fleet::commands::arguments::FleetCommand;
 use crate::hosts::HostOptions;
 use crate::init::Init;
 use crate::kernel::Kernel;
@@ -49,15 +49,11 @@ pub enum Command {
     /// Verify SEV-SNP attestation reports, and compute the measurements to expect
     #[command(subcommand)]
     Attest(Attest),
-    /// Start running a hardened workload
+    #[command(flatten)]
+    Fleet(FleetCommand),
+    /// Have systemd or Kubernetes run `cfxctl nightly`
     #[command(subcommand)]
-    Enroll(Enroll),
-    /// Show the production guests and their health
-    Status(Status),
-    /// Print what a production guest's workload has written
-    Logs(Logs),
-    /// Stop a production guest and forget it
-    Stop(Stop),
+    Schedule(crate::schedule::Schedule),
     #[command(hide = true)]
     Keep(Keep),
 }
@@ -199,12 +195,6 @@ pub struct Verify {
     /// The arguments to run with, instead of those that were analysed
     #[arg(last = true, value_name = "ARG")]
     pub arguments: Vec<OsString>,
-}
-
-#[derive(Debug, Subcommand)]
-pub enum Enroll {
-    /// Boot a production guest that runs a hardened workload
-    Vm(EnrollVm),
 }
 
 #[cfg(test)]

@@ -39,9 +39,9 @@ pub enum Error {
     OtherBytes(PathBuf),
 }
 
-/// The events of one `--drift` option.
+/// The events of one `--drift` option, or of the fleet.
 pub struct Events {
-    path: PathBuf,
+    path: Option<PathBuf>,
     drift: Drift,
 }
 
@@ -55,10 +55,15 @@ impl Events {
             Err(cause) => Err(Error::Unreadable { path, cause }),
             Ok(length) if length as u64 == LARGEST_FILE => Err(Error::TooLarge(path)),
             Ok(_) => match Drift::parse(&bytes) {
-                Ok(drift) => Ok(Self { path, drift }),
+                Ok(drift) => Ok(Self { path: Some(path), drift }),
                 Err(cause) => Err(Error::Malformed { path, cause }),
             },
         }
+    }
+
+    /// These may all be for an image that has since been replaced.
+    pub fn of_fleet(drift: Drift) -> Self {
+        Self { path: None, drift }
     }
 
     pub fn load_all(sources: &[PathBuf]) -> Result<Vec<Self>, Error> {
@@ -85,8 +90,11 @@ impl Events {
             }
             copies.for_each(|it| it.drift.extend(events.addresses.union(&events.protected)));
         }
-        if !stale.is_empty() && stale.len() == self.drift.modules.len() {
-            return Err(Error::OtherBytes(self.path.clone()));
+        if let Some(path) = &self.path
+            && !stale.is_empty()
+            && stale.len() == self.drift.modules.len()
+        {
+            return Err(Error::OtherBytes(path.clone()));
         }
         for module in stale {
             progress::line(format_args!(
@@ -99,7 +107,7 @@ impl Events {
 
 pub fn show(options: &Show) -> Result<(), Failure> {
     let Events { path, drift } = Events::load(&options.source)?;
-    Ok(summary::print(&drift, &describe(&drift, &path), options.json)?)
+    Ok(summary::print(&drift, &describe(&drift, &path.unwrap_or_default()), options.json)?)
 }
 
 fn describe(drift: &Drift, log: &Path) -> String {

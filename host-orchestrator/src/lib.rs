@@ -3,10 +3,11 @@
 pub mod attest;
 mod carried;
 pub mod cli;
+pub mod disk;
 pub mod doctor;
 pub mod drift;
-pub mod enroll;
 pub mod failure;
+pub mod fleet;
 pub mod guest;
 pub mod hosts;
 pub mod init;
@@ -19,11 +20,12 @@ pub mod oci;
 pub mod output_folder;
 pub mod pipeline;
 pub mod progress;
+pub mod schedule;
 pub mod stop_signal;
 pub mod tool;
 pub mod workload;
 
-use cli::{Cli, Command, Enroll};
+use cli::{Cli, Command};
 use failure::Failure;
 
 pub fn run(cli: Cli) -> Result<(), Failure> {
@@ -44,10 +46,8 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
         Command::Locate(arguments) => locate::locate(&arguments),
         Command::Kernel(kernel::Kernel::Build(arguments)) => kernel::build(&arguments),
         Command::Attest(command) => attest::run(&command),
-        Command::Enroll(Enroll::Vm(arguments)) => enroll::enroll(&arguments),
-        Command::Status(arguments) => enroll::status(&arguments),
-        Command::Logs(arguments) => enroll::logs(&arguments),
-        Command::Stop(arguments) => enroll::stop(&arguments),
+        Command::Fleet(command) => fleet::commands::run(&command),
+        Command::Schedule(schedule) => schedule::run(&schedule),
         Command::Keep(arguments) => Ok(local::keeper::keep(&arguments)?),
     }
 }

@@ -4,6 +4,7 @@
 mod cache;
 mod entries;
 pub mod key_server;
+pub mod table;
 
 use std::io;
 use std::path::PathBuf;

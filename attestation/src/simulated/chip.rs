@@ -71,6 +71,11 @@ impl Chip {
         &self.holder.certificate
     }
 
+    /// For a guest that is to sign its own reports.
+    pub fn key_pkcs8(&self) -> Result<Vec<u8>, Error> {
+        Ok(self.holder.key.private_key_to_pkcs8()?)
+    }
+
     /// A signed report of version 5.
     pub fn report(&self, guest: &Guest) -> Result<Report, Error> {
         let mut bytes = [0; REPORT_BYTES];

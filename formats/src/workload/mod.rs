@@ -2,6 +2,7 @@
 
 mod exercise;
 mod parse;
+mod policy;
 mod values;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::exercise::{Action, Exercise};
 pub use self::parse::WorkloadError;
+pub use self::policy::{AttestationDemands, RolloutPolicy};
 pub use self::values::{CommandLine, FileMode, GuestPath, Port, Seconds, SecretSocket, Variable};
 use crate::settings::{Level, MaskGenerator, Masking, Optimize, Secrets};
 
@@ -47,6 +49,10 @@ pub struct Workload {
     pub timeouts: Timeouts,
     #[serde(default)]
     pub guest: GuestSettings,
+    #[serde(default)]
+    pub rollout: RolloutPolicy,
+    #[serde(default)]
+    pub attestation: AttestationDemands,
 }
 
 impl Workload {

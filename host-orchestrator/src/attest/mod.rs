@@ -26,7 +26,7 @@ pub fn run(command: &Attest) -> Result<(), Failure> {
     }
 }
 
-fn cache_of_user() -> Option<Cache> {
+pub fn cache_of_user() -> Option<Cache> {
     cache::root().map(|root| Cache::new(root.join("attestation")))
 }
 

@@ -1,4 +1,4 @@
-//! The host's end of the agent protocol.
+//! The host's end of a staging guest's protocol.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufReader, Read, Write};
@@ -7,14 +7,9 @@ use std::time::{Duration, Instant};
 
 use cfx_formats::agent::{Outcome, Process, Reply, Request, Slot, Stream};
 use cfx_formats::frames::{self, FrameError};
-use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::listeners::Listeners;
 
-use super::Error;
-use crate::interrupt::{self, POLL_INTERVAL};
-
-/// How long a working agent may stay silent on an overloaded machine.
-const PATIENCE: Duration = Duration::from_secs(180);
+use super::{Error, Link, PATIENCE};
 
 /// The agent answers nobody else while it waits, so it never waits long.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
@@ -84,13 +79,6 @@ impl Agent {
         }
     }
 
-    pub fn registers(&mut self) -> Result<RegisterProtection, Error> {
-        match self.ask(&Request::ReportRegisters, &mut io::sink())? {
-            Reply::Registers(protection) => Ok(protection),
-            _ => Err(Error::Unexpected),
-        }
-    }
-
     pub fn listeners(&mut self) -> Result<Listeners, Error> {
         match self.ask(&Request::ListListeners, &mut io::sink())? {
             Reply::Listeners(listeners) => Ok(listeners),
@@ -136,52 +124,6 @@ impl Agent {
                 Reply::Failed(reason) => Err(Error::Refused(reason)),
                 reply => Ok(reply),
             };
-        }
-    }
-}
-
-/// A socket whose reads and writes give up on Ctrl-C, and after a time without progress.
-struct Link {
-    socket: UnixStream,
-    patience: Duration,
-}
-
-impl Link {
-    fn over(socket: UnixStream) -> io::Result<Self> {
-        socket.set_read_timeout(Some(POLL_INTERVAL))?;
-        socket.set_write_timeout(Some(POLL_INTERVAL))?;
-        Ok(Self { socket, patience: PATIENCE })
-    }
-}
-
-impl Read for Link {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        persist(self.patience, || self.socket.read(buffer))
-    }
-}
-
-impl Write for Link {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        persist(self.patience, || self.socket.write(bytes))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Repeats an operation on a socket with a short timeout, until it does something.
-pub fn persist<T>(patience: Duration, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
-    let start = Instant::now();
-    loop {
-        interrupt::check().map_err(io::Error::other)?;
-        match attempt() {
-            Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => {}
-            done => return done,
-        }
-        if start.elapsed() >= patience {
-            return Err(TimedOut.into());
         }
     }
 }

@@ -7,10 +7,6 @@ use cfx_formats::frames::FrameError;
 
 use super::{Agent, Error};
 use crate::hosts::{self, Handle};
-use crate::interrupt;
-
-/// QEMU closes its socket a moment before it ends.
-const EXIT_DELAY: Duration = Duration::from_millis(500);
 
 /// Returns once the agent answers.
 pub fn greet(guest: &Handle, patience: Duration) -> Result<Agent, Error> {
@@ -29,12 +25,11 @@ pub fn explain(guest: &Handle, error: Error) -> Error {
         error,
         Error::Link(_) | Error::Host(hosts::Error::Down | hosts::Error::Connect(_))
     );
-    if !is_of_link || interrupt::sleep(EXIT_DELAY).is_err() {
+    if !is_of_link {
         return error;
     }
-    let console = guest.console_ending();
-    match guest.is_up() {
-        Ok(false) => hosts::Error::Ended { console }.into(),
-        _ => Error::Broken { cause: Box::new(error), console },
+    match (guest.has_ended(), guest.console_ending()) {
+        (true, console) => hosts::Error::Ended { console }.into(),
+        (false, console) => Error::Broken { cause: Box::new(error), console },
     }
 }

@@ -3,15 +3,16 @@
 mod agent;
 mod boot_files;
 mod greeting;
+mod link;
 
 use std::io;
 
 use cfx_formats::frames::FrameError;
-use cfx_formats::kernel::RegisterProtection;
 
-pub use self::agent::{Agent, persist};
+pub use self::agent::Agent;
 pub use self::boot_files::{BootFiles, Flavour, Product, cached_kernel, check_packages};
 pub use self::greeting::{explain, greet};
+pub use self::link::{Link, PATIENCE, persist};
 use crate::interrupt::Interrupted;
 use crate::{hosts, tool};
 
@@ -31,12 +32,6 @@ pub enum Error {
     Link(#[from] FrameError),
     #[error("in the guest: {0}")]
     Refused(String),
-    #[error(
-        "the guest's kernel reports {}, so it gets no production secret; remove guest.kernel from \
-         the workload, or name a kernel from `cfxctl kernel build`",
-        .0.describe()
-    )]
-    Unprotected(RegisterProtection),
     #[error("the guest's agent gave an answer that does not fit the request")]
     Unexpected,
     #[error(transparent)]

@@ -1,15 +1,20 @@
 //! A launched guest, and the handle by which a later process finds it.
 
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use cfx_formats::enrollment::PublishedPort;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, LocalPorts, libvirt, qemu};
+use crate::interrupt;
 use crate::tool::last_lines;
 
 /// The most of a console that is read.
 pub(super) const LONGEST_CONSOLE: u64 = 16 << 20;
+
+/// QEMU closes its socket a moment before it ends.
+const EXIT_DELAY: Duration = Duration::from_millis(500);
 
 /// What a back end does with a guest that it launched. [`Handle`] states the contracts.
 pub(super) trait Instance {
@@ -77,6 +82,11 @@ impl Handle {
     /// Fails if the host cannot be asked, which says nothing of the guest.
     pub fn is_up(&self) -> Result<bool, Error> {
         self.instance().is_up()
+    }
+
+    /// For a guest that has just fallen silent, and may be about to end.
+    pub fn has_ended(&self) -> bool {
+        interrupt::sleep(EXIT_DELAY).is_ok() && self.is_up().is_ok_and(|is_up| !is_up)
     }
 
     /// A stream to the agent's port. The port serves one client at a time, and the others wait: in

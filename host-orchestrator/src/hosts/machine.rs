@@ -8,8 +8,8 @@ use cfx_formats::enrollment::PublishedPort;
 use super::Error;
 use crate::guest::BootFiles;
 
-/// With no reboot allowed, a panic ends the guest.
-const COMMAND_LINE: &str = "console=ttyS0 panic=-1";
+/// With no reboot allowed, a panic ends the guest. On a busy host the timer check would cause one.
+const COMMAND_LINE: &str = "console=ttyS0 panic=-1 no_timer_check";
 
 /// The kernel would silently drop the rest, and OVMF appends a few words of its own.
 const LONGEST_COMMAND_LINE: usize = 2000;

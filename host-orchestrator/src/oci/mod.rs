@@ -6,6 +6,7 @@ mod documents;
 mod image;
 mod layer;
 mod layout;
+mod note;
 mod source;
 mod tree;
 
@@ -16,7 +17,8 @@ pub use self::archive::LayerBuilder;
 pub use self::documents::RunConfig;
 pub use self::image::Image;
 pub use self::layout::TAG;
-pub use self::source::Source;
+pub use self::note::{fetch_note, push_note};
+pub use self::source::{Source, fetch, push};
 pub use self::tree::{Attributes, Kind, Node, Tree};
 use crate::interrupt::Interrupted;
 
@@ -51,6 +53,8 @@ pub enum Error {
     Entry { what: String, path: PathBuf, problem: tree::Problem },
     #[error("cannot fetch it: {0}")]
     Fetch(#[from] crate::tool::Error),
+    #[error("cannot push it: {0}")]
+    Push(crate::tool::Error),
     #[error(transparent)]
     Interrupted(#[from] Interrupted),
 }

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::Error;
+use super::{Error, TAG};
 use crate::tool;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,9 +56,19 @@ pub fn fetch(reference: &str, layout: &Path) -> Result<(), Error> {
         skopeo.arg("--src-tls-verify=false");
     }
     // skopeo would cut a longer path at its first colon.
-    skopeo.args(["--remove-signatures", &format!("docker://{reference}"), "oci:.:fetched"]);
+    skopeo.args(["--remove-signatures", &format!("docker://{reference}"), &format!("oci:.:{TAG}")]);
     tool::run(skopeo.current_dir(layout), "skopeo", |_| {})?;
     Ok(())
+}
+
+/// Copies the image of a layout that cfx has written.
+pub fn push(layout: &Path, reference: &str) -> Result<(), Error> {
+    let mut skopeo = Command::new("skopeo");
+    skopeo
+        .args(["copy", "--quiet"])
+        .args(is_on_loopback(reference).then_some("--dest-tls-verify=false"));
+    skopeo.args([format!("oci:.:{TAG}"), format!("docker://{reference}")]);
+    tool::run(skopeo.current_dir(layout), "skopeo", |_| {}).map(drop).map_err(Error::Push)
 }
 
 /// Like Docker, cfx lets a registry on this machine do without TLS.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use cfx_analyzer::{Launch, Session};
 use cfx_formats::agent::{Outcome, Process, Slot};
+use cfx_formats::checks::ending;
 use cfx_formats::enrollment::PublishedPort;
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::workload::{Action, CommandLine, Exercise, Seconds};
@@ -17,7 +18,7 @@ use super::Error;
 use super::compare::Witnessed;
 use super::container::Container;
 use super::file::WorkloadFile;
-use super::readiness::{self, ending, misbehaved, overdue, quoting};
+use super::readiness::{self, misbehaved, overdue, quoting};
 use crate::guest::{Agent, persist};
 use crate::interrupt::POLL_INTERVAL;
 use crate::progress::{self, Step};

@@ -31,6 +31,7 @@ impl fmt::Display for Stage {
 pub struct WorkloadFile {
     /// Absolute.
     pub path: PathBuf,
+    pub text: Vec<u8>,
     pub settings: Workload,
 }
 
@@ -44,11 +45,24 @@ pub struct Mount {
 impl WorkloadFile {
     /// `path` is the file, or a folder that holds a `workload.toml`.
     pub fn load(path: &Path) -> Result<Self, Error> {
+        let path = Self::identify(path)?;
+        let text = read(&path).map_err(|cause| Error::Read { path: path.clone(), cause })?;
+        Self::parse(path, text)
+    }
+
+    /// The one spelling of the file's path that records use. The file need not exist.
+    pub fn identify(path: &Path) -> Result<PathBuf, Error> {
         let path = if path.is_dir() { path.join("workload.toml") } else { path.into() };
-        let unreadable = |cause| Error::Read { path: path.clone(), cause };
-        let settings = Workload::parse(&read(&path).map_err(unreadable)?)
-            .map_err(|cause| Error::Invalid { path: path.clone(), cause })?;
-        Ok(Self { path: path::absolute(&path).map_err(unreadable)?, settings })
+        let path = path::absolute(&path).map_err(|cause| Error::Read { path, cause })?;
+        let folder = path.parent().and_then(|folder| folder.canonicalize().ok());
+        Ok(folder.zip(path.file_name()).map_or(path.clone(), |(folder, name)| folder.join(name)))
+    }
+
+    pub fn parse(path: PathBuf, text: Vec<u8>) -> Result<Self, Error> {
+        match Workload::parse(&text) {
+            Ok(settings) => Ok(Self { path, text, settings }),
+            Err(cause) => Err(Error::Invalid { path, cause }),
+        }
     }
 
     /// Applies the command line's `--timeout`.
@@ -96,6 +110,22 @@ impl WorkloadFile {
         let process = (&it.image, &it.command, &it.args, &it.user, &it.workdir, &it.env);
         let covered = serde_json::json!([process, it.secret_sources(), it.masking()]);
         sha256_hex(covered.to_string().as_bytes())
+    }
+
+    /// Covers what decides the paths that an analysis sees, and the modules that are hardened. It is
+    /// compared only with one that the same `cfxctl` has made.
+    pub fn exercises_sha256(&self) -> Result<String, Error> {
+        let it = &self.settings;
+        let mut covered = format!("{:?}", (&it.exercises, &it.ready, &it.modules));
+        for file in &it.files {
+            // A pipe would give its value only once.
+            let value = file.staging.as_ref().map(|it| self.locate(it)).filter(|it| it.is_file());
+            if value.is_some() {
+                let Mount { path, contents, .. } = self.mount(file, false, Stage::Staging)?;
+                covered += &format!("{path:?} {}", sha256_hex(&contents));
+            }
+        }
+        Ok(sha256_hex(covered.as_bytes()))
     }
 
     pub fn mounts(&self, stage: Stage) -> Result<Vec<Mount>, Error> {

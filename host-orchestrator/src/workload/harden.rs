@@ -1,9 +1,10 @@
 //! `cfxctl harden --workload FILE`
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cfx_formats::release::Release;
 use cfx_formats::report::{OpenItem, OpenKind, Report, Verdict};
+use cfx_formats::settings::Masking;
 
 use super::baseline::Baseline;
 use super::container::Container;
@@ -14,40 +15,70 @@ use super::{original, selection};
 use crate::cli::Harden;
 use crate::drift::Events;
 use crate::failure::Failure;
+use crate::hosts::HostOptions;
 use crate::janitor::{Janitor, Scratch};
 use crate::output_folder::OutputFolder;
+use crate::pipeline::cache::Cache;
 use crate::pipeline::store::{Job, Store};
 use crate::pipeline::{findings, refusals, summary};
 use crate::progress::Step;
 
-const PROFILE: &str = "profile.json";
+pub const PROFILE: &str = "profile.json";
+
+pub struct Hardening<'a> {
+    pub workload: &'a WorkloadFile,
+    pub masking: Masking,
+    pub host: &'a HostOptions,
+    /// Besides the workload's own.
+    pub modules: &'a [PathBuf],
+    pub drift: &'a [Events],
+    pub cache: Option<Cache>,
+}
 
 pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let workload = WorkloadFile::load(path)?.with_timeout(options.timeout);
-    let masking = options.masking.over(workload.settings.masking());
-    let drift = Events::load_all(&options.drift)?;
-    let cache = options.cache()?;
-    let output = OutputFolder::begin(options.out.as_ref().unwrap_or(&workload.default_release()))?;
+    let hardening = Hardening {
+        workload: &workload,
+        masking: options.masking.over(workload.settings.masking()),
+        host: &options.host,
+        modules: &options.modules,
+        drift: &Events::load_all(&options.drift)?,
+        cache: options.cache()?,
+    };
+    let out = options.out.clone().unwrap_or_else(|| workload.default_release());
+    let (report, destination) = harden_into(&hardening, &out)?;
+    conclude(&report, &destination, options.json)
+}
+
+/// Returns the report, and the absolute path of the release's folder.
+pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf), Failure> {
+    let &Hardening { workload, masking, host, modules, drift, ref cache } = hardening;
+    let output = OutputFolder::begin(out)?;
     let _janitor = Janitor::for_folder(output.path())?;
     let scratch = Scratch::temporary()?;
     let within = |name| scratch.path().join(name);
 
-    let (original, linker) = original::open(&workload, &within("original"))?;
-    let staging = Staging::new(&workload, &options.host, masking.level, &within("boot"))?;
+    let (original, linker) = original::open(workload, &within("original"))?;
+    let staging = Staging::new(workload, host, masking.level, &within("boot"))?;
+    let exercises_sha256 = workload.exercises_sha256()?;
     let simulated = staging.is_simulated();
     let baseline = Baseline::take(&staging, &original)?;
     let environment = |name: &str| original.environment.get(name).cloned();
     refusals::after_analysis(&original.root, &baseline.observation, &environment)?;
 
     let (mut profile, folder) = (baseline.observation.profile.clone(), within("store"));
-    let named = workload.settings.modules.iter().map(|path| &path.0).chain(&options.modules);
+    let named = workload.settings.modules.iter().map(|path| &path.0).chain(modules);
     let plan = selection::plan(&linker, &profile, &masking, &Vec::from_iter(named.cloned()))?;
     drift.iter().try_for_each(|events| events.add_to(&mut profile, &plan))?;
     let profile = &profile;
     let (seen_as, cache) = (Some(Path::new(STORE)), cache.as_ref());
     let job = Job { plan: &plan, profile, masking: &masking, folder: &folder, seen_as, cache };
     let mut store = Store::write(&job)?;
-    store.open.extend(secrets_in_image(&workload, &original));
+    store.open.extend(secrets_in_image(workload, &original));
+    store.open.push(OpenKind::Boundary.item(
+        "the guest's agent is not hardened: a host that watches its ciphertext may recover the key of \
+         the session that delivers the secrets",
+    ));
     let step = Step::start("Writing the hardened image");
     release::write_image(&original, &store, &folder, output.path())?;
     let hardened = release::open_image(output.path(), &within("hardened"))?;
@@ -60,17 +91,24 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
         image_id: hardened.image.id,
         original_image_id: original.image.id,
         settings_sha256: workload.settings_sha256(),
+        exercises_sha256,
+        cfx_sha256: release::cfx_sha256()?,
         verdict: verification.verdict,
         simulated,
     };
-    let report =
-        findings::report(path.display().to_string(), simulated, masking, store, verification);
+    let report = findings::report(
+        workload.path.display().to_string(),
+        simulated,
+        masking,
+        store,
+        verification,
+    );
     output.write_document(PROFILE, profile)?;
     output.write_document(Release::FILE_NAME, &release)?;
     output.write_document(Report::FILE_NAME, &report)?;
     let destination = output.destination().to_owned();
     output.commit()?;
-    conclude(&report, &destination, options.json)
+    Ok((report, destination))
 }
 
 fn secrets_in_image(workload: &WorkloadFile, container: &Container) -> Vec<OpenItem> {

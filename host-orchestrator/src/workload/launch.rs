@@ -1,11 +1,10 @@
-//! Boots a guest and loads a container's files into it. Staging and production do it alike.
+//! Boots a staging guest and loads a container's files into it.
 
 use std::path::Path;
 
 use cfx_formats::agent::{MountedFile, Request};
 use cfx_formats::enrollment::PublishedPort;
-use cfx_formats::kernel::RegisterProtection;
-use cfx_formats::workload::Port;
+use cfx_formats::workload::{Port, Workload};
 
 use super::Error;
 use super::container::Container;
@@ -23,7 +22,6 @@ pub struct Launcher<'a> {
     pub workload: &'a WorkloadFile,
     pub host: Host,
     pub mode: Mode,
-    stage: Stage,
     mounts: Vec<Mount>,
     files: BootFiles,
 }
@@ -38,26 +36,27 @@ impl<'a> Launcher<'a> {
     /// `scratch` is an absolute path that need not exist yet.
     pub fn new(
         workload: &'a WorkloadFile,
-        stage: Stage,
         options: &HostOptions,
         scratch: &Path,
     ) -> Result<Self, Error> {
-        let (mounts, kernel) = (workload.mounts(stage)?, workload.kernel()?);
+        let (mounts, kernel) = (workload.mounts(Stage::Staging)?, workload.kernel()?);
         // Better to hear of an unfit host before the kernel is built than after.
         let (host, mode) = options.choose(workload)?;
         let files = BootFiles::prepare(kernel, scratch)?;
-        Ok(Self { workload, host, mode, stage, mounts, files })
+        Ok(Self { workload, host, mode, mounts, files })
     }
 
     /// `folder` is that of [`Host::launch`].
-    pub fn boot(&self, name: &str, container: &Container, folder: &Path) -> Result<Loaded, Error> {
+    pub fn boot(&self, container: &Container, folder: &Path) -> Result<Loaded, Error> {
         let settings = &self.workload.settings;
+        // Staging leaves production's ports free, since both may run on one host.
+        let any = |port: &Port| PublishedPort { guest: port.guest.get(), host: 0 };
         let machine = Machine {
-            name,
+            name: "staging",
             files: &self.files,
             memory_mib: self.memory_mib(container),
             cpus: settings.guest.cpus.map_or(1, u16::from),
-            ports: &Vec::from_iter(settings.ports.iter().map(|port| self.asked(port))),
+            ports: &Vec::from_iter(settings.ports.iter().map(any)),
             host_data: [0; 32],
             disk_mib: None,
             extra_command_line: String::new(),
@@ -69,28 +68,14 @@ impl<'a> Launcher<'a> {
         Ok(Loaded { guest, agent })
     }
 
-    /// Staging leaves production's ports free, since both may run on one host.
-    fn asked(&self, port: &Port) -> PublishedPort {
-        let host = port.host.filter(|_| self.stage == Stage::Production).map_or(0, u16::from);
-        PublishedPort { guest: port.guest.get(), host }
-    }
-
     fn memory_mib(&self, container: &Container) -> u64 {
-        let asked = self.workload.settings.guest.memory_mib;
-        let working = u64::from(asked.map_or(USUAL_MEMORY_MIB, u32::from));
         let mounted: u64 = self.mounts.iter().map(|mount| mount.contents.len() as u64).sum();
         let files = (container.image.tree.footprint() + mounted).div_ceil(1 << 20);
-        let analysis = if self.stage == Stage::Staging { working + ANALYZER_MEMORY_MIB } else { 0 };
-        KERNEL_MEMORY_MIB + files + working + analysis
+        let settings = &self.workload.settings;
+        memory_mib(settings) + files + working_memory_mib(settings) + ANALYZER_MEMORY_MIB
     }
 
     fn load(&self, container: &Container, agent: &mut Agent) -> Result<(), guest::Error> {
-        match agent.registers()? {
-            RegisterProtection::Active => {}
-            // Staging has only throwaway secrets.
-            _ if self.stage == Stage::Staging => {}
-            lacking => return Err(guest::Error::Unprotected(lacking)),
-        }
         agent.order(&Request::LoadRoot, |out| container.image.tree.write_archive(out))?;
         self.mounts.iter().try_for_each(|Mount { path, mode, contents }| {
             let file =
@@ -108,4 +93,13 @@ impl Loaded {
             other => other,
         }
     }
+}
+
+/// A production guest's, whose image is on a disk.
+pub fn memory_mib(workload: &Workload) -> u64 {
+    KERNEL_MEMORY_MIB + working_memory_mib(workload)
+}
+
+fn working_memory_mib(workload: &Workload) -> u64 {
+    workload.guest.memory_mib.map_or(USUAL_MEMORY_MIB, u32::from).into()
 }

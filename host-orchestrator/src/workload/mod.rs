@@ -20,7 +20,7 @@ use std::path::PathBuf;
 
 use cfx_formats::workload::WorkloadError;
 
-pub use self::harden::harden;
+pub use self::harden::{Hardening, PROFILE, harden, harden_into};
 pub use self::verify::verify;
 use crate::interrupt::Interrupted;
 use crate::{guest, hosts, oci};

@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cfx_formats::agent::{Outcome, Process, Request, Slot, Stream};
-use cfx_formats::enrollment::Check;
-use cfx_formats::listeners::Listeners;
+use cfx_formats::checks::{Check, ending};
 use cfx_formats::workload::{Ready, Seconds, Workload};
 
 use super::Error;
@@ -67,53 +66,15 @@ fn wait_until_ready(agent: &mut Agent, checks: &[Check], timeout: Seconds) -> Re
 }
 
 /// Says what is wrong, if anything is. A command gets `patience` to succeed in.
-pub fn first_unmet(
+fn first_unmet(
     agent: &mut Agent,
     checks: &[Check],
     patience: Duration,
 ) -> Result<Option<String>, Error> {
-    let listeners = agent.listeners()?;
-    for check in checks {
-        let unmet = match check {
-            Check::Succeeds(process) => {
-                agent.spawn(Slot::Helper, process.clone(), b"")?;
-                let command = process.arguments.join(" ");
-                match agent.wait(Slot::Helper, patience)?.map(|outcome| outcome.status) {
-                    Some(0) => None,
-                    Some(status) => Some(format!("`{command}` ends with {}", ending(status))),
-                    None => Some(format!("`{command}` has not succeeded")),
-                }
-            }
-            _ => unheard(check, &listeners),
-        };
-        if unmet.is_some() {
-            return Ok(unmet);
-        }
-    }
-    Ok(None)
-}
-
-fn unheard(check: &Check, listeners: &Listeners) -> Option<String> {
-    let on = |port: u16| listeners.on_port(port);
-    match *check {
-        Check::Published(port) | Check::Port(port) if on(port).next().is_none() => {
-            Some(format!("nothing listens on port {port}"))
-        }
-        Check::Published(port) if on(port).all(|it| it.ip().to_canonical().is_loopback()) => {
-            Some(format!("it listens on port {port} of its own loopback only; make it use 0.0.0.0"))
-        }
-        Check::Socket(ref path) if !listeners.unix.contains(path) => {
-            Some(format!("nothing listens on {}", path.display()))
-        }
-        _ => None,
-    }
-}
-
-pub fn ending(status: i32) -> String {
-    match status {
-        129..=192 => format!("status {status} (signal {})", status - 128),
-        _ => format!("status {status}"),
-    }
+    cfx_formats::checks::first_unmet(checks, &agent.listeners()?, |process| {
+        agent.spawn(Slot::Helper, process.clone(), b"")?;
+        Ok(agent.wait(Slot::Helper, patience)?.map(|outcome| outcome.status))
+    })
 }
 
 pub fn overdue(timeout: Seconds) -> String {

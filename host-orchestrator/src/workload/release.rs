@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use cfx_formats::document::{Document, DocumentError};
 use cfx_formats::drift::Drift;
+use cfx_formats::profile::sha256_hex;
 use cfx_formats::release::Release;
 use cfx_formats::report::Verdict;
 
@@ -80,6 +81,13 @@ pub fn open_image(release: &Path, scratch: &Path) -> Result<Container, Error> {
     Container::new(image, run, scratch.join("root"))
 }
 
+pub fn cfx_sha256() -> Result<String, Error> {
+    let path = "/proc/self/exe";
+    fs::read(path)
+        .map(|it| sha256_hex(&it))
+        .map_err(|cause| Error::Read { path: path.into(), cause })
+}
+
 pub fn is_release(folder: &Path) -> bool {
     folder.join(Release::FILE_NAME).exists()
 }
@@ -107,16 +115,21 @@ pub fn open_recorded(
     Ok(container)
 }
 
+pub fn require(workload: &WorkloadFile, folder: &Path) -> Result<(), Error> {
+    if !is_release(folder) {
+        let (folder, workload) = (folder.into(), workload.path.clone());
+        return Err(Error::Release(Problem::Missing { folder, workload }));
+    }
+    Ok(())
+}
+
 /// Opens a release for production, which takes only what passed verification.
 pub fn open_protected(
     workload: &WorkloadFile,
     folder: &Path,
     scratch: &Path,
 ) -> Result<Container, Error> {
-    if !is_release(folder) {
-        let (folder, workload) = (folder.into(), workload.path.clone());
-        return Err(Error::Release(Problem::Missing { folder, workload }));
-    }
+    require(workload, folder)?;
     let release: Release = read(folder, Release::FILE_NAME)?;
     if release.verdict != Verdict::Protected {
         return Err(Error::Release(Problem::Unprotected(folder.into())));

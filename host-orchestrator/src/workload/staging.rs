@@ -13,7 +13,7 @@ use super::Error;
 use super::compare::Witnessed;
 use super::container::Container;
 use super::exercise::Pass;
-use super::file::{Stage, WorkloadFile};
+use super::file::WorkloadFile;
 use super::launch::{Launcher, Loaded};
 use crate::guest::{self, Agent};
 use crate::hosts::{Host, HostOptions};
@@ -36,7 +36,7 @@ impl<'a> Staging<'a> {
         if needs_ports_here(workload) {
             Host::open(options.connect.as_deref())?.check_ports_in_reach()?;
         }
-        Ok(Self { launcher: Launcher::new(workload, Stage::Staging, options, scratch)?, level })
+        Ok(Self { launcher: Launcher::new(workload, options, scratch)?, level })
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -76,7 +76,7 @@ impl<'a> Staging<'a> {
         let place = host.uri().map(|uri| format!(" on {uri}")).unwrap_or_default();
         let step =
             Step::start(format_args!("{title} in a staging guest{place} ({})", mode.label()));
-        let mut loaded = self.launcher.boot("staging", container, scratch)?;
+        let mut loaded = self.launcher.boot(container, scratch)?;
         let local = needs_ports_here(workload).then(|| loaded.guest.handle().local_ports());
         let local = local.transpose()?;
         let ports = local.as_ref().map_or(&[][..], |local| &local.ports);

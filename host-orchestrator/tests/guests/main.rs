@@ -3,8 +3,10 @@
 #![cfg(test)]
 
 mod bad_workloads;
+mod disk;
 mod doctor;
 mod exercises;
+mod fleet;
 mod hardened_image;
 mod hosts;
 mod image_builder;

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::image_builder::{Layer, Layout};
 
-static PROGRAMS: LazyLock<Layer> = LazyLock::new(|| {
+pub static PROGRAMS: LazyLock<Layer> = LazyLock::new(|| {
     let names = ["sh", "cat", "id", "sha256sum", "sleep", "stat", "tcpserver"];
     Layer::of_programs(&names.map(|name| format!("/usr/bin/{name}")))
 });

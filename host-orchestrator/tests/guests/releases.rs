@@ -9,6 +9,7 @@ use cfx_formats::enrollment::{FleetStatus, GuestStatus, Health};
 use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::report::{Report, Verdict, Verification};
+use cfx_formats::rollout::{Nightly, NightlyOutcome};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -47,6 +48,8 @@ fn a_job_behind_a_script_is_hardened_and_then_runs_in_production() {
     assert_eq!(project.remains(), [project.folder.join("workload.release")]);
 
     check_image(&project);
+    check_nightly(&project);
+    crate::fleet::registry::check_round_trip(&project, JOB);
     check_production(&project);
     check_losses(&project);
     check_unpatched_kernel(&project);
@@ -74,6 +77,21 @@ fn check_image(project: &Project) {
     }
 }
 
+fn check_nightly(project: &Project) {
+    let nightly = |options: &[&str]| {
+        let json = succeed(project.on_workload(&["nightly", "--json"]).args(options));
+        Nightly::from_json(&json).unwrap().workloads
+    };
+    assert_eq!(nightly(&[])[0].outcome, NightlyOutcome::Unchanged);
+    assert_eq!(
+        ["0/2", "1/2"].map(|shard| nightly(&["--shard", shard]).len()).iter().sum::<usize>(),
+        1
+    );
+    project.workload(&format!("{JOB}[[exercise]]\nrun = ['id']"));
+    assert_eq!(nightly(&["--dry-run"])[0].reasons, ["its exercises have changed"]);
+    project.workload(JOB);
+}
+
 fn enroll(project: &Project) -> Command {
     project.on_workload(&["enroll", "vm", "job"])
 }
@@ -89,7 +107,8 @@ fn healths(project: &Project) -> Vec<Health> {
 
 fn check_production(project: &Project) {
     let line = String::from_utf8(succeed(&mut enroll(project))).unwrap();
-    assert!(line.starts_with("job: completed, saved registers protected [simulated"), "{line}");
+    assert!(line.starts_with("job: completed, release "), "{line}");
+    assert!(line.contains(", saved registers protected [simulated"), "{line}");
     assert_eq!(healths(project), [Health::Completed]);
     assert_eq!(statuses(project)[0].registers, Some(RegisterProtection::Active));
     let logs = project.cfxctl(&["logs", "job", "--follow"]).output().unwrap();

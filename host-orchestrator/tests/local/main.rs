@@ -17,4 +17,5 @@ mod libraries;
 mod planning;
 mod plugins;
 mod refusals;
+mod schedule;
 mod threads;

@@ -1,60 +1,41 @@
-//! Answers the host's requests, one at a time.
+//! A staging guest: it holds only throwaway secrets, and answers the host's requests in the clear.
 
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use cfx_formats::agent::{PORT_NAME, Reply, Request};
+use cfx_formats::agent::{Reply, Request};
 use cfx_formats::frames::{self, FrameError};
-use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::listeners::Listeners;
 use rustix::process::Signal;
 use rustix::system::{RebootCommand, reboot};
 
 use crate::container::Container;
 use crate::context::Context;
-use crate::files::{self, Bind};
-use crate::process::wait_until;
+use crate::files::{self, IMAGE, Loaded};
+use crate::port::RECONNECT_INTERVAL;
 
-/// A port without a client reads as ended and cannot be waited on, so it is tried this often.
-const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
-const PORT_TIMEOUT: Duration = Duration::from_secs(60);
-
-pub fn serve() -> io::Result<Infallible> {
-    let port = open_port().cannot("open the virtio-serial port")?;
-    let mut requests = BufReader::with_capacity(frames::MAX_PAYLOAD, &port);
+pub fn serve(mut port: &File) -> io::Result<Infallible> {
+    let mut requests = BufReader::with_capacity(frames::MAX_PAYLOAD, port);
     let mut agent = Agent::default();
-    println!("cfx-guest-agent: ready");
     loop {
-        match agent.answer_next(&mut requests, &port) {
+        match agent.answer_next(&mut requests, port) {
             Ok(()) => {}
             Err(FrameError::Io(_)) => thread::sleep(RECONNECT_INTERVAL),
             Err(error) => {
                 // The header of this reply tells a client of another version which one is spoken here.
-                let _ = frames::send(&mut &port, 0, &Reply::Failed(error.to_string()), |_| Ok(()));
+                let _ = frames::send(&mut port, 0, &Reply::Failed(error.to_string()), |_| Ok(()));
             }
         }
     }
 }
 
-/// The kernel learns the port's name from the host, some time after it has started PID 1.
-fn open_port() -> io::Result<File> {
-    let find = || {
-        let mut ports = fs::read_dir("/sys/class/virtio-ports").ok()?.flatten();
-        let name = |port: &fs::DirEntry| fs::read_to_string(port.path().join("name"));
-        ports.find(|port| name(port).is_ok_and(|name| name.trim() == PORT_NAME))
-    };
-    wait_until(PORT_TIMEOUT, || Ok(find().is_some()))?;
-    let port = find().ok_or(io::ErrorKind::NotFound)?;
-    File::options().read(true).write(true).open(Path::new("/dev").join(port.file_name()))
-}
-
 #[derive(Default)]
 struct Agent {
-    binds: Vec<Bind>,
+    loaded: Vec<Loaded>,
     container: Option<Container>,
 }
 
@@ -83,16 +64,13 @@ impl Agent {
     ) -> io::Result<Reply> {
         match request {
             Request::Hello => {}
-            Request::ReportRegisters => {
-                return RegisterProtection::of_this_kernel().map(Reply::Registers);
-            }
             Request::LoadRoot => files::load_root(attachment)?,
-            Request::LoadFile(file) => {
-                self.binds.push(files::load_file(self.binds.len(), &file, attachment)?);
-            }
-            Request::LoadAnalysis => self.binds.push(files::load_analysis(attachment)?),
+            Request::LoadFile(file) => self.loaded.push(files::load_file(&file, attachment)?),
+            Request::LoadAnalysis => self.loaded.push(files::load_analysis(attachment)?),
             Request::FetchAnalysis => files::pack_analysis(output).cannot("pack the analysis")?,
-            Request::CreateContainer => self.container = Some(Container::create(&self.binds)?),
+            Request::CreateContainer => {
+                self.container = Some(Container::create(Path::new(IMAGE), &self.loaded)?);
+            }
             Request::Spawn { slot, process } => {
                 let mut input = Vec::new();
                 attachment.read_to_end(&mut input)?;

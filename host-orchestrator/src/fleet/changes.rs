@@ -1,0 +1,127 @@
+//! What has changed since a workload was last hardened, and what that has changed in its release.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::PathBuf;
+
+use cfx_formats::drift::{Drift, ModuleDrift};
+use cfx_formats::profile::Profile;
+use cfx_formats::release::Release;
+use cfx_formats::report::Report;
+use cfx_formats::settings::Masking;
+
+use super::revision::Revision;
+use super::state::GuestRecord;
+use super::{Error, Fleet};
+use crate::janitor::Scratch;
+use crate::workload::file::WorkloadFile;
+use crate::workload::{PROFILE, release};
+
+pub struct Earlier {
+    pub folder: PathBuf,
+    release: Release,
+    pub report: Report,
+    profile: Profile,
+}
+
+impl Earlier {
+    /// Of the folders that hold a release, the one that was written last.
+    pub fn newest(folders: impl IntoIterator<Item = PathBuf>) -> Result<Option<Self>, Error> {
+        let written = |folder: PathBuf| {
+            Some((fs::metadata(folder.join(Release::FILE_NAME)).ok()?.modified().ok()?, folder))
+        };
+        let Some((_, folder)) = folders.into_iter().filter_map(written).max() else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            release: release::read(&folder, Release::FILE_NAME)?,
+            report: release::read(&folder, Report::FILE_NAME)?,
+            profile: release::read(&folder, PROFILE)?,
+            folder,
+        }))
+    }
+
+    /// The reasons to analyse again. `drift` is cut down to the release's own modules, and gains the
+    /// places that the release protects already.
+    pub fn changes(
+        &self,
+        workload: &WorkloadFile,
+        drift: &mut Drift,
+    ) -> Result<Vec<String>, Error> {
+        let image = workload.open_image(&Scratch::temporary()?.path().join("image"))?.id;
+        let protected = self.profile.modules.iter().filter(|module| !module.drift.is_empty());
+        drift
+            .modules
+            .retain(|it| self.report.modules.iter().any(|module| module.sha256 == it.sha256));
+        for module in protected {
+            let same = drift.modules.iter_mut().filter(|events| events.sha256 == module.sha256);
+            same.for_each(|events| events.addresses.retain(|it| !module.drift.contains(it)));
+            drift.modules.push(ModuleDrift {
+                path: module.path.clone(),
+                sha256: module.sha256.clone(),
+                addresses: Default::default(),
+                protected: module.drift.clone(),
+            });
+        }
+        let (earlier, events) = (&self.release, drift.event_count());
+        let reasons = [
+            (image != earlier.original_image_id, format!("the image is now {image}")),
+            (
+                workload.settings_sha256() != earlier.settings_sha256,
+                "its settings have changed".into(),
+            ),
+            (
+                workload.exercises_sha256()? != earlier.exercises_sha256,
+                "its exercises have changed".into(),
+            ),
+            (release::cfx_sha256()? != earlier.cfx_sha256, "cfx has changed".into()),
+            (events > 0, format!("new drift events from production: {events}")),
+        ];
+        Ok(reasons.into_iter().filter_map(|(applies, reason)| applies.then_some(reason)).collect())
+    }
+
+    pub fn runs_on(&self, fleet: &Fleet, guests: &[GuestRecord]) -> Result<bool, Error> {
+        for number in BTreeSet::from_iter(guests.iter().map(|guest| guest.revision)) {
+            let revision = number.map(|number| Revision::load(fleet, number)).transpose()?;
+            if revision.is_none_or(|it| it.manifest.image_id != self.release.image_id) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Options of `harden` may have overridden the workload's masking. They hold until its settings change.
+    pub fn masking(&self, workload: &WorkloadFile) -> Masking {
+        let is_current = workload.settings_sha256() == self.release.settings_sha256;
+        if is_current { self.report.masking } else { workload.settings.masking() }
+    }
+
+    pub fn differences(&self, new: &Report) -> Vec<String> {
+        let mut old =
+            BTreeMap::from_iter(self.report.modules.iter().map(|module| (&module.path, module)));
+        let mut lines = Vec::new();
+        for module in &new.modules {
+            let (path, masked) =
+                (module.path.display(), module.secret_stores + module.precautionary_stores);
+            let Some(before) = old.remove(&module.path) else {
+                lines.push(format!("{path} is new, with {masked} masked stores"));
+                continue;
+            };
+            if before.sha256 != module.sha256 {
+                lines.push(format!("{path} is another version"));
+            }
+            let masked_before = before.secret_stores + before.precautionary_stores;
+            if masked_before != masked {
+                lines.push(format!("{path} has {masked} masked stores, and had {masked_before}"));
+            }
+        }
+        lines.extend(old.into_keys().map(|path| format!("{} is gone", path.display())));
+        for (these, others, label) in
+            [(new, &self.report, "now open"), (&self.report, new, "no longer open")]
+        {
+            let only = these.open.iter().filter(|item| !others.open.contains(item));
+            lines.extend(only.map(|item| format!("{label}: {}", item.detail)));
+        }
+        lines
+    }
+}

@@ -1,0 +1,164 @@
+//! `cfxctl evidence export` and `cfxctl evidence verify`
+//!
+//! AMD's root vouches for the report; the report for the kernel, the agent, the operator and the
+//! release; and the release's manifest for the hardened image, its verification and its source.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use cfx_attestation::authority::Authority;
+use cfx_attestation::collateral::Supplied;
+use cfx_attestation::report::Report;
+use cfx_attestation::verify;
+use cfx_attestation::x509::{Certificate, Crl, Signed, timestamp};
+use cfx_channel::keys::PublicKey;
+use cfx_formats::deployment::Manifest;
+use cfx_formats::document::Document;
+use cfx_formats::evidence::{Bundle, Statement, Trace};
+use cfx_formats::profile::sha256_hex;
+use cfx_formats::report;
+
+use super::arguments::{ExportEvidence, VerifyEvidence};
+use crate::fleet::revision::{INITRAMFS, KERNEL, Revision};
+use crate::fleet::trust::{self, Expectation};
+use crate::fleet::{Error, Fleet, launch};
+use crate::guest::BootFiles;
+use crate::output_folder::OutputFolder;
+use crate::pipeline::summary;
+
+const FIRMWARE: &str = "firmware";
+const REPORT: &str = report::Report::FILE_NAME;
+
+pub fn export(options: &ExportEvidence) -> Result<(), Error> {
+    let (fleet, out) = (Fleet::of_guest(&options.name)?, OutputFolder::begin(&options.out)?);
+    let _lock = fleet.state.wait_for_guest(&options.name)?;
+    let guest = fleet.state.guest(&options.name)?;
+    let number = guest.revision.ok_or_else(|| Error::NoRelease(guest.name.clone()))?;
+    let (revision, session) = (Revision::load(&fleet, number)?, fleet.reach(&guest)?);
+
+    let (firmware, vcpu_type) = guest.launch.platform.clone().unzip();
+    let stored = [KERNEL, INITRAMFS, REPORT].map(|name| (revision.folder.join(name), name));
+    for (source, name) in stored.into_iter().chain(firmware.map(|path| (path, FIRMWARE))) {
+        fs::copy(&source, out.path().join(name)).map_err(Error::at(&source))?;
+    }
+    let evidence = &session.evidence;
+    let statement = fleet.key.sign(&Statement {
+        guest: guest.name.clone(),
+        exported_at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        attestation: session.attestation.clone(),
+        certificates: [&evidence.key]
+            .into_iter()
+            .chain(&evidence.chain)
+            .map(Certificate::to_pem)
+            .collect(),
+        revocation_list: evidence.crl.as_ref().map(|list| hex::encode(list.der())),
+        demands: guest.launch.demands.clone(),
+        manifest: revision.signed,
+        command_line: launch::command_line(),
+        cpus: guest.launch.shape.cpus,
+        vcpu_type,
+        development_root: fleet.expectation(&guest)?.development_root.map(|it| it.root().to_pem()),
+    })?;
+    let operator = fleet.key.public();
+    out.write_document(Bundle::FILE_NAME, &Bundle { operator_key: operator.0, statement })?;
+    let trace = trace(out.path(), operator, guest.handle.simulated)?;
+    out.commit()?;
+    Ok(print(&trace, options.json)?)
+}
+
+pub fn verify(options: &VerifyEvidence) -> Result<(), Error> {
+    let trace = trace(&options.folder, PublicKey(options.operator_key), options.allow_simulated)?;
+    Ok(print(&trace, options.json)?)
+}
+
+fn trace(folder: &Path, operator: PublicKey, allow_simulated: bool) -> Result<Trace, Error> {
+    let refuse = |reason: &dyn std::fmt::Display| {
+        Error::Failed(format!("the evidence is refused: {reason}"))
+    };
+    let path = folder.join(Bundle::FILE_NAME);
+    let bundle = Bundle::from_reader(File::open(&path).map_err(Error::at(&path))?)?;
+    let statement: Statement = operator.open(&bundle.statement).map_err(|cause| refuse(&cause))?;
+    let manifest: Manifest = operator.open(&statement.manifest).map_err(|cause| refuse(&cause))?;
+    let simulated = statement.development_root.is_some() || manifest.simulated;
+    if simulated && !allow_simulated {
+        return Err(refuse(&"it is simulated; --allow-simulated checks it all the same"));
+    }
+    let release = statement.manifest.id();
+    if statement.attestation.quote.release.as_ref() != Some(&release) {
+        return Err(refuse(&"the guest does not run the release that the manifest describes"));
+    }
+    let Manifest { kernel_sha256, initramfs_sha256, report_sha256, .. } = &manifest;
+    for (name, sha256) in
+        [(KERNEL, kernel_sha256), (INITRAMFS, initramfs_sha256), (REPORT, report_sha256)]
+    {
+        let path = folder.join(name);
+        if sha256_hex(&fs::read(&path).map_err(Error::at(&path))?) != *sha256 {
+            return Err(refuse(&format_args!("{name} is not the release's")));
+        }
+    }
+    let measurement = check_report(folder, operator, &statement)?;
+    Ok(Trace {
+        guest: statement.guest,
+        exported_at: statement.exported_at,
+        simulated,
+        operator_key: hex::encode(operator.0),
+        measurement: hex::encode(measurement),
+        release,
+        image_id: manifest.image_id,
+        source: manifest.source,
+        source_image_id: manifest.source_image_id,
+    })
+}
+
+/// Returns the measurement, which it computes anew from the folder's files.
+fn check_report(
+    folder: &Path,
+    operator: PublicKey,
+    statement: &Statement,
+) -> Result<[u8; 48], Error> {
+    let Statement { attestation, command_line, cpus, .. } = statement;
+    let files = BootFiles { kernel: folder.join(KERNEL), initramfs: folder.join(INITRAMFS) };
+    let platform = statement.vcpu_type.clone().map(|vcpu_type| (folder.join(FIRMWARE), vcpu_type));
+    let parse = |pem: &String| Certificate::parse(pem.as_bytes());
+    let root = statement.development_root.as_ref().map(parse).transpose()?;
+    let expected = Expectation {
+        operator,
+        name: statement.guest.clone(),
+        measurement: launch::measure(&files, command_line, *cpus, platform.as_ref())?,
+        demands: statement.demands.clone(),
+        development_root: root.map(Authority::development).transpose()?,
+    };
+    let certificates = statement.certificates.iter().map(parse).collect::<Result<_, _>>()?;
+    let crl = statement.revocation_list.as_ref().map(|it| Crl::parse(it.as_bytes())).transpose()?;
+    let supplied =
+        Supplied { crl, ..Supplied::new(Report::parse(&attestation.quote.report)?, certificates) };
+    let evidence = supplied.complete(None, expected.development_root.as_ref())?;
+    trust::accept(&verify::verify(
+        &evidence,
+        &expected.policy(attestation)?,
+        time(statement.exported_at),
+    ))?;
+    Ok(expected.measurement)
+}
+
+fn time(seconds: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH
+        .checked_add(Duration::from_secs(seconds))
+        .unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+fn print(trace: &Trace, json: bool) -> io::Result<()> {
+    let Trace {
+        guest, operator_key, measurement, release, image_id, source, source_image_id, ..
+    } = trace;
+    let simulated = if trace.simulated { " [simulated: no SEV-SNP hardware]" } else { "" };
+    let text = format!(
+        "The guest {guest}, at {}{simulated}\n  measured as      {measurement}\n  obeyed the key   \
+         {operator_key}\n  ran the release  {release}\n  of the image     {image_id}\n  hardened from    \
+         {source_image_id} ({source})\n",
+        timestamp(time(trace.exported_at)),
+    );
+    summary::print(trace, &text, json)
+}

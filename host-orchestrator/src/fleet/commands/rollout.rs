@@ -1,0 +1,94 @@
+//! `cfxctl rollout` and `cfxctl rollback`
+
+use std::path::Path;
+
+use cfx_formats::rollout::Plan;
+
+use super::arguments::{Rollback, Rollout};
+use crate::fleet::deploy::Deployment;
+use crate::fleet::revision::{Revision, short};
+use crate::fleet::state::Phase;
+use crate::fleet::{Error, Fleet, plan, rollout};
+use crate::pipeline::summary;
+use crate::progress;
+use crate::workload::file::WorkloadFile;
+
+pub fn rollout(options: &Rollout) -> Result<(), Error> {
+    let (fleet, path) = (Fleet::of_user()?, WorkloadFile::identify(&options.workload)?);
+    let _lock = fleet.state.lock_workload(&path)?;
+    if options.resume {
+        let unfinished = fleet.state.unfinished_rollout(&path)?;
+        return rollout::finish(&fleet, &unfinished.ok_or(Error::NothingToResume(path))?);
+    }
+    let workload = WorkloadFile::load(&path)?;
+    let folder = options.release.clone().unwrap_or_else(|| workload.default_release());
+    let target = Revision::publish(&fleet, &workload, &folder)?;
+    let plan = plan::make(&fleet, &target, options.force)?;
+    summary::print(&plan, &plan::describe(&plan), options.json)?;
+    if options.plan { Ok(()) } else { carry_out(&fleet, target, &plan, false) }
+}
+
+/// The caller holds the workload's lock. An interrupted rollout of the same revision is resumed.
+pub fn carry_out(
+    fleet: &Fleet,
+    target: Revision,
+    plan: &Plan,
+    is_rollback: bool,
+) -> Result<(), Error> {
+    let (path, number) = (target.workload.path.clone(), target.number);
+    match fleet.state.unfinished_rollout(&path)? {
+        Some(unfinished) if unfinished.target == number => rollout::finish(fleet, &unfinished),
+        // One that has failed may be unable to go back, and must not stand in the way of a remedy.
+        Some(unfinished) if unfinished.failure.is_none() && !is_rollback => {
+            Err(Error::Unfinished(path))
+        }
+        None if plan.steps.is_empty() => Ok(()),
+        _ => {
+            // What can be refused now must not leave a rollout unfinished.
+            let deployment = Deployment::prepare(fleet, target)?;
+            plan.steps.iter().try_for_each(|step| deployment.check_origin(step.simulated))?;
+            rollout::begin(&deployment, plan, is_rollback)
+        }
+    }
+}
+
+/// It reads neither the workload's file nor a release's folder, either of which may be what is broken.
+pub fn rollback(options: &Rollback) -> Result<(), Error> {
+    let (fleet, path) = (Fleet::of_user()?, WorkloadFile::identify(&options.workload)?);
+    let _lock = fleet.state.lock_workload(&path)?;
+    match fleet.state.unfinished_rollout(&path)?.filter(|_| options.to.is_none()) {
+        Some(unfinished) if unfinished.is_rollback => rollout::finish(&fleet, &unfinished),
+        Some(unfinished) => {
+            let reason = unfinished.failure.as_deref().unwrap_or("it was interrupted");
+            rollout::revert(&fleet, &unfinished, reason)?;
+            progress::line("The unfinished rollout is undone");
+            Ok(())
+        }
+        None => {
+            let target = Revision::load(&fleet, earlier(&fleet, &path, options.to.as_deref())?)?;
+            let plan = plan::make(&fleet, &target, false)?;
+            summary::print(&plan, &plan::describe(&plan), options.json)?;
+            carry_out(&fleet, target, &plan, true)
+        }
+    }
+}
+
+/// The revision that the last rollout replaced, or the latest to have run whose release starts with
+/// `wanted`.
+fn earlier(fleet: &Fleet, workload: &Path, wanted: Option<&str>) -> Result<i64, Error> {
+    let (releases, mut known) = (fleet.state.release_ids()?, Vec::new());
+    for rollout in fleet.state.rollouts(workload)? {
+        let is_done = rollout.phase == Phase::Done;
+        let target = Some(rollout.target).filter(|_| is_done && wanted.is_some());
+        let replaced = rollout.replaced.filter(|_| is_done || wanted.is_some());
+        for number in target.into_iter().chain(replaced) {
+            let id = releases.get(&number).map_or("", String::as_str);
+            if id.starts_with(wanted.unwrap_or_default()) {
+                return Ok(number);
+            }
+            known.extend(Some(short(id)).filter(|id| !known.contains(id)));
+        }
+    }
+    let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+    Err(Error::NoEarlierRelease(workload.into(), known))
+}

@@ -1,0 +1,140 @@
+//! What can go wrong with the fleet.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cfx_attestation::{authority, collateral, measure, report, simulated, x509};
+use cfx_channel::keys;
+use cfx_formats::document::DocumentError;
+use cfx_formats::frames::FrameError;
+use cfx_formats::kernel::RegisterProtection;
+
+use crate::failure::Failure;
+use crate::interrupt::Interrupted;
+use crate::{guest, hosts, output_folder, workload};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "{0:?} cannot be a guest's name; use up to 63 letters, digits, dots, dashes and underscores, \
+         starting with a letter or a digit"
+    )]
+    BadName(String),
+    #[error("there is no home folder to keep the fleet's state in; set CFX_STATE_DIR")]
+    NoStateFolder,
+    #[error("cannot use {path}: {cause}")]
+    File { path: PathBuf, cause: io::Error },
+    #[error("cannot use the fleet's database: {0}")]
+    Database(#[from] rusqlite::Error),
+    #[error(
+        "the fleet's database has version {found}, and this cfx reads up to {supported}; upgrade cfx"
+    )]
+    NewerDatabase { found: usize, supported: usize },
+    #[error("another cfxctl is working on {0}; try again when it has finished")]
+    Busy(String),
+    #[error("the guest {0} is running already; stop it with: cfxctl stop {0}")]
+    Running(String),
+    #[error("there is no guest named {0}; `cfxctl status` lists them")]
+    Unknown(String),
+    #[error("the guest {0} is down; its console is in: cfxctl logs --console {0}")]
+    Down(String),
+    #[error("the guest {0} runs no release; finish its rollout with: cfxctl rollout --resume")]
+    NoRelease(String),
+    #[error("{0} has no guests; start one with: cfxctl enroll vm NAME --workload {0}")]
+    NoGuests(PathBuf),
+    #[error(
+        "a rollout of {0} is unfinished; end it with `cfxctl rollout --resume` or `cfxctl rollback`"
+    )]
+    Unfinished(PathBuf),
+    #[error("{0} names no registry; set rollout.registry in it")]
+    NoRegistry(PathBuf),
+    #[error("{0} has no release; push one with: cfxctl release push")]
+    Unpublished(String),
+    #[error("{0} has no unfinished rollout")]
+    NothingToResume(PathBuf),
+    #[error("{0} has no such earlier release; it has: {1}")]
+    NoEarlierRelease(PathBuf, String),
+    #[error("{0} has changed since it was stored; roll out the release's folder again")]
+    Damaged(PathBuf),
+    #[error("the release was verified in a simulated guest; harden it on an SEV-SNP host")]
+    SimulatedRelease,
+    #[error("{0} is an SEV-SNP guest, so guest.simulate and CFX_SIMULATE must not be set")]
+    WouldSimulate(String),
+    #[error(
+        "the guest's kernel reports {}, so it gets no production secret; remove guest.kernel from \
+         the workload, or name a kernel from `cfxctl kernel build`",
+        .0.describe()
+    )]
+    Unprotected(RegisterProtection),
+    #[error("the guest's agent does not answer, or its answer was changed on the way: {0}")]
+    Link(#[from] FrameError),
+    #[error("{cause}; {console}")]
+    Lost { cause: Box<Error>, console: String },
+    #[error("the guest refuses: {0}")]
+    Refused(String),
+    #[error("the guest's agent gave an answer that does not fit the request")]
+    Unexpected,
+    #[error("the guest's report is refused:\n  {0}")]
+    Distrusted(String),
+    /// The first line may be recorded. The workload's own words follow it.
+    #[error("{0}")]
+    Unhealthy(String),
+    /// Any other check that was made and failed.
+    #[error("{0}")]
+    Failed(String),
+    #[error("attestation.min_tcb: {0}")]
+    Floor(String),
+    #[error(transparent)]
+    Report(#[from] report::Error),
+    #[error(transparent)]
+    Collateral(#[from] collateral::Error),
+    #[error(transparent)]
+    Certificate(#[from] x509::Error),
+    #[error(transparent)]
+    Authority(#[from] authority::Error),
+    #[error(transparent)]
+    Simulation(#[from] simulated::Error),
+    #[error(transparent)]
+    Measure(#[from] measure::Error),
+    #[error(transparent)]
+    Key(#[from] keys::Error),
+    #[error(transparent)]
+    Document(#[from] DocumentError),
+    #[error(transparent)]
+    Host(#[from] hosts::Error),
+    #[error(transparent)]
+    Boot(#[from] guest::Error),
+    #[error(transparent)]
+    Workload(#[from] workload::Error),
+    #[error(transparent)]
+    Output(#[from] output_folder::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+}
+
+impl Error {
+    pub(super) fn at(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        let path = path.to_owned();
+        |cause| Self::File { path, cause }
+    }
+
+    /// Without the workload's output or the guest's console, which do not belong in the records.
+    pub(super) fn headline(&self) -> String {
+        match self {
+            Self::Lost { cause, .. } => cause.headline(),
+            Self::Unhealthy(text) => text.split("; its output ends").next().unwrap_or(text).into(),
+            other => other.to_string().replace("\n ", ""),
+        }
+    }
+
+    pub fn into_failure(self) -> Failure {
+        match self {
+            Self::Distrusted(_) | Self::Unhealthy(_) | Self::Failed(_) => {
+                Failure::check_failed(self)
+            }
+            _ => Failure::refused(self),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! A workload's releases and drift in an OCI repository, for jobs that keep no state.
+//!
+//! The registry is not trusted: all that is read from it is signed by the operator, or named by a
+//! digest that is.
+
+use std::fs;
+use std::path::Path;
+
+use cfx_formats::deployment::{Publication, Signed};
+use cfx_formats::document::Document;
+use cfx_formats::drift::Drift;
+use cfx_formats::release::Release;
+use cfx_formats::report::Report;
+
+use super::{Error, Fleet};
+use crate::janitor::Scratch;
+use crate::oci;
+use crate::progress::Step;
+use crate::workload::file::WorkloadFile;
+use crate::workload::{PROFILE, release};
+
+const RELEASE_TAG: &str = "release";
+const DRIFT_TAG: &str = "drift";
+
+pub struct Registry<'a> {
+    fleet: &'a Fleet,
+    workload: &'a WorkloadFile,
+    pub repository: &'a str,
+}
+
+impl<'a> Registry<'a> {
+    pub fn of(fleet: &'a Fleet, workload: &'a WorkloadFile) -> Option<Self> {
+        let repository = workload.settings.rollout.registry.as_deref()?;
+        Some(Self { fleet, workload, repository: repository.trim_start_matches("docker://") })
+    }
+
+    /// The image goes first, so that the tag never names one that is missing.
+    pub fn push(&self, folder: &Path) -> Result<(), Error> {
+        let step = Step::start(format_args!("Pushing the release to {}", self.repository));
+        let scratch = Scratch::temporary()?;
+        let image =
+            release::open_protected(self.workload, folder, &scratch.path().join("image"))?.image;
+        let reference = self.image_reference(&image.id);
+        oci::push(&folder.join(Release::IMAGE_FOLDER), &reference).map_err(failed(&reference))?;
+        let read =
+            |name| fs::read_to_string(folder.join(name)).map_err(Error::at(&folder.join(name)));
+        let (release, report) = (read(Release::FILE_NAME)?, read(Report::FILE_NAME)?);
+        self.put(RELEASE_TAG, &Publication { release, report, profile: read(PROFILE)? })?;
+        step.finish();
+        Ok(())
+    }
+
+    /// Writes the newest release's records into `folder`. Returns nothing if there is none.
+    pub fn pull_records(&self, folder: &Path) -> Result<Option<Release>, Error> {
+        let Some(Publication { release, report, profile }) = self.get(RELEASE_TAG)? else {
+            return Ok(None);
+        };
+        let workload = self.workload.path.clone();
+        let release = Release { workload, ..Release::from_json(release.as_bytes())? };
+        let files = [
+            (Release::FILE_NAME, release.to_json()?),
+            (Report::FILE_NAME, report.into()),
+            (PROFILE, profile.into()),
+        ];
+        for (name, contents) in files {
+            fs::write(folder.join(name), contents).map_err(Error::at(&folder.join(name)))?;
+        }
+        Ok(Some(release))
+    }
+
+    /// Makes `folder` a whole release, and checks that it is this workload's.
+    pub fn pull(&self, folder: &Path) -> Result<Release, Error> {
+        let step = Step::start(format_args!("Pulling the release from {}", self.repository));
+        let release =
+            self.pull_records(folder)?.ok_or_else(|| Error::Unpublished(self.repository.into()))?;
+        let reference = self.image_reference(&release.image_id);
+        oci::fetch(&reference, &folder.join(Release::IMAGE_FOLDER)).map_err(failed(&reference))?;
+        release::open_protected(
+            self.workload,
+            folder,
+            &Scratch::temporary()?.path().join("image"),
+        )?;
+        step.finish();
+        Ok(release)
+    }
+
+    /// Adds the registry's drift to this machine's records.
+    pub fn pull_drift(&self) -> Result<(), Error> {
+        let drift: Drift = self.get(DRIFT_TAG)?.unwrap_or_default();
+        self.fleet.state.add_drift(&self.workload.path, &drift)
+    }
+
+    /// Returns how many events the registry now has. What other machines have pushed stays.
+    pub fn push_drift(&self) -> Result<usize, Error> {
+        self.pull_drift()?;
+        let drift =
+            Drift { modules: self.fleet.state.drift(&self.workload.path)?, ..Drift::default() };
+        self.put(DRIFT_TAG, &drift).map(|()| drift.event_count())
+    }
+
+    fn image_reference(&self, id: &str) -> String {
+        format!("{}:{}", self.repository, id.replace(':', "-"))
+    }
+
+    fn put(&self, tag: &str, document: &impl Document) -> Result<(), Error> {
+        let (reference, signed) =
+            (format!("{}:{tag}", self.repository), self.fleet.key.sign(document)?);
+        oci::push_note(&reference, &signed.to_json()?, Scratch::temporary()?.path())
+            .map_err(failed(&reference))
+    }
+
+    fn get<D: Document>(&self, tag: &str) -> Result<Option<D>, Error> {
+        let reference = format!("{}:{tag}", self.repository);
+        let note = oci::fetch_note(&reference, Scratch::temporary()?.path())
+            .map_err(failed(&reference))?;
+        let Some(json) = note else { return Ok(None) };
+        let opened = self.fleet.key.public().open(&Signed::from_json(&json)?);
+        opened.map(Some).map_err(|cause| Error::Failed(format!("{reference} is refused: {cause}")))
+    }
+}
+
+fn failed(reference: &str) -> impl FnOnce(oci::Error) -> Error {
+    let name = reference.to_owned();
+    |cause| crate::workload::Error::Image { name, cause }.into()
+}

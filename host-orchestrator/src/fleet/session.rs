@@ -1,0 +1,130 @@
+//! A session with a production guest's agent. There is none without an accepted report.
+
+use std::io::{self, Read, Write};
+use std::time::{Duration, Instant};
+
+use cfx_attestation::verify::Evidence;
+use cfx_channel::keys::{self, PrivateKey};
+use cfx_channel::tls;
+use cfx_channel::tunnel::Tunnel;
+use cfx_formats::agent::Stream;
+use cfx_formats::drift::Drift;
+use cfx_formats::evidence::Attestation;
+use cfx_formats::frames::{self, FrameError};
+use cfx_formats::production::{Answer, Command, Condition};
+
+use super::Error;
+use super::trust::Expectation;
+use crate::guest::{self, Link};
+use crate::hosts::Handle;
+use crate::tool::last_lines;
+
+/// How long a guest that has booted gets to answer at first.
+pub const GREETING_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The agent keeps 4 MiB of each stream.
+const LARGEST_ATTACHMENT: u64 = 8 << 20;
+
+pub struct Session {
+    channel: Channel,
+    pub attestation: Attestation,
+    pub evidence: Evidence,
+}
+
+struct Channel(tls::Client<Tunnel<Link>>);
+
+impl Session {
+    pub fn open(
+        guest: &Handle,
+        key: &PrivateKey,
+        expected: &Expectation,
+        patience: Duration,
+    ) -> Result<Self, Error> {
+        let mut tunnel = Tunnel::over(Link::over(guest.connect()?)?);
+        (tunnel.port().patience, tunnel.port().deadline) =
+            (patience, Instant::now().checked_add(patience));
+        let handshake = tunnel.open().and_then(|()| tls::connect(key, tunnel));
+        let (stream, guest_key) = handshake.map_err(FrameError::Io)?;
+        let (mut channel, nonce) = (Channel(stream), keys::random()?);
+        let attest = Command::Attest { name: expected.name.clone(), nonce };
+        let Answer::Quote(quote) = channel.exchange(&attest, &mut io::empty())?.0 else {
+            return Err(Error::Unexpected);
+        };
+        let attestation = Attestation { nonce, guest_key: guest_key.0, quote };
+        let evidence = expected.judge(&attestation)?;
+        let mut session = Self { channel, attestation, evidence };
+        session.allow_more_time(Duration::ZERO);
+        Ok(session)
+    }
+
+    /// Lets each answer take this much longer than usual.
+    pub fn allow_more_time(&mut self, extra: Duration) {
+        self.channel.0.sock.port().patience = guest::PATIENCE + extra;
+    }
+
+    /// Gives a command whose answer says only that it is done.
+    pub fn order(&mut self, command: &Command, mut attachment: impl Read) -> Result<(), Error> {
+        self.channel.exchange(command, &mut attachment).map(drop)
+    }
+
+    pub fn condition(&mut self) -> Result<Condition, Error> {
+        match self.ask(&Command::Describe)? {
+            (Answer::Condition(condition), _) => Ok(condition),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// What the workload wrote from offset `from` on, and the offset of the end.
+    pub fn output(&mut self, stream: Stream, from: u64) -> Result<(Vec<u8>, u64), Error> {
+        match self.ask(&Command::ReadOutput { stream, from })? {
+            (Answer::Output { end }, bytes) => Ok((bytes, end)),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// Nothing if no release runs.
+    pub fn drift(&mut self) -> Result<Option<Drift>, Error> {
+        match self.ask(&Command::FetchDrift)? {
+            (Answer::Drift(drift), _) => Ok(drift),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// Returns the names of the processes that had to be killed.
+    pub fn stop(&mut self) -> Result<Vec<String>, Error> {
+        match self.ask(&Command::Stop)? {
+            (Answer::Stopped { killed }, _) => Ok(killed),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    fn ask(&mut self, command: &Command) -> Result<(Answer, Vec<u8>), Error> {
+        self.channel.exchange(command, &mut io::empty())
+    }
+}
+
+impl Channel {
+    fn exchange(
+        &mut self,
+        command: &Command,
+        attachment: &mut dyn Read,
+    ) -> Result<(Answer, Vec<u8>), Error> {
+        // A disk takes as long as it takes. Only a rollout sends one, and it asks one guest at a time.
+        let link = self.0.sock.port();
+        let is_bounded = !matches!(command, Command::Stage { .. } | Command::LoadFile(_));
+        link.deadline = Instant::now().checked_add(link.patience).filter(|_| is_bounded);
+        // Within a session every answer is to the last command, so exchanges need no numbers.
+        frames::send(&mut self.0, 0, command, |out| io::copy(attachment, out).map(drop))?;
+        self.0.flush().map_err(FrameError::Io)?;
+        let (mut received, mut bytes) = (frames::receive(&mut self.0)?, Vec::new());
+        let mut limited = received.attachment.by_ref().take(LARGEST_ATTACHMENT);
+        if limited.read_to_end(&mut bytes).map_err(FrameError::Io)? as u64 == LARGEST_ATTACHMENT {
+            return Err(Error::Unexpected);
+        }
+        match received.message()? {
+            // Before attestation these words may be anyone's.
+            Answer::Failed(reason) => Err(Error::Refused(last_lines(reason.as_bytes()))),
+            answer => Ok((answer, bytes)),
+        }
+    }
+}

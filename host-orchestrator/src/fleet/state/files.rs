@@ -1,0 +1,45 @@
+//! Writes files of the state so that a crash or a full disk leaves each whole or absent.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use crate::fleet::Error;
+
+pub const DRAFT_PREFIX: &str = ".draft-";
+
+pub fn write(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    let written = draft(path, contents).and_then(|file| Ok(file.persist(path)?));
+    written.and_then(|_| sync_folder(path)).map_err(Error::at(path))
+}
+
+/// Of two processes that race, the first one's contents stay.
+pub fn write_once(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    match draft(path, contents).and_then(|file| Ok(file.persist_noclobber(path)?)) {
+        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(Error::at(path)(cause)),
+        _ => sync_folder(path).map_err(Error::at(path)),
+    }
+}
+
+pub fn rename(from: &Path, to: &Path) -> Result<(), Error> {
+    fs::rename(from, to).and_then(|()| sync_folder(to)).map_err(Error::at(to))
+}
+
+pub fn draft_folder(parent: &Path) -> Result<PathBuf, Error> {
+    let folder = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempdir_in(parent);
+    Ok(folder.map_err(Error::at(parent))?.keep())
+}
+
+/// Only its owner can read it.
+fn draft(path: &Path, contents: &[u8]) -> io::Result<NamedTempFile> {
+    let mut file = NamedTempFile::with_prefix_in(DRAFT_PREFIX, path.with_file_name(""))?;
+    file.write_all(contents)?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
+fn sync_folder(file: &Path) -> io::Result<()> {
+    File::open(file.with_file_name(""))?.sync_all()
+}

@@ -1,0 +1,163 @@
+//! The record of each production guest.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use cfx_formats::document::Document;
+use cfx_formats::enrollment::Health;
+use cfx_formats::kernel::RegisterProtection;
+use cfx_formats::production::Condition;
+use rusqlite::{Row, params};
+use serde::{Deserialize, Serialize};
+
+use super::{State, files, json, json_in, key, path_in};
+use crate::fleet::Error;
+use crate::fleet::launch::Launch;
+use crate::hosts::Handle;
+
+/// A copy of the handle, by which another state can adopt the guest.
+const HANDLE: &str = "handle.json";
+
+const SELECT: &str = "SELECT name, workload, revision, handle, launch, observed FROM guests";
+
+#[derive(Clone, Debug)]
+pub struct GuestRecord {
+    pub name: String,
+    pub workload: PathBuf,
+    /// The one that it was last told to start.
+    pub revision: Option<i64>,
+    pub handle: Handle,
+    pub launch: Launch,
+    pub observed: Observation,
+}
+
+/// What was last learnt of a guest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Observation {
+    pub health: Health,
+    pub detail: Option<String>,
+    /// Absent unless the guest was attested and reached.
+    pub registers: Option<RegisterProtection>,
+    pub restarts: u32,
+    pub drift_events: usize,
+    /// In seconds since 1970.
+    pub at: u64,
+}
+
+impl Observation {
+    pub fn starting() -> Self {
+        let at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Self {
+            health: Health::Starting,
+            detail: None,
+            registers: None,
+            restarts: 0,
+            drift_events: 0,
+            at,
+        }
+    }
+
+    pub fn of(health: Health, detail: &str) -> Self {
+        Self { health, detail: Some(detail.into()), ..Self::starting() }
+    }
+
+    pub fn reported(condition: &Condition, drift_events: usize) -> Self {
+        let Condition { health, detail, restarts, registers, .. } = condition.clone();
+        Self {
+            health,
+            detail,
+            registers: Some(registers),
+            restarts,
+            drift_events,
+            ..Self::starting()
+        }
+    }
+}
+
+impl Document for Handle {
+    const KIND: &'static str = "guest handle";
+    const VERSION: u32 = 1;
+}
+
+pub fn check_name(name: &str) -> Result<(), Error> {
+    let is_allowed = |it: char| it.is_ascii_alphanumeric() || ['.', '-', '_'].contains(&it);
+    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    if !starts_well || name.len() > 63 || !name.chars().all(is_allowed) {
+        return Err(Error::BadName(name.into()));
+    }
+    Ok(())
+}
+
+impl State {
+    pub fn guest_folder(&self, name: &str) -> PathBuf {
+        self.folder.join("guests").join(name)
+    }
+
+    pub fn handle_file(&self, name: &str) -> PathBuf {
+        self.guest_folder(name).join(HANDLE)
+    }
+
+    pub fn has_guests(&self) -> Result<bool, Error> {
+        Ok(self.database.prepare("SELECT 1 FROM guests")?.exists([])?)
+    }
+
+    pub fn find_guest(&self, name: &str) -> Result<Option<GuestRecord>, Error> {
+        Ok(self.rows::<_, Vec<_>>(&format!("{SELECT} WHERE name = ?"), [name], read)?.pop())
+    }
+
+    pub fn guest(&self, name: &str) -> Result<GuestRecord, Error> {
+        check_name(name)?;
+        self.find_guest(name)?.ok_or_else(|| Error::Unknown(name.into()))
+    }
+
+    /// Sorted by name.
+    pub fn guests(&self, workload: Option<&Path>) -> Result<Vec<GuestRecord>, Error> {
+        let query = format!("{SELECT} WHERE ?1 IS NULL OR workload = ?1 ORDER BY name");
+        self.rows(&query, [workload.map(key)], read)
+    }
+
+    pub fn workloads(&self) -> Result<Vec<PathBuf>, Error> {
+        self.rows("SELECT DISTINCT workload FROM guests ORDER BY 1", [], |row| path_in(row, 0))
+    }
+
+    pub fn save_guest(&self, guest: &GuestRecord) -> Result<(), Error> {
+        let folder = self.guest_folder(&guest.name);
+        fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
+        files::write(&folder.join(HANDLE), &guest.handle.to_json()?)?;
+        self.record_guest(guest)
+    }
+
+    /// Leaves the guest's folder alone.
+    pub fn record_guest(&self, guest: &GuestRecord) -> Result<(), Error> {
+        let GuestRecord { name, workload, revision, handle, launch, observed } = guest;
+        let mut statement = self.database.prepare_cached(
+            "INSERT INTO guests VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE \
+             SET workload = ?2, revision = ?3, handle = ?4, launch = ?5, observed = ?6",
+        )?;
+        let (handle, launch, observed) = (json(handle)?, json(launch)?, json(observed)?);
+        statement.execute(params![name, key(workload), revision, handle, launch, observed])?;
+        Ok(())
+    }
+
+    pub fn forget_guest(&self, name: &str) -> Result<(), Error> {
+        self.database.execute("DELETE FROM guests WHERE name = ?", [name])?;
+        let folder = self.guest_folder(name);
+        if folder.exists() {
+            fs::remove_dir_all(&folder).map_err(Error::at(&folder))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn read(row: &Row) -> rusqlite::Result<GuestRecord> {
+    Ok(GuestRecord {
+        name: row.get(0)?,
+        workload: path_in(row, 1)?,
+        revision: row.get(2)?,
+        handle: json_in(row, 3)?,
+        launch: json_in(row, 4)?,
+        observed: json_in(row, 5)?,
+    })
+}

@@ -1,0 +1,47 @@
+//! One file in a registry, as an ordinary image, since every registry takes those.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::source::{Source, push};
+use super::tree::{Kind, Node, Tree};
+use super::{Error, Image, LayerBuilder};
+use crate::tool;
+
+const PATH: &str = "/note.json";
+
+/// What the distribution specification has a registry say of a tag or repository that it lacks.
+const ABSENCE: [&str; 2] = ["manifest unknown", "name unknown"];
+
+/// `scratch` need not exist yet, here and below.
+pub fn push_note(reference: &str, contents: &[u8], scratch: &Path) -> Result<(), Error> {
+    let rootfs = json!({ "type": "layers", "diff_ids": [] });
+    let config =
+        serde_json::from_value(json!({ "architecture": "amd64", "os": "linux", "rootfs": rootfs }));
+    let config =
+        config.map_err(|cause| Error::Malformed { what: "an empty image".into(), cause })?;
+    let empty = Image { id: String::new(), tree: Tree::new(scratch)?, config, layers: Vec::new() };
+    let (file, layout) = (scratch.join("note"), scratch.join("layout"));
+    fs::write(&file, contents).map_err(Error::writing(&file))?;
+    let mut layer = LayerBuilder::over(&empty.tree);
+    layer.add(Path::new(PATH), Node::public(Kind::File(file)));
+    empty.write_layout(&layer, empty.run_config(), &layout)?;
+    push(&layout, reference)
+}
+
+/// Nothing if the registry has no such tag.
+pub fn fetch_note(reference: &str, scratch: &Path) -> Result<Option<Vec<u8>>, Error> {
+    let image = match Image::open(&Source::Registry(reference.into()), scratch) {
+        Err(Error::Fetch(tool::Error::Failed(said)))
+            if ABSENCE.iter().any(|it| said.contains(it)) =>
+        {
+            return Ok(None);
+        }
+        opened => opened?,
+    };
+    let file = image.tree.contents(Path::new(PATH));
+    let file = file.ok_or_else(|| Error::NotAnImage(format!("it holds no {PATH}")))?;
+    fs::read(file).map(Some).map_err(Error::reading(PATH))
+}

@@ -1,0 +1,9 @@
+//! Production guests: enrolment, rollouts, and a host that misbehaves.
+
+mod hostile;
+mod nginx;
+pub mod registry;
+mod relay;
+mod rollouts;
+mod scale;
+mod service;

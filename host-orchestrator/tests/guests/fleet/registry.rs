@@ -1,0 +1,121 @@
+//! Releases through Debian's docker-registry, on loopback.
+
+use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+
+use cfx_formats::document::Document;
+use cfx_formats::rollout::{Nightly, NightlyOutcome};
+use serde_json::json;
+
+use crate::image_builder::{Layer, Layout, succeed};
+use crate::project::{PROGRAMS, Project, assert_fails, eventually};
+
+struct Registry {
+    server: Child,
+    /// A line for `workload.toml`.
+    setting: String,
+    _storage: tempfile::TempDir,
+}
+
+impl Registry {
+    fn start() -> Self {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let storage = tempfile::tempdir().unwrap();
+        let config = json!({
+            "version": "0.1",
+            "storage": { "filesystem": { "rootdirectory": storage.path().join("data") } },
+            "http": { "addr": address },
+        });
+        let path = storage.path().join("config.yml");
+        fs::write(&path, config.to_string()).unwrap();
+        let mut command = Command::new("docker-registry");
+        let server = command
+            .arg("serve")
+            .arg(path)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let registry = Self {
+            server,
+            setting: format!("rollout.registry = '{address}/app'\n"),
+            _storage: storage,
+        };
+        eventually("the registry listens", || TcpStream::connect(address).is_ok());
+        registry
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        let _ = self.server.kill();
+        let _ = self.server.wait();
+    }
+}
+
+/// `nightly` with nothing but the operator's key, as in a pod.
+fn stateless_nightly(project: &Project, options: &[&str]) -> Nightly {
+    let state = tempfile::tempdir().unwrap();
+    let mut nightly = project.on_workload(&["nightly", "--json"]);
+    nightly
+        .env("CFX_STATE_DIR", state.path())
+        .env("CFX_OPERATOR_KEY", project.folder.join("state/operator.key"));
+    Nightly::from_json(&succeed(nightly.args(options))).unwrap()
+}
+
+/// The project has a real release of the workload `settings`, and ends with the same from the registry.
+pub fn check_round_trip(project: &Project, settings: &str) {
+    let registry = Registry::start();
+    assert_fails(&mut project.on_workload(&["release", "push"]), 2, &["rollout.registry"]);
+    project.workload(&format!("{}{settings}", registry.setting));
+    assert_fails(&mut project.on_workload(&["release", "pull"]), 2, &["has no release"]);
+    assert_eq!(
+        stateless_nightly(project, &["--dry-run"]).workloads[0].reasons,
+        ["it has no release"]
+    );
+
+    let folder = project.folder.join("workload.release");
+    let records = || {
+        ["release.json", "report.json", "profile.json"].map(|it| fs::read(folder.join(it)).unwrap())
+    };
+    let pushed = records();
+    succeed(&mut project.on_workload(&["release", "push"]));
+    succeed(&mut project.on_workload(&["release", "push-drift"]));
+    fs::remove_dir_all(&folder).unwrap();
+    assert_eq!(stateless_nightly(project, &[]).workloads[0].outcome, NightlyOutcome::Unchanged);
+
+    let mut stranger = project.on_workload(&["release", "pull"]);
+    assert_fails(
+        stranger.env("CFX_STATE_DIR", project.folder.join("stranger")),
+        1,
+        &["not signed by"],
+    );
+    succeed(&mut project.on_workload(&["release", "pull"]));
+    assert!(records() == pushed);
+    project.workload(settings);
+}
+
+#[test]
+#[ignore = "an analysis under emulation"]
+fn soak_a_job_without_state_hardens_a_workload_and_notices_a_new_image() {
+    let (registry, project) = (Registry::start(), Project::plain());
+    let job = "command = ['sha256sum', '/key']\n\
+               [[secrets.files]]\npath = '/key'\nstaging = 'staging'\nproduction = 'production'";
+    project.write("staging", "a throwaway").workload(&format!("{}{job}", registry.setting));
+    succeed(&mut project.on_workload(&["release", "push-drift"]));
+    assert_eq!(stateless_nightly(&project, &[]).workloads[0].outcome, NightlyOutcome::Candidate);
+    assert!(!project.folder.join("workload.candidate").exists());
+    assert_eq!(stateless_nightly(&project, &[]).workloads[0].outcome, NightlyOutcome::Unchanged);
+
+    succeed(&mut project.on_workload(&["release", "pull"]));
+    succeed(&mut project.write("production", "the key").on_workload(&["enroll", "vm", "job"]));
+
+    let layers = [PROGRAMS.clone(), Layer::default().file("new", "")];
+    Layout::of(&project.folder.join("image"), &layers, json!(null));
+    let reasons = stateless_nightly(&project, &["--dry-run"]).workloads.remove(0).reasons;
+    assert!(
+        matches!(&reasons[..], [reason] if reason.starts_with("the image is now")),
+        "{reasons:?}"
+    );
+}

@@ -1,0 +1,52 @@
+//! `cfxctl schedule`, as systemd's and Kubernetes' validators read it.
+
+use serde_json::Value;
+
+use crate::harness::{Bench, text};
+
+const KUBERNETES: &str =
+    "cfxctl schedule kubernetes --image cfx:1 --shards 3 --at 3:05 --workload 'a $b/workload.toml'";
+
+#[test]
+fn systemd_accepts_the_units_and_keeps_odd_paths_as_text() {
+    let bench = Bench::new();
+    bench.run(
+        0,
+        r#"cfxctl schedule systemd --out units --at 3:05 --workload '/a "b" 50%$c/w.toml'"#,
+    );
+    let output =
+        bench.run(0, "systemd-analyze verify units/cfx-nightly.timer units/cfx-nightly.service");
+    let complaints = text(&output.stderr);
+    assert!(!complaints.contains("cfx-nightly"), "{complaints}");
+    let service = text(&bench.read("units/cfx-nightly.service"));
+    assert!(service.contains(r#" "nightly" "--workload=/a \"b\" 50%%$$c/w.toml""#), "{service}");
+    assert!(text(&bench.read("units/cfx-nightly.timer")).contains("OnCalendar=03:05\n"));
+    bench.run(2, "cfxctl schedule systemd --out units --at 24:00");
+}
+
+#[test]
+fn each_pod_takes_its_own_shard() {
+    let bench = Bench::new();
+    let job: Value = serde_json::from_slice(&bench.run(0, KUBERNETES).stdout).unwrap();
+    let spec = &job["spec"]["jobTemplate"]["spec"];
+    assert_eq!(
+        (job["spec"]["schedule"].as_str(), spec["completions"].as_u64()),
+        (Some("5 3 * * *"), Some(3))
+    );
+    let arguments = ["nightly", "--workload=/workloads/a $$b/workload.toml", "--shard=$(SHARD)/3"];
+    assert_eq!(spec["template"]["spec"]["containers"][0]["args"], serde_json::json!(arguments));
+    bench.run(2, "cfxctl schedule kubernetes --image cfx:1");
+}
+
+#[test]
+#[ignore = "installs a Python package"]
+fn soak_the_cron_job_fits_the_schema_of_kubernetes() {
+    let bench = Bench::new();
+    let job = text(&bench.run(0, KUBERNETES).stdout);
+    bench.write("job.yaml", &job);
+    bench.write("mistyped.yaml", job.replace("completionMode", "completionMood"));
+    bench.run(0, "python3 -m venv venv");
+    bench.run(0, "venv/bin/pip install kubernetes-validate");
+    println!("{}", text(&bench.run(0, "venv/bin/kubernetes-validate --strict job.yaml").stdout));
+    bench.run(1, "venv/bin/kubernetes-validate --strict mistyped.yaml");
+}
