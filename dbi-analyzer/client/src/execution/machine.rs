@@ -77,7 +77,7 @@ impl<'a> Execution<'a> {
         if seen.secret_load && !self.process.record.held_secrets.is_set() {
             self.process.meet_secret();
         }
-        for (count, happened) in [
+        for (events, happened) in [
             (&site.secret_loads, seen.secret_load),
             (&site.secret_stores, seen.secret_store),
             (&site.secret_overwrites, seen.secret_overwrite),
@@ -85,7 +85,7 @@ impl<'a> Execution<'a> {
             (&site.splits64, seen.split64),
         ] {
             if happened {
-                count.set(count.get() + 1);
+                super::count(events);
             }
         }
     }

@@ -2,6 +2,7 @@
 
 mod machine;
 
+use cfx_journal::Word;
 use cfx_taint::Store;
 
 use self::machine::{Execution, Seen};
@@ -73,6 +74,16 @@ pub fn stop_at_fault(thread: &mut Thread, address: u64) -> Option<&'static Opera
     segment.operations.get(done)
 }
 
+/// A locked addition is paid for only where another thread could lose the count.
+#[inline]
+fn count(events: &Word) {
+    if races::are_possible() {
+        events.add(1);
+    } else {
+        events.set(events.get() + 1);
+    }
+}
+
 #[inline]
 fn run(
     thread: &mut Thread,
@@ -83,8 +94,7 @@ fn run(
 ) {
     thread.last_segment = Some(segment);
     if let Some(executions) = segment.executions {
-        // Threads may lose a count between them, which is cheaper than a locked addition.
-        executions.set(executions.get() + 1);
+        count(executions);
     }
     let process = process();
     if !process.may_hold_secrets() && !segment.has_source {
