@@ -59,9 +59,12 @@ fn advance(target: &Deployment, rollout: &Rollout) -> Result<Option<String>, Err
         if let Err(error) = target.update(&mut guest, hold) {
             // An interruption is no fault of the release's, and neither is trouble with the records.
             interrupt::check()?;
-            let is_of_state = matches!(&error, Error::File { path, .. } if path.starts_with(fleet.state.folder()));
-            if is_of_state || matches!(error, Error::Database(_)) {
-                return Err(error);
+            match &error {
+                Error::File { path, .. } if path.starts_with(fleet.state.folder()) => {
+                    return Err(error);
+                }
+                Error::Database(_) => return Err(error),
+                _ => {}
             }
             progress::line(format_args!("{}: {error}", step.guest));
             return Ok(Some(format!("{}: {}", step.guest, error.headline())));
