@@ -51,7 +51,6 @@ pub enum Request {
         signal: i32,
         grace_seconds: u32,
     },
-    PowerOff,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,7 +11,6 @@ use cfx_formats::agent::{Reply, Request};
 use cfx_formats::frames::{self, FrameError};
 use cfx_formats::listeners::Listeners;
 use rustix::process::Signal;
-use rustix::system::{RebootCommand, reboot};
 
 use crate::container::Container;
 use crate::context::Context;
@@ -92,7 +91,6 @@ impl Agent {
                 let grace = Duration::from_secs(grace_seconds.into());
                 return Ok(Reply::Stopped { killed: self.container()?.stop(signal, grace)? });
             }
-            Request::PowerOff => reboot(RebootCommand::PowerOff)?,
         }
         Ok(Reply::Done)
     }

@@ -6,6 +6,7 @@ pub mod cli;
 pub mod disk;
 pub mod doctor;
 pub mod drift;
+mod environment;
 pub mod failure;
 pub mod fleet;
 pub mod guest;

@@ -8,6 +8,7 @@ use std::{env, fs};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
+use crate::environment;
 use crate::failure::Failure;
 use crate::hosts::HostOptions;
 use crate::progress;
@@ -99,7 +100,7 @@ fn service(job: &Job) -> io::Result<String> {
     let command = Vec::from_iter(words.iter().map(|word| quoted(word))).join(" ");
     let mut environment = String::new();
     for name in INHERITED {
-        let Some(value) = env::var_os(name).filter(|it| !it.is_empty()) else { continue };
+        let Some(value) = environment::variable(name) else { continue };
         let assignment = format!("{name}={}", path::absolute(value)?.display());
         environment += &format!("Environment={}\n", quoted(&assignment));
     }

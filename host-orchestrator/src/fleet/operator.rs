@@ -1,6 +1,5 @@
 //! The operator's key, which signs releases and opens sessions. Guests obey nothing else.
 
-use std::env;
 use std::fs;
 use std::path::PathBuf;
 
@@ -8,12 +7,13 @@ use cfx_channel::keys::PrivateKey;
 
 use super::Error;
 use super::state::{State, files};
+use crate::environment;
 
 const FILE_NAME: &str = "operator.key";
 
 /// The key in `CFX_OPERATOR_KEY`, or else the state's own, which is made on first use.
 pub fn key(state: &State) -> Result<PrivateKey, Error> {
-    let named = env::var_os("CFX_OPERATOR_KEY").filter(|it| !it.is_empty()).map(PathBuf::from);
+    let named = environment::variable("CFX_OPERATOR_KEY").map(PathBuf::from);
     let path = named.clone().unwrap_or_else(|| state.folder().join(FILE_NAME));
     // A new key would hide the loss of the one that the recorded guests obey.
     if named.is_none() && !path.exists() && !state.has_guests()? {

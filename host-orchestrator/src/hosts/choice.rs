@@ -7,6 +7,7 @@ use cfx_attestation::measure;
 use clap::Args;
 
 use super::{Error, Host, Mode};
+use crate::environment;
 use crate::workload::file::WorkloadFile;
 
 /// The first processor with SEV-SNP, so every host can offer it.
@@ -59,7 +60,7 @@ fn environment_asks_to_simulate() -> Result<bool, Error> {
 /// boot a kernel that the measurement does not cover, or hang.
 pub fn usable_firmware(named: Option<PathBuf>) -> Result<PathBuf, Error> {
     let path = named
-        .or_else(|| env::var_os("CFX_FIRMWARE").filter(|it| !it.is_empty()).map(PathBuf::from))
+        .or_else(|| environment::variable("CFX_FIRMWARE").map(PathBuf::from))
         .or_else(|| USUAL_FIRMWARE.iter().map(Path::new).find(|it| it.exists()).map(Into::into))
         .ok_or(Error::NoFirmware)?;
     measure::check_firmware(&path)?;

@@ -4,8 +4,6 @@
 //! nobody else can write to, and only if its checksum fits its key. Whatever else goes wrong here
 //! costs time and nothing more.
 
-use std::env;
-use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -18,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
+use crate::environment::{self, variable};
 use crate::progress;
 
 const FOLDER: &str = "modules";
@@ -45,7 +44,7 @@ pub struct Cache {
 impl Cache {
     /// The user's cache, unless it is turned off or cannot be used.
     pub fn of_user() -> Result<Option<Self>, BadLimit> {
-        let mebibytes = set(LIMIT_VARIABLE).map_or(Some(DEFAULT_LIMIT_MIB), |text| {
+        let mebibytes = variable(LIMIT_VARIABLE).map_or(Some(DEFAULT_LIMIT_MIB), |text| {
             text.to_str().and_then(|text| text.parse().ok())
         });
         let most_bytes = mebibytes.ok_or(BadLimit)?.saturating_mul(1 << 20);
@@ -66,7 +65,7 @@ impl Cache {
         if !is_private(&folder.metadata()?) {
             return Err(io::Error::other("another user owns it or can write to it"));
         }
-        let build = Sha256::digest(fs::read("/proc/self/exe")?).into();
+        let build = environment::executable_sha256()?;
         Ok(Self { folder, build, most_bytes, added_bytes: AtomicU64::new(0) })
     }
 
@@ -140,13 +139,9 @@ impl Cache {
 
 /// The folder that holds all of the user's caches.
 pub fn root() -> Option<PathBuf> {
-    (set("CFX_CACHE_DIR").map(PathBuf::from))
-        .or_else(|| Some(Path::new(&set("XDG_CACHE_HOME")?).join("cfx")))
-        .or_else(|| Some(Path::new(&set("HOME")?).join(".cache/cfx")))
-}
-
-fn set(variable: &str) -> Option<OsString> {
-    env::var_os(variable).filter(|value| !value.is_empty())
+    (variable("CFX_CACHE_DIR").map(PathBuf::from))
+        .or_else(|| Some(Path::new(&variable("XDG_CACHE_HOME")?).join("cfx")))
+        .or_else(|| Some(Path::new(&variable("HOME")?).join(".cache/cfx")))
 }
 
 fn is_private(file: &Metadata) -> bool {

@@ -14,7 +14,7 @@ const MOST_OF_A_KIND: usize = 5;
 
 pub fn of_report(report: &Report) -> String {
     let Report { subject, modules, verification, .. } = report;
-    let simulated = if report.simulated { " [simulated: no SEV-SNP hardware]" } else { "" };
+    let simulated = simulation_label(report.simulated);
     let profiled = modules.iter().filter(|module| module.profiled).count();
     let precautions: u64 = modules.iter().map(|module| module.precautionary_stores).sum();
     let protected = report.secret_stores_protected;
@@ -53,6 +53,11 @@ pub fn print(document: &impl Document, summary: &str, json: bool) -> io::Result<
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
+}
+
+/// Ends every line that reports on a simulated guest.
+pub fn simulation_label(simulated: bool) -> &'static str {
+    if simulated { " [simulated: no SEV-SNP hardware]" } else { "" }
 }
 
 pub fn verdict(verification: &Verification) -> &'static str {

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 
 use cfx_formats::document::{Document, DocumentError};
 use cfx_formats::drift::Drift;
-use cfx_formats::profile::sha256_hex;
 use cfx_formats::release::Release;
 use cfx_formats::report::Verdict;
 
 use super::Error;
 use super::container::Container;
 use super::file::WorkloadFile;
+use crate::environment;
 use crate::oci::{self, Image, Kind, LayerBuilder, Node, Source, Tree};
 use crate::pipeline::store::Store;
 
@@ -82,10 +82,8 @@ pub fn open_image(release: &Path, scratch: &Path) -> Result<Container, Error> {
 }
 
 pub fn cfx_sha256() -> Result<String, Error> {
-    let path = "/proc/self/exe";
-    fs::read(path)
-        .map(|it| sha256_hex(&it))
-        .map_err(|cause| Error::Read { path: path.into(), cause })
+    let unreadable = |cause| Error::Read { path: environment::EXECUTABLE.into(), cause };
+    environment::executable_sha256().map(hex::encode).map_err(unreadable)
 }
 
 pub fn is_release(folder: &Path) -> bool {

@@ -153,7 +153,7 @@ fn print(trace: &Trace, json: bool) -> io::Result<()> {
     let Trace {
         guest, operator_key, measurement, release, image_id, source, source_image_id, ..
     } = trace;
-    let simulated = if trace.simulated { " [simulated: no SEV-SNP hardware]" } else { "" };
+    let simulated = summary::simulation_label(trace.simulated);
     let text = format!(
         "The guest {guest}, at {}{simulated}\n  measured as      {measurement}\n  obeyed the key   \
          {operator_key}\n  ran the release  {release}\n  of the image     {image_id}\n  hardened from    \

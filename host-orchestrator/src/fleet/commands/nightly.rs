@@ -177,7 +177,7 @@ fn describe(entry: &NightlyWorkload) -> String {
         NightlyOutcome::Promoted => "a new release is rolled out",
         NightlyOutcome::Failed => "failed",
     };
-    let simulated = if entry.simulated { " [simulated: no SEV-SNP hardware]" } else { "" };
+    let simulated = summary::simulation_label(entry.simulated);
     let mut text = format!("{}: {outcome}{simulated}\n", entry.workload.display());
     let details = [
         ("because", &entry.reasons[..]),

@@ -8,6 +8,7 @@ use crate::fleet::registry::Registry;
 use crate::fleet::{Error, Fleet};
 use crate::janitor::Janitor;
 use crate::output_folder::OutputFolder;
+use crate::pipeline::summary;
 use crate::progress;
 use crate::workload::file::WorkloadFile;
 
@@ -24,7 +25,7 @@ pub fn pull(options: &ReleaseFolder) -> Result<(), Error> {
         let _janitor = Janitor::for_folder(out.path())?;
         let release = registry.pull(out.path())?;
         out.commit()?;
-        let simulated = if release.simulated { " [simulated: no SEV-SNP hardware]" } else { "" };
+        let simulated = summary::simulation_label(release.simulated);
         let (folder, source) = (folder.display(), release.original_image_id);
         progress::line(format_args!("Wrote {folder}, hardened from {source}{simulated}"));
         Ok(())

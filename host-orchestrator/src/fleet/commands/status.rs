@@ -150,8 +150,5 @@ fn line(guest: &GuestStatus) -> String {
         }
     }
     line.extend(guest.registers.map(|registers| format!(", {}", registers.describe())));
-    if guest.simulated {
-        line += " [simulated: no SEV-SNP hardware]";
-    }
-    line + "\n"
+    line + summary::simulation_label(guest.simulated) + "\n"
 }

@@ -24,6 +24,7 @@ use serde::de::DeserializeOwned;
 pub use self::guests::{GuestRecord, Observation, check_name};
 pub use self::rollouts::{Phase, Rollout, StepState};
 use super::Error;
+use crate::environment;
 
 const DATABASE: &str = "fleet.sqlite";
 
@@ -80,7 +81,7 @@ impl State {
 }
 
 fn folder_of_user() -> Result<PathBuf, Error> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let variable = |name| environment::variable(name).map(PathBuf::from);
     variable("CFX_STATE_DIR")
         .or_else(|| Some(variable("XDG_STATE_HOME")?.join("cfx")))
         .or_else(|| Some(env::home_dir()?.join(".local/state/cfx")))
