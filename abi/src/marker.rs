@@ -9,6 +9,14 @@ pub const DECLASSIFY: [u8; 7] = [0x0f, 0x1f, 0x80, 0x02, b'x', b'f', b'c'];
 /// The first byte (a DS prefix) of an `rdrand` that draws a mask, and so is no source of secrets.
 pub const MASK_RDRAND_PREFIX: u8 = 0x3e;
 
+/// The first byte (a DS prefix) of a conditional jump that tests whether a secret has left what the profile
+/// saw. It shows something of the secret only when it is taken, and then drift is raised.
+pub const GUARD_PREFIX: u8 = 0x3e;
+
+/// The first byte (a DS prefix) of a `cmovcc r64, r64` or a `vpblendvb` between registers that merges two
+/// paths. A byte that is public and equal on both is public afterwards, whatever the condition.
+pub const MERGE_PREFIX: u8 = 0x3e;
+
 /// What the verifier answers, in place of 0, when the runtime sets the GS base. DynamoRIO cannot
 /// single-step, and the runtime has to know.
 pub const GS_BASE_EMULATED: u64 = 1;

@@ -99,7 +99,9 @@ pub struct Staging {
     /// A [`Service`], and where the program goes on after it.
     pub service: u64,
     pub resume: u64,
-    /// For [`Service::Drift`], a position in the origins of the module that `resume` is in.
+    /// Unless it is zero, where a fault goes, with the registers as they are. The runtime then clears it.
+    pub on_fault: u64,
+    /// For [`Service::Drift`] and [`Service::Deviation`], a position in the origins of the module that `resume` is in.
     pub drift_site: u32,
     /// Whether the copy routine that is running has loaded masked data. It lives until that returns, and
     /// is here because a signal handler's copies must not change it.
@@ -116,13 +118,15 @@ pub enum Service {
     /// Record `drift_site`, set its flag, and go on at its start. The flag of site `n` is the mask of the
     /// `n`th byte of the module's translated code.
     Drift,
+    /// Record `drift_site`, set its flag, and go on at `resume`.
+    Deviation,
     /// Stop with a message: the instruction at `resume` has no translation.
     Untranslated,
 }
 
 impl Service {
     pub fn from_number(number: u64) -> Self {
-        [Self::SystemCall, Self::Cpuid, Self::Classify, Self::Drift]
+        [Self::SystemCall, Self::Cpuid, Self::Classify, Self::Drift, Self::Deviation]
             .into_iter()
             .find(|service| *service as u64 == number)
             .unwrap_or(Self::Untranslated)

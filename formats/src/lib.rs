@@ -3,7 +3,9 @@
 pub mod agent;
 pub mod attestation;
 pub mod checks;
+pub mod closing;
 pub mod cost;
+pub mod dependence;
 pub mod deployment;
 pub mod doctor;
 pub mod document;

@@ -8,6 +8,7 @@ use cfx_abi::cpuid::{Features, WORD_COUNT};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::dependence::Dependence;
 use crate::document::Document;
 
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +62,9 @@ pub struct ModuleProfile {
     /// Unprofiled instructions that loaded masked data in a hardened run.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub drift: BTreeSet<u64>,
+    /// The instructions whose branch, address or latency depended on a secret.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub dependences: BTreeMap<u64, Dependence>,
 }
 
 impl ModuleProfile {
@@ -73,6 +77,9 @@ impl ModuleProfile {
         self.drift.extend(&other.drift);
         for (address, site) in &other.sites {
             self.sites.entry(*address).or_default().merge(site);
+        }
+        for (address, dependence) in &other.dependences {
+            self.dependences.entry(*address).or_default().merge(dependence);
         }
         Ok(())
     }

@@ -14,6 +14,21 @@ pub struct Masking {
     /// Treat every store as secret, whatever the profile says.
     pub mask_everything: bool,
     pub optimize: Optimize,
+    pub channels: Channels,
+}
+
+/// What is closed besides the ciphertext channel, which always is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Channels {
+    /// Secret addresses.
+    pub cache: bool,
+    /// Secret branches, and divisions of secrets.
+    pub timing: bool,
+}
+
+impl Channels {
+    pub const CIPHERTEXT_ONLY: Self = Self { cache: false, timing: false };
+    pub const ALL: Self = Self { cache: true, timing: true };
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -151,6 +151,7 @@ impl MaskingOptions {
     /// `defaults`, overridden by what the command line says.
     pub fn over(&self, defaults: Masking) -> Masking {
         Masking {
+            channels: defaults.channels,
             level: self.level.unwrap_or(defaults.level),
             masks: self.masks.unwrap_or(defaults.masks),
             mask_everything: self.mask_everything || defaults.mask_everything,

@@ -165,6 +165,12 @@ impl Assembler {
         self.relative(&[0x0f, 0x80 + (condition as u8 - 1)], target);
     }
 
+    /// A jump that is not taken as long as a secret stays within what the profile saw.
+    pub fn guard(&mut self, condition: ConditionCode, target: Target) {
+        self.bytes(&[cfx_abi::marker::GUARD_PREFIX]);
+        self.jump_if(condition, target);
+    }
+
     /// For `jrcxz` and `loop`, which reach only 127 bytes.
     pub fn short_branch(&mut self, opcode: &[u8], target: Target) {
         let (to_long_jump, skip_long_jump) = ([2], [0xeb, 5]);

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use cfx_formats::closing::Closing;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Statistics {
     pub instructions: u64,
@@ -10,6 +12,8 @@ pub struct Statistics {
     /// Instructions whose stores are masked although the profile saw no secret in them.
     pub precautionary_stores: u64,
     pub open: Vec<OpenSite>,
+    /// What became of each dependence in the profile whose channel was asked for.
+    pub closings: Vec<Closing>,
 }
 
 /// An instruction that the profile saw handle a secret, and that puts it in memory unmasked.

@@ -63,7 +63,7 @@ impl Workload {
 
     pub fn masking(&self) -> Masking {
         let MaskingChoices { level, masks, mask_everything, optimize } = self.masking;
-        Masking { level, masks, mask_everything, optimize }
+        Masking { level, masks, mask_everything, optimize, ..Masking::default() }
     }
 
     pub fn secret_sources(&self) -> Secrets {

@@ -71,8 +71,8 @@ fn record(event: Event) {
     }
 }
 
-/// Records the instruction that the staging page names, sets its flag and starts it again.
-pub fn serve(thread: &mut Thread) {
+/// Records the instruction that the staging page names and sets its flag. Returns where it starts.
+pub fn serve(thread: &Thread) -> u64 {
     let (number, process) = (thread.pages.staging.drift_site, PROCESS.lock());
     let site = process.modules.running_at(thread.pages.staging.resume).and_then(|module| {
         let flags = module.bias + u64::from(module.numbered_origin(0)?.translated);
@@ -88,8 +88,9 @@ pub fn serve(thread: &mut Thread) {
     }
     // SAFETY: the byte is a mask of translated code, and writable while the process is locked.
     unsafe { ((flags + u64::from(number) + SHADOW_BASE) as *mut u8).write_volatile(1) };
-    thread.continuation = module.bias + u64::from(origin.translated);
+    let start = module.bias + u64::from(origin.translated);
     let event = Event { module: module.module as u32, address: origin.original };
     drop(process);
     record(event);
+    start
 }

@@ -127,7 +127,8 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
             let [address, length] = arguments(thread, [Register::Rdi, Register::Rsi]);
             access::refresh_masks(thread, address, length);
         }
-        Service::Drift => drift::serve(thread),
+        Service::Drift => thread.continuation = drift::serve(thread),
+        Service::Deviation => _ = drift::serve(thread),
         Service::Untranslated => {
             stop_here(thread, format_args!("an instruction that cfx does not translate"))
         }

@@ -102,6 +102,7 @@ impl Trial {
             is_alone: random.bool(),
             copies_masked_data: random.bool(),
             masking: Masking {
+                channels: Default::default(),
                 level: random.choice([Level::Fast, Level::Enhanced, Level::Max]).unwrap(),
                 masks: {
                     use MaskGenerator::{Aes, Rdrand, Weyl, Xorshift};

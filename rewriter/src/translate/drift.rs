@@ -49,6 +49,17 @@ impl Translator {
         self.assembler.bind(reported);
     }
 
+    /// Reports that a guard of `site` has failed, unless that is known, and goes on. Keeps the registers
+    /// and destroys the flags.
+    pub(super) fn report_deviation(&mut self, site: DriftSite) {
+        let flag = Address::new(Register::RIP, Register::None, 1, site.flag as i64);
+        let reported = self.assembler.label();
+        self.jump_if_masked(flag, 1, Target::Label(reported));
+        emit!(self, Code::Mov_rm32_imm32, thread!(staging.drift_site).data(), site.number);
+        self.call_runtime(Service::Deviation, None);
+        self.assembler.bind(reported);
+    }
+
     /// Reports a mask on the operand, for an instruction whose translation does not test for one. Where
     /// that would take a spill, the function's other loads have to do.
     pub(super) fn watch_for_drift(&mut self, address: Address, size: usize, spare: Option<Gpr>) {

@@ -10,11 +10,12 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use cfx_abi::cpuid::Features;
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::settings::{Level, MaskGenerator, Masking, Optimize};
+use cfx_formats::settings::{Channels, Level, MaskGenerator, Masking, Optimize};
 use cfx_rewriter::{LauncherModule, LauncherSpec, inspect, launcher, rewrite};
 
 /// Masks only what the program reads from the kernel or classifies.
 pub const INPUT_ONLY: Masking = Masking {
+    channels: Channels::CIPHERTEXT_ONLY,
     level: Level::Enhanced,
     masks: MaskGenerator::Weyl,
     mask_everything: false,

@@ -199,6 +199,7 @@ fn push_frame(
     let (mut spills, mut staging) = ([0; size_of::<Spills>()], [0; size_of::<Staging>()]);
     spills.copy_from_slice(thread.pages.block.spills.as_bytes());
     staging.copy_from_slice(thread.pages.staging.as_bytes());
+    thread.pages.staging.on_fault = 0;
     access::write_masked(thread, field(offset_of!(Frame, spills)), &spills)?;
     access::write_masked(thread, field(offset_of!(Frame, staging)), &staging)?;
     if alternate.flags & u64::from(SS_AUTODISARM) != 0 {

@@ -75,6 +75,7 @@ impl<'a> Subject<'a> {
         let profile =
             ModuleProfile { sha256: sha256_hex(module.file), sites, ..Default::default() };
         let masking = Masking {
+            channels: Default::default(),
             level: random
                 .choice([Level::Fast, Level::Enhanced, Level::Enhanced, Level::Max])
                 .unwrap(),
