@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use cfx_formats::exposure::Exposures;
 use cfx_formats::profile::{self, Profile};
 use cfx_formats::repeats::{BoundaryStores, RepeatSite, Repeats, Tally};
 use cfx_journal::records::{
@@ -24,6 +25,8 @@ const PLACES_NAMED: usize = 8;
 pub struct Observation {
     pub profile: Profile,
     pub repeats: Repeats,
+    /// The stacks and figures of the profile's dependences and of the repeating stores.
+    pub exposures: Exposures,
     /// The named sources that yielded no byte.
     pub unread_secrets: Vec<String>,
     /// The programs whose processes ran code that is in no ELF file.
@@ -53,7 +56,8 @@ impl Observation {
             .collect();
         let generated_code = programs(journal, &mut modules, |it| &it.ran_code_outside_files);
         let profile = profile(journal, modules);
-        Ok(Self { profile, repeats, unread_secrets, generated_code, warnings })
+        let exposures = Exposures::default();
+        Ok(Self { profile, repeats, exposures, unread_secrets, generated_code, warnings })
     }
 }
 

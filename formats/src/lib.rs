@@ -12,6 +12,7 @@ pub mod document;
 pub mod drift;
 pub mod enrollment;
 pub mod evidence;
+pub mod exposure;
 pub mod frames;
 pub mod kernel;
 pub mod listeners;
