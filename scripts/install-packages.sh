@@ -19,6 +19,8 @@ packages=(
 test_packages=(
     shellcheck ucspi-tcp openssl libsodium-dev libmbedtls-dev nettle-dev libgcrypt20-dev libwolfssl-dev musl-tools
     sqlite3 perl python3 python3-venv libpython3.11-testsuite
+    # table look-ups and variable-time integers
+    libtomcrypt-dev libtommath-dev
     # other linkers, strip tools and runtimes, and a debugger
     lld mold llvm luajit gpgv libnss3 gdb
     # the tests of the kernel series: an ACPI table, and the kernel's seccomp selftest
