@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::closing::Closing;
 use crate::document::Document;
 use crate::repeats::Repeats;
 use crate::settings::Masking;
@@ -45,6 +46,9 @@ pub struct ModuleReport {
     pub secret_stores: u64,
     /// Instructions masked though the analysis did not see them do so.
     pub precautionary_stores: u64,
+    /// What the rewriter did about each secret branch, address and latency that it was to close.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub closings: Vec<Closing>,
 }
 
 /// The original and the hardened program, watched doing the same job.

@@ -17,8 +17,9 @@ pub struct Masking {
     pub channels: Channels,
 }
 
-/// What is closed besides the ciphertext channel, which always is.
+/// What is closed besides the ciphertext channel, which always is. In files, a list of names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<Channel>", into = "Vec<Channel>")]
 pub struct Channels {
     /// Secret addresses.
     pub cache: bool,
@@ -29,6 +30,38 @@ pub struct Channels {
 impl Channels {
     pub const CIPHERTEXT_ONLY: Self = Self { cache: false, timing: false };
     pub const ALL: Self = Self { cache: true, timing: true };
+
+    pub fn contains(self, channel: Channel) -> bool {
+        match channel {
+            Channel::Ciphertext => true,
+            Channel::Cache => self.cache,
+            Channel::Timing => self.timing,
+        }
+    }
+}
+
+impl From<Vec<Channel>> for Channels {
+    fn from(list: Vec<Channel>) -> Self {
+        Self { cache: list.contains(&Channel::Cache), timing: list.contains(&Channel::Timing) }
+    }
+}
+
+impl From<Channels> for Vec<Channel> {
+    fn from(channels: Channels) -> Self {
+        Channel::ALL.into_iter().filter(|channel| channels.contains(*channel)).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Channel {
+    Ciphertext,
+    Cache,
+    Timing,
+}
+
+impl Channel {
+    pub const ALL: [Self; 3] = [Self::Ciphertext, Self::Cache, Self::Timing];
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,7 +124,7 @@ macro_rules! named_by_serde {
         }
     )*};
 }
-named_by_serde!(Level, MaskGenerator, Optimize);
+named_by_serde!(Channel, Level, MaskGenerator, Optimize);
 
 /// Where a program's secrets come from, besides `cfx_classify`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use cfx_formats::settings::{Level, MaskGenerator, Masking, Optimize};
+use cfx_formats::settings::{Channel, Channels, Level, MaskGenerator, Masking, Optimize};
 use clap::{Args, Parser, Subcommand};
 
 use crate::attest::Attest;
@@ -142,16 +142,15 @@ pub struct MaskingOptions {
     /// [default: profiled]
     #[arg(long, value_name = "CODE")]
     pub optimize: Option<Optimize>,
-    /// The side channels to close, separated by commas; only ciphertext is built
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = channel)]
-    pub channels: Vec<Channel>,
+    #[command(flatten)]
+    pub channels: ChannelOption,
 }
 
 impl MaskingOptions {
     /// `defaults`, overridden by what the command line says.
     pub fn over(&self, defaults: Masking) -> Masking {
         Masking {
-            channels: defaults.channels,
+            channels: self.channels.over(defaults.channels),
             level: self.level.unwrap_or(defaults.level),
             masks: self.masks.unwrap_or(defaults.masks),
             mask_everything: self.mask_everything || defaults.mask_everything,
@@ -160,18 +159,17 @@ impl MaskingOptions {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Channel {
-    Ciphertext,
+#[derive(Debug, Args)]
+pub struct ChannelOption {
+    /// The side channels to close, separated by commas: ciphertext (always closed), cache (secret
+    /// addresses) and timing (secret branches and divisions) [default: ciphertext]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    channels: Vec<Channel>,
 }
 
-fn channel(name: &str) -> Result<Channel, String> {
-    match name {
-        "ciphertext" => Ok(Channel::Ciphertext),
-        "cache" | "timing" => {
-            Err(format!("protection against the {name} channel is not built; only ciphertext is"))
-        }
-        _ => Err("no such channel; cfx closes the ciphertext channel".into()),
+impl ChannelOption {
+    pub fn over(&self, default: Channels) -> Channels {
+        if self.channels.is_empty() { default } else { self.channels.clone().into() }
     }
 }
 

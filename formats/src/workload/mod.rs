@@ -15,7 +15,7 @@ pub use self::exercise::{Action, Exercise};
 pub use self::parse::WorkloadError;
 pub use self::policy::{AttestationDemands, RolloutPolicy};
 pub use self::values::{CommandLine, FileMode, GuestPath, Port, Seconds, SecretSocket, Variable};
-use crate::settings::{Level, MaskGenerator, Masking, Optimize, Secrets};
+use crate::settings::{Channels, Level, MaskGenerator, Masking, Optimize, Secrets};
 
 /// Paths on this machine are as the file gives them, so relative ones start at the file's folder.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -62,8 +62,8 @@ impl Workload {
     }
 
     pub fn masking(&self) -> Masking {
-        let MaskingChoices { level, masks, mask_everything, optimize } = self.masking;
-        Masking { level, masks, mask_everything, optimize, ..Masking::default() }
+        let MaskingChoices { level, masks, mask_everything, optimize, channels } = self.masking;
+        Masking { level, masks, mask_everything, optimize, channels }
     }
 
     pub fn secret_sources(&self) -> Secrets {
@@ -118,6 +118,7 @@ pub struct MaskingChoices {
     masks: MaskGenerator,
     mask_everything: bool,
     optimize: Optimize,
+    channels: Channels,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

@@ -96,7 +96,7 @@ fn first_repeated<T: Ord + Copy>(mut items: impl Iterator<Item = T>) -> Option<T
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::{Level, Optimize};
+    use crate::settings::{Channels, Level, Optimize};
 
     const SERVER: &str = r#"version = 1
 image = "my image"
@@ -104,6 +104,7 @@ ports = [80, "8443:443"]
 ready.socket = "/run/admin.sock"
 masking.level = "max"
 masking.optimize = "all"
+masking.channels = ["cache"]
 
 [[secrets.files]]
 path = "/run//key.pem"
@@ -129,6 +130,7 @@ two\r
         assert_eq!(workload.ports[1].host, NonZeroU16::new(8443));
         assert_eq!(workload.masking().level, Level::Max);
         assert_eq!(workload.masking().optimize, Optimize::All);
+        assert_eq!(workload.masking().channels, Channels { cache: true, timing: false });
         assert_eq!(workload.secret_sources().files[0].to_str(), Some("/run/key.pem"));
         assert_eq!(workload.exercises[0].input, "one\ntwo\r\n");
     }
@@ -147,6 +149,7 @@ two\r
             ("[masking]\nlevle = 'max'", 4, "unknown field `levle`"),
             ("[[exercise]]\nrun = ['a']\nstdin = ''", 5, "unknown field `stdin`"),
             ("[[secrets.files]]\npath = 'key.pem'", 4, "must start with /"),
+            ("masking.channels = ['power']", 3, "one of `ciphertext`, `cache`, `timing`"),
             ("ports = [70000]", 3, "from 1 to 65535"),
             ("ready.prot = 1", 3, "unknown variant `prot`"),
             ("timeouts.boot = 0", 3, "at least 1 second"),

@@ -209,6 +209,7 @@ impl Job<'_> {
             instructions: statistics.instructions,
             secret_stores: statistics.secret_stores,
             precautionary_stores: statistics.precautionary_stores,
+            closings: statistics.closings,
         };
         let findings = (report, unmasked_stores(path, statistics.open));
         if let Some((cache, key)) = entry {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use cfx_formats::document::Document;
 use cfx_formats::repeats::Repeats;
 use cfx_formats::report::{Comparison, OpenItem, Report, Verdict, Verification};
-use cfx_formats::settings::{Masking, Optimize};
+use cfx_formats::settings::{Channel, Masking, Optimize};
 
 use super::findings::{counted, seen_open};
 
@@ -36,8 +36,10 @@ pub fn masking(masking: &Masking) -> String {
         Optimize::Profiled => "",
         Optimize::All => ", all code optimized",
     };
-    let Masking { level, masks, .. } = masking;
+    let Masking { level, masks, channels, .. } = masking;
+    let channels = Vec::from_iter(Vec::<Channel>::from(*channels).iter().map(Channel::to_string));
     row("masking", &format!("level {level}, {masks} masks{everything}{optimized}"))
+        + &row("channels asked for", &channels.join(", "))
 }
 
 pub fn of_verification(subject: &str, verification: &Verification) -> String {

@@ -164,11 +164,11 @@ fn a_profile_made_for_other_bytes() {
 }
 
 #[test]
-fn a_channel_that_is_not_built() {
-    for channel in ["cache", "timing"] {
-        let line = format!("cfxctl harden --out out --channels ciphertext,{channel} -- true");
+fn an_unknown_channel() {
+    for list in ["power", "cache,", "ciphertext,Timing", "''"] {
+        let line = format!("cfxctl harden --out out --channels {list} -- true");
         let stderr = text(&Bench::new().run(2, &line).stderr);
-        assert!(stderr.contains(&format!("the {channel} channel is not built")), "{stderr}");
+        assert!(stderr.contains("one of `ciphertext`, `cache`, `timing`"), "{stderr}");
     }
 }
 
