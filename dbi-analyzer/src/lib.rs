@@ -1,5 +1,6 @@
 //! Runs a program under the DynamoRIO taint client: program in, profile and repeats out.
 
+mod exposures;
 mod journal_file;
 mod modules;
 mod observation;

@@ -15,6 +15,9 @@ use goblin::elf::{Elf, ProgramHeader};
 /// Several times what the rewriter accepts, which leaves room for debugging information.
 const LARGEST_FILE: u64 = 4 << 30;
 
+/// What stands for the module of code that is in none.
+const NO_MODULE: &str = "[code outside ELF files]";
+
 pub struct Module {
     pub profile: ModuleProfile,
     segments: Vec<ProgramHeader>,
@@ -34,6 +37,11 @@ impl Module {
         let profile =
             ModuleProfile { path: path.into(), sha256: sha256_hex(&bytes), ..Default::default() };
         Ok(Self { profile, segments })
+    }
+
+    /// Whether a virtual address lies in one of the file's segments.
+    pub fn contains(&self, address: u64) -> bool {
+        self.segments.iter().any(|segment| address.wrapping_sub(segment.p_vaddr) < segment.p_memsz)
     }
 
     pub fn address(&self, offset: u64) -> Option<u64> {
@@ -83,6 +91,13 @@ impl Modules {
 
     pub fn of_file(&mut self, file: Id) -> Option<&mut Module> {
         self.modules.get_mut(*self.by_file.get(&file)?)
+    }
+
+    /// The path and the virtual address of an offset in a file.
+    pub fn locate(&mut self, file: Id, offset: u64) -> (PathBuf, u64) {
+        self.of_file(file)
+            .and_then(|module| Some((module.profile.path.clone(), module.address(offset)?)))
+            .unwrap_or_else(|| (NO_MODULE.into(), offset))
     }
 
     /// Sorted by path.

@@ -15,9 +15,6 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::modules::Modules;
 
-/// What a [`RepeatSite`] names as its module when the code is in none.
-const NO_MODULE: &str = "[code outside ELF files]";
-
 /// How many instructions of a module a warning names.
 const PLACES_NAMED: usize = 8;
 
@@ -55,8 +52,8 @@ impl Observation {
             .map(|(_, name)| name.clone())
             .collect();
         let generated_code = programs(journal, &mut modules, |it| &it.ran_code_outside_files);
+        let exposures = crate::exposures::sum_up(journal, &mut modules);
         let profile = profile(journal, modules);
-        let exposures = Exposures::default();
         Ok(Self { profile, repeats, exposures, unread_secrets, generated_code, warnings })
     }
 }
@@ -133,10 +130,7 @@ fn repeats(journal: Journal, modules: &mut Modules) -> Repeats {
 }
 
 fn locate(site: &Site, modules: &mut Modules) -> (PathBuf, u64) {
-    let offset = site.offset.get();
-    (modules.of_file(site.file.get()))
-        .and_then(|module| Some((module.profile.path.clone(), module.address(offset)?)))
-        .unwrap_or_else(|| (NO_MODULE.into(), offset))
+    modules.locate(site.file.get(), site.offset.get())
 }
 
 /// The programs of the processes that have a flag set.

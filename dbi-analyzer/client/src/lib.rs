@@ -3,7 +3,7 @@
 //! `code` splits each block of the program into segments and plants a call after each. `execution`
 //! then applies the segment's rules to the thread's registers and to `memory`. `kernel` accounts for
 //! what system calls and signals do. `compiled` does the work of `execution` for segments that run
-//! often. All results go into the journal.
+//! often. `findings` keeps call stacks, and what secrets steered. All results go into the journal.
 
 #![no_std]
 
@@ -13,6 +13,7 @@ mod code;
 mod commons;
 mod compiled;
 mod execution;
+mod findings;
 mod kernel;
 mod memory;
 mod platform;
@@ -30,6 +31,7 @@ static _USES_DR_VERSION_: c_int = dr::_USES_DR_VERSION_;
 extern "C" fn dr_client_main(id: dr::client_id_t, _: c_int, _: *const *const c_char) {
     process::start(id);
     memory::races::start();
+    findings::start();
     thread::reserve_slots();
     code::start();
     kernel::start();
@@ -49,6 +51,7 @@ extern "C" fn dr_client_main(id: dr::client_id_t, _: c_int, _: *const *const c_c
 extern "C" fn on_fork(context: *mut c_void) {
     code::after_fork();
     compiled::after_fork();
+    findings::after_fork();
     kernel::after_fork();
     memory::after_fork();
     // SAFETY: this is the event's context.

@@ -15,6 +15,8 @@ use crate::code::ir;
 use crate::code::segment::Segment;
 use crate::compiled::cache::PageCache;
 use crate::compiled::handover::{Handover, REFUSE_ALL, STATE_OFFSET};
+use crate::findings::calls::Calls;
+use crate::findings::sightings::Sightings;
 use crate::kernel::{self, SystemCall};
 use crate::memory::judge::Judge;
 use crate::memory::races::{self, Racer};
@@ -71,6 +73,8 @@ pub struct Thread {
     pub page_cache: Option<PageCache>,
     pub memos: Box<[Memo]>,
     pub judge: Judge,
+    pub calls: Calls,
+    pub sightings: Sightings,
     pub racer: Racer,
     pub view: ThreadView,
     pub system_call: SystemCall,
@@ -152,6 +156,8 @@ pub extern "C" fn on_start(context: *mut c_void) {
         page_cache: None,
         memos: alloc::vec![Memo::default(); MEMOS].into(),
         judge: Judge::default(),
+        calls: Calls::new(),
+        sightings: Sightings::default(),
         racer: Racer::new(),
         view,
         system_call: SystemCall::none(),

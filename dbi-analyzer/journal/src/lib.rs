@@ -63,9 +63,40 @@ impl Word {
         self.0.fetch_or(bits, Relaxed);
     }
 
+    /// Makes the word at least `value`.
+    #[inline]
+    pub fn raise(&self, value: u64) {
+        if self.get() < value {
+            self.0.fetch_max(value, Relaxed);
+        }
+    }
+
     /// Sets the word if it still holds `expected`.
     pub fn replace(&self, expected: u64, value: u64) -> bool {
         self.0.compare_exchange(expected, value, Relaxed, Relaxed).is_ok()
+    }
+}
+
+/// The least and the most of some numbers. Both words only grow, and zeros stand for no numbers.
+#[repr(C)]
+pub struct Bounds {
+    inverted_least: Word,
+    most: Word,
+}
+
+impl Bounds {
+    /// Flipping it puts signed numbers in the order of unsigned ones.
+    const SIGN: u64 = 1 << 63;
+
+    #[inline]
+    pub fn include(&self, number: i64) {
+        self.inverted_least.raise(!(number as u64 ^ Self::SIGN));
+        self.most.raise(number as u64 ^ Self::SIGN);
+    }
+
+    pub fn get(&self) -> Option<(i64, i64)> {
+        let [least, most] = [!self.inverted_least.get(), self.most.get()];
+        (least <= most).then_some(((least ^ Self::SIGN) as i64, (most ^ Self::SIGN) as i64))
     }
 }
 

@@ -1,8 +1,9 @@
-//! What a journal holds: addresses, counts and names, never the program's data.
+//! What a journal holds: addresses, counts and names, never the program's data but for
+//! the bounds of secret indices.
 
 use cfx_abi::cpuid::WORD_COUNT;
 
-use crate::Word;
+use crate::{Bounds, Word};
 
 /// The fixed part of an entry.
 ///
@@ -14,21 +15,23 @@ pub unsafe trait Record: 'static {
 
 macro_rules! records {
     ($($(#[$doc:meta])* $name:ident = $kind:literal {
-        $($(#[$field_doc:meta])* $field:ident $([$count:expr])?,)*
+        $($(#[$field_doc:meta])* $field:ident $([$count:expr])? $(: $type:ty)?,)*
     })*) => {$(
         $(#[$doc])*
         #[repr(C)]
         pub struct $name {
-            $($(#[$field_doc])* pub $field: records!(@type $($count)?),)*
+            $($(#[$field_doc])* pub $field: records!(@type $([$count])? $(: $type)?),)*
         }
 
-        // SAFETY: the definition above gives every field the type `Word` or an array of it.
+        // SAFETY: the definition above gives every field the type `Word`, an array of it, or
+        // `Bounds`, which is two of them.
         unsafe impl Record for $name {
             const KIND: u8 = $kind;
         }
     )*};
     (@type) => { Word };
-    (@type $count:expr) => { [Word; $count] };
+    (@type [$count:expr]) => { [Word; $count] };
+    (@type : $type:ty) => { $type };
 }
 
 records! {
@@ -124,6 +127,56 @@ records! {
 
     /// The client gave up. The tail says why.
     Failure = 10 {}
+
+    /// An instruction that a secret steered. Its executions are counted in [`Tally`]s.
+    Dependence = 11 {
+        file,
+        offset,
+        /// Where it was in the [`Process`].
+        address,
+        process,
+        taken,
+        longest_streak,
+        is_indirect,
+        untaken_guards,
+        most_repetitions,
+        /// The fields from here on describe its secret addresses, as `cfx_taint::Access` does one.
+        secret_registers,
+        indices: Bounds,
+        /// Set if some address had no index.
+        has_pointers,
+        addresses: Bounds,
+        stack_distances: Bounds,
+        element_len,
+        choices,
+        reach,
+    }
+
+    /// An address to which a secret branch can go.
+    Target = 12 {
+        /// A [`Dependence`].
+        dependence,
+        address,
+    }
+
+    /// A call under which something was found.
+    Frame = 13 {
+        /// An earlier [`Frame`], or 0.
+        caller,
+        /// With `offset`, the return address.
+        file,
+        offset,
+    }
+
+    /// What one instruction showed under the same calls.
+    Tally = 14 {
+        file,
+        offset,
+        /// The innermost [`Frame`], or 0.
+        frame,
+        /// Indexed by [`Finding`].
+        counts[4],
+    }
 }
 
 /// The probability that a fresh 32-bit mask reproduces one given state.
@@ -141,6 +194,14 @@ impl Source {
     pub fn is(&self, kind: SourceKind) -> bool {
         self.kind.get() == kind as u64
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum Finding {
+    Branch,
+    Access,
+    SlowOperands,
+    RepeatingStore,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

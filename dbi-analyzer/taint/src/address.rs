@@ -4,7 +4,7 @@ use iced_x86::{CodeSize, Instruction, Mnemonic, OpAccess, Register, UsedMemory};
 
 use crate::machine::Machine;
 use crate::pointers::Term;
-use crate::registers::{Place, Registers, ones};
+use crate::registers::{Cell, Place, Registers, ones};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
@@ -49,24 +49,29 @@ impl Address {
         }
     }
 
-    /// Only good for [`Self::is_offset_pointer`].
-    pub fn of_lea(instruction: &Instruction) -> Self {
+    /// The operand of an instruction that does not access it, as `lea` and `prefetcht0` do not.
+    pub fn named_by(instruction: &Instruction) -> Self {
         let (base, index) = (instruction.memory_base(), instruction.memory_index());
         let size =
             if base.is_gpr32() || index.is_gpr32() { CodeSize::Code32 } else { CodeSize::Code64 };
         let (scale, len) = (instruction.memory_index_scale(), instruction.memory_size());
         let memory = UsedMemory::new2(
-            Register::DS,
+            instruction.memory_segment(),
             base,
             index,
             scale,
-            0,
+            instruction.memory_displacement64(),
             len,
             OpAccess::NoMemAccess,
             size,
             0,
         );
         Self::new(instruction, &memory)
+    }
+
+    /// The stack pointer is always public.
+    pub fn may_be_secret(&self) -> bool {
+        self.registers & !Cell::RSP.bit() != 0
     }
 
     pub fn is_sum(&self) -> bool {

@@ -12,6 +12,9 @@ impl Rule {
     /// Updates the taint of `registers` and of the machine's memory for one execution.
     #[inline(always)]
     pub fn apply(&self, registers: &mut Registers, machine: &mut impl Machine) {
+        if registers.any_steers(self.address_registers) {
+            self.report_address(registers, machine);
+        }
         match &self.action {
             Action::Steps(steps) => self.run(steps, registers, machine),
             _ => self.apply_rare(registers, machine),
@@ -40,6 +43,7 @@ impl Rule {
                 return self.run(exact.unwrap_or(&shift.otherwise), registers, machine);
             }
             (Action::String(operation), _) => return operation.apply(registers, machine),
+            (Action::Merge(merge), _) => return merge.apply(registers, machine),
             (Action::MaskedMove(masked), Some(at)) => masked.apply(at, registers, machine),
             (Action::Gather(gather), Some(at)) => gather.apply(at, registers, machine),
             (&Action::SaveState { extended }, Some(at)) => {
@@ -64,6 +68,11 @@ impl Rule {
     #[inline(always)]
     fn run(&self, steps: &Steps, registers: &mut Registers, machine: &mut impl Machine) {
         let loaded = self.load.as_ref().map_or(0, |from| load(from, registers, machine));
+        if let Some(watch) = &self.watch
+            && (loaded != 0 || registers.any_steers(watch.cells()))
+        {
+            self.report_operands(loaded, registers, machine);
+        }
         // The instruction may overwrite a register that its store's address came from.
         let secret_address = (self.store.as_ref()).is_some_and(|to| {
             registers.any(to.registers) && !to.is_offset_pointer(registers, machine)

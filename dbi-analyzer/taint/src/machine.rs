@@ -1,5 +1,7 @@
 //! What a rule needs from the process that it is applied to.
 
+use crate::sightings::Sighting;
+
 /// One write of at most 64 bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Store {
@@ -38,8 +40,14 @@ pub trait Machine: Memory {
     /// Asked only if [`crate::Rule::is_urgent`].
     fn direction_flag(&self) -> bool;
 
+    /// RFLAGS, of which only the six arithmetic flags count. Asked only for a conditional branch.
+    fn flags(&self) -> u64;
+
     /// Whether a value is the address of writable memory, or of its end.
     fn is_writable(&self, address: u64) -> bool;
+
+    /// A secret steers the instruction. An execution has at most one [`Sighting::Access`], and one other.
+    fn sight(&mut self, sighting: Sighting);
 
     /// `rdrand` or `rdseed` runs: is its result a secret?
     fn draw_randomness(&mut self) -> bool;

@@ -5,6 +5,7 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register, UsedMemory};
 use crate::address::Address;
 use crate::machine::{Machine, Store};
 use crate::registers::{Cell, Registers, all_if, ones};
+use crate::sightings::{Access, Sighting};
 
 #[derive(Debug)]
 struct Mask {
@@ -65,6 +66,11 @@ impl MaskedMove {
 
     pub fn apply(&self, at: &Address, registers: &mut Registers, machine: &mut impl Machine) {
         let (len, secret_address) = (self.mask.element_len, registers.any_steers(at.registers));
+        // A secret mask decides which lines are touched.
+        if secret_address || self.mask.elements(registers, machine).any(|it| it.secretly_selected) {
+            let access = at.access(at.resolve(machine), registers, machine);
+            machine.sight(Sighting::Access(access));
+        }
         let mut loaded = 0;
         for Element { offset, selected, secretly_selected } in
             self.mask.elements(registers, machine)
@@ -115,22 +121,29 @@ impl Gather {
     pub fn apply(&self, at: &Address, registers: &mut Registers, machine: &mut impl Machine) {
         let len = self.mask.element_len;
         let indices = machine.vector(self.indices);
-        let mut result = 0;
+        let (mut result, mut steered) = (0, None::<Access>);
         for (number, element) in (0..).zip(self.mask.elements(registers, machine)) {
             let start = number * self.index_len;
+            let bytes = &indices[start as usize..][..self.index_len as usize];
+            let sign = i64::from(bytes[bytes.len() - 1] as i8 >> 7);
+            let index = bytes.iter().rev().fold(sign, |it, &byte| it << 8 | i64::from(byte));
+            let address = at.resolve_plus(machine, index.wrapping_mul(at.scale.into()) as u64);
+            let index_taint =
+                registers.get(Cell::vector(self.indices)) >> start & ones(self.index_len);
+            let secret = index_taint != 0 || registers.any_steers(at.registers);
+            if element.selected && secret || element.secretly_selected {
+                let access = at.access(address, registers, machine).moved_by(index_taint, at.scale);
+                steered = Some(steered.map_or(access, |earlier| earlier.join(access)));
+            }
             let taint = if element.selected {
-                let bytes = &indices[start as usize..][..self.index_len as usize];
-                let sign = i64::from(bytes[bytes.len() - 1] as i8 >> 7);
-                let index = bytes.iter().rev().fold(sign, |it, &byte| it << 8 | i64::from(byte));
-                let address = at.resolve_plus(machine, index.wrapping_mul(at.scale.into()) as u64);
-                let index_taint = registers.get(Cell::vector(self.indices)) >> start;
-                let secret =
-                    index_taint & ones(self.index_len) != 0 || registers.any_steers(at.registers);
                 machine.load(address, len, secret)
             } else {
                 registers.get(self.destination) >> element.offset
             };
             result |= ((taint | all_if(element.secretly_selected)) & ones(len)) << element.offset;
+        }
+        if let Some(access) = steered {
+            machine.sight(Sighting::Access(access));
         }
         registers.set(self.destination, result);
         registers.set(Cell::vector(self.mask.register), 0);

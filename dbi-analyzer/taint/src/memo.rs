@@ -40,6 +40,8 @@ impl Rule {
     /// The cells whose taint alone decides what the rule does, as long as they have no known origin.
     fn deciding_cells(&self) -> Option<u64> {
         let looks_at_values = self.size_check.is_some()
+            || self.steerable.is_some()
+            || self.watch.is_some()
             || self.pointer.is_some_and(|rule| rule.needed_registers() != 0)
             || self.bits.is_some_and(|rule| rule.inputs == 0);
         self.concerns.filter(|_| !looks_at_values)

@@ -36,7 +36,7 @@ impl Cell {
     pub const X87: Self = Self(56);
     /// OF. The flags form two groups because translated code saves them with `seto` and `lahf`.
     pub const OVERFLOW: Self = Self(57);
-    /// SF, ZF, AF, PF and CF, as one byte.
+    /// SF, ZF, AF, PF and CF: see [`crate::flags`].
     pub const STATUS: Self = Self(58);
     /// The memory operand that the current instruction reads.
     pub(crate) const LOADED: Self = Self(59);

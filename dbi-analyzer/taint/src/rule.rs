@@ -6,8 +6,10 @@ use alloc::vec::Vec;
 use crate::address::Address;
 use crate::lanes::BitRule;
 use crate::masked::{Gather, MaskedMove};
+use crate::merge::Merge;
 use crate::pointers::PointerRule;
 use crate::registers::Place;
+use crate::sightings::Watch;
 use crate::sizes::SizeCheck;
 use crate::steps::Steps;
 use crate::strings::StringOperation;
@@ -18,6 +20,11 @@ pub struct Rule {
     pub(crate) action: Action,
     pub(crate) load: Option<Address>,
     pub(crate) store: Option<Address>,
+    /// The operand whose address a secret could decide, unless the action reports that by itself.
+    pub(crate) steerable: Option<Address>,
+    /// The set of registers that `steerable` is computed from.
+    pub(crate) address_registers: u64,
+    pub(crate) watch: Option<Watch>,
     pub(crate) pointer: Option<PointerRule>,
     pub(crate) bits: Option<BitRule>,
     pub(crate) size_check: Option<SizeCheck>,
@@ -45,6 +52,7 @@ pub(crate) enum Action {
     String(Box<StringOperation>),
     MaskedMove(MaskedMove),
     Gather(Gather),
+    Merge(Merge),
     /// `xsave` and its kin, which take their components from `eax`, or else `fxsave`.
     SaveState {
         extended: bool,

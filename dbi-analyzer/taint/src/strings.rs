@@ -5,6 +5,7 @@ use iced_x86::{Instruction, Mnemonic, Register, UsedMemory};
 use crate::address::Address;
 use crate::machine::{Machine, Store};
 use crate::registers::{Cell, Registers, all_if, ones};
+use crate::sightings::{Access, Sighting};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -59,17 +60,24 @@ impl StringOperation {
         let rcx = self.target.truncate(machine.general(Cell::RCX.index()));
         let count = if self.repeated { rcx } else { 1 };
         let mut secret_count = self.repeated && registers.get(Cell::RCX) != 0;
+        let mut elements = count;
         match self.kind {
             Kind::Write => self.write(count, registers, machine),
             Kind::Load => self.load(count, secret_count, registers, machine),
             Kind::Compare => {
-                let secret = self.compare(count, registers, machine) || secret_count;
+                let (compared, secret) = self.compare(count, registers, machine);
+                let secret = secret || secret_count;
+                elements = compared;
                 if count > 0 || secret {
-                    registers.set(Cell::STATUS, secret.into());
+                    registers.set_status(secret);
                     registers.set(Cell::OVERFLOW, secret.into());
                 }
                 secret_count |= secret && self.repeated;
             }
+        }
+        self.report_addresses(elements, registers, machine);
+        if secret_count {
+            machine.sight(Sighting::SlowOperands { repetitions: elements });
         }
         let counter = if self.repeated { Cell::RCX.bit() } else { 0 };
         let advanced = self.target.registers | self.source.map_or(0, |it| it.registers) | counter;
@@ -87,6 +95,23 @@ impl StringOperation {
             } else {
                 registers.set(cell, ones(8));
             }
+        }
+    }
+
+    fn report_addresses(&self, elements: u64, registers: &Registers, machine: &mut impl Machine) {
+        let Some(last) = elements.checked_sub(1) else { return };
+        let access = |at: &Address| {
+            let ends = [0, self.distance(last, machine)].map(|it| at.resolve_plus(machine, it));
+            let (least, most) = (ends[0].min(ends[1]), ends[0].max(ends[1]));
+            let first = at.access(least, registers, machine);
+            let (len, reach) = (self.element_len, first.reach.saturating_add(most - least));
+            Access { most, element_len: len, reach: reach.max(len.into()), index: None, ..first }
+        };
+        let source = self.source.as_ref().filter(|_| self.kind != Kind::Load);
+        let steered = source.into_iter().chain([&self.target]);
+        let steered = steered.filter(|at| registers.any_steers(at.registers));
+        if let Some(access) = steered.map(access).reduce(Access::join) {
+            machine.sight(Sighting::Access(access));
         }
     }
 
@@ -154,8 +179,13 @@ impl StringOperation {
         registers.set(Cell::RAX, new | all_if(secret_count) & written);
     }
 
-    /// Whether any of the elements that are compared is secret.
-    fn compare(&self, count: u64, registers: &Registers, machine: &mut impl Machine) -> bool {
+    /// How many elements are compared, and whether any of them is secret.
+    fn compare(
+        &self,
+        count: u64,
+        registers: &Registers,
+        machine: &mut impl Machine,
+    ) -> (u64, bool) {
         let len = self.element_len;
         let mut secret = false;
         for element in 0..count {
@@ -170,9 +200,9 @@ impl StringOperation {
             let readable =
                 machine.read(address, right) && source.is_none_or(|at| machine.read(at, left));
             if !readable || (left == right) != self.while_equal {
-                break;
+                return (element + 1, secret);
             }
         }
-        secret
+        (count, secret)
     }
 }

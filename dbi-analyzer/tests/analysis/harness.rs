@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::Mutex;
 
 use cfx_analyzer::{Observation, Session, Subject};
-use cfx_formats::profile::Site;
+use cfx_formats::dependence::Dependence;
+use cfx_formats::exposure::Exposure;
+use cfx_formats::profile::{ModuleProfile, Site};
 use cfx_formats::settings::{Level, Secrets};
 use goblin::elf::Elf;
 use tempfile::TempDir;
@@ -109,7 +112,10 @@ impl Run {
         let labels = (elf.syms.iter())
             .map(|symbol| (elf.strtab[symbol.st_name].to_owned(), symbol.st_value))
             .collect();
-        Seen { observation, output, program: self.program.clone(), labels }
+        let functions = (elf.syms.iter().filter(|symbol| symbol.is_function()))
+            .map(|it| (it.st_value..it.st_value + it.st_size, elf.strtab[it.st_name].to_owned()))
+            .collect();
+        Seen { observation, output, program: self.program.clone(), labels, functions }
     }
 }
 
@@ -118,9 +124,34 @@ pub struct Seen {
     pub output: Output,
     program: PathBuf,
     labels: BTreeMap<String, u64>,
+    functions: Vec<(Range<u64>, String)>,
 }
 
 impl Seen {
+    /// The program's own.
+    pub fn profile(&self) -> &ModuleProfile {
+        self.observation.profile.modules.iter().find(|module| module.path == self.program).unwrap()
+    }
+
+    pub fn dependence(&self, label: &str) -> Dependence {
+        self.profile().dependences[&self.labels[label]]
+    }
+
+    pub fn exposure(&self, label: &str) -> &Exposure {
+        let mut sites = self.observation.exposures.sites.iter();
+        sites.find(|it| it.module == self.program && it.address == self.labels[label]).expect(label)
+    }
+
+    /// The address itself where there is no label.
+    pub fn label_at(&self, address: u64) -> String {
+        let label = self.labels.iter().find(|(_, at)| **at == address);
+        label.map_or_else(|| format!("{address:#x}"), |(name, _)| name.clone())
+    }
+
+    pub fn function_at(&self, address: u64) -> &str {
+        self.functions.iter().find(|(code, _)| code.contains(&address)).map_or("?", |it| &it.1)
+    }
+
     fn site_at(&self, address: u64) -> Option<Site> {
         let modules = &self.observation.profile.modules;
         modules.iter().find(|module| module.path == self.program)?.sites.get(&address).copied()

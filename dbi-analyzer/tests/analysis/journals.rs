@@ -48,7 +48,7 @@ fn read_mutants(seed: u64, count: usize) {
                 1 => words[other],
                 2 => other as u64,
                 // A tag: the kind, the number of fields and the length of the tail.
-                3 => rng.u64(..12) | rng.u64(..20) << 8 | rng.u64(..) >> rng.u32(16..64) << 16,
+                3 => rng.u64(..16) | rng.u64(..20) << 8 | rng.u64(..) >> rng.u32(16..64) << 16,
                 _ => mutant[at] ^ 1 << rng.u32(..64),
             };
         }

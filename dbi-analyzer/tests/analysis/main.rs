@@ -24,3 +24,5 @@ mod sessions;
 mod sharing;
 #[cfg(test)]
 mod sources;
+#[cfg(test)]
+mod stacks;

@@ -28,6 +28,7 @@ fn compare(case: &str, level: Level, subject: Subject) -> Site {
         assert_eq!(actual_sites.get(address), Some(site), "at {address:#x}");
     }
     assert_eq!(actual_sites.len(), expected_sites.len());
+    assert_eq!(actual.profile().dependences, expected.profile().dependences);
     let [expected, actual] = [expected, actual].map(|seen| {
         let repeats = seen.observation.repeats;
         let mut sites: Vec<_> = (repeats.sites.iter())

@@ -13,7 +13,7 @@ use core::mem::offset_of;
 use dynamorio_sys as dr;
 
 use self::ir::{Block, Instruction};
-use self::segment::{Ending, Planner};
+use self::segment::{Ending, Planner, Transfer};
 use crate::thread::{Slots, slot};
 
 pub fn start() {
@@ -56,7 +56,8 @@ extern "C" fn on_block(
         let ending = Ending::of(instruction);
         if planner.is_full() || ending != Ending::Plain || position + 1 == instructions.len() {
             let planned = core::mem::take(&mut planner);
-            let segment = (is_copy == 0).then(|| planned.publish(ending));
+            let segment =
+                (is_copy == 0).then(|| planned.publish(ending, Transfer::of(instruction)));
             let number = segment.map_or(0, |it| it.number);
             block.store_constant(instructions[first], slot(offset_of!(Slots, segment)), number);
             trampoline::insert_call(&block, instruction, segment.map(|it| it.entry));

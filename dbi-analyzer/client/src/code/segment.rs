@@ -20,6 +20,7 @@ use super::mappings::{self, Origin};
 use super::trampoline;
 use crate::commons::mix;
 use crate::compiled;
+use crate::findings::Place;
 use crate::platform::{self, Mutex, recover_after_fork};
 use crate::process::{give_up, process};
 use crate::thread::CAPTURE_SLOTS;
@@ -51,6 +52,7 @@ pub struct Segment {
     pub executions: Option<&'static Word>,
     pub has_source: bool,
     pub ending: Ending,
+    pub transfer: Option<Transfer>,
     origin: Origin,
 }
 
@@ -69,6 +71,29 @@ impl Ending {
             dr::OP_cpuid => Self::Cpuid,
             _ if instruction.is_plain_jump() => Self::Jump,
             _ => Self::Plain,
+        }
+    }
+}
+
+/// What the last instruction of a segment does to the call stack.
+#[derive(Clone, Copy)]
+pub enum Transfer {
+    Call {
+        return_address: u64,
+    },
+    Return,
+    /// It may leave calls, as `longjmp` does.
+    IndirectJump,
+}
+
+impl Transfer {
+    pub fn of(instruction: Instruction) -> Option<Self> {
+        let return_address = instruction.address + instruction.bytes.len() as u64;
+        match instruction.opcode() {
+            dr::OP_call | dr::OP_call_ind => Some(Self::Call { return_address }),
+            dr::OP_ret => Some(Self::Return),
+            dr::OP_jmp_ind => Some(Self::IndirectJump),
+            _ => None,
         }
     }
 }
@@ -120,6 +145,11 @@ impl Segment {
                 self.entry.store(code, Ordering::Release);
             }
         }
+    }
+
+    #[inline]
+    pub fn place(&self, address: u64) -> Place {
+        Place { file: self.origin.file, offset: self.origin.offset_of(address) }
     }
 
     /// The operation's entry in the journal, made when it first meets a secret or is compiled.
@@ -187,7 +217,7 @@ impl Planner {
             || self.operations.last().is_some_and(|last| last.rule.is_urgent)
     }
 
-    pub fn publish(self, ending: Ending) -> &'static Segment {
+    pub fn publish(self, ending: Ending, transfer: Option<Transfer>) -> &'static Segment {
         let mut operations = self.operations.into_boxed_slice();
         let mut start = 0;
         while start < operations.len() {
@@ -209,6 +239,7 @@ impl Planner {
             has_source: operations.iter().any(|operation| operation.rule.is_source()),
             operations,
             ending,
+            transfer,
             origin,
         }));
         listing.store(core::ptr::from_ref(segment).cast_mut(), Ordering::Release);
@@ -236,5 +267,6 @@ fn rule_for(bytes: &[u8]) -> &'static Rule {
     let hash = |[low, high]: [u64; 2]| mix(mix(low) ^ high);
     let mut rules = RULES.lock();
     let entry = rules.entry(hash(key), |known| known.0 == key, |known| hash(known.0));
-    entry.or_insert_with(|| (key, Box::leak(Box::new(Rule::new(bytes))))).get().1
+    let derive = if process().is_hardened { Rule::in_hardened_code } else { Rule::new };
+    entry.or_insert_with(|| (key, Box::leak(Box::new(derive(bytes))))).get().1
 }

@@ -19,7 +19,7 @@ unsafe extern "C" {
     fn proc_avx_enabled() -> dr::bool_;
 }
 
-const DIRECTION_FLAG: u64 = 1 << 10;
+pub const DIRECTION_FLAG: u64 = 1 << 10;
 
 /// Code that restarts the thread through DynamoRIO's dispatcher.
 static DISPATCH: AtomicU64 = AtomicU64::new(0);
@@ -36,7 +36,7 @@ pub struct Frame {
     pub rdx: u64,
     pub rcx: u64,
     pub rax: u64,
-    flags: u64,
+    pub flags: u64,
     return_address: u64,
     thread: *mut Thread,
 }

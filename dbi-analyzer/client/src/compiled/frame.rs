@@ -7,8 +7,8 @@ use cfx_taint::compile::{ADDRESS, Assembler, ORIGINS, STATE, TAINT, at};
 use iced_x86::Code;
 use iced_x86::Register::{self, AL, EAX, RAX, RBX, RCX, RDX};
 
-use super::Routines;
 use super::handover::{REFUSE_ALL, thread_field};
+use super::{Routines, transfers};
 use crate::code::segment::{Ending, Segment};
 use crate::code::trampoline;
 use crate::process::process;
@@ -16,6 +16,8 @@ use crate::thread::{Slots, slot_operand};
 
 /// `rax` is saved sooner, and holds the flags by then.
 const SAVED: [Register; 7] = [RAX, RCX, RDX, RBX, STATE, ADDRESS, TAINT];
+
+pub const SAVED_BYTES: usize = 8 * SAVED.len();
 
 pub fn around(
     code: &mut Assembler,
@@ -45,6 +47,7 @@ pub fn around(
 
     code.mov(thread_field!(handover.origins), ORIGINS);
     code.bind(done);
+    transfers::follow(code, segment);
     if let Some(executions) = segment.executions {
         code.constant(RAX, core::ptr::from_ref(executions) as u64);
         code.add(at(RAX, 0), 1);

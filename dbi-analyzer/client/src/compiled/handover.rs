@@ -13,6 +13,9 @@ pub const REFUSE_ALL: u32 = 1 << 16;
 /// In [`Handover::stop`], with a length: all is done but the store.
 pub const STORE_IS_LEFT: u64 = 1 << 30;
 
+/// In [`Handover::stop`], with a position: that rule's secret address has been reported.
+pub const ADDRESS_IS_REPORTED: u64 = 1 << 29;
+
 #[derive(Default)]
 pub struct Handover {
     /// [`Loan::origins`].

@@ -8,9 +8,10 @@ use cfx_taint::compile::{ACCESS_LENS, ADDRESS, Assembler, Host, Label, TAINT, at
 use iced_x86::MemoryOperand;
 use iced_x86::Register::{self, EAX, RAX, RCX};
 
-use super::handover::STORE_IS_LEFT;
-use super::{Routines, loads, stores};
+use super::handover::{ADDRESS_IS_REPORTED, STORE_IS_LEFT};
+use super::{Routines, callout, loads, stores};
 use crate::code::segment::Segment;
+use crate::execution::callout::{report_address, report_operands};
 use crate::process::process;
 use crate::thread::{Slots, segment_base_operand, slot_operand};
 
@@ -50,8 +51,17 @@ impl Host for SegmentHost<'_> {
         segment_base_operand(segment)
     }
 
-    fn give_up(&self, code: &mut Assembler, position: usize) {
-        self.stop(code, position as u64 + 1);
+    fn give_up(&self, code: &mut Assembler, position: usize, is_address_reported: bool) {
+        let reported = if is_address_reported { ADDRESS_IS_REPORTED } else { 0 };
+        self.stop(code, (position as u64 + 1) | reported);
+    }
+
+    fn report_address(&self, code: &mut Assembler, position: usize) {
+        callout::call(code, report_address, position);
+    }
+
+    fn report_operands(&self, code: &mut Assembler, position: usize) {
+        callout::call(code, report_operands, position);
     }
 
     fn load(&self, code: &mut Assembler, _: usize, len: u32, give_up: Label) {

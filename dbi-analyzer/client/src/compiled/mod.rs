@@ -6,11 +6,13 @@
 
 mod arena;
 pub mod cache;
+mod callout;
 mod frame;
 pub mod handover;
 mod host;
 mod loads;
 mod stores;
+mod transfers;
 
 use alloc::vec::Vec;
 

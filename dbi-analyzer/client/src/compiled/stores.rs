@@ -183,6 +183,8 @@ fn describe_block(code: &mut Assembler, write: Register, bytes: Register, may_be
     code.mov(field!(write, Write, block), ADDRESS);
     // The upper half makes the store an ordinary one, and not yet the last.
     code.mov(field!(write, Write, bytes), bytes);
+    code.mov(EAX, thread_field!(calls.context));
+    code.mov(field!(write, Write, context), EAX);
     copy_block(code, field!(write, Write, before), ADDRESS);
     if may_be_narrow && process().is_hardened {
         code.mov(RCX, entry_field!(masks));

@@ -2,18 +2,21 @@
 
 use cfx_abi::layout::{SHADOW, SHADOW_BASE, is_boundary};
 use cfx_journal::records::StoreClass;
-use cfx_taint::{Machine, Memory, Registers, Store, ones};
+use cfx_taint::{Machine, Memory, Registers, Sighting, Store, ones};
 
 use crate::code::segment::{Operation, Segment};
 use crate::code::trampoline::Frame;
 use crate::compiled::cache::PageCache;
+use crate::findings::contexts::Context;
+use crate::findings::sightings::Sightings;
 use crate::memory::judge::Judge;
+use crate::memory::queue::Writer;
 use crate::memory::races::Racer;
 use crate::memory::split::Neighbours;
 use crate::memory::{pointers, shadow};
 use crate::platform;
-use crate::process::Process;
-use crate::thread::ThreadView;
+use crate::process::{Process, process};
+use crate::thread::{Thread, ThreadView};
 
 /// What one execution of an instruction did with secrets.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -39,9 +42,43 @@ pub struct Execution<'a> {
     /// Present where compiled code has given up, perhaps for want of an entry.
     pub page_cache: Option<&'a PageCache>,
     pub seen: Seen,
+    /// The program's, before the segment's last instruction.
+    pub flags: u64,
+    pub context: Context,
+    pub sightings: &'a mut Sightings,
+    /// The address of an instruction whose secret address compiled code has reported.
+    pub reported_access: Option<u64>,
+    /// Whether the thread will start again at the last instruction, which is then reported.
+    pub restarts: bool,
 }
 
 impl<'a> Execution<'a> {
+    /// One that is only good for reports, and the thread's registers.
+    #[inline]
+    pub fn new(
+        thread: &'a mut Thread,
+        segment: &'static Segment,
+        operation: &'a Operation,
+    ) -> (Self, &'a mut Registers) {
+        let execution = Self {
+            process: process(),
+            view: thread.view,
+            frame: None,
+            segment,
+            operation,
+            judge: &mut thread.judge,
+            racer: None,
+            page_cache: None,
+            seen: Seen::default(),
+            flags: 0,
+            context: thread.calls.context(),
+            sightings: &mut thread.sightings,
+            reported_access: None,
+            restarts: false,
+        };
+        (execution, &mut thread.registers)
+    }
+
     #[inline(always)]
     pub fn apply(&mut self, operation: &'a Operation, registers: &mut Registers) {
         if operation.concerns.is_none_or(|cells| registers.any_steers(cells)) {
@@ -151,7 +188,12 @@ impl<'a> Execution<'a> {
             };
             let (site, is_whole) =
                 (self.segment.site(self.operation), self.operation.rule.stores_at_once());
-            self.judge.expect(site, class, &store, splits, is_whole);
+            self.judge.expect(
+                Writer { site, class, context: self.context },
+                &store,
+                splits,
+                is_whole,
+            );
         }
     }
 }
@@ -221,6 +263,22 @@ impl Machine for Execution<'_> {
 
     fn direction_flag(&self) -> bool {
         self.frame.is_some_and(Frame::direction_flag)
+    }
+
+    fn flags(&self) -> u64 {
+        self.flags
+    }
+
+    fn sight(&mut self, sighting: Sighting) {
+        let address = self.operation.address;
+        let is_duplicate = match sighting {
+            Sighting::Access(_) => self.reported_access == Some(address),
+            Sighting::SlowOperands { .. } => false,
+            _ => self.restarts,
+        };
+        if !is_duplicate {
+            self.sightings.add(self.segment.place(address), address, self.context, sighting);
+        }
     }
 
     fn is_writable(&self, address: u64) -> bool {

@@ -1,14 +1,15 @@
 //! Applies the rules of a segment that has just run.
 
+pub mod callout;
 mod machine;
 
 use cfx_journal::Word;
 use cfx_taint::Store;
 
 use self::machine::{Execution, Seen};
-use crate::code::segment::{Ending, Operation, Segment};
+use crate::code::segment::{Ending, Operation, Segment, Transfer};
 use crate::code::trampoline::Frame;
-use crate::compiled::handover::{Handover, STORE_IS_LEFT};
+use crate::compiled::handover::{ADDRESS_IS_REPORTED, Handover, STORE_IS_LEFT};
 use crate::memory::races;
 use crate::process::process;
 use crate::thread::{MEMOS, Thread};
@@ -22,7 +23,9 @@ const SEGMENTS_BETWEEN_DISPATCHES: i64 = 1 << 15;
 enum Begun {
     No,
     /// Compiled code applied the earlier rules.
-    Compiled,
+    Compiled {
+        is_address_reported: bool,
+    },
     /// It did all but this.
     CompiledUpTo(Store),
 }
@@ -34,7 +37,10 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
     let Handover { store_address: address, store_taint: taint, .. } = thread.handover;
     let (first, begun) = match core::mem::take(&mut thread.handover.stop) {
         0 => (0, Begun::No),
-        stop @ ..STORE_IS_LEFT => (stop as usize - 1, Begun::Compiled),
+        stop @ ..STORE_IS_LEFT => {
+            let is_address_reported = stop & ADDRESS_IS_REPORTED != 0;
+            ((stop & !ADDRESS_IS_REPORTED) as usize - 1, Begun::Compiled { is_address_reported })
+        }
         stop => {
             // Compiled code gives up sooner where a secret address matters.
             let len = (stop - STORE_IS_LEFT) as u32;
@@ -42,18 +48,19 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
             (segment.operations.len() - 1, Begun::CompiledUpTo(store))
         }
     };
+    thread.handover.until_dispatch -= 1;
     run(thread, segment, &segment.operations[first..], Some(frame), begun);
+    thread.calls.follow(segment, thread.view.slots.program_stack.get());
     if thread.page_cache.is_some() {
         segment.warm();
     }
     thread.lend();
-    thread.handover.until_dispatch -= 1;
     match segment.ending {
         Ending::Cpuid => {
             let answer = process().features.cpuid(frame.rax as u32, frame.rcx as u32);
             [frame.rax, frame.rbx, frame.rcx, frame.rdx] = answer.map(u64::from);
         }
-        Ending::Jump if thread.handover.until_dispatch < 0 => {
+        _ if restarts(thread, segment) => {
             thread.handover.until_dispatch = SEGMENTS_BETWEEN_DISPATCHES;
             thread.judge.queue.flush();
             frame.return_to_dispatcher();
@@ -62,11 +69,20 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
     }
 }
 
+/// Whether the thread is to pass through the dispatcher before the segment's last instruction.
+fn restarts(thread: &Thread, segment: &Segment) -> bool {
+    segment.ending == Ending::Jump && thread.handover.until_dispatch < 0
+}
+
 /// Brings the thread's taint up to a fault at `address`, and returns the operation that faulted.
 pub fn stop_at_fault(thread: &mut Thread, address: u64) -> Option<&'static Operation> {
     let Some(segment) = Segment::numbered(thread.view.slots.segment.take()) else {
-        let last = thread.last_segment?.operations.last().filter(|it| it.address == address)?;
+        let segment = thread.last_segment?;
+        let last = segment.operations.last().filter(|it| it.address == address)?;
         thread.judge.cancel();
+        if let Some(Transfer::Call { .. }) = segment.transfer {
+            thread.calls.leave(thread.calls.slot);
+        }
         return Some(last);
     };
     let done = segment.operations.partition_point(|operation| operation.address < address);
@@ -103,11 +119,23 @@ fn run(
     thread.judge.conclude();
     thread.racer.conclude_atomic();
     let (Some(operation), Some(last)) = (done.first(), done.last()) else { return };
-    let (view, judge, seen) = (thread.view, &mut thread.judge, Seen::default());
-    let racer = races::are_possible().then_some(&mut thread.racer);
-    let page_cache = thread.page_cache.as_ref().filter(|_| !matches!(begun, Begun::No));
-    let mut execution =
-        Execution { process, view, frame, segment, operation, judge, racer, page_cache, seen };
+    let is_reported = matches!(begun, Begun::Compiled { is_address_reported: true });
+    let mut execution = Execution {
+        process,
+        view: thread.view,
+        frame,
+        segment,
+        operation,
+        restarts: restarts(thread, segment),
+        judge: &mut thread.judge,
+        racer: races::are_possible().then_some(&mut thread.racer),
+        page_cache: thread.page_cache.as_ref().filter(|_| !matches!(begun, Begun::No)),
+        seen: Seen::default(),
+        flags: frame.map_or(0, |frame| frame.flags),
+        context: thread.calls.context(),
+        sightings: &mut thread.sightings,
+        reported_access: is_reported.then_some(operation.address),
+    };
     if let Begun::CompiledUpTo(store) = begun {
         return execution.finish_store(store);
     }

@@ -135,7 +135,7 @@ fn decide(call: &mut SystemCall, thread: &mut Thread) -> Decision {
         }
         __NR_clone | __NR_clone3 | __NR_fork | __NR_vfork => threads::prepare(call, thread),
         __NR_rt_sigreturn => {
-            signals::leave_handler(&mut thread.registers);
+            signals::leave_handler(thread);
             signals::complete_frame(&mut call.buffer);
         }
         _ => {}

@@ -20,6 +20,7 @@ const SAVED_ORDER: [usize; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 3, 2, 0
 
 // Offsets in a `ucontext`, which follows the handler's return address and precedes the `siginfo`.
 const GENERAL_REGISTERS: u64 = 40;
+const STACK_POINTER: u64 = GENERAL_REGISTERS + 15 * 8;
 const INSTRUCTION_POINTER: u64 = GENERAL_REGISTERS + 16 * 8;
 const FLAGS: u64 = GENERAL_REGISTERS + 17 * 8;
 const STATE_POINTER: u64 = GENERAL_REGISTERS + 23 * 8;
@@ -76,6 +77,7 @@ extern "C" fn on_transfer(context: *mut c_void, info: *const dr::dr_kernel_xfer_
         // SAFETY: as above.
         let thread = unsafe { Thread::of(context) };
         thread.judge.conclude();
+        thread.calls.interrupt(info.target_xsp);
         enter_handler(&mut thread.registers, info.target_xsp);
         if info.sig == SIGSEGV as i32 {
             describe_refused_fetch(info.target_xsp + 8);
@@ -117,13 +119,19 @@ fn enter_handler(registers: &mut Registers, frame: u64) {
 }
 
 /// Just before `rt_sigreturn`, when the stack pointer is at the `ucontext`.
-pub fn leave_handler(registers: &mut Registers) {
+pub fn leave_handler(thread: &mut Thread) {
     let Some(context) = stack_pointer() else { return };
+    // A handler need not have returned, and may have changed where the thread goes on.
+    thread.calls.leave_interruption(context.wrapping_sub(8));
+    if let Some(stack_pointer) = read_u64(context.wrapping_add(STACK_POINTER)) {
+        thread.calls.jump(stack_pointer);
+    }
+    let registers = &mut thread.registers;
     *registers = Registers::default();
     for (address, number) in (context + GENERAL_REGISTERS..).step_by(8).zip(SAVED_ORDER) {
         registers.set(Cell::general(number), shadow::read(address, 8));
     }
-    registers.set(Cell::STATUS, shadow::read(context + FLAGS, 1));
+    registers.set_status(shadow::read(context + FLAGS, 1) != 0);
     registers.set(Cell::OVERFLOW, shadow::read(context + FLAGS + 1, 1));
     if let Some((area, _)) = state_area(context) {
         xsave::restore(&area, registers, &mut KernelAccess);

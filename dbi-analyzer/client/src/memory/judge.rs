@@ -7,11 +7,11 @@ use alloc::vec::Vec;
 use core::arch::x86_64::{_mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_setzero_si128};
 
 use cfx_abi::layout::SHADOW_BASE;
-use cfx_journal::records::{Site, StoreClass};
+use cfx_journal::records::StoreClass;
 use cfx_taint::{Store, ones};
 
 use super::history::{self, BLOCK, Contents, Ticket};
-use super::queue::Queue;
+use super::queue::{Queue, Writer};
 use super::remasking::Remasking;
 use super::shadow;
 use super::split::Splits;
@@ -23,7 +23,7 @@ pub const WIDE_BYTES: u32 = 8;
 
 #[derive(Default)]
 pub struct Judge {
-    announced: Option<(&'static Site, StoreClass)>,
+    announced: Option<Writer>,
     blocks: Vec<Written>,
     pub queue: Queue,
     pub remasking: Remasking,
@@ -38,20 +38,13 @@ struct Written {
 impl Judge {
     /// Announces a write of the next instruction, for the blocks in which it writes or splits a secret.
     /// `is_whole` says that the instruction writes nothing else.
-    pub fn expect(
-        &mut self,
-        site: &'static Site,
-        class: StoreClass,
-        store: &Store,
-        splits: Splits,
-        is_whole: bool,
-    ) {
+    pub fn expect(&mut self, writer: Writer, store: &Store, splits: Splits, is_whole: bool) {
         let is_queued = is_whole && self.queue.is_open() && !is_shared(store);
         if !is_queued || self.queue.is_full() {
             self.queue.flush();
         }
         if !is_queued {
-            self.announced = Some((site, class));
+            self.announced = Some(writer);
         }
         let mut done = 0;
         while done < store.len {
@@ -64,7 +57,7 @@ impl Judge {
             {
                 let (block, bytes) = (address & !(BLOCK - 1), (ones(len) << offset) as u16);
                 match is_queued {
-                    true => self.queue.announce(site, class, block, bytes),
+                    true => self.queue.announce(writer, block, bytes),
                     false => self.expect_in(block, bytes),
                 }
             }
@@ -105,12 +98,12 @@ impl Judge {
     #[inline]
     pub fn conclude(&mut self) {
         self.queue.conclude();
-        if let Some((site, class)) = self.announced.take() {
-            self.conclude_store(site, class);
+        if let Some(writer) = self.announced.take() {
+            self.conclude_store(writer);
         }
     }
 
-    fn conclude_store(&mut self, site: &Site, class: StoreClass) {
+    fn conclude_store(&mut self, Writer { site, class, context }: Writer) {
         let is_ordinary = class == StoreClass::Ordinary;
         let (mut repeated, mut chances) = (false, 0);
         for Written { block, bytes, ticket } in self.blocks.drain(..) {
@@ -123,6 +116,9 @@ impl Judge {
         site.judged[class as usize].add(1);
         if repeated {
             site.repeating[class as usize].add(1);
+            if is_ordinary {
+                self.queue.tallies.repeats(site, context).add(1);
+            }
         }
         if chances > 0 {
             site.chances.add(chances);

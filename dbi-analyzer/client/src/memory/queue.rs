@@ -10,6 +10,8 @@ use cfx_journal::records::{Site, StoreClass};
 
 use super::history::{self, Contents};
 use super::judge::{WIDE_BYTES, masks_of};
+use crate::findings::contexts::{Context, ROOT};
+use crate::findings::tallies::Tallies;
 use crate::platform;
 use crate::process::process;
 
@@ -33,6 +35,15 @@ pub struct Write {
     pub class: StoreClass,
     /// Whether the next write is another store's.
     pub is_last: bool,
+    pub context: Context,
+}
+
+/// The instruction behind a store.
+#[derive(Clone, Copy)]
+pub struct Writer {
+    pub site: &'static Site,
+    pub class: StoreClass,
+    pub context: Context,
 }
 
 impl Write {
@@ -53,13 +64,15 @@ pub struct Queue {
     /// Empty while the queue is closed.
     writes: Vec<Write>,
     shares_sites: bool,
+    pub tallies: Tallies,
 }
 
 impl Queue {
     pub fn open(&mut self) {
         let (class, [before, after, masks]) = (StoreClass::Ordinary, [[0; _]; 3]);
+        let (site, context, is_last) = (None, ROOT, false);
         let blank =
-            Write { block: 0, site: None, bytes: 0, class, is_last: false, before, after, masks };
+            Write { block: 0, site, bytes: 0, class, is_last, context, before, after, masks };
         self.writes = alloc::vec![blank; CAPACITY + MOST_BLOCKS];
         let start = self.writes.as_mut_ptr().expose_provenance();
         (self.unconcluded, self.next) = (start, start);
@@ -94,10 +107,11 @@ impl Queue {
     }
 
     /// Before a store to a private block. One that is not readable is left out: the store will fault.
-    pub fn announce(&mut self, site: &'static Site, class: StoreClass, block: u64, bytes: u16) {
+    pub fn announce(&mut self, writer: Writer, block: u64, bytes: u16) {
+        let Writer { site, class, context } = writer;
         let position = self.position(self.next);
         let write = &mut self.writes[position];
-        *write = Write { block, site: Some(site), bytes, class, is_last: false, ..*write };
+        *write = Write { block, site: Some(site), bytes, class, is_last: false, context, ..*write };
         if write.is_narrow() && process().is_hardened {
             write.masks = masks_of(block);
         }
@@ -143,13 +157,17 @@ impl Queue {
             false => word.set(word.get() + amount),
         };
         let (mut repeated, mut chances) = (false, 0);
-        history::replay(&self.writes[..self.position(self.next)], |write, outcome| {
+        let len = self.position(self.next);
+        history::replay(&self.writes[..len], |write, outcome| {
             repeated |= outcome.repeated;
             chances += outcome.chances;
             let Some(site) = write.site.filter(|_| write.is_last) else { return };
             count(&site.judged[write.class as usize], 1);
             if core::mem::take(&mut repeated) {
                 count(&site.repeating[write.class as usize], 1);
+                if write.class == StoreClass::Ordinary {
+                    count(self.tallies.repeats(site, write.context), 1);
+                }
             }
             if chances > 0 {
                 count(&site.chances, core::mem::take(&mut chances));

@@ -4,6 +4,7 @@ mod heap;
 pub mod linux;
 mod lock;
 pub mod maps;
+mod pages;
 
 use core::mem::MaybeUninit;
 
@@ -11,6 +12,7 @@ use cfx_freestanding as _;
 use dynamorio_sys as dr;
 
 pub use self::lock::{Mutex, recover_after_fork};
+pub use self::pages::ZeroedPages;
 
 #[cfg(not(test))]
 #[panic_handler]

@@ -6,7 +6,6 @@ use iced_x86::{Code, MemoryOperand};
 use super::loan::offset_bits;
 use super::{ACCESS_LENS, ADDRESS, Compiler, Host};
 use crate::address::Address;
-use crate::registers::Cell;
 
 pub fn is_plain(address: &Address) -> bool {
     ACCESS_LENS.contains(&address.len)
@@ -50,32 +49,33 @@ impl<H: Host> Compiler<'_, H> {
         self.resolve(from);
         let give_up = self.give_up();
         self.host.load(self.code, self.position, from.len, give_up);
-        if may_be_secret(from) {
+        if from.may_be_secret() {
             let [steered, done] = self.labels();
-            self.jump_if_secret(from.registers, steered);
-            self.jump_if_origin(offset_bits(from.registers), steered);
+            self.jump_if_steered(from, steered);
             self.code.bind(done);
             self.code.begin_rare_path(steered);
             self.host.look_up(self.code, from.len, give_up);
+            self.report_address();
             self.rejoin(done);
         }
     }
 
     /// [`ADDRESS`] stays that of the load where the instruction stores to the same operand.
     pub(super) fn check_store_address(&mut self, to: &Address) {
-        if may_be_secret(to) {
-            let ([secret, done], give_up) = (self.labels(), self.give_up());
+        if to.may_be_secret() {
+            let ([secret, steered, done], give_up) = (self.labels(), self.give_up());
             self.jump_if_secret(to.registers, secret);
+            if !self.is_address_reported {
+                self.jump_if_origin(offset_bits(to.registers), steered);
+            }
             self.code.bind(done);
             self.code.begin_rare_path(secret);
-            self.jump_if_offset_pointer(to, done);
+            self.jump_if_offset_pointer(to, steered);
             self.resolve(to);
             self.host.mind_secret_address(self.code, self.position, to.len, give_up);
+            self.code.bind(steered);
+            self.report_address();
             self.rejoin(done);
         }
     }
-}
-
-fn may_be_secret(address: &Address) -> bool {
-    address.registers & !Cell::RSP.bit() != 0
 }

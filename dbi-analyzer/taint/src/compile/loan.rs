@@ -36,6 +36,12 @@ impl Registers {
     /// After it has run, and before any other use.
     pub fn take_back(&mut self, origins: u32) {
         self.tainted = self.cells.iter().rfold(0, |set, &taint| set << 1 | u64::from(taint != 0));
+        self.learn_origins(origins);
+    }
+
+    /// While it runs, and before a report.
+    #[inline]
+    pub fn learn_origins(&mut self, origins: u32) {
         (self.offset_pointers, self.masked) = ((origins & 0xffff).into(), (origins >> 16).into());
     }
 }

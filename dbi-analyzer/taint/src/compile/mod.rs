@@ -7,8 +7,10 @@
 mod accesses;
 mod assembler;
 mod loan;
+mod merge;
 mod pointers;
 mod pruning;
+mod reports;
 mod steps;
 
 use alloc::vec::Vec;
@@ -21,6 +23,7 @@ pub use self::loan::Loan;
 use self::loan::{cell, origin_bits};
 use self::pruning::Variants;
 use crate::lanes::BitOperation;
+use crate::merge::Merge;
 use crate::pointers::Outcome;
 use crate::registers::{Cell, ones};
 use crate::rule::{Action, Rule};
@@ -50,8 +53,15 @@ pub trait Host {
     /// Where the base of FS or GS lies.
     fn segment_base(&self, segment: Register) -> MemoryOperand;
 
-    /// Leaves the rest of the run to the interpreter, from `position` on.
-    fn give_up(&self, code: &mut Assembler, position: usize);
+    /// Leaves the rest of the run to the interpreter, from `position` on. That rule's
+    /// [`crate::Sighting::Access`] may have been reported already.
+    fn give_up(&self, code: &mut Assembler, position: usize, is_address_reported: bool);
+
+    /// Calls [`Rule::report_address`].
+    fn report_address(&self, code: &mut Assembler, position: usize);
+
+    /// Calls [`Rule::report_operands`] with [`TAINT`].
+    fn report_operands(&self, code: &mut Assembler, position: usize);
 
     /// Sets [`TAINT`], and gives up unless the bytes themselves can be read too. May change `rdx`.
     fn load(&self, code: &mut Assembler, position: usize, len: u32, give_up: Label);
@@ -79,6 +89,7 @@ impl Rule {
         let has_steps = match &self.action {
             Action::Steps(steps) => is_stored(steps),
             Action::Shift(shift) => shift.by_bytes.iter().chain([&shift.otherwise]).all(is_stored),
+            Action::Merge(merge) => matches!(merge, Merge::General { .. }),
             _ => false,
         };
         has_steps && !self.is_atomic && self.load.iter().chain(&self.store).all(accesses::is_plain)
@@ -88,7 +99,8 @@ impl Rule {
     /// entered while one of them is [`Loan::refused`].
     pub fn named_registers(&self) -> u16 {
         let inputs = self.pointer.map_or(0, |it| it.inputs) | self.bits.map_or(0, |it| it.inputs);
-        inputs as u16 | self.needed_registers | self.changed_registers
+        let watched = self.watch.as_ref().map_or(0, |it| it.cells());
+        (inputs | watched) as u16 | self.needed_registers | self.changed_registers
     }
 }
 
@@ -99,17 +111,20 @@ pub fn compile(rules: &[&Rule], host: &impl Host, code: &mut Assembler) {
     for (position, (rule, variants)) in
         rules.iter().zip(pruning::prune(&rules[..count])).enumerate()
     {
-        let mut compiler = Compiler { code, host, rule, position, plain, give_up: None };
+        let (give_up, is_address_reported) = ([None; 2], false);
+        let mut compiler =
+            Compiler { code, host, rule, position, plain, give_up, is_address_reported };
         compiler.rule(&variants);
         plain = compiler.plain;
-        if let Some(label) = compiler.give_up {
+        for (label, is_address_reported) in compiler.give_up.into_iter().zip([false, true]) {
+            let Some(label) = label else { continue };
             code.begin_rare_path(label);
-            host.give_up(code, position);
+            host.give_up(code, position, is_address_reported);
             code.end_rare_path();
         }
     }
     if count < rules.len() {
-        host.give_up(code, count);
+        host.give_up(code, count, false);
     }
 }
 
@@ -120,14 +135,21 @@ struct Compiler<'a, H> {
     position: usize,
     /// The bits of [`ORIGINS`] that are known to be clear.
     plain: i32,
-    give_up: Option<Label>,
+    /// By `is_address_reported`.
+    give_up: [Option<Label>; 2],
+    is_address_reported: bool,
 }
 
 impl<H: Host> Compiler<'_, H> {
     fn rule(&mut self, variants: &Variants) {
         let rule = self.rule;
+        if let Action::Merge(Merge::General { inputs, flags }) = rule.action {
+            return self.merge(inputs, flags);
+        }
         if let Some(from) = &rule.load {
             self.load(from);
+        } else if let (Some(address), None) = (&rule.steerable, &rule.store) {
+            self.watch_prefetch(address);
         }
         if let Some(check) = rule.size_check {
             self.check_size(check);
@@ -139,6 +161,9 @@ impl<H: Host> Compiler<'_, H> {
         }
         if let Some(to) = &rule.store {
             self.check_store_address(to);
+        }
+        if let Some(watch) = &rule.watch {
+            self.watch_operands(watch);
         }
         match rule.pointer {
             Some(pointer) => self.compute_pointer(pointer, variants),
@@ -240,7 +265,8 @@ impl<H: Host> Compiler<'_, H> {
     }
 
     fn give_up(&mut self) -> Label {
-        *self.give_up.get_or_insert_with(|| self.code.label())
+        *self.give_up[usize::from(self.is_address_reported)]
+            .get_or_insert_with(|| self.code.label())
     }
 
     /// Ends a rare path.

@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 
+use crate::flags;
 use crate::registers::Cell;
 use crate::rule::{Action, Rule};
 use crate::steps::{Step, Steps};
@@ -22,6 +23,7 @@ pub fn prune(rules: &[&Rule]) -> Vec<Variants> {
         let mut needed = |steps| {
             let (steps, dead_before) = needed_steps(steps, dead_after);
             dead &= dead_before & !rule.pointer.map_or(0, |it| it.inputs);
+            dead &= !rule.watch.as_ref().map_or(0, |it| it.cells());
             steps
         };
         match &rule.action {
@@ -30,7 +32,10 @@ pub fn prune(rules: &[&Rule]) -> Vec<Variants> {
                 by_bytes: shift.by_bytes.iter().map(needed).collect(),
             },
             Action::Steps(steps) => Variants { otherwise: needed(steps), by_bytes: Vec::new() },
-            _ => Variants::default(),
+            _ => {
+                dead = 0;
+                Variants::default()
+            }
         }
     });
     let mut variants: Vec<_> = backwards.collect();
@@ -53,7 +58,8 @@ fn needed_steps(steps: &Steps, mut dead: u64) -> (Vec<Step>, u64) {
         Step::Write { to, .. } | Step::Merge { to } | Step::Clear { to } => {
             let is_needed = (dead | Cell::RSP.bit()) & to.cell.bit() == 0;
             is_accumulator_live |= is_needed && !matches!(step, Step::Clear { .. });
-            if !matches!(step, Step::Merge { .. }) {
+            let is_whole = to.cell != Cell::STATUS || to == flags::WHOLE;
+            if is_whole && !matches!(step, Step::Merge { .. }) {
                 dead |= to.cell.bit() & FLAGS;
             }
             is_needed

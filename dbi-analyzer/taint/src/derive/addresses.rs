@@ -26,7 +26,7 @@ impl Builder<'_> {
             (Sub | Dec, _) => (Arithmetic::Subtract(operands()?), both),
             (And, _) if self.constant().is_none() => (Arithmetic::Mask, both),
             (Lea, _) => {
-                let address = Address::of_lea(self.instruction);
+                let address = Address::named_by(self.instruction);
                 (Arithmetic::Lea(address), address.registers)
             }
             _ if self.instruction.condition_code() != ConditionCode::None

@@ -2,13 +2,12 @@
 
 use iced_x86::{EncodingKind, Instruction, InstructionInfo, OpKind, Register, RflagsBits};
 
+use crate::flags;
 use crate::registers::{Cell, Place};
 use crate::steps::{Step, Steps};
 
-const STATUS_FLAGS: u32 =
-    RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF | RflagsBits::CF;
-const FLAG_GROUPS: [(Cell, u32); 2] =
-    [(Cell::OVERFLOW, RflagsBits::OF), (Cell::STATUS, STATUS_FLAGS)];
+const STATUS_FLAGS: u32 = flags::RESULT_FLAGS | RflagsBits::CF;
+const OVERFLOW: (Place, u32) = (Place::low(Cell::OVERFLOW, 1), RflagsBits::OF);
 
 /// One byte of an operand. Bytes beyond the operand's end, and those of constants, are public.
 pub type Byte = Option<(u32, u32)>;
@@ -119,18 +118,25 @@ impl<'a> Builder<'a> {
 
     /// Makes the whole accumulator depend on the flags that the instruction reads.
     pub fn read_flags(&self, steps: &mut Steps) {
-        for (cell, flags) in FLAG_GROUPS {
+        for (from, flags) in [OVERFLOW, (flags::ANY, STATUS_FLAGS)] {
             if self.instruction.rflags_read() & flags != 0 {
-                steps.push(Step::Spread { from: Place::low(cell, 1), at: 0 });
+                steps.push(Step::Spread { from, at: 0 });
             }
         }
     }
 
-    /// Writes the accumulator's first byte to the flags that the instruction changes.
+    /// Writes the accumulator, whose bytes must be alike, to the flags that the instruction changes.
     pub fn write_flags(&self, steps: &mut Steps) {
         let computed = self.instruction.rflags_written() | self.instruction.rflags_undefined();
-        for (cell, flags) in FLAG_GROUPS {
-            let to = Place::low(cell, 1);
+        let status: &[_] = match self.instruction.rflags_modified() & STATUS_FLAGS {
+            STATUS_FLAGS => &[(flags::WHOLE, STATUS_FLAGS)],
+            _ => &[
+                (flags::ANY, STATUS_FLAGS),
+                (flags::CARRY, RflagsBits::CF),
+                (flags::RESULT, flags::RESULT_FLAGS),
+            ],
+        };
+        for &(to, flags) in [OVERFLOW].iter().chain(status) {
             let whole_group = self.instruction.rflags_modified() & flags == flags;
             match (whole_group, computed & flags != 0) {
                 (true, true) => steps.push(Step::Write { to, at: 0 }),

@@ -7,6 +7,7 @@ mod default;
 mod integer;
 mod shifts;
 mod shuffles;
+mod watches;
 
 use alloc::boxed::Box;
 
@@ -19,6 +20,7 @@ use iced_x86::{
 use self::builder::Builder;
 use crate::address::Address;
 use crate::masked::{Gather, MaskedMove};
+use crate::merge::Merge;
 use crate::registers::Cell;
 use crate::rule::{Action, Rule};
 use crate::steps::Steps;
@@ -27,6 +29,15 @@ use crate::strings::StringOperation;
 impl Rule {
     /// Bytes that are no instruction get a rule that does nothing: the processor will not run them.
     pub fn new(bytes: &[u8]) -> Self {
+        Self::derive(bytes, false)
+    }
+
+    /// Heeds the prefixes with which the rewriter marks guards and merges.
+    pub fn in_hardened_code(bytes: &[u8]) -> Self {
+        Self::derive(bytes, true)
+    }
+
+    fn derive(bytes: &[u8], is_hardened: bool) -> Self {
         let instruction = Decoder::new(64, bytes, DecoderOptions::NO_INVALID_CHECK).decode();
         let mut factory = InstructionInfoFactory::new();
         let info = factory.info(&instruction);
@@ -39,11 +50,22 @@ impl Rule {
         // iced does not mark this store as one that may keep the old bytes.
         let keeps = instruction.mnemonic() == Mnemonic::Maskmovq;
         let load = if keeps { store } else { operand(may_keep_or_read) };
-        let action = action(bytes, &instruction, info);
+        let is_marked = |prefix| is_hardened && bytes.starts_with(&[prefix]);
+        let merge = Merge::new(&instruction).filter(|_| is_marked(marker::MERGE_PREFIX));
+        let action = merge.map_or_else(|| action(bytes, &instruction, info), Action::Merge);
         let builder = Builder::new(&instruction, info);
-        let (pointer, size_check) = (builder.pointer_rule(), builder.size_check());
-        let bits = builder.bit_rule();
-        let addressing = load.iter().chain(&store).fold(0, |set, at| set | at.registers)
+        let pointer = builder.pointer_rule().filter(|_| merge.is_none());
+        let (size_check, bits) = (builder.size_check(), builder.bit_rule());
+        let watch = builder.watch(is_marked(marker::GUARD_PREFIX));
+        let by_element =
+            matches!(action, Action::String(_) | Action::MaskedMove(_) | Action::Gather(_));
+        let operands = [load, store, cache_operand(&instruction)].into_iter().flatten();
+        let steerable = operands.clone().find(Address::may_be_secret).filter(|_| !by_element);
+        let address_registers = steerable.map_or(0, |it| it.registers);
+        // A secret address is reported with its distance from the stack pointer.
+        let stack = if by_element || steerable.is_some() { Cell::RSP.bit() } else { 0 };
+        let addressing = operands.fold(stack, |set, at| set | at.registers)
+            | watch.as_ref().map_or(0, |it| it.needed_registers())
             | pointer.map_or(0, |it| it.needed_registers())
             | bits.map_or(0, |it| it.needed_registers())
             | size_check.map_or(0, |it| it.registers());
@@ -57,17 +79,21 @@ impl Rule {
             needed_registers: (addressing | action.needed_registers()) as u16,
             changed_registers: changed,
             touches_memory: load.is_some() || store.is_some(),
-            is_urgent: store.is_some()
-                || matches!(action, Action::String(_) | Action::MaskedMove(_) | Action::Gather(_)),
+            is_urgent: store.is_some() || by_element || matches!(merge, Some(Merge::Vector { .. })),
             is_atomic: store.is_some() && (instruction.has_lock_prefix() || is_exchange),
             size_registers: size_check.map_or(0, |it| it.registers()),
             concerns: match &action {
                 Action::Steps(steps) if load.is_none() && store.is_none() => {
-                    Some(steps.cells | u64::from(changed) | pointer.map_or(0, |it| it.inputs))
+                    let watched = address_registers | watch.as_ref().map_or(0, |it| it.cells());
+                    let inputs = watched | pointer.map_or(0, |it| it.inputs);
+                    Some(steps.cells | u64::from(changed) | inputs)
                 }
                 _ => None,
             },
             action,
+            steerable,
+            address_registers,
+            watch,
             pointer,
             bits,
             size_check,
@@ -84,9 +110,30 @@ impl Action {
             Self::String(_) => StringOperation::NEEDED_REGISTERS,
             Self::SaveState { .. } | Self::RestoreState { .. } => Cell::RAX.bit(),
             Self::Classify { .. } => Cell::RDI.bit() | Cell::RSI.bit(),
+            Self::Merge(merge) => merge.general_inputs(),
             Self::Steps(_) | Self::MaskedMove(_) | Self::Gather(_) | Self::Random(_) => 0,
         }
     }
+}
+
+/// The line that an instruction moves into or out of the cache.
+fn cache_operand(instruction: &Instruction) -> Option<Address> {
+    use Mnemonic::*;
+    matches!(
+        instruction.mnemonic(),
+        Prefetch
+            | Prefetchw
+            | Prefetchwt1
+            | Prefetchnta
+            | Prefetcht0
+            | Prefetcht1
+            | Prefetcht2
+            | Clflush
+            | Clflushopt
+            | Clwb
+            | Cldemote
+    )
+    .then(|| Address::named_by(instruction))
 }
 
 fn action(bytes: &[u8], instruction: &Instruction, info: &InstructionInfo) -> Action {

@@ -1,6 +1,6 @@
 //! Applies a rule to a state of the harness.
 
-use cfx_taint::{Cell, Machine, Memory, Registers, Rule, Store, ones};
+use cfx_taint::{Cell, Machine, Memory, Registers, Rule, Sighting, Store, ones};
 
 use crate::native::{DIRECTION_FLAG, MEMORY, MEMORY_SIZE, State, instruction_address};
 use crate::trial::Spot;
@@ -28,6 +28,7 @@ impl Taint {
         let (mut registers, mut memory) = (Registers::default(), [false; MEMORY_SIZE]);
         for &spot in inputs {
             match in_registers(spot) {
+                Ok((Cell::STATUS, _)) => registers.set_status(true),
                 Ok((cell, byte)) => registers.set(cell, registers.get(cell) | 1 << byte),
                 Err(offset) => memory[offset] = true,
             }
@@ -115,6 +116,12 @@ impl Machine for Model<'_> {
         assert!(self.rule.is_urgent);
         self.state.registers.flags & DIRECTION_FLAG != 0
     }
+
+    fn flags(&self) -> u64 {
+        self.state.registers.flags
+    }
+
+    fn sight(&mut self, _: Sighting) {}
 
     /// An offset pointer is public although a secret changes it, so these trials have none.
     fn is_writable(&self, _: u64) -> bool {

@@ -33,7 +33,7 @@ fn compare(seed: u64, count: usize) {
     let mut rng = Rng::with_seed(seed);
     let (runs, mut page) = (Runs::new(), Executable::new());
     let mut registers = Registers::default();
-    let (mut finished, mut given_up, mut with_origins) = (0, 0, 0);
+    let (mut finished, mut given_up, mut with_origins, mut sighted) = (0, 0, 0, 0);
     for _ in 0..count {
         let (encodings, rules) = runs.pick(&mut rng);
         page.load(&rules.iter().collect::<Vec<_>>());
@@ -59,11 +59,13 @@ fn compare(seed: u64, count: usize) {
                 expected.effects(),
             );
             *if stop.is_some() { &mut given_up } else { &mut finished } += 1;
+            sighted += world.effects().2.len();
             with_origins += usize::from(stop.is_none() && origins & !loan.origins != 0);
         }
     }
     println!("{finished} trials finished, {with_origins} with new origins; {given_up} gave up");
     assert!(finished > 4 * count && with_origins > count / 4 && given_up > count / 4);
+    assert!(sighted > count);
 }
 
 /// Keeps the taint from dying out, and from covering everything.
@@ -74,8 +76,12 @@ fn stir(registers: &mut Registers, rng: &mut Rng) {
         registers.set(Cell::general(number), world::some_taint(rng) & 0xff);
         registers.set(Cell::vector(rng.usize(..16)), world::some_taint(rng));
     }
-    let flag = [Cell::STATUS, Cell::OVERFLOW, Cell::X87][rng.usize(..3)];
-    registers.set(flag, (rng.u8(..4) == 0).into());
+    let is_secret = rng.u8(..4) == 0;
+    match rng.u8(..3) {
+        0 => registers.set_status(is_secret),
+        1 => registers.set(Cell::OVERFLOW, is_secret.into()),
+        _ => registers.set(Cell::X87, is_secret.into()),
+    }
 }
 
 struct Executable(*mut u8);
@@ -97,7 +103,7 @@ impl Executable {
         code.mov(WORLD, RSI);
         code.mov(ORIGINS, EDX);
         let end = code.label();
-        compile::compile(rules, &WorldHost { end }, &mut code);
+        compile::compile(rules, &WorldHost { end, rules }, &mut code);
         code.bind(end);
         code.mov(RAX, RBX);
         code.pop_all(&[RBX, STATE]);

@@ -1,5 +1,6 @@
 //! The runs of instructions to try.
 
+use cfx_abi::marker::MERGE_PREFIX;
 use cfx_taint::Rule;
 use fastrand::Rng;
 use goblin::elf::Elf;
@@ -29,6 +30,22 @@ const POINTER_OPCODES: [&[u8]; 18] = [
     &[0x0f, 0x4c],
 ];
 
+/// Branches on each group of flags and on `rcx`, indirect ones, divisions and a prefetch.
+const WATCHED: [&[u8]; 12] = [
+    &[0x72, 4],
+    &[0x75, 4],
+    &[0x7e, 4],
+    &[0xe1, 4],
+    &[0xe3, 4],
+    &[0xff, 0xe1],
+    &[0xff, 0x14, 0xc1],
+    &[0xf6, 0xf7],
+    &[0x48, 0xf7, 0x33],
+    &[0xf2, 0x0f, 0x5e, 0xc1],
+    &[0xc5, 0xfc, 0x51, 0xc1],
+    &[0x0f, 0x18, 0x0c, 0x01],
+];
+
 /// The code of Debian's libraries.
 pub struct Runs(Vec<Vec<u8>>);
 
@@ -51,14 +68,18 @@ impl Runs {
         let (mut encodings, mut rules) = (Vec::new(), Vec::<Rule>::new());
         while rules.len() < len && rules.last().is_none_or(|rule| !rule.is_urgent) {
             let mut bytes = match kind {
+                1 if rng.bool() => WATCHED[rng.usize(..WATCHED.len())].to_vec(),
                 0 => code[..15].to_vec(),
                 1 => random_encoding(rng),
                 _ => pointer_arithmetic(rng),
             };
+            if kind > 1 && rng.u8(..4) == 0 {
+                bytes.insert(0, MERGE_PREFIX);
+            }
             let instruction = decode(&bytes);
             code = &code[usize::from(kind == 0) * instruction.len().max(1)..];
             bytes.truncate(instruction.len());
-            let rule = Rule::new(&bytes);
+            let rule = Rule::in_hardened_code(&bytes);
             if !instruction.is_invalid() && rule.can_be_compiled() {
                 encodings.push(bytes);
                 rules.push(rule);

@@ -3,10 +3,10 @@
 use std::mem::offset_of;
 
 use cfx_taint::compile::Condition::Zero;
-use cfx_taint::compile::{ADDRESS, Assembler, Host, Label, TAINT, at};
-use cfx_taint::{Machine, Memory, Registers, Rule, Store, ones};
+use cfx_taint::compile::{ADDRESS, Assembler, Host, Label, Loan, ORIGINS, STATE, TAINT, at};
+use cfx_taint::{Machine, Memory, Registers, Rule, Sighting, Store, ones};
 use fastrand::Rng;
-use iced_x86::Register::{self, RAX};
+use iced_x86::Register::{self, R9, R12, RAX, RCX, RDI, RDX, RSI, RSP};
 use iced_x86::{Code, MemoryOperand};
 
 pub const LONGEST_RUN: usize = 10;
@@ -46,7 +46,10 @@ pub struct World {
     effects: [Effects; LONGEST_RUN],
     segment_bases: [u64; 2],
     is_store_address_secret: u64,
+    flags: u64,
+    sightings: Vec<(usize, Sighting)>,
     stop: i64,
+    is_address_reported: u64,
     position: usize,
 }
 
@@ -76,11 +79,21 @@ impl World {
             is_cached: rng.u64(..16),
         });
         let (effects, segment_bases) = (Default::default(), [rng.u64(..), rng.u64(..)]);
-        Self { inputs, effects, segment_bases, is_store_address_secret: 0, stop: -1, position: 0 }
+        Self {
+            inputs,
+            effects,
+            segment_bases,
+            is_store_address_secret: 0,
+            flags: rng.u64(..),
+            sightings: Vec::new(),
+            stop: -1,
+            is_address_reported: 0,
+            position: 0,
+        }
     }
 
-    pub fn effects(&self) -> (&[Effects], u64) {
-        (&self.effects, self.is_store_address_secret)
+    pub fn effects(&self) -> (&[Effects], u64, &[(usize, Sighting)]) {
+        (&self.effects, self.is_store_address_secret, &self.sightings)
     }
 
     pub fn take_stop(&mut self) -> Option<usize> {
@@ -93,6 +106,7 @@ impl World {
             if rule.concerns.is_none_or(|cells| registers.any_steers(cells)) {
                 rule.apply(registers, self);
             }
+            self.is_address_reported = 0;
         }
         registers.publish_copies_of_size(|_| None);
     }
@@ -144,6 +158,16 @@ impl Machine for World {
         unreachable!("no string instruction is compiled")
     }
 
+    fn flags(&self) -> u64 {
+        self.flags
+    }
+
+    fn sight(&mut self, sighting: Sighting) {
+        if self.is_address_reported == 0 || !matches!(sighting, Sighting::Access(_)) {
+            self.sightings.push((self.position, sighting));
+        }
+    }
+
     fn is_writable(&self, address: u64) -> bool {
         WRITABLE.contains(&(address >> 32))
     }
@@ -161,8 +185,46 @@ fn instruction_address(position: usize) -> u64 {
     0x7000_0000_0000 + 16 * position as u64
 }
 
-pub struct WorldHost {
+pub struct WorldHost<'a> {
     pub end: Label,
+    pub rules: &'a [&'a Rule],
+}
+
+/// `loaded` is negative for a report of the address.
+extern "C" fn report(
+    loaded: i64,
+    registers: &mut Registers,
+    rule: &Rule,
+    origins: u32,
+    world: &mut World,
+    position: usize,
+) {
+    registers.learn_origins(origins);
+    world.position = position;
+    match u64::try_from(loaded) {
+        Ok(loaded) => rule.report_operands(loaded, registers, world),
+        Err(_) => rule.report_address(registers, world),
+    }
+}
+
+impl WorldHost<'_> {
+    fn report(&self, code: &mut Assembler, position: usize, is_address: bool) {
+        let kept = [RDX, RSI, RDI, WORLD, R12];
+        code.push_all(&kept);
+        code.mov(R12, RSP);
+        code.and(RSP, -16);
+        if is_address {
+            code.mov(RDI, -1);
+        }
+        code.two(Code::Lea_r64_m, RSI, at(STATE, -(Loan::BIAS as i64)));
+        code.constant(RDX, std::ptr::from_ref(self.rules[position]) as u64);
+        code.mov(RCX.full_register32(), ORIGINS);
+        code.constant(R9, position as u64);
+        code.constant(RAX, report as *const () as u64);
+        code.one(Code::Call_rm64, RAX);
+        code.mov(RSP, R12);
+        code.pop_all(&kept);
+    }
 }
 
 fn field(offset: usize) -> MemoryOperand {
@@ -186,7 +248,7 @@ fn point_at_word(code: &mut Assembler, position: usize) {
     code.two(Code::Lea_r64_m, ADDRESS, input(position, offset_of!(Inputs, word)));
 }
 
-impl Host for WorldHost {
+impl Host for WorldHost<'_> {
     fn instruction_address(&self, position: usize) -> u64 {
         instruction_address(position)
     }
@@ -199,9 +261,18 @@ impl Host for WorldHost {
         field(offset_of!(World, segment_bases) + 8 * usize::from(segment == Register::GS))
     }
 
-    fn give_up(&self, code: &mut Assembler, position: usize) {
+    fn give_up(&self, code: &mut Assembler, position: usize, is_address_reported: bool) {
         code.mov(field(offset_of!(World, stop)), position as i32);
+        code.mov(field(offset_of!(World, is_address_reported)), i32::from(is_address_reported));
         code.jump(self.end);
+    }
+
+    fn report_address(&self, code: &mut Assembler, position: usize) {
+        self.report(code, position, true);
+    }
+
+    fn report_operands(&self, code: &mut Assembler, position: usize) {
+        self.report(code, position, false);
     }
 
     fn load(&self, code: &mut Assembler, position: usize, len: u32, give_up: Label) {
