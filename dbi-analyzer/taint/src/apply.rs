@@ -90,12 +90,17 @@ impl Rule {
         };
         let bits = (self.bits.as_ref().filter(|rule| rule.applies(registers)))
             .and_then(|rule| Some((rule.output, rule.secret_bits(registers, machine)?)));
+        let compared = (self.comparison.as_ref().filter(|it| it.applies(loaded, registers)))
+            .map(|it| (it, it.secret_conditions(self.load.as_ref(), loaded, registers, machine)));
         registers.forget_origins(self.changed_registers);
         let mut stored = 0;
         if loaded != 0 || registers.any(steps.cells) {
             registers.set(Cell::LOADED, loaded);
             steps.run(registers);
             stored = registers.get(Cell::STORED);
+        }
+        if let Some((comparison, secret_conditions)) = compared {
+            comparison.conclude(secret_conditions, registers);
         }
         if let Some((output, bits)) = bits {
             registers.set_secret_bits(output, bits);

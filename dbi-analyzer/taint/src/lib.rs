@@ -9,9 +9,10 @@ extern crate alloc;
 
 mod address;
 mod apply;
+mod comparison;
 pub mod compile;
+mod conditions;
 mod derive;
-mod flags;
 mod lanes;
 mod machine;
 mod masked;

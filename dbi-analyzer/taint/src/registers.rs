@@ -16,6 +16,11 @@ pub(crate) const fn all_if(secret: bool) -> u64 {
     if secret { u64::MAX } else { 0 }
 }
 
+/// The bits of the secret bytes of a word.
+pub(crate) fn spread_to_bits(taint: u64) -> u64 {
+    u64::from_le_bytes(core::array::from_fn(|byte| all_if(taint >> byte & 1 != 0) as u8))
+}
+
 /// Something that has a taint mask of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cell(u8);
@@ -36,12 +41,15 @@ impl Cell {
     pub const X87: Self = Self(56);
     /// OF. The flags form two groups because translated code saves them with `seto` and `lahf`.
     pub const OVERFLOW: Self = Self(57);
-    /// SF, ZF, AF, PF and CF: see [`crate::flags`].
+    /// SF, ZF, AF, PF and CF, as one byte.
     pub const STATUS: Self = Self(58);
     /// The memory operand that the current instruction reads.
     pub(crate) const LOADED: Self = Self(59);
     /// The memory operand that the current instruction writes.
     pub(crate) const STORED: Self = Self(60);
+
+    /// The flags once more, as branches see them: see [`crate::conditions`].
+    pub const CONDITIONS: Self = Self(61);
 
     /// A general register by its number in the instruction encoding.
     pub const fn general(number: usize) -> Self {
@@ -196,9 +204,7 @@ impl Registers {
         if self.known_by_bit & self.tainted & cell.bit() != 0 {
             return self.bits[cell.index() % 16];
         }
-        u64::from_le_bytes(core::array::from_fn(|byte| {
-            all_if(self.get(cell) >> byte & 1 != 0) as u8
-        }))
+        spread_to_bits(self.get(cell))
     }
 
     pub(crate) fn set_secret_bits(&mut self, cell: Cell, bits: u64) {

@@ -4,6 +4,7 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 
 use crate::address::Address;
+use crate::comparison::Comparison;
 use crate::lanes::BitRule;
 use crate::masked::{Gather, MaskedMove};
 use crate::merge::Merge;
@@ -25,6 +26,7 @@ pub struct Rule {
     /// The set of registers that `steerable` is computed from.
     pub(crate) address_registers: u64,
     pub(crate) watch: Option<Watch>,
+    pub(crate) comparison: Option<Comparison>,
     pub(crate) pointer: Option<PointerRule>,
     pub(crate) bits: Option<BitRule>,
     pub(crate) size_check: Option<SizeCheck>,

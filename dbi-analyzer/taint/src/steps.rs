@@ -58,7 +58,17 @@ impl Steps {
             }
             Step::Smear | Step::Reset => {}
         }
-        self.steps.push(step);
+        // Neighbouring conditions share a step. The accumulator's bytes are alike when it goes to flags.
+        match (self.steps.last_mut(), step) {
+            (Some(Step::Write { to: last, .. }), Step::Write { to, .. })
+            | (Some(Step::Merge { to: last }), Step::Merge { to })
+                if to.cell == Cell::CONDITIONS
+                    && (last.cell, last.offset + last.len) == (to.cell, to.offset) =>
+            {
+                last.len += to.len;
+            }
+            _ => self.steps.push(step),
+        }
     }
 
     #[inline]

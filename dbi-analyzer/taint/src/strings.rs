@@ -69,8 +69,7 @@ impl StringOperation {
                 let secret = secret || secret_count;
                 elements = compared;
                 if count > 0 || secret {
-                    registers.set_status(secret);
-                    registers.set(Cell::OVERFLOW, secret.into());
+                    registers.set_flags(secret, secret);
                 }
                 secret_count |= secret && self.repeated;
             }

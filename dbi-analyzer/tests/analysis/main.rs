@@ -26,3 +26,5 @@ mod sharing;
 mod sources;
 #[cfg(test)]
 mod stacks;
+#[cfg(test)]
+mod steering;

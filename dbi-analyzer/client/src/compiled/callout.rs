@@ -1,20 +1,28 @@
 //! The way from compiled code into the client and back.
 
-use cfx_taint::compile::Assembler;
+use cfx_taint::compile::{Assembler, Errand};
 use iced_x86::Register::{RAX, RCX};
 
 use super::frame::SAVED_BYTES;
 use super::handover::STATE_OFFSET;
-use crate::execution::callout::Callout;
+use crate::execution::callout;
+
+pub fn send(code: &mut Assembler, position: usize, errand: Errand) {
+    code.constant(RCX, (position as u64) << 8 | errand as u64);
+    call(code, callout::run_errand as *const ());
+}
+
+pub fn follow_transfer(code: &mut Assembler) {
+    call(code, callout::follow_transfer as *const ());
+}
 
 /// Changes only `rax`, `rcx` and the arithmetic flags. Nothing may have been pushed since the segment's start.
-pub fn call(code: &mut Assembler, function: Callout, position: usize) {
-    code.constant(RAX, function as usize as u64);
-    code.constant(RCX, position as u64);
+fn call(code: &mut Assembler, function: *const ()) {
+    code.constant(RAX, function as u64);
     code.call(preserving as *const () as u64);
 }
 
-/// Calls `rax` with the position in `rcx`.
+/// Calls `rax`, with the errand in `cl` and the position above it.
 #[unsafe(naked)]
 extern "C" fn preserving() {
     core::arch::naked_asm!(
@@ -30,7 +38,9 @@ extern "C" fn preserving() {
         ".endr",
         "cld",
         "lea rsi, [rbp - {state}]",
+        "movzx r9d, cl",
         "mov rdx, rcx",
+        "shr rdx, 8",
         "mov ecx, ebx",
         // The program's flags are the first that the segment saved, above these ten words.
         "movzx r8d, word ptr [r12 + 10 * 8 + {saved} - 8]",

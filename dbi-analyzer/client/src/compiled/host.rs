@@ -4,14 +4,13 @@ use core::mem::offset_of;
 
 use cfx_journal::records::Site;
 use cfx_taint::compile::Condition::{Above, Below, NotZero};
-use cfx_taint::compile::{ACCESS_LENS, ADDRESS, Assembler, Host, Label, TAINT, at};
+use cfx_taint::compile::{ACCESS_LENS, ADDRESS, Assembler, Errand, Host, Label, TAINT, at};
 use iced_x86::MemoryOperand;
 use iced_x86::Register::{self, EAX, RAX, RCX};
 
 use super::handover::{ADDRESS_IS_REPORTED, STORE_IS_LEFT};
 use super::{Routines, callout, loads, stores};
 use crate::code::segment::Segment;
-use crate::execution::callout::{report_address, report_operands};
 use crate::process::process;
 use crate::thread::{Slots, segment_base_operand, slot_operand};
 
@@ -56,12 +55,8 @@ impl Host for SegmentHost<'_> {
         self.stop(code, (position as u64 + 1) | reported);
     }
 
-    fn report_address(&self, code: &mut Assembler, position: usize) {
-        callout::call(code, report_address, position);
-    }
-
-    fn report_operands(&self, code: &mut Assembler, position: usize) {
-        callout::call(code, report_operands, position);
+    fn send(&self, code: &mut Assembler, position: usize, errand: Errand) {
+        callout::send(code, position, errand);
     }
 
     fn load(&self, code: &mut Assembler, _: usize, len: u32, give_up: Label) {

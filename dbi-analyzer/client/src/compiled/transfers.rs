@@ -10,7 +10,6 @@ use iced_x86::Register::{EAX, EDX, RAX, RCX, RDI, RDX, RSI};
 use super::callout;
 use super::handover::thread_field;
 use crate::code::segment::{Segment, Transfer};
-use crate::execution;
 use crate::findings::calls::{CALLEES, Callee, NEAR, RETURNS, Return, Tables};
 use crate::thread::{Slots, slot_operand};
 
@@ -37,7 +36,7 @@ pub fn follow(code: &mut Assembler, segment: &Segment) {
     }
     code.bind(done);
     code.begin_rare_path(unusual);
-    callout::call(code, execution::callout::transfer, 0);
+    callout::follow_transfer(code);
     code.jump(done);
     code.end_rare_path();
 }

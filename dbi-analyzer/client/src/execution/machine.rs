@@ -53,9 +53,9 @@ pub struct Execution<'a> {
 }
 
 impl<'a> Execution<'a> {
-    /// One that is only good for reports, and the thread's registers.
+    /// One that accesses no taint in memory, and the thread's registers.
     #[inline]
-    pub fn new(
+    pub fn for_errand(
         thread: &'a mut Thread,
         segment: &'static Segment,
         operation: &'a Operation,

@@ -131,8 +131,8 @@ pub fn leave_handler(thread: &mut Thread) {
     for (address, number) in (context + GENERAL_REGISTERS..).step_by(8).zip(SAVED_ORDER) {
         registers.set(Cell::general(number), shadow::read(address, 8));
     }
-    registers.set_status(shadow::read(context + FLAGS, 1) != 0);
-    registers.set(Cell::OVERFLOW, shadow::read(context + FLAGS + 1, 1));
+    let flags = shadow::read(context + FLAGS, 2);
+    registers.set_flags(flags & 1 != 0, flags & 2 != 0);
     if let Some((area, _)) = state_area(context) {
         xsave::restore(&area, registers, &mut KernelAccess);
     }

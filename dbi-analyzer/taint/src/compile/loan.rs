@@ -39,9 +39,8 @@ impl Registers {
         self.learn_origins(origins);
     }
 
-    /// While it runs, and before a report.
     #[inline]
-    pub fn learn_origins(&mut self, origins: u32) {
+    pub(super) fn learn_origins(&mut self, origins: u32) {
         (self.offset_pointers, self.masked) = ((origins & 0xffff).into(), (origins >> 16).into());
     }
 }

@@ -6,11 +6,11 @@
 
 mod accesses;
 mod assembler;
+mod errands;
 mod loan;
 mod merge;
 mod pointers;
 mod pruning;
-mod reports;
 mod steps;
 
 use alloc::vec::Vec;
@@ -19,6 +19,7 @@ use iced_x86::Register::{EAX, EBX, RAX, RDX};
 use iced_x86::{MemoryOperand, Register};
 
 pub use self::assembler::{Assembler, Condition, Label, Operand, at};
+pub use self::errands::Errand;
 pub use self::loan::Loan;
 use self::loan::{cell, origin_bits};
 use self::pruning::Variants;
@@ -57,11 +58,8 @@ pub trait Host {
     /// [`crate::Sighting::Access`] may have been reported already.
     fn give_up(&self, code: &mut Assembler, position: usize, is_address_reported: bool);
 
-    /// Calls [`Rule::report_address`].
-    fn report_address(&self, code: &mut Assembler, position: usize);
-
-    /// Calls [`Rule::report_operands`] with [`TAINT`].
-    fn report_operands(&self, code: &mut Assembler, position: usize);
+    /// Calls [`Rule::run_errand`] with [`TAINT`] and [`ORIGINS`].
+    fn send(&self, code: &mut Assembler, position: usize, errand: Errand);
 
     /// Sets [`TAINT`], and gives up unless the bytes themselves can be read too. May change `rdx`.
     fn load(&self, code: &mut Assembler, position: usize, len: u32, give_up: Label);
@@ -168,6 +166,9 @@ impl<H: Host> Compiler<'_, H> {
         match rule.pointer {
             Some(pointer) => self.compute_pointer(pointer, variants),
             None => self.finish(variants, Outcome::AsComputed),
+        }
+        if let Some(comparison) = &rule.comparison {
+            self.refine_conditions(comparison, variants);
         }
         if let Some(to) = &rule.store {
             self.code.mov(TAINT, RDX);

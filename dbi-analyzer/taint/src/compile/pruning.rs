@@ -2,12 +2,12 @@
 
 use alloc::vec::Vec;
 
-use crate::flags;
+use crate::conditions;
 use crate::registers::Cell;
 use crate::rule::{Action, Rule};
 use crate::steps::{Step, Steps};
 
-const FLAGS: u64 = Cell::STATUS.bit() | Cell::OVERFLOW.bit();
+const FLAGS: u64 = Cell::STATUS.bit() | Cell::OVERFLOW.bit() | Cell::CONDITIONS.bit();
 
 /// The steps of a rule. Only a shift by a register has more than `otherwise`.
 #[derive(Default)]
@@ -58,7 +58,7 @@ fn needed_steps(steps: &Steps, mut dead: u64) -> (Vec<Step>, u64) {
         Step::Write { to, .. } | Step::Merge { to } | Step::Clear { to } => {
             let is_needed = (dead | Cell::RSP.bit()) & to.cell.bit() == 0;
             is_accumulator_live |= is_needed && !matches!(step, Step::Clear { .. });
-            let is_whole = to.cell != Cell::STATUS || to == flags::WHOLE;
+            let is_whole = to.cell != Cell::CONDITIONS || to == conditions::ALL;
             if is_whole && !matches!(step, Step::Merge { .. }) {
                 dead |= to.cell.bit() & FLAGS;
             }

@@ -7,7 +7,7 @@ use iced_x86::Register::{self, RAX, RCX, RDX, RSI};
 
 use super::loan::cell;
 use super::{Assembler, Operand, TAINT};
-use crate::flags;
+use crate::conditions;
 use crate::registers::{Cell, Place, ones};
 use crate::steps::Step;
 
@@ -81,8 +81,8 @@ impl Emitter<'_> {
         match which {
             Cell::LOADED => (TAINT.into(), ones(self.load_len)),
             Cell::STORED => (RDX.into(), ones(self.store_len)),
-            Cell::STATUS => (cell(which).into(), bits(flags::WHOLE)),
-            Cell::OVERFLOW => (cell(which).into(), 1),
+            Cell::STATUS | Cell::OVERFLOW => (cell(which).into(), 1),
+            Cell::CONDITIONS => (cell(which).into(), bits(conditions::ALL)),
             _ => (cell(which).into(), if which.index() < 16 { ones(8) } else { u64::MAX }),
         }
     }

@@ -2,12 +2,14 @@
 
 use iced_x86::{EncodingKind, Instruction, InstructionInfo, OpKind, Register, RflagsBits};
 
-use crate::flags;
+use crate::conditions::{self, Test};
 use crate::registers::{Cell, Place};
 use crate::steps::{Step, Steps};
 
-const STATUS_FLAGS: u32 = flags::RESULT_FLAGS | RflagsBits::CF;
-const OVERFLOW: (Place, u32) = (Place::low(Cell::OVERFLOW, 1), RflagsBits::OF);
+const STATUS_FLAGS: u32 =
+    RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF | RflagsBits::CF;
+const FLAG_GROUPS: [(Cell, u32); 2] =
+    [(Cell::OVERFLOW, RflagsBits::OF), (Cell::STATUS, STATUS_FLAGS)];
 
 /// One byte of an operand. Bytes beyond the operand's end, and those of constants, are public.
 pub type Byte = Option<(u32, u32)>;
@@ -118,9 +120,9 @@ impl<'a> Builder<'a> {
 
     /// Makes the whole accumulator depend on the flags that the instruction reads.
     pub fn read_flags(&self, steps: &mut Steps) {
-        for (from, flags) in [OVERFLOW, (flags::ANY, STATUS_FLAGS)] {
+        for (cell, flags) in FLAG_GROUPS {
             if self.instruction.rflags_read() & flags != 0 {
-                steps.push(Step::Spread { from, at: 0 });
+                steps.push(Step::Spread { from: Place::low(cell, 1), at: 0 });
             }
         }
     }
@@ -128,17 +130,13 @@ impl<'a> Builder<'a> {
     /// Writes the accumulator, whose bytes must be alike, to the flags that the instruction changes.
     pub fn write_flags(&self, steps: &mut Steps) {
         let computed = self.instruction.rflags_written() | self.instruction.rflags_undefined();
-        let status: &[_] = match self.instruction.rflags_modified() & STATUS_FLAGS {
-            STATUS_FLAGS => &[(flags::WHOLE, STATUS_FLAGS)],
-            _ => &[
-                (flags::ANY, STATUS_FLAGS),
-                (flags::CARRY, RflagsBits::CF),
-                (flags::RESULT, flags::RESULT_FLAGS),
-            ],
-        };
-        for &(to, flags) in [OVERFLOW].iter().chain(status) {
-            let whole_group = self.instruction.rflags_modified() & flags == flags;
-            match (whole_group, computed & flags != 0) {
+        let groups = FLAG_GROUPS.map(|(cell, flags)| (Place::low(cell, 1), flags));
+        let tests = Test::EACH.map(|test| (test.place(), test.flags()));
+        let replaces = |flags| self.instruction.rflags_modified() & flags == flags;
+        let together = [(conditions::ALL, tests.iter().fold(0, |all, test| all | test.1))];
+        let tests = if replaces(together[0].1) { &together[..] } else { &tests };
+        for &(to, flags) in groups.iter().chain(tests) {
+            match (replaces(flags), computed & flags != 0) {
                 (true, true) => steps.push(Step::Write { to, at: 0 }),
                 (true, false) => steps.push(Step::Clear { to }),
                 (false, true) => steps.push(Step::Merge { to }),

@@ -3,6 +3,7 @@
 mod addresses;
 mod bits;
 mod builder;
+mod comparisons;
 mod default;
 mod integer;
 mod shifts;
@@ -57,6 +58,7 @@ impl Rule {
         let pointer = builder.pointer_rule().filter(|_| merge.is_none());
         let (size_check, bits) = (builder.size_check(), builder.bit_rule());
         let watch = builder.watch(is_marked(marker::GUARD_PREFIX));
+        let comparison = builder.comparison();
         let by_element =
             matches!(action, Action::String(_) | Action::MaskedMove(_) | Action::Gather(_));
         let operands = [load, store, cache_operand(&instruction)].into_iter().flatten();
@@ -67,6 +69,7 @@ impl Rule {
         let addressing = operands.fold(stack, |set, at| set | at.registers)
             | watch.as_ref().map_or(0, |it| it.needed_registers())
             | pointer.map_or(0, |it| it.needed_registers())
+            | comparison.map_or(0, |it| it.registers())
             | bits.map_or(0, |it| it.needed_registers())
             | size_check.map_or(0, |it| it.registers());
         // iced leaves out what the kernel changes.
@@ -94,6 +97,7 @@ impl Rule {
             steerable,
             address_registers,
             watch,
+            comparison,
             pointer,
             bits,
             size_check,

@@ -20,8 +20,11 @@ impl Builder<'_> {
         }
         let count_mask = if self.width(0) == 8 { 63 } else { 31 };
         if let Some(count) = self.constant().map(|count| count & count_mask) {
-            let exact = self.shift_bytes(count as u32 / 8).filter(|_| count.is_multiple_of(8));
-            return exact.map(Action::Steps);
+            let steps = match count.is_multiple_of(8) {
+                true => self.shift_bytes(count as u32 / 8),
+                false => self.shift_bits(count as u32 / 8),
+            };
+            return steps.map(Action::Steps);
         }
         Some(Action::Shift(Box::new(VariableShift {
             count: Place { len: 1, ..self.source(self.variables - 1)? },
@@ -29,6 +32,26 @@ impl Builder<'_> {
             by_bytes: (0..=count_mask as u32 / 8).map_while(|it| self.shift_bytes(it)).collect(),
             otherwise: self.default_rule(),
         })))
+    }
+
+    /// By more than `bytes` bytes and less than one more: each byte comes from two neighbours.
+    fn shift_bits(&self, bytes: u32) -> Option<Steps> {
+        let is_left = match self.instruction.mnemonic() {
+            Mnemonic::Shl | Mnemonic::Sal => true,
+            Mnemonic::Shr => false,
+            _ => return None,
+        };
+        let mut steps = Steps::default();
+        self.read_all(&mut steps);
+        self.write_flags(&mut steps);
+        steps.push(Step::Reset);
+        for distance in [bytes, bytes + 1] {
+            self.gather(&mut steps, |byte| {
+                Some((0, if is_left { byte.checked_sub(distance)? } else { byte + distance }))
+            });
+        }
+        self.write(&mut steps, 0, 0);
+        Some(steps)
     }
 
     fn shift_bytes(&self, bytes: u32) -> Option<Steps> {

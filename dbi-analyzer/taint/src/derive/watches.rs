@@ -2,11 +2,11 @@
 
 use alloc::vec::Vec;
 
-use iced_x86::{Code, Mnemonic, RflagsBits};
+use iced_x86::{Code, Mnemonic};
 
 use super::builder::Builder;
 use super::may_read;
-use crate::flags;
+use crate::conditions;
 use crate::registers::{Cell, Place};
 use crate::sightings::{Condition, Counter, Steered, Watch};
 
@@ -31,14 +31,11 @@ impl Builder<'_> {
             true => Counter::IsZero(count.len),
             false => Counter::IsNotOne(count.len),
         });
-        let parts = [
-            (flags::CARRY, RflagsBits::CF),
-            (flags::RESULT, flags::RESULT_FLAGS),
-            (Place::low(Cell::OVERFLOW, 1), RflagsBits::OF),
-        ];
-        let read = parts.into_iter().filter(|(_, bits)| instruction.rflags_read() & bits != 0);
         Watch {
-            places: read.map(|(place, _)| place).chain(count).collect(),
+            places: conditions::place_of(instruction.condition_code())
+                .into_iter()
+                .chain(count)
+                .collect(),
             steered: Steered::Branch {
                 condition: Condition { flags: instruction.condition_code(), counter },
                 target: instruction.near_branch_target(),

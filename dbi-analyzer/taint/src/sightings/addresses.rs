@@ -53,10 +53,9 @@ fn largest_change(taint: u64) -> u64 {
 }
 
 impl Rule {
-    /// Tells the machine if a secret decides the address. It looks only at the cells and the offset
-    /// pointers, so it works while the registers are lent.
+    /// Tells the machine if a secret decides the address.
     #[inline(never)]
-    pub fn report_address(&self, registers: &Registers, machine: &mut impl Machine) {
+    pub(crate) fn report_address(&self, registers: &Registers, machine: &mut impl Machine) {
         let Some(at) = &self.steerable else { return };
         let access = at.access(at.resolve(machine), registers, machine);
         if access.registers != 0 {

@@ -83,9 +83,14 @@ impl Watch {
 
 impl Rule {
     /// Tells the machine if a secret decides the branch or the latency. `loaded` is the taint of the
-    /// memory operand. Like [`Self::report_address`], it works while the registers are lent.
+    /// memory operand.
     #[inline(never)]
-    pub fn report_operands(&self, loaded: u64, registers: &Registers, machine: &mut impl Machine) {
+    pub(crate) fn report_operands(
+        &self,
+        loaded: u64,
+        registers: &Registers,
+        machine: &mut impl Machine,
+    ) {
         let Some(watch) = &self.watch else { return };
         let is_secret = |&place: &Place| {
             registers.read(place) != 0 || registers.offset_pointers & place.cell.bit() != 0

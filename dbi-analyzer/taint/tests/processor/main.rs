@@ -4,6 +4,7 @@
 //! changes must be one that the rule taints when that input is secret. For the instructions in `exact`,
 //! the rule must taint nothing else. `compiled` then tests compiled rules against these.
 
+mod branches;
 mod compiled;
 mod exact;
 mod forms;
@@ -85,6 +86,10 @@ impl Case<'_> {
         let input = inputs[0];
         if let Some(missed) = changed.iter().find(|&&output| !taint.has(output)) {
             return Err(format!("{input:?} and {} more change {missed:?}", inputs.len() - 1));
+        }
+        let flags = [&self.result, &result].map(|it| it.registers.flags);
+        if let Some(opcode) = branches::missed(flags, self.undefined_flags(), &taint, &result) {
+            return Err(format!("{input:?} steers the branch {opcode:#x}"));
         }
         let is_byte = |spot: &&Spot| !matches!(spot, Spot::Status | Spot::Overflow | Spot::X87);
         if exactly && taint.data_bytes() != changed.iter().filter(is_byte).count() {

@@ -28,12 +28,15 @@ impl Taint {
         let (mut registers, mut memory) = (Registers::default(), [false; MEMORY_SIZE]);
         for &spot in inputs {
             match in_registers(spot) {
-                Ok((Cell::STATUS, _)) => registers.set_status(true),
+                Ok((Cell::STATUS | Cell::OVERFLOW, _)) => {
+                    let [status, overflow] = [Spot::Status, Spot::Overflow];
+                    registers.set_flags(inputs.contains(&status), inputs.contains(&overflow));
+                }
                 Ok((cell, byte)) => registers.set(cell, registers.get(cell) | 1 << byte),
                 Err(offset) => memory[offset] = true,
             }
         }
-        rule.apply(&mut registers, &mut Model { rule, state, memory: &mut memory });
+        rule.apply(&mut registers, &mut Model { rule, state, memory: &mut memory, sighted: false });
         Self { registers, memory }
     }
 
@@ -42,6 +45,14 @@ impl Taint {
             Ok((cell, byte)) => self.registers.get(cell) >> byte & 1 != 0,
             Err(offset) => self.memory[offset],
         }
+    }
+
+    /// Whether a branch on the flags would be found.
+    pub fn steers(&self, branch: &Rule, state: &State) -> bool {
+        let mut model =
+            Model { rule: branch, state, memory: &mut [false; MEMORY_SIZE], sighted: false };
+        branch.apply(&mut self.registers.clone(), &mut model);
+        model.sighted
     }
 
     /// How many bytes are secret in memory and in general and vector registers.
@@ -57,6 +68,7 @@ struct Model<'a> {
     rule: &'a Rule,
     state: &'a State,
     memory: &'a mut [bool; MEMORY_SIZE],
+    sighted: bool,
 }
 
 fn offset(address: u64, byte: u32) -> usize {
@@ -121,7 +133,9 @@ impl Machine for Model<'_> {
         self.state.registers.flags
     }
 
-    fn sight(&mut self, _: Sighting) {}
+    fn sight(&mut self, _: Sighting) {
+        self.sighted = true;
+    }
 
     /// An offset pointer is public although a secret changes it, so these trials have none.
     fn is_writable(&self, _: u64) -> bool {

@@ -78,8 +78,8 @@ fn stir(registers: &mut Registers, rng: &mut Rng) {
     }
     let is_secret = rng.u8(..4) == 0;
     match rng.u8(..3) {
-        0 => registers.set_status(is_secret),
-        1 => registers.set(Cell::OVERFLOW, is_secret.into()),
+        0 => registers.set_flags(is_secret, registers.get(Cell::OVERFLOW) != 0),
+        1 => registers.set_flags(registers.get(Cell::STATUS) != 0, is_secret),
         _ => registers.set(Cell::X87, is_secret.into()),
     }
 }

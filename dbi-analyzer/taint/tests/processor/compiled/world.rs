@@ -3,7 +3,9 @@
 use std::mem::offset_of;
 
 use cfx_taint::compile::Condition::Zero;
-use cfx_taint::compile::{ADDRESS, Assembler, Host, Label, Loan, ORIGINS, STATE, TAINT, at};
+use cfx_taint::compile::{
+    ADDRESS, Assembler, Errand, Host, Label, Loan, ORIGINS, STATE, TAINT, at,
+};
 use cfx_taint::{Machine, Memory, Registers, Rule, Sighting, Store, ones};
 use fastrand::Rng;
 use iced_x86::Register::{self, R9, R12, RAX, RCX, RDI, RDX, RSI, RSP};
@@ -128,7 +130,7 @@ impl Memory for World {
     }
 
     fn read(&self, _: u64, bytes: &mut [u8]) -> bool {
-        bytes.copy_from_slice(&self.inputs[self.position].word.to_le_bytes());
+        bytes.copy_from_slice(&self.inputs[self.position].word.to_le_bytes()[..bytes.len()]);
         true
     }
 }
@@ -190,41 +192,18 @@ pub struct WorldHost<'a> {
     pub rules: &'a [&'a Rule],
 }
 
-/// `loaded` is negative for a report of the address.
-extern "C" fn report(
-    loaded: i64,
+/// The errand is in the low byte of `order`, and the position above it.
+extern "C" fn run_errand(
+    loaded: u64,
     registers: &mut Registers,
     rule: &Rule,
     origins: u32,
     world: &mut World,
-    position: usize,
+    order: usize,
 ) {
-    registers.learn_origins(origins);
-    world.position = position;
-    match u64::try_from(loaded) {
-        Ok(loaded) => rule.report_operands(loaded, registers, world),
-        Err(_) => rule.report_address(registers, world),
-    }
-}
-
-impl WorldHost<'_> {
-    fn report(&self, code: &mut Assembler, position: usize, is_address: bool) {
-        let kept = [RDX, RSI, RDI, WORLD, R12];
-        code.push_all(&kept);
-        code.mov(R12, RSP);
-        code.and(RSP, -16);
-        if is_address {
-            code.mov(RDI, -1);
-        }
-        code.two(Code::Lea_r64_m, RSI, at(STATE, -(Loan::BIAS as i64)));
-        code.constant(RDX, std::ptr::from_ref(self.rules[position]) as u64);
-        code.mov(RCX.full_register32(), ORIGINS);
-        code.constant(R9, position as u64);
-        code.constant(RAX, report as *const () as u64);
-        code.one(Code::Call_rm64, RAX);
-        code.mov(RSP, R12);
-        code.pop_all(&kept);
-    }
+    let errand = [Errand::ReportAddress, Errand::ReportOperands, Errand::RefineConditions];
+    world.position = order >> 8;
+    rule.run_errand(errand[order & 0xff], (loaded, origins), registers, world);
 }
 
 fn field(offset: usize) -> MemoryOperand {
@@ -267,12 +246,19 @@ impl Host for WorldHost<'_> {
         code.jump(self.end);
     }
 
-    fn report_address(&self, code: &mut Assembler, position: usize) {
-        self.report(code, position, true);
-    }
-
-    fn report_operands(&self, code: &mut Assembler, position: usize) {
-        self.report(code, position, false);
+    fn send(&self, code: &mut Assembler, position: usize, errand: Errand) {
+        let kept = [RDX, RSI, RDI, WORLD, R12];
+        code.push_all(&kept);
+        code.mov(R12, RSP);
+        code.and(RSP, -16);
+        code.two(Code::Lea_r64_m, RSI, at(STATE, -(Loan::BIAS as i64)));
+        code.constant(RDX, std::ptr::from_ref(self.rules[position]) as u64);
+        code.mov(RCX.full_register32(), ORIGINS);
+        code.constant(R9, (position as u64) << 8 | errand as u64);
+        code.constant(RAX, run_errand as *const () as u64);
+        code.one(Code::Call_rm64, RAX);
+        code.mov(RSP, R12);
+        code.pop_all(&kept);
     }
 
     fn load(&self, code: &mut Assembler, position: usize, len: u32, give_up: Label) {

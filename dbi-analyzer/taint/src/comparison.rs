@@ -1,0 +1,161 @@
+//! Finds the conditions that the public parts of a comparison's operands decide by themselves.
+//!
+//! A secret byte in an `int` is never `EOF`, and always passes a bounds check against 256. Only
+//! [`Cell::CONDITIONS`] learns of it, so what is masked does not come to depend on the values of one run.
+
+use crate::address::Address;
+use crate::conditions::Test;
+use crate::machine::Machine;
+use crate::pointers::SMALL;
+use crate::registers::{Cell, Place, Registers, ones, spread_to_bits};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Register(Place),
+    Memory,
+    Constant(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// `cmp`.
+    Difference,
+    /// `test`.
+    Conjunction,
+    /// An `inc` or `sub` with which a string function tests the result of `pmovmskb` for equality.
+    Step,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Comparison {
+    pub kind: Kind,
+    pub sides: [Side; 2],
+    /// In bytes.
+    pub len: u32,
+}
+
+/// All that an operand can be, whatever the secret. Unsigned.
+#[derive(Clone, Copy)]
+struct Values {
+    least: u64,
+    most: u64,
+    /// The bits that are those of `least` in every value.
+    fixed: u64,
+}
+
+impl Values {
+    fn with_secret_bits(value: u64, secret: u64, all: u64) -> Self {
+        Self { least: value & !secret & all, most: (value | secret) & all, fixed: !secret & all }
+    }
+
+    /// Nothing is mapped at 0.
+    fn of_offset_pointer(value: u64) -> Self {
+        let least = value.saturating_sub(SMALL).max(1).min(value);
+        Self { least, most: value.saturating_add(SMALL), fixed: 0 }
+    }
+
+    /// `sign` is the value of the highest bit.
+    fn signed(self, sign: u64) -> [i128; 2] {
+        let extend = |value: u64| i128::from(value ^ sign) - i128::from(sign);
+        match (self.least ^ self.most) & sign {
+            0 => [self.least, self.most].map(extend),
+            _ => [sign, sign - 1].map(extend),
+        }
+    }
+}
+
+impl Comparison {
+    /// The set of general registers that it reads.
+    pub fn registers(&self) -> u64 {
+        self.sides.iter().fold(0, |set, side| match side {
+            Side::Register(place) => set | place.cell.bit(),
+            _ => set,
+        })
+    }
+
+    /// The set of registers in which it looks for offset pointers.
+    pub fn pointers(&self) -> u64 {
+        if self.kind == Kind::Difference && self.len == 8 { self.registers() } else { 0 }
+    }
+
+    #[inline]
+    pub fn applies(&self, loaded: u64, registers: &Registers) -> bool {
+        match self.kind {
+            Kind::Step => registers.known_by_bit & self.registers() != 0,
+            _ => loaded != 0 || registers.any_steers(self.registers()),
+        }
+    }
+
+    /// Before the steps run: the taint of [`Cell::CONDITIONS`], of which a [`Kind::Step`] knows only
+    /// [`Test::Equal`]. It looks at no summary but the offset pointers, unless an operand is known by bits.
+    #[inline(never)]
+    pub fn secret_conditions(
+        &self,
+        load: Option<&Address>,
+        loaded: u64,
+        registers: &Registers,
+        machine: &impl Machine,
+    ) -> u64 {
+        let all = ones(8 * self.len);
+        let [left, right] = self.sides.map(|side| match side {
+            Side::Constant(value) => Values::with_secret_bits(value, 0, all),
+            Side::Register(Place { cell, offset, .. }) => {
+                let value = machine.general(cell.index());
+                if registers.offset_pointers & self.pointers() & cell.bit() != 0 {
+                    return Values::of_offset_pointer(value);
+                }
+                let [value, secret] =
+                    [value, registers.secret_bits(cell)].map(|it| it >> (8 * offset));
+                Values::with_secret_bits(value, secret, all)
+            }
+            Side::Memory => {
+                let mut bytes = [0; 8];
+                let part = &mut bytes[..self.len as usize];
+                let is_read = load.is_some_and(|at| machine.read(at.resolve(machine), part));
+                let secret = if is_read { spread_to_bits(loaded) } else { all };
+                Values::with_secret_bits(u64::from_le_bytes(bytes), secret, all)
+            }
+        });
+        let sign = all ^ all >> 1;
+        match self.kind {
+            Kind::Difference if self.sides[0] == self.sides[1] => 0,
+            Kind::Difference | Kind::Step => undecided(left, right, sign),
+            Kind::Conjunction => {
+                let (least, most) = (left.least & right.least, left.most & right.most);
+                let both = Values::with_secret_bits(least, least ^ most, all);
+                undecided(both, Values::with_secret_bits(0, 0, all), sign)
+            }
+        }
+    }
+
+    /// After the steps.
+    pub fn conclude(&self, secret_conditions: u64, registers: &mut Registers) {
+        let taint = match self.kind {
+            Kind::Step => {
+                registers.get(Cell::CONDITIONS) & (secret_conditions | !Test::Equal.bit())
+            }
+            _ => secret_conditions,
+        };
+        registers.set(Cell::CONDITIONS, taint);
+    }
+}
+
+/// The tests of `left - right` that can go either way.
+fn undecided(left: Values, right: Values, sign: u64) -> u64 {
+    let differences = |[least, most]: [i128; 2], [low, high]: [i128; 2]| [least - high, most - low];
+    let [unsigned_left, unsigned_right] =
+        [left, right].map(|it| [it.least, it.most].map(i128::from));
+    let unsigned = differences(unsigned_left, unsigned_right);
+    let signed = differences(left.signed(sign), right.signed(sign));
+    let crosses = |[least, most]: [i128; 2], limit: i128| least < limit && limit <= most;
+    let bits_differ = (left.least ^ right.least) & left.fixed & right.fixed != 0;
+    let is_undecided = |test: &Test| match test {
+        Test::Below => crosses(unsigned, 0),
+        Test::NotAbove => crosses(unsigned, 1),
+        Test::Equal => !bits_differ && (crosses(unsigned, 0) || crosses(unsigned, 1)),
+        Test::Negative => signed[0] >> sign.ilog2() != signed[1] >> sign.ilog2(),
+        Test::Less => crosses(signed, 0),
+        Test::NotGreater => crosses(signed, 1),
+    };
+    Test::EACH.into_iter().filter(is_undecided).fold(0, |taint, test| taint | test.bit())
+}
