@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use cfx_abi::layout::SHADOW_BASE;
 use cfx_formats::dependence::{self, Extent, SecretAccess, SecretBranch};
 use cfx_formats::exposure::{
     Counts, Exposure, Exposures, Footprint, Frame, LINE_BYTES, PAGE_BYTES, Span, Stack, Targets,
 };
 use cfx_journal::records::{self, Dependence, Finding, Tally, Target};
-use cfx_journal::{Entry, Id, Journal};
+use cfx_journal::{Bounds, Entry, Id, Journal};
 
 use crate::modules::{Module, Modules};
 
@@ -55,7 +56,7 @@ pub fn sum_up(journal: Journal, modules: &mut Modules) -> Exposures {
         }
         sites.push(exposure);
     }
-    Exposures { sites, frames }
+    Exposures { sites, frames, secret_bytes: journal.header.secret_bytes.get() }
 }
 
 /// The distinct frames, and the position among them of each entry.
@@ -83,6 +84,13 @@ fn counts(tally: &Tally) -> Counts {
         slow_operands: count(Finding::SlowOperands),
         repeating_stores: count(Finding::RepeatingStore),
     }
+}
+
+/// Moves bounds from the shadow of a hardened program to its data.
+fn of_data(record: &Dependence, bounds: &Bounds) -> Option<(i64, i64)> {
+    let (least, most) = bounds.get()?;
+    let distance = if record.is_in_shadow.is_set() { SHADOW_BASE as i64 } else { 0 };
+    Some((least.wrapping_sub(distance), most.wrapping_sub(distance)))
 }
 
 impl Instruction<'_> {
@@ -155,7 +163,8 @@ impl Instruction<'_> {
         let branch = (counts.branches > 0).then(|| SecretBranch {
             executions: counts.branches,
             taken: self.sum(|record| record.taken.get()),
-            longest_streak: self.most(|record| record.longest_streak.get()),
+            longest_taken: self.most(|record| record.longest_streaks[1].get()),
+            longest_not_taken: self.most(|record| record.longest_streaks[0].get()),
         });
         let registers = self.records.iter().fold(0, |set, it| set | it.secret_registers.get());
         let access = (counts.accesses > 0).then(|| SecretAccess {
@@ -175,7 +184,7 @@ impl Instruction<'_> {
         };
         let in_file = |record: &Dependence| {
             let bias = record.address.get().wrapping_sub(address) as i64;
-            let (least, most) = record.addresses.get()?;
+            let (least, most) = of_data(record, &record.addresses)?;
             Some((least.wrapping_sub(bias), most.wrapping_sub(bias)))
         };
         if registers.is_power_of_two()
@@ -187,7 +196,7 @@ impl Instruction<'_> {
             && [least, most].into_iter().all(|it| module.contains(it as u64))
         {
             Extent::Module { least, most }
-        } else if let Some((least, most)) = hull(&|record| record.stack_distances.get())
+        } else if let Some((least, most)) = hull(&|record| of_data(record, &record.stack_distances))
             && [least, most].iter().all(|it| STACK_DISTANCES.contains(it))
         {
             Extent::Stack { least, most }

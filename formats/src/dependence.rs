@@ -18,8 +18,10 @@ pub struct Dependence {
 pub struct SecretBranch {
     pub executions: u64,
     pub taken: u64,
-    /// The most executions in a row that went the same way. For a loop's test, the most iterations.
-    pub longest_streak: u64,
+    /// The most executions in a row that were taken; of an indirect branch, to the same target. Once a secret
+    /// has decided the branch, public executions count too, in streaks that a secret has a say in.
+    pub longest_taken: u64,
+    pub longest_not_taken: u64,
 }
 
 /// The executions of a load or store whose address depended on a secret.
@@ -32,6 +34,7 @@ pub struct SecretAccess {
 }
 
 /// Where secret addresses fell. All bounds are inclusive, and those of addresses are of first bytes.
+/// An access to masks has the extent of their data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Extent {
@@ -50,7 +53,8 @@ impl Dependence {
         self.branch = either_or_both(self.branch, other.branch, |one, other| SecretBranch {
             executions: one.executions.saturating_add(other.executions),
             taken: one.taken.saturating_add(other.taken),
-            longest_streak: one.longest_streak.max(other.longest_streak),
+            longest_taken: one.longest_taken.max(other.longest_taken),
+            longest_not_taken: one.longest_not_taken.max(other.longest_not_taken),
         });
         self.access = either_or_both(self.access, other.access, |one, other| SecretAccess {
             executions: one.executions.saturating_add(other.executions),

@@ -14,6 +14,8 @@ pub struct Exposures {
     pub sites: Vec<Exposure>,
     /// The calls of all stacks. A caller comes before its callees.
     pub frames: Vec<Frame>,
+    /// How many bytes came from sources of secrets, each as often as it was read. No more can leak.
+    pub secret_bytes: u64,
 }
 
 impl Exposures {

@@ -115,6 +115,11 @@ impl Process {
         self.may_hold_secrets.store(true, Relaxed);
     }
 
+    /// Secrets have come from a source.
+    pub fn count_entered(&self, bytes: u64) {
+        self.journal.header.secret_bytes.add(bytes);
+    }
+
     pub fn meet_secret(&self) {
         self.expect_secrets();
         self.record.held_secrets.set(1);

@@ -51,6 +51,8 @@ records! {
         last_exec,
         /// Turns off all that stands in for the interpreter of rules.
         reference,
+        /// How many came from sources.
+        secret_bytes,
     }
 
     /// A named source of secrets. The tail is its path, if it has one.
@@ -136,7 +138,8 @@ records! {
         address,
         process,
         taken,
-        longest_streak,
+        /// Not taken, and taken.
+        longest_streaks[2],
         is_indirect,
         untaken_guards,
         most_repetitions,
@@ -146,6 +149,8 @@ records! {
         /// Set if some address had no index.
         has_pointers,
         addresses: Bounds,
+        /// Set if it accesses the masks of a hardened program.
+        is_in_shadow,
         stack_distances: Bounds,
         element_len,
         choices,

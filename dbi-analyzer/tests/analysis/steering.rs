@@ -38,10 +38,13 @@ fn secrets() -> impl Iterator<Item = u64> + Clone {
 /// What the profile should say of a branch that went these ways.
 fn branch(ways: impl Iterator<Item = bool>) -> Option<SecretBranch> {
     let ways: Vec<_> = ways.collect();
+    let streaks = ways.chunk_by(bool::eq);
+    let longest = |way| streaks.clone().filter(|it| it[0] == way).map(|it| it.len() as u64).max();
     Some(SecretBranch {
         executions: ways.len() as u64,
         taken: ways.iter().filter(|&&is_taken| is_taken).count() as u64,
-        longest_streak: ways.chunk_by(bool::eq).map(<[_]>::len).max()? as u64,
+        longest_taken: longest(true)?,
+        longest_not_taken: longest(false).unwrap_or(0),
     })
 }
 
@@ -78,6 +81,25 @@ fn secret_branches_are_counted_with_their_ways_and_targets() {
 fn a_branch_at_which_the_thread_is_restarted_counts_once() {
     let expected = branch(looping((u64::from(KEY[0]) << 14) - 1));
     assert_eq!(observe("long_loop", "spin").dependence("spin").branch, expected);
+}
+
+#[test]
+fn a_streak_includes_public_executions_if_a_secret_has_a_say_in_it() {
+    let found = observe("partly_public", "again").dependence("again").branch;
+    let (executions, taken) = (2 * ROUNDS, ROUNDS);
+    let expected = SecretBranch { executions, taken, longest_taken: 9, longest_not_taken: 1 };
+    assert_eq!(found, Some(expected));
+}
+
+#[test]
+fn string_functions_are_not_steered_by_secrets_beside_the_string() {
+    let found = |case| {
+        let seen = Run::of("steering").observe(&[case]);
+        let modules = seen.observation.profile.modules.into_iter();
+        modules.flat_map(|module| module.dependences.into_keys()).collect::<Vec<_>>()
+    };
+    assert_eq!(found("strings"), []);
+    assert_ne!(found("secret_string"), []);
 }
 
 #[test]
@@ -122,6 +144,7 @@ fn secret_operands_of_slow_instructions_are_counted() {
     let labels = "dividend divisor root fill compare sine";
     let seen = observe("latencies", labels);
     assert!(labels.split_whitespace().all(|label| seen.dependence(label).slow_operands == ROUNDS));
+    assert_eq!(seen.observation.exposures.secret_bytes, KEY.len() as u64);
     assert_eq!(Some(seen.exposure("fill").most_repetitions), secrets().max());
 }
 
@@ -129,8 +152,9 @@ fn secret_operands_of_slow_instructions_are_counted() {
 fn in_a_hardened_run_a_guard_is_found_only_when_it_is_taken() {
     let seen = observe_with("cc", Subject::Hardened, "branches", BRANCHES);
     let taken = secrets().filter(|&it| it == u64::from(b'q'));
-    let untaken = ROUNDS - taken.clone().count() as u64;
-    assert_eq!(seen.dependence("hinted").branch, branch(taken.map(|_| true)));
+    let untaken = ROUNDS - taken.count() as u64;
+    let found = seen.dependence("hinted").branch.unwrap();
+    assert_eq!([found.executions, found.taken], [ROUNDS - untaken; 2]);
     assert_eq!(["hinted", "odd"].map(|it| seen.exposure(it).untaken_guards), [untaken, 0]);
 }
 

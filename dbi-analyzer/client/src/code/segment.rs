@@ -6,7 +6,7 @@
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use cfx_journal::Word;
 use cfx_journal::records::{Run, Site};
@@ -20,7 +20,7 @@ use super::mappings::{self, Origin};
 use super::trampoline;
 use crate::commons::mix;
 use crate::compiled;
-use crate::findings::Place;
+use crate::findings::{Place, watchlist};
 use crate::platform::{self, Mutex, recover_after_fork};
 use crate::process::{give_up, process};
 use crate::thread::CAPTURE_SLOTS;
@@ -53,6 +53,8 @@ pub struct Segment {
     pub has_source: bool,
     pub ending: Ending,
     pub transfer: Option<Transfer>,
+    /// For a segment that ends in a conditional branch, whether that is on the [`watchlist`].
+    pub is_listed: Option<&'static AtomicBool>,
     origin: Origin,
 }
 
@@ -237,6 +239,8 @@ impl Planner {
             heat: AtomicU32::new(0),
             executions: execution_counter(&operations, origin),
             has_source: operations.iter().any(|operation| operation.rule.is_source()),
+            is_listed: (operations.last().filter(|last| last.rule.is_conditional_branch()))
+                .map(|last| watchlist::flag(last.address)),
             operations,
             ending,
             transfer,

@@ -12,6 +12,10 @@ pub fn send(code: &mut Assembler, position: usize, errand: Errand) {
     call(code, callout::run_errand as *const ());
 }
 
+pub fn end_branch(code: &mut Assembler) {
+    call(code, callout::end_branch as *const ());
+}
+
 pub fn follow_transfer(code: &mut Assembler) {
     call(code, callout::follow_transfer as *const ());
 }

@@ -1,6 +1,8 @@
-//! The compiled form of [`crate::findings::calls::Calls::follow`], for ordinary calls and returns.
+//! What compiled code notes of a segment's last instruction: ordinary calls and returns, as in
+//! [`crate::findings::calls::Calls::follow`], and branches on the watchlist.
 
 use core::mem::offset_of;
+use core::sync::atomic::AtomicBool;
 
 use cfx_taint::compile::Condition::{Above, NotZero};
 use cfx_taint::compile::{Assembler, Label, at};
@@ -21,6 +23,9 @@ macro_rules! field {
 
 /// After the segment's rules.
 pub fn follow(code: &mut Assembler, segment: &Segment) {
+    if let Some(flag) = segment.is_listed {
+        end_branch(code, flag);
+    }
     let Some(transfer) = segment.transfer else { return };
     let [unusual, done] = [(); _].map(|()| code.label());
     code.mov(RSI, slot_operand(offset_of!(Slots, program_stack)));
@@ -37,6 +42,22 @@ pub fn follow(code: &mut Assembler, segment: &Segment) {
     code.bind(done);
     code.begin_rare_path(unusual);
     callout::follow_transfer(code);
+    code.jump(done);
+    code.end_rare_path();
+}
+
+fn end_branch(code: &mut Assembler, is_listed: &'static AtomicBool) {
+    let [listed, done] = [(); _].map(|()| code.label());
+    code.constant(RAX, is_listed.as_ptr() as u64);
+    code.two(Code::Cmp_rm8_imm8, at(RAX, 0), 0);
+    code.jump_if(NotZero, listed);
+    code.bind(done);
+
+    code.begin_rare_path(listed);
+    code.two(Code::Cmp_rm8_imm8, thread_field!(sightings.has_seen_branch), 0);
+    code.two(Code::Mov_rm8_imm8, thread_field!(sightings.has_seen_branch), 0);
+    code.jump_if(NotZero, done);
+    callout::end_branch(code);
     code.jump(done);
     code.end_rare_path();
 }

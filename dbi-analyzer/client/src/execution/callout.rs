@@ -18,9 +18,20 @@ pub extern "C" fn run_errand(
     let Some(segment) = Segment::numbered(thread.view.slots.segment.get()) else { return };
     let operation = &segment.operations[position];
     let (mut execution, registers) = Execution::for_errand(thread, segment, operation);
-    let [overflow, status] = flags.to_le_bytes().map(u64::from);
-    execution.flags = overflow << 11 | status;
+    execution.flags = unpack(flags);
     operation.rule.run_errand(errand, (loaded, origins), registers, &mut execution);
+}
+
+/// Is called like [`run_errand`].
+pub extern "C" fn end_branch(_: u64, thread: &mut Thread, _: usize, _: u32, flags: u16) {
+    if let Some(segment) = Segment::numbered(thread.view.slots.segment.get()) {
+        super::end_branch(thread, segment, unpack(flags));
+    }
+}
+
+fn unpack(flags: u16) -> u64 {
+    let [overflow, status] = flags.to_le_bytes().map(u64::from);
+    overflow << 11 | status
 }
 
 /// Is called like [`run_errand`], and needs only the thread.

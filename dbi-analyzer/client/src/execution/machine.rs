@@ -291,11 +291,15 @@ impl Machine for Execution<'_> {
     fn draw_randomness(&mut self) -> bool {
         if self.process.secret_randomness {
             self.process.meet_secret();
+            self.process.count_entered(8);
         }
         self.process.secret_randomness
     }
 
     fn classify(&mut self, address: u64, len: u64, secret: bool) {
         shadow::fill(address, len, secret);
+        if secret {
+            self.process.count_entered(len.min(shadow::ADDRESS_LIMIT));
+        }
     }
 }

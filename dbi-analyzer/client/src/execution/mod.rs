@@ -3,6 +3,8 @@
 pub mod callout;
 mod machine;
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use cfx_journal::Word;
 use cfx_taint::Store;
 
@@ -51,6 +53,9 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
     thread.handover.until_dispatch -= 1;
     run(thread, segment, &segment.operations[first..], Some(frame), begun);
     thread.calls.follow(segment, thread.view.slots.program_stack.get());
+    if segment.is_listed.is_some_and(|flag| flag.load(Relaxed)) && !restarts(thread, segment) {
+        end_branch(thread, segment, frame.flags);
+    }
     if thread.page_cache.is_some() {
         segment.warm();
     }
@@ -67,6 +72,16 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
         }
         _ => {}
     }
+}
+
+/// For a segment whose branch is on the watchlist.
+#[inline(never)]
+fn end_branch(thread: &mut Thread, segment: &'static Segment, flags: u64) {
+    let Some(branch) = segment.operations.last() else { return };
+    let (mut execution, _) = Execution::for_errand(thread, segment, branch);
+    execution.flags = flags;
+    let is_taken = branch.rule.is_taken(&execution);
+    thread.sightings.end_branch(segment.place(branch.address), branch.address, is_taken);
 }
 
 /// Whether the thread is to pass through the dispatcher before the segment's last instruction.

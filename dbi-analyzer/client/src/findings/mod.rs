@@ -4,6 +4,7 @@ pub mod calls;
 pub mod contexts;
 pub mod sightings;
 pub mod tallies;
+pub mod watchlist;
 
 use cfx_journal::Id;
 

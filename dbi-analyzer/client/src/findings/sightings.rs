@@ -2,14 +2,15 @@
 
 use alloc::collections::{BTreeMap, BTreeSet};
 
+use cfx_abi::layout::SHADOW;
 use cfx_journal::Id;
 use cfx_journal::records::{Dependence, Finding, Target};
 use cfx_taint::{Access, Sighting};
 use hashbrown::HashTable;
 
-use super::Place;
 use super::contexts::{Context, ROOT};
 use super::tallies::Tallies;
+use super::{Place, watchlist};
 use crate::platform::{Mutex, recover_after_fork};
 use crate::process::process;
 
@@ -23,6 +24,8 @@ static TARGETS: Mutex<BTreeSet<(Id, u64)>> = Mutex::new(BTreeSet::new());
 pub struct Sightings {
     instructions: HashTable<Instruction>,
     tallies: Tallies,
+    /// Set from the sighting of a conditional branch until the end of its segment. Compiled code clears it too.
+    pub has_seen_branch: bool,
 }
 
 /// DynamoRIO's blocks overlap, so several segments can share one.
@@ -30,9 +33,18 @@ struct Instruction {
     place: Place,
     address: u64,
     record: &'static Dependence,
-    /// Where the last branches went, and how many in a row. The target is recorded already.
-    way: u64,
-    streak: u64,
+    /// The last target of an indirect branch, which is recorded already. For a conditional one, its first.
+    target: Option<u64>,
+    streak: Streak,
+}
+
+/// The latest executions of a branch that went the same way.
+#[derive(Default)]
+struct Streak {
+    is_taken: bool,
+    len: u64,
+    /// A streak in which no secret had a say, not even in ending it, is not recorded.
+    is_secret: bool,
 }
 
 impl Sightings {
@@ -43,18 +55,23 @@ impl Sightings {
         let record = instruction.record;
         let finding = match sighting {
             Sighting::Branch { is_taken, target, next } => {
-                if instruction.streak == 0 {
+                if instruction.target.replace(target).is_none() {
                     [target, next].into_iter().for_each(|way| add_target(record, way));
+                    watchlist::add(address);
                 }
-                instruction.go(is_taken.into(), is_taken);
+                record.taken.add(is_taken.into());
+                instruction.go(is_taken, true);
+                self.has_seen_branch = true;
                 Finding::Branch
             }
             Sighting::Jump { target } => {
-                if instruction.streak == 0 || instruction.way != target {
+                if instruction.target.replace(target) != Some(target) {
+                    instruction.streak = Streak::default();
                     record.is_indirect.set(1);
                     add_target(record, target);
                 }
-                instruction.go(target, true);
+                record.taken.add(1);
+                instruction.go(true, true);
                 Finding::Branch
             }
             Sighting::UntakenGuard => return drop(record.untaken_guards.add(1)),
@@ -69,6 +86,16 @@ impl Sightings {
         };
         self.tallies.count(place, context, finding).add(1);
     }
+
+    /// At the end of a segment whose branch is on the watchlist.
+    pub fn end_branch(&mut self, place: Place, address: u64, is_taken: bool) {
+        let is_same = |known: &Instruction| (known.place, known.address) == (place, address);
+        if !core::mem::take(&mut self.has_seen_branch)
+            && let Some(instruction) = self.instructions.find_mut(place.hash(ROOT), is_same)
+        {
+            instruction.go(is_taken, false);
+        }
+    }
 }
 
 impl Instruction {
@@ -82,15 +109,22 @@ impl Instruction {
             record.process.set(process().journal.id_of(process().record));
             record
         });
-        Self { place, address, record, way: 0, streak: 0 }
+        Self { place, address, record, target: None, streak: Streak::default() }
     }
 
-    fn go(&mut self, way: u64, is_taken: bool) {
-        self.streak =
-            if core::mem::replace(&mut self.way, way) == way { self.streak + 1 } else { 1 };
-        self.record.longest_streak.raise(self.streak);
-        if is_taken {
-            self.record.taken.add(1);
+    fn go(&mut self, is_taken: bool, is_secret: bool) {
+        let longest = |streak: &Streak| &self.record.longest_streaks[usize::from(streak.is_taken)];
+        if self.streak.is_taken != is_taken {
+            let ended =
+                core::mem::replace(&mut self.streak, Streak { is_taken, len: 0, is_secret });
+            if is_secret {
+                longest(&ended).raise(ended.len);
+            }
+        }
+        self.streak.len += 1;
+        self.streak.is_secret |= is_secret;
+        if self.streak.is_secret {
+            longest(&self.streak).raise(self.streak.len);
         }
     }
 }
@@ -118,6 +152,7 @@ fn add_access(record: &Dependence, access: &Access) {
         record.addresses.include(address as i64);
         record.stack_distances.include(address.wrapping_sub(access.stack_pointer) as i64);
     }
+    record.is_in_shadow.raise((process().is_hardened && SHADOW.contains(&access.least)).into());
     record.element_len.raise(access.element_len.into());
     record.choices.raise(access.choices.into());
     record.reach.raise(access.reach);

@@ -99,8 +99,7 @@ pub fn yields_secrets(descriptor: u32, len: u64) -> bool {
     let kind = status.st_mode & S_IFMT;
     let address = (kind == S_IFSOCK).then(|| linux::local_address(descriptor)).flatten();
     let mut secret =
-        process().secret_randomness && kind == S_IFCHR && RANDOM_DEVICES.contains(&status.st_rdev)
-            || process().commons.channels.carries_secrets(&status);
+        process().secret_randomness && kind == S_IFCHR && RANDOM_DEVICES.contains(&status.st_rdev);
     for (position, Named { record, path }) in named() {
         let matches = if record.is(SourceKind::File) {
             FILES.lock().contains(&(position, identity(&status)))
@@ -117,7 +116,10 @@ pub fn yields_secrets(descriptor: u32, len: u64) -> bool {
             secret = true;
         }
     }
-    secret
+    if secret {
+        process().count_entered(len);
+    }
+    secret || process().commons.channels.carries_secrets(&status)
 }
 
 /// An accepted connection has the local address of its listener.
@@ -151,7 +153,11 @@ pub fn is_secret_randomness(address: u64, len: u64, flags: u64) -> bool {
             && stack_pointer().is_none_or(|stack| address.abs_diff(stack) > STACK_REACH)
             && !MALLOC_HAS_KEY.swap(true, Relaxed)
     };
-    process.secret_randomness && !is_exempt
+    let is_secret = process.secret_randomness && !is_exempt;
+    if is_secret {
+        process.count_entered(len);
+    }
+    is_secret
 }
 
 fn identity(status: &stat) -> Identity {

@@ -82,6 +82,22 @@ impl Watch {
 }
 
 impl Rule {
+    pub fn is_conditional_branch(&self) -> bool {
+        self.condition().is_some()
+    }
+
+    /// For a conditional branch.
+    pub fn is_taken(&self, machine: &impl Machine) -> bool {
+        self.condition().is_some_and(|condition| condition.holds(machine))
+    }
+
+    fn condition(&self) -> Option<&Condition> {
+        match &self.watch.as_ref()?.steered {
+            Steered::Branch { condition, .. } => Some(condition),
+            _ => None,
+        }
+    }
+
     /// Tells the machine if a secret decides the branch or the latency. `loaded` is the taint of the
     /// memory operand.
     #[inline(never)]

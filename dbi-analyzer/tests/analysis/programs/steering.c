@@ -76,6 +76,11 @@ static void strings(void)
     }
 }
 
+static void secret_string(void)
+{
+    CHECK(strnlen((char *volatile){(char *)key}, sizeof key) == sizeof key);
+}
+
 static void addresses(void)
 {
     unsigned char local[256] = {0}, *heap = calloc(256, 1);
@@ -125,6 +130,19 @@ static void merges(void)
     }
 }
 
+/* Loops over ten bytes of which the last two are secret, and over a hundred public ones. */
+static void partly_public(void)
+{
+    static unsigned char texts[2][101];
+    memset(texts[0], 1, 9);
+    memset(texts[1], 1, 100);
+    cfx_classify(&texts[0][8], 2);
+    EACH_ROUND {
+        for (volatile int text = 0; text < 2; text++)
+            ASM("mov %0, %%rsi; 1: inc %%rsi; cmpb $0, -1(%%rsi); again: jne 1b", "r"(texts[text]));
+    }
+}
+
 /* Long enough for the thread to be restarted at its only branch several times. */
 static void long_loop(void)
 {
@@ -139,9 +157,11 @@ int main(int argc, char **argv)
     CASE(branches);
     CASE(harmless);
     CASE(strings);
+    CASE(secret_string);
     CASE(addresses);
     CASE(latencies);
     CASE(merges);
+    CASE(partly_public);
     CASE(long_loop);
     return 2;
 }
