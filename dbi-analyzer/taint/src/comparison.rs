@@ -7,13 +7,15 @@ use crate::address::Address;
 use crate::conditions::Test;
 use crate::machine::Machine;
 use crate::pointers::SMALL;
-use crate::registers::{Cell, Place, Registers, ones, spread_to_bits};
+use crate::registers::{Cell, Place, Registers, all_if, ones, spread_to_bits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     Register(Place),
     Memory,
     Constant(u64),
+    /// The mask of `bzhi`: as many low bits as the register says.
+    LowBits(Cell),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,8 +24,6 @@ pub enum Kind {
     Difference,
     /// `test`.
     Conjunction,
-    /// An `inc` or `sub` with which a string function tests the result of `pmovmskb` for equality.
-    Step,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +32,9 @@ pub struct Comparison {
     pub sides: [Side; 2],
     /// In bytes.
     pub len: u32,
+    /// For the arithmetic with which string functions test the result of `pmovmskb`. Only
+    /// [`Test::Equal`] is refined, and only while an operand is known by bits.
+    pub is_incidental: bool,
 }
 
 /// All that an operand can be, whatever the secret. Unsigned.
@@ -69,6 +72,7 @@ impl Comparison {
     pub fn registers(&self) -> u64 {
         self.sides.iter().fold(0, |set, side| match side {
             Side::Register(place) => set | place.cell.bit(),
+            Side::LowBits(cell) => set | cell.bit(),
             _ => set,
         })
     }
@@ -80,14 +84,14 @@ impl Comparison {
 
     #[inline]
     pub fn applies(&self, loaded: u64, registers: &Registers) -> bool {
-        match self.kind {
-            Kind::Step => registers.known_by_bit & self.registers() != 0,
-            _ => loaded != 0 || registers.any_steers(self.registers()),
+        match self.is_incidental {
+            true => registers.known_by_bit & self.registers() != 0,
+            false => loaded != 0 || registers.any_steers(self.registers()),
         }
     }
 
-    /// Before the steps run: the taint of [`Cell::CONDITIONS`], of which a [`Kind::Step`] knows only
-    /// [`Test::Equal`]. It looks at no summary but the offset pointers, unless an operand is known by bits.
+    /// Before the steps run: the taint of [`Cell::CONDITIONS`]. It looks at no summary but the offset
+    /// pointers, unless an operand is known by bits.
     #[inline(never)]
     pub fn secret_conditions(
         &self,
@@ -108,6 +112,10 @@ impl Comparison {
                     [value, registers.secret_bits(cell)].map(|it| it >> (8 * offset));
                 Values::with_secret_bits(value, secret, all)
             }
+            Side::LowBits(count) => {
+                let mask = ones((machine.general(count.index()) as u8).into());
+                Values::with_secret_bits(mask, all_if(registers.get(count) & 1 != 0), all)
+            }
             Side::Memory => {
                 let mut bytes = [0; 8];
                 let part = &mut bytes[..self.len as usize];
@@ -119,7 +127,7 @@ impl Comparison {
         let sign = all ^ all >> 1;
         match self.kind {
             Kind::Difference if self.sides[0] == self.sides[1] => 0,
-            Kind::Difference | Kind::Step => undecided(left, right, sign),
+            Kind::Difference => undecided(left, right, sign),
             Kind::Conjunction => {
                 let (least, most) = (left.least & right.least, left.most & right.most);
                 let both = Values::with_secret_bits(least, least ^ most, all);
@@ -130,11 +138,9 @@ impl Comparison {
 
     /// After the steps.
     pub fn conclude(&self, secret_conditions: u64, registers: &mut Registers) {
-        let taint = match self.kind {
-            Kind::Step => {
-                registers.get(Cell::CONDITIONS) & (secret_conditions | !Test::Equal.bit())
-            }
-            _ => secret_conditions,
+        let taint = match self.is_incidental {
+            true => registers.get(Cell::CONDITIONS) & (secret_conditions | !Test::Equal.bit()),
+            false => secret_conditions,
         };
         registers.set(Cell::CONDITIONS, taint);
     }

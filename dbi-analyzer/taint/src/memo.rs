@@ -2,7 +2,6 @@
 //!
 //! The rounds of a hash or a cipher do so millions of times.
 
-use crate::comparison::Kind;
 use crate::registers::{Cell, Registers};
 use crate::rule::Rule;
 
@@ -42,7 +41,7 @@ impl Rule {
     fn deciding_cells(&self) -> Option<u64> {
         let looks_at_values = self.size_check.is_some()
             || self.steerable.is_some()
-            || self.comparison.is_some_and(|it| it.kind != Kind::Step)
+            || self.comparison.is_some_and(|it| !it.is_incidental)
             || self.watch.is_some()
             || self.pointer.is_some_and(|rule| rule.needed_registers() != 0)
             || self.bits.is_some_and(|rule| rule.inputs == 0);

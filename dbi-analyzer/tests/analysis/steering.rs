@@ -98,8 +98,8 @@ fn string_functions_are_not_steered_by_secrets_beside_the_string() {
         let modules = seen.observation.profile.modules.into_iter();
         modules.flat_map(|module| module.dependences.into_keys()).collect::<Vec<_>>()
     };
-    assert_eq!(found("strings"), []);
-    assert_ne!(found("secret_string"), []);
+    assert_eq!(found("strings"), [0_u64; 0]);
+    assert!(!found("secret_string").is_empty());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use super::loan::{cell, offset_bits};
 use super::pruning::Variants;
 use super::{Compiler, Host, Label, TAINT};
 use crate::address::Address;
-use crate::comparison::{Comparison, Kind};
+use crate::comparison::Comparison;
 use crate::conditions;
 use crate::machine::Machine;
 use crate::registers::{Cell, Registers, ones};
@@ -92,7 +92,7 @@ impl<H: Host> Compiler<'_, H> {
     pub(super) fn refine_conditions(&mut self, comparison: &Comparison, variants: &Variants) {
         let sets_them = |step: &Step| matches!(step, Step::Write { to: conditions::ALL, .. });
         // Compiled code is refused where a register is known by bits.
-        if comparison.kind == Kind::Step || !variants.otherwise.iter().any(sets_them) {
+        if comparison.is_incidental || !variants.otherwise.iter().any(sets_them) {
             return;
         }
         let [secret, done] = self.labels();

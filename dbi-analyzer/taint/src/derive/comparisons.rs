@@ -12,14 +12,20 @@ impl Builder<'_> {
             false => self.source(operand).map(Side::Register),
         };
         let second = || self.constant().map(Side::Constant).or_else(|| side(1));
-        let is_mask = || self.general(0).is_some() && self.width(0) <= 4;
-        let (kind, second) = match self.instruction.mnemonic() {
-            Mnemonic::Cmp => (Kind::Difference, second()?),
-            Mnemonic::Test => (Kind::Conjunction, second()?),
-            Mnemonic::Inc if is_mask() => (Kind::Step, Side::Constant(u64::MAX)),
-            Mnemonic::Sub if is_mask() => (Kind::Step, Side::Constant(self.constant()?)),
+        let (mnemonic, len) = (self.instruction.mnemonic(), self.width(0));
+        let is_incidental = !matches!(mnemonic, Mnemonic::Cmp | Mnemonic::Test);
+        if is_incidental && (len > 4 || self.general(0).is_none()) {
+            return None;
+        }
+        let (kind, sides) = match mnemonic {
+            Mnemonic::Cmp => (Kind::Difference, [side(0)?, second()?]),
+            Mnemonic::Test => (Kind::Conjunction, [side(0)?, second()?]),
+            Mnemonic::Inc => (Kind::Difference, [side(0)?, Side::Constant(u64::MAX)]),
+            Mnemonic::Sub => (Kind::Difference, [side(0)?, Side::Constant(self.constant()?)]),
+            Mnemonic::And if self.general(1).is_some() => (Kind::Conjunction, [side(0)?, side(1)?]),
+            Mnemonic::Bzhi => (Kind::Conjunction, [side(1)?, Side::LowBits(self.general(2)?)]),
             _ => return None,
         };
-        Some(Comparison { kind, sides: [side(0)?, second], len: self.width(0) })
+        Some(Comparison { kind, sides, len, is_incidental })
     }
 }

@@ -60,17 +60,17 @@ static void harmless(void)
     }
 }
 
-/* Each length of a public string whose neighbours are secret. */
+/* Public strings whose neighbours are secret, up to the length at which glibc merges four vectors. */
 static void strings(void)
 {
     static _Alignas(64) char text[512], same[512];
-    for (int len = 0; len < 100; len++) {
+    for (int len = 0; len < 128; len++) {
         for (int at = 0; at < 512; at++)
             text[at] = same[at] = key[at % 64];
         char *volatile start = text + 64 + len % 32, *volatile other = same + 64 + len % 7;
         memset(start, 'a', len), start[len] = 0;
         strcpy(other, start);
-        CHECK(strlen(start) == len && strnlen(start, 200) == len && strchr(start, 'b') == NULL);
+        CHECK(strlen(start) == len && strnlen(start, 400) == len && strchr(start, 'b') == NULL);
         CHECK(strcmp(start, other) == 0 && memcmp(start, other, len) == 0);
         CHECK(memchr(start, 0, len + 1) == start + len);
     }
