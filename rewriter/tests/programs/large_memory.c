@@ -30,6 +30,10 @@ int main(void)
     SHOW(mremap(heap, GIB, 2 * GIB, 0) == heap);
     SHOW(sum(heap, 2 * GIB, step));
 
+    // Wherever the mappings start, less than this lies above them.
+    char *reserved = anonymous(PAGE, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE);
+    SHOW(munmap((char *)MUST(mremap(reserved, PAGE, 200 * GIB, MREMAP_MAYMOVE)), 200 * GIB));
+
     char *start = (char *)syscall(SYS_brk, 0), *end = start;
     for (int part = 0; part < 10; part++)
         end = (char *)syscall(SYS_brk, end + GIB / 2), end[-1] = part;

@@ -27,12 +27,11 @@ impl Process {
         wanted: u64,
     ) -> Result {
         let old = pages(address, old_length)?;
-        let in_place = pages(address, length)?;
+        // A mapping that moves may grow by more than the arena has above it.
+        let grows = pages(0, length)?.end > old.end - old.start;
         let (to, flags) = if flags & MREMAP_FIXED != 0 {
             (wanted, flags)
-        } else if flags & MREMAP_MAYMOVE != 0
-            && (in_place.end > old.end || flags & MREMAP_DONTUNMAP != 0)
-        {
+        } else if flags & MREMAP_MAYMOVE != 0 && (grows || flags & MREMAP_DONTUNMAP != 0) {
             (self.memory.find_room(length, PAGE)?, flags | MREMAP_FIXED)
         } else {
             (address, flags)
