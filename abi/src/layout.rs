@@ -40,7 +40,9 @@ pub const fn is_thread_block(address: u64) -> bool {
 /// Whether `address` is where the runtime keeps unmasked copies for the kernel or the processor:
 /// system-call arguments and buffers, signal frames and x87 operands.
 pub const fn is_boundary(address: u64) -> bool {
-    is_thread_area(address) && !is_thread_block(address)
+    is_thread_area(address)
+        && !is_thread_block(address)
+        && (address - THREAD_AREAS.start) % THREAD_AREA_SIZE < crate::linear::SPACE.start
 }
 
 const fn is_thread_area(address: u64) -> bool {

@@ -7,6 +7,7 @@
 pub mod cpuid;
 pub mod drift;
 pub mod layout;
+pub mod linear;
 pub mod manifest;
 pub mod marker;
 pub mod module;

@@ -17,6 +17,13 @@ pub const GUARD_PREFIX: u8 = 0x3e;
 /// paths. A byte that is public and equal on both is public afterwards, whatever the condition.
 pub const MERGE_PREFIX: u8 = 0x3e;
 
+/// The first half of an eight-byte `nop` just before the translation of an instruction that has a
+/// linearized copy. The second half is the distance from the one to the other.
+pub const HAS_LINEAR_COPY: [u8; 4] = [0x0f, 0x1f, 0x84, 0xd6];
+
+/// A `nop` after each call in linearized code, by which a return knows that it stays there.
+pub const LINEAR_RETURN: [u8; 4] = [0x0f, 0x1f, 0x43, 0xd6];
+
 /// What the verifier answers, in place of 0, when the runtime sets the GS base. DynamoRIO cannot
 /// single-step, and the runtime has to know.
 pub const GS_BASE_EMULATED: u64 = 1;

@@ -37,6 +37,7 @@ pub struct ThreadBlock {
     /// How many calls are under way that keep a value in a register which optimized code may borrow. While
     /// there is one, the thread enters no optimized code. One that never returns costs only speed.
     pub cautious_calls: u64,
+    pub linear: crate::linear::State,
 }
 
 /// Seeded with random bytes, after which the steps are made odd.
@@ -120,13 +121,15 @@ pub enum Service {
     Drift,
     /// Record `drift_site`, set its flag, and go on at `resume`.
     Deviation,
+    /// Deliver the signal that has waited for a linearized run to end.
+    Signal,
     /// Stop with a message: the instruction at `resume` has no translation.
     Untranslated,
 }
 
 impl Service {
     pub fn from_number(number: u64) -> Self {
-        [Self::SystemCall, Self::Cpuid, Self::Classify, Self::Drift, Self::Deviation]
+        [Self::SystemCall, Self::Cpuid, Self::Classify, Self::Drift, Self::Deviation, Self::Signal]
             .into_iter()
             .find(|service| *service as u64 == number)
             .unwrap_or(Self::Untranslated)

@@ -129,6 +129,7 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
         }
         Service::Drift => thread.continuation = drift::serve(thread),
         Service::Deviation => _ = drift::serve(thread),
+        Service::Signal => thread.pages.block.linear.signal_waits = 0,
         Service::Untranslated => {
             stop_here(thread, format_args!("an instruction that cfx does not translate"))
         }

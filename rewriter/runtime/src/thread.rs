@@ -5,6 +5,7 @@ use core::mem::offset_of;
 use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use cfx_abi::layout::{THREAD_AREA_SIZE, THREAD_AREAS};
+use cfx_abi::linear;
 use cfx_abi::thread::{Generators, ThreadPages};
 use linux_raw_sys::errno::EAGAIN;
 use linux_raw_sys::general::{
@@ -91,6 +92,14 @@ impl Thread {
         thread.exit_words = ExitWords::default();
         thread.reseed();
         Ok(thread)
+    }
+
+    /// Answers whether a fault at `address` was the thread's first use of the space for linearized runs,
+    /// which is now mapped.
+    pub fn map_linear_space(&self, address: u64) -> bool {
+        let space = self.address + linear::SPACE.start..self.address + linear::SPACE.end;
+        let flags = MAP_PRIVATE | MAP_FIXED_NOREPLACE;
+        space.contains(&address) && shadow::map_zeros(&space, PROT_READ | PROT_WRITE, flags).is_ok()
     }
 
     /// Drops the copies and signal frames that a call which never returned has left in an area.

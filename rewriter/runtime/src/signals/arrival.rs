@@ -112,7 +112,9 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
         }
         (context.rip, context.rax) = (address_of(access::recover), 0);
     } else if is_fault && thread.pages.staging.on_fault != 0 {
-        context.rip = core::mem::take(&mut thread.pages.staging.on_fault);
+        if !thread.map_linear_space(info.address) {
+            context.rip = core::mem::take(&mut thread.pages.staging.on_fault);
+        }
     } else if is_fault {
         on_fault(thread, info, context);
     } else if !thread.signals.is_waiting() {
@@ -125,7 +127,7 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
         }
         thread.signals.waiting = Waiting { info: *info, mask: context.mask, wait_mask };
         thread.signals.has_waiting = true;
-        context.mask = SignalSet::ALL.for_kernel().with(SIGTRAP, false);
+        context.mask = SignalSet::ALL.for_kernel().with(SIGTRAP, false).with(SIGBUS, false);
         if in_runtime {
             defer(thread, context);
         } else {
@@ -148,6 +150,13 @@ fn defer(thread: &mut Thread, context: &mut Context) {
 
 /// A handler must not see half of a store, so the translation of the current instruction is finished first.
 fn step_or_deliver(thread: &mut Thread, context: &mut Context, in_runtime: bool) {
+    if thread.pages.block.linear.awaited != 0 {
+        // Nor may it see what a decoy has stored. The run asks for the signal as it ends.
+        thread.pages.block.linear.signal_waits = 1;
+        thread.signals.steps_left = 0;
+        context.rflags &= !TRAP_FLAG;
+        return;
+    }
     if thread.signals.steps_left > 0
         && !in_runtime
         && !PROCESS.lock().modules.is_between_instructions(context.rip)

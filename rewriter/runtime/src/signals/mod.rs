@@ -2,7 +2,7 @@
 //!
 //! The kernel delivers each handled signal to the runtime, on a stack of the runtime's. The runtime
 //! waits until the program is between two instructions, and then builds a masked frame on the
-//! program's stack. SIGSEGV and SIGTRAP always come to the runtime, which needs them itself.
+//! program's stack. SIGSEGV, SIGBUS and SIGTRAP always come to the runtime, which needs them itself.
 
 mod actions;
 mod arrival;
@@ -13,7 +13,7 @@ mod shared_files;
 
 use core::mem::take;
 
-use linux_raw_sys::general::{SIGSEGV, SIGTRAP};
+use linux_raw_sys::general::{SIGBUS, SIGSEGV, SIGTRAP};
 
 pub use actions::{Actions, set_action};
 pub use arrival::{RESTART, interruptible_call};
@@ -24,7 +24,7 @@ use crate::syscalls::Buffer;
 use crate::thread::{BOUNCE_START, SIGNAL_STACK_END, SIGNAL_STACK_START, Thread};
 use context::{Info, Stack};
 
-const OWNED: [u32; 2] = [SIGSEGV, SIGTRAP];
+const OWNED: [u32; 3] = [SIGSEGV, SIGBUS, SIGTRAP];
 
 #[derive(Default)]
 #[repr(C)]

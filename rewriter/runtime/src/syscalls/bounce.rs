@@ -3,7 +3,8 @@
 use core::ffi::CStr;
 use core::ops::Range;
 
-use cfx_abi::layout::{PAGE, THREAD_AREA_SIZE};
+use cfx_abi::layout::PAGE;
+use cfx_abi::linear;
 use linux_raw_sys::errno::{EINVAL, ENOMEM};
 use linux_raw_sys::general::{
     F_GETFL, MAP_FIXED, MAP_PRIVATE, O_NONBLOCK, PROT_READ, PROT_WRITE, SEEK_CUR, UIO_MAXIOV,
@@ -17,7 +18,7 @@ use crate::thread::{BOUNCE_START, FIRST_MAPPING_END, Thread};
 /// The most that the kernel reads or writes in one call.
 const LARGEST_TRANSFER: u64 = 0x7fff_f000;
 
-const _: () = assert!(LARGEST_TRANSFER + KEPT_END < THREAD_AREA_SIZE);
+const _: () = assert!(LARGEST_TRANSFER + KEPT_END < linear::SPACE.start);
 
 /// What is mapped beyond this goes back to the kernel after the call.
 const KEPT_END: u64 = 2 * FIRST_MAPPING_END;
@@ -146,7 +147,7 @@ impl Bounce {
         let start = self.used.next_multiple_of(if length >= 512 { PAGE } else { 64 });
         let end = start
             .checked_add(length)
-            .filter(|end| *end < THREAD_AREA_SIZE - FIRST_MAPPING_END)
+            .filter(|end| *end < linear::SPACE.start - FIRST_MAPPING_END)
             .ok_or(Errno(ENOMEM))?;
         // SAFETY: the field belongs to this thread, and only its bounce buffer uses it.
         let mapped_end = unsafe { &mut *self.mapped_end };
