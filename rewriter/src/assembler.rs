@@ -171,6 +171,10 @@ impl Assembler {
         self.jump_if(condition, target);
     }
 
+    pub fn mark_linear_copy(&mut self, copy: Target) {
+        self.relative(&cfx_abi::marker::HAS_LINEAR_COPY, copy);
+    }
+
     /// For `jrcxz` and `loop`, which reach only 127 bytes.
     pub fn short_branch(&mut self, opcode: &[u8], target: Target) {
         let (to_long_jump, skip_long_jump) = ([2], [0xeb, 5]);
@@ -190,6 +194,10 @@ impl Assembler {
         base + skipped as u64 + u64::from(position.offset)
     }
 
+    pub fn address_of_label(&self, label: Label, base: u64) -> u64 {
+        self.address_of(self.labels[label.0 as usize].expect("every label is bound"), base)
+    }
+
     pub fn total_length(&self) -> u64 {
         self.sections.iter().map(|section| section.len() as u64).sum()
     }
@@ -204,8 +212,7 @@ impl Assembler {
         let mut code = self.sections.concat();
         for reference in &self.references {
             let target = match reference.target {
-                Target::Label(label) => self
-                    .address_of(self.labels[label.0 as usize].expect("every label is bound"), base),
+                Target::Label(label) => self.address_of_label(label, base),
                 Target::Translation(address) => translation_of(address),
                 Target::Baseline(address) => baseline_of(address),
                 Target::Address(address) => address,

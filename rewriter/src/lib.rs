@@ -2,7 +2,8 @@
 //!
 //! The passes, in order: `elf::input` reads the file, `code` finds its instructions and their
 //! liveness, `treatment` decides what each one needs, `translate` writes its new code, `optimize`
-//! plans a faster copy of the code that runs, `unwind` describes that code to exception handling, and `elf::output` appends it all to the file.
+//! plans a faster copy of the code that runs, `linearize` one that takes both ways at secret branches,
+//! `unwind` describes that code to exception handling, and `elf::output` appends it all to the file.
 
 mod assembler;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod code;
 mod elf;
 mod error;
 mod launcher;
+mod linearize;
 mod optimize;
 mod runs;
 mod statistics;
@@ -62,8 +64,13 @@ pub fn rewrite(
 
     let listing = Listing::of(&module, profile.sites.keys().copied());
     let treatments = Treatments::new(&listing, profile, masking);
+    let linear = linearize::Plan::of(&listing, &treatments, profile, masking);
     let placement = Placement::after(&module);
-    let translation = Translation::of(&listing, &treatments, masking, placement.code_address())?;
-    let elf = elf::output::write(&listing, &placement, &translation, masking)?;
+    let translation =
+        Translation::of(&listing, &treatments, linear.as_ref(), masking, placement.code_address())?;
+    let mut elf = elf::output::write(&listing, &placement, &translation, masking)?;
+    if linear.is_some_and(|plan| plan.has_copy()) {
+        elf::eager::bind_at_once(&module.elf, &mut elf);
+    }
     Ok(Hardened { elf, statistics: translation.statistics })
 }

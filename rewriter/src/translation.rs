@@ -9,6 +9,7 @@ use iced_x86::Instruction;
 use crate::Error;
 use crate::assembler::{Assembler, BREAKPOINT, Checkpoint, Position, Section, Target};
 use crate::code::{Listing, direct_target, falls_through};
+use crate::linearize::{Entrances, Labels, Plan};
 use crate::optimize::{Head, Optimized};
 use crate::statistics::{OpenSite, Statistics};
 use crate::translate::{DriftSite, Outcome, Request, Translator};
@@ -66,16 +67,23 @@ impl Pieces {
 }
 
 impl Translation {
-    pub fn of(
-        listing: &Listing<'_>,
+    pub fn of<'file>(
+        listing: &Listing<'file>,
         treatments: &Treatments<'_, '_>,
+        linear: Option<&Plan<'_, 'file>>,
         masking: &Masking,
         base: u64,
     ) -> Result<Self, Error> {
-        let (baseline, pieces, statistics) = baseline(listing, treatments, masking, base)?;
+        let (baseline, pieces, statistics, entrances) =
+            baseline(listing, treatments, linear, masking, base)?;
         let mut origins: Vec<Origin> = pieces.origins(&baseline, base).collect();
-        let Optimized { assembler, pieces, heads } =
-            Optimized::of(listing, treatments, masking, base);
+        let Optimized { assembler, pieces, heads } = Optimized::of(
+            listing,
+            treatments,
+            linear.map(|plan| (plan, &entrances)),
+            masking,
+            base,
+        );
         let start = (base + baseline.total_length()).next_multiple_of(OPTIMIZED_ALIGNMENT);
         check_end(start + assembler.total_length())?;
         let optimized = origins.len()..origins.len() + pieces.0[Section::Hot as usize].len();
@@ -111,18 +119,29 @@ impl Translation {
 }
 
 /// Translates each instruction on its own. None has an empty translation, so each has a piece.
+/// The linearized copy follows, if there is one.
 fn baseline(
     listing: &Listing<'_>,
     treatments: &Treatments<'_, '_>,
+    linear: Option<&Plan<'_, '_>>,
     masking: &Masking,
     base: u64,
-) -> Result<(Assembler, Pieces, Statistics), Error> {
+) -> Result<(Assembler, Pieces, Statistics, Entrances), Error> {
     let instructions = &listing.instructions;
     let (mut translator, mut pieces) = (Translator::new(masking), Pieces::default());
     let mut statistics =
         Statistics { instructions: instructions.all.len() as u64, ..Statistics::default() };
+    let linear = linear.map(|plan| (plan, Labels::of(plan, &mut translator.assembler)));
     for (index, instruction) in instructions.all.iter().enumerate() {
+        if let Some((plan, labels)) = &linear {
+            plan.mark_baseline(index, labels, &mut translator.assembler);
+        }
         let start = translator.assembler.checkpoint();
+        if let Some((plan, labels)) = linear.as_ref().filter(|(plan, _)| plan.replaces(index)) {
+            plan.replace_in_baseline(index, labels, &mut translator);
+            pieces.add(&translator.assembler, start, instruction.ip(), true);
+            continue;
+        }
         let treatment = treatments.of(index);
         let callee = direct_target(instruction).and_then(|target| instructions.at(target));
         let request = Request {
@@ -148,7 +167,12 @@ fn baseline(
         pieces.add(assembler, start, instruction.ip(), true);
         check_end(base + assembler.total_length())?;
     }
-    Ok((translator.assembler, pieces, statistics))
+    let entrances = linear.map(|(plan, labels)| {
+        plan.write(&labels, &mut translator, &mut pieces, base);
+        statistics.closings.extend(plan.closings());
+        labels.entrances(&translator.assembler, base)
+    });
+    Ok((translator.assembler, pieces, statistics, entrances.unwrap_or_default()))
 }
 
 fn check_end(address: u64) -> Result<(), Error> {

@@ -267,6 +267,7 @@ fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
         _ => (store == Secret).then_some(Public),
     };
     Treatment {
+        has_secret_latency: random.bool(),
         expects_masks: random.bool(),
         store,
         store_when_shared: when_shared.filter(|_| random.bool()),

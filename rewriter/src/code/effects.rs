@@ -1,6 +1,8 @@
 //! What one instruction reads and writes.
 
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{
+    CpuidFeature, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
 
 use super::registers::{Gpr, RegisterSet, Vector};
 
@@ -72,6 +74,35 @@ impl Effects {
     pub fn live_before(&self, live_after: RegisterSet) -> RegisterSet {
         (live_after - self.replaces) | self.reads
     }
+}
+
+/// Whether [`Effects`] tells all that it depends on and does: no x87 state, rounding mode or exception.
+pub fn has_plain_effects(instruction: &Instruction) -> bool {
+    use CpuidFeature as F;
+    use Mnemonic as M;
+    let is_integer = |feature: &F| {
+        matches!(
+            feature,
+            F::INTEL8086
+                | F::INTEL186
+                | F::INTEL286
+                | F::INTEL386
+                | F::INTEL486
+                | F::X64
+                | F::CMOV
+                | F::BMI1
+                | F::BMI2
+                | F::ADX
+                | F::MOVBE
+                | F::POPCNT
+                | F::LZCNT
+                | F::MULTIBYTENOP
+        )
+    };
+    let is_special = instruction.is_privileged()
+        || matches!(instruction.mnemonic(), M::Div | M::Idiv | M::Cld | M::Std | M::Wait);
+    crate::translate::is_plain_move(instruction)
+        || !is_special && instruction.cpuid_features().iter().all(is_integer)
 }
 
 pub fn saves_state(instruction: &Instruction) -> bool {

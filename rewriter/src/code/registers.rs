@@ -89,6 +89,7 @@ impl RegisterSet {
     pub const VOLATILE: Self =
         Self(3 << 10 | 0xff00 << Self::LOW_SHIFT | Self::TRACKED_HIGH_HALVES.0);
     pub const FLAGS: Self = Self::flags(u32::MAX);
+    pub const ALL: Self = Self(Self::GPRS.0 | Self::VECTORS.0 | Self::FLAGS.0);
 
     pub const fn gpr(register: Gpr) -> Self {
         Self(1 << register.0)
@@ -115,6 +116,20 @@ impl RegisterSet {
     /// The same, and the high half of each vector register whose low half is in it.
     pub fn with_high_halves(self) -> Self {
         self | Self((self & Self::LOW_HALVES).0 << (Self::HIGH_SHIFT - Self::LOW_SHIFT))
+    }
+
+    /// For a live set: the same, and the high halves that are given up only with their low ones.
+    pub fn with_untracked_halves(self) -> Self {
+        self | (self.with_high_halves() - Self::TRACKED_HIGH_HALVES)
+    }
+
+    pub fn gprs(self) -> impl Iterator<Item = Gpr> {
+        (0..16).map(Gpr).filter(move |register| self.overlaps(Self::gpr(*register)))
+    }
+
+    /// Those of which it holds either half.
+    pub fn vectors(self) -> impl Iterator<Item = Vector> {
+        (0..16).map(Vector).filter(move |register| self.overlaps(Self::vector(*register)))
     }
 
     pub fn overlaps(self, other: Self) -> bool {

@@ -1,6 +1,7 @@
 //! Reading the original file and writing the hardened one.
 
 mod debugging;
+pub mod eager;
 mod exports;
 pub mod input;
 pub mod linkage;

@@ -20,6 +20,7 @@ use iced_x86::{Instruction, InstructionInfoFactory};
 use crate::assembler::{Assembler, Position, Section, Target};
 use crate::code::registers::RegisterSet;
 use crate::code::{Listing, direct_target, falls_through};
+use crate::linearize::{Entrances, Plan};
 use crate::translate::{DriftSite, Request, Translator};
 use crate::translation::Pieces;
 use crate::treatment::Treatments;
@@ -29,6 +30,8 @@ use step::Step;
 
 /// How many instructions on either side count as using a register soon.
 const NEARBY: usize = 4;
+
+type Linear<'a, 'file> = (&'a Plan<'a, 'file>, &'a Entrances);
 
 pub struct Optimized {
     pub assembler: Assembler,
@@ -48,20 +51,23 @@ pub struct Head {
 
 impl Optimized {
     /// `base` is the address of the baseline translation.
-    pub fn of(
-        listing: &Listing<'_>,
+    pub fn of<'file>(
+        listing: &Listing<'file>,
         treatments: &Treatments<'_, '_>,
+        linear: Option<Linear<'_, 'file>>,
         masking: &Masking,
         base: u64,
     ) -> Self {
         let mut writer = Writer {
             listing,
+            linear,
             base,
             granule: masking.level.granule().into(),
             translator: Translator::new(masking),
             pieces: Pieces::default(),
         };
-        let traces = selection::traces(listing, treatments, masking.optimize);
+        let is_replaced = |index| linear.is_some_and(|(plan, _)| plan.replaces(index));
+        let traces = selection::traces(listing, treatments, masking.optimize, is_replaced);
         let (mut heads, mut info) = (Vec::new(), InstructionInfoFactory::new());
         let (bindings, mut is_fallen_into) = (Bindings::of(listing), false);
         let mut slots = Slots::default();
@@ -92,6 +98,7 @@ fn plan(steps: &mut [Step], granule: usize, slots: &mut Slots) {
 
 struct Writer<'a, 'file> {
     listing: &'a Listing<'file>,
+    linear: Option<Linear<'a, 'file>>,
     base: u64,
     granule: usize,
     translator: Translator,
@@ -114,10 +121,13 @@ impl Writer<'_, '_> {
         let (index, address) = (first.index, self.original(first.index).ip());
         let has_entry = selection::is_head(self.listing, index) && !first.needs_flags_kept();
         let is_inline = !is_fallen_into && selection::is_entered_indirectly(self.listing, index);
-        let mut entry = None;
+        let (mut entry, linear) = (None, self.linear);
         self.piece(address, true, |translator| {
             if has_entry {
                 translator.assembler.section = if is_inline { Section::Hot } else { Section::Cold };
+                if let Some((plan, entrances)) = linear {
+                    plan.mark_optimized(index, entrances, &mut translator.assembler);
+                }
                 entry = Some(translator.assembler.position());
                 translator.leave_if_cautious(Target::Baseline(address));
                 if !is_inline {
@@ -136,8 +146,26 @@ impl Writer<'_, '_> {
         let onward = last.next_ip();
         let may_reach_next = direct_target(&last).is_some_and(follows)
             && next.is_some_and(|next| !selection::is_entered_indirectly(self.listing, next));
-        let is_jump = last.is_jmp_short_or_near() || last.is_jcc_short_or_near();
+        // An analysis of hardened code has to see each branch go the way that the original does.
+        let may_invert = last.is_jcc_short_or_near() && self.linear.is_none();
+        let is_jump = last.is_jmp_short_or_near() || may_invert;
 
+        if let Some((plan, entrances)) = self.linear.filter(|(it, _)| it.replaces(trace.end - 1)) {
+            steps[..steps.len() - 1].iter().for_each(|step| self.step(step));
+            let (listing, mut falls_into_next) = (self.listing, false);
+            self.piece(last.ip(), true, |translator| {
+                let join = plan.replace_in_optimized(trace.end - 1, entrances, translator);
+                let Some(join) = join else { return };
+                falls_into_next =
+                    Some(join) == next && !selection::is_entered_indirectly(listing, join);
+                if !falls_into_next {
+                    translator
+                        .assembler
+                        .jump(Target::Translation(listing.instructions.all[join].ip()));
+                }
+            });
+            return falls_into_next;
+        }
         if is_jump && may_reach_next && !follows(onward) {
             // What lay between this trace and the next is left out.
             steps[..steps.len() - 1].iter().for_each(|step| self.step(step));

@@ -14,11 +14,12 @@ use crate::treatment::Treatments;
 const LONGEST_TRACE: usize = 2048;
 
 /// Runs of instructions that control enters only at the first, in address order. Branches may leave
-/// anywhere, and calls return into the same trace.
+/// anywhere, and calls return into the same trace. A branch that `is_replaced` ends its trace.
 pub fn traces(
     listing: &Listing<'_>,
     treatments: &Treatments<'_, '_>,
     optimize: Optimize,
+    is_replaced: impl Fn(usize) -> bool,
 ) -> Vec<Range<usize>> {
     let mut traces: Vec<Range<usize>> = Vec::new();
     let mut info = InstructionInfoFactory::new();
@@ -33,8 +34,9 @@ pub fn traces(
         if !is_chosen || end == block.start {
             continue;
         }
-        let runs_into =
-            |last: &&mut Range<usize>| last.end == block.start && leads_on(listing, last.end - 1);
+        let runs_into = |last: &&mut Range<usize>| {
+            last.end == block.start && leads_on(listing, last.end - 1) && !is_replaced(last.end - 1)
+        };
         match traces.last_mut().filter(runs_into) {
             Some(last) if !is_head(listing, block.start) && last.len() < LONGEST_TRACE => {
                 last.end = end

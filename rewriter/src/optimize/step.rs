@@ -1,12 +1,12 @@
 //! One instruction of a trace, as the passes see it.
 
-use iced_x86::{CpuidFeature, Instruction, InstructionInfoFactory, Mnemonic};
+use iced_x86::{Instruction, InstructionInfoFactory};
 
 use super::bindings::{Binding, Bindings};
 use crate::code::Listing;
-use crate::code::effects::Effects;
+use crate::code::effects::{Effects, has_plain_effects};
 use crate::code::registers::RegisterSet;
-use crate::translate::{Address, Class, Hints, is_plain_move};
+use crate::translate::{Address, Class, Hints};
 use crate::treatment::{Store, Treatment, Treatments};
 
 #[derive(Clone)]
@@ -87,34 +87,8 @@ impl Step {
         }
     }
 
-    /// Whether `effects` tells all that it depends on and does: no x87 state, rounding mode or exception.
     pub fn has_plain_effects(&self) -> bool {
-        use CpuidFeature as F;
-        use Mnemonic as M;
-        let is_integer = |feature: &F| {
-            matches!(
-                feature,
-                F::INTEL8086
-                    | F::INTEL186
-                    | F::INTEL286
-                    | F::INTEL386
-                    | F::INTEL486
-                    | F::X64
-                    | F::CMOV
-                    | F::BMI1
-                    | F::BMI2
-                    | F::ADX
-                    | F::MOVBE
-                    | F::POPCNT
-                    | F::LZCNT
-                    | F::MULTIBYTENOP
-            )
-        };
-        let instruction = &self.instruction;
-        let is_special = instruction.is_privileged()
-            || matches!(instruction.mnemonic(), M::Div | M::Idiv | M::Cld | M::Std | M::Wait);
-        is_plain_move(instruction)
-            || !is_special && instruction.cpuid_features().iter().all(is_integer)
+        has_plain_effects(&self.instruction)
     }
 
     pub fn stores_secret(&self) -> bool {

@@ -40,6 +40,16 @@ impl Address {
         }
     }
 
+    /// At the offset in the thread's area that `offset` holds.
+    pub fn in_thread_at(offset: Gpr) -> Self {
+        Self { segment: Register::FS, ..Self::at(offset) }
+    }
+
+    /// The distance from the stack pointer, if that is fixed.
+    pub fn stack_offset(self) -> Option<i64> {
+        (self.base == Register::RSP && self.index == Register::None).then_some(self.displacement)
+    }
+
     pub fn plus(self, offset: usize) -> Self {
         Self { displacement: self.displacement.wrapping_add(offset as i64), ..self }
     }

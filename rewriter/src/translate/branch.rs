@@ -88,7 +88,7 @@ impl Translator {
 
     /// Leaves the translation of an indirect branch's target in the staging page. The host sees where
     /// control goes in any case, so targets need no mask.
-    fn resolve_target(&mut self, instruction: &Instruction) {
+    pub(super) fn resolve_target(&mut self, instruction: &Instruction) {
         self.scoped(|this| {
             let original = if instruction.op0_kind() == OpKind::Register {
                 instruction.op0_register()

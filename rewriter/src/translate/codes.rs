@@ -38,6 +38,11 @@ by_size! {
     extract: VEX_Vpextrb_r32m8_xmm_imm8 VEX_Vpextrw_r32m16_xmm_imm8 VEX_Vpextrd_rm32_xmm_imm8 VEX_Vpextrq_rm64_xmm_imm8;
 }
 
+pub fn set_if(condition: iced_x86::ConditionCode) -> Code {
+    // iced lists conditions and these codes in the processor's order, the former after `None`.
+    Code::try_from(Code::Seto_rm8 as usize + condition as usize - 1).unwrap_or_default()
+}
+
 pub fn vector_load(size: usize) -> Code {
     match size {
         32 => Code::VEX_Vmovdqu_ymm_ymmm256,

@@ -39,15 +39,18 @@ mod address;
 mod atomic;
 mod branch;
 mod burst;
+mod choice;
 mod classes;
 mod codes;
 mod copy;
 mod direct;
+mod divide;
 mod drift;
 mod exits;
 mod general;
 mod guards;
 mod hints;
+mod linear;
 mod load;
 mod masks;
 mod operand;
@@ -74,10 +77,12 @@ use crate::treatment::Treatment;
 pub use address::Address;
 #[cfg(test)]
 pub use address::borrows_for_address;
+pub use choice::{Choice, ChoiceStep};
 pub use classes::{Class, is_aligned_move, is_plain_move};
 pub use drift::DriftSite;
 pub use general::stores_in_one_piece;
 pub use hints::{Hints, RunStore};
+pub use linear::{Fork, FrameShape, LoopTest, RunStart, StationCode};
 use scratch::{Pool, Undo};
 
 pub struct Request<'a> {
@@ -109,6 +114,10 @@ pub struct Translator {
     /// The same for all reports of drift.
     drift_entry: Option<Label>,
     last_parked: RegisterSet,
+    /// The live registers that have been parked or spilled since this was cleared.
+    pub parked: RegisterSet,
+    /// Within the linearized copy, where control goes to abandon the run.
+    abandon: Option<Label>,
     // The rest describes the instruction being translated.
     drift_site: Option<DriftSite>,
     hints: Option<Hints>,
@@ -129,6 +138,8 @@ impl Translator {
             masked_return: None,
             drift_entry: None,
             last_parked: RegisterSet::NONE,
+            parked: RegisterSet::NONE,
+            abandon: None,
             drift_site: None,
             hints: None,
             effects: Effects::default(),
@@ -162,6 +173,15 @@ impl Translator {
     }
 
     fn dispatch(&mut self, request: &Request<'_>) {
+        let divides = matches!(request.instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv);
+        if divides && (request.treatment.has_secret_latency || self.is_linear()) {
+            self.divide(request.instruction, |this| this.by_class(request));
+        } else {
+            self.by_class(request);
+        }
+    }
+
+    fn by_class(&mut self, request: &Request<'_>) {
         let Request { instruction, treatment, .. } = *request;
         if treatment.is_in_copy_routine && instruction.mnemonic() == Mnemonic::Ret {
             self.end_copy();

@@ -210,6 +210,7 @@ impl Translator {
             self.refuse();
             return Gpr::RAX;
         };
+        self.parked |= RegisterSet::gpr(register);
         let is_out_of_vectors = self.pool.dead_vector().is_none();
         if self.assembler.section == Section::Hot {
             self.last_parked = RegisterSet::gpr(register);
@@ -244,6 +245,7 @@ impl Translator {
         let slot =
             thread!(block.spills.slots).plus(self.pool.spill_slots_used * size_of::<Spill>());
         self.pool.spill_slots_used += 1;
+        self.parked |= RegisterSet::vector(register);
         let is_narrow = (RegisterSet::TRACKED_HIGH_HALVES - self.pool.live)
             .overlaps(RegisterSet::high_half(register));
         let size = if is_narrow { 16 } else { 32 };
@@ -257,7 +259,7 @@ impl Translator {
         register
     }
 
-    fn unspill(&mut self, register: Vector, size: usize, slot: Address) {
+    pub(super) fn unspill(&mut self, register: Vector, size: usize, slot: Address) {
         let value = register.sized(size);
         emit!(self, codes::vector_load(size), value, slot.plus(offset_of!(Spill, masked)).data());
         emit!(

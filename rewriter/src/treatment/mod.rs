@@ -55,6 +55,8 @@ pub struct Treatment {
     pub is_in_copy_routine: bool,
     /// Whether a load that meets a mask is reported as drift.
     pub reports_drift: bool,
+    /// Whether its time must not depend on its operands.
+    pub has_secret_latency: bool,
 }
 
 pub struct Treatments<'a, 'file> {
@@ -143,6 +145,9 @@ impl<'a, 'file> Treatments<'a, 'file> {
                 .then(|| copies::frame_source(self.listing, index))
                 .flatten(),
             is_in_copy_routine,
+            has_secret_latency: self.masking.channels.timing
+                && (self.profile.dependences.get(&instruction.ip()))
+                    .is_some_and(|dependence| dependence.slow_operands > 0),
             reports_drift: !everything
                 && site.is_none()
                 && !function.follows_drift

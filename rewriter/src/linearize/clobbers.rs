@@ -1,0 +1,72 @@
+//! Which registers a stretch of linearized code may leave with other values.
+
+use std::collections::{HashMap, HashSet};
+
+use super::conversion::Conversion;
+use super::graph::Graph;
+use super::liveness::Liveness;
+use super::passage::Passage;
+use crate::code::registers::RegisterSet;
+
+pub struct Clobbers<'a, 'file> {
+    pub live: Liveness<'a, 'file>,
+    pub graph: &'a Graph,
+    conversions: &'a HashMap<usize, Conversion>,
+    of_callee: HashMap<usize, RegisterSet>,
+}
+
+impl<'a, 'file> Clobbers<'a, 'file> {
+    pub fn new(
+        live: Liveness<'a, 'file>,
+        graph: &'a Graph,
+        conversions: &'a HashMap<usize, Conversion>,
+    ) -> Self {
+        Self { live, graph, conversions, of_callee: HashMap::new() }
+    }
+
+    /// Those of an instruction, with all that it calls.
+    pub fn of(&mut self, index: usize) -> RegisterSet {
+        let Some(callee) = self.graph[&index].callee() else { return self.own(index) };
+        if !self.of_callee.contains_key(&callee) {
+            self.of_callee.insert(callee, self.of_all_from(callee));
+        }
+        self.own(index) | self.of_callee[&callee]
+    }
+
+    /// What may be read after any of these instructions has returned, by way of tail calls too.
+    pub fn live_at_return(&self, instructions: &[usize]) -> RegisterSet {
+        let (mut set, mut seen, mut pending) =
+            (RegisterSet::NONE, HashSet::new(), instructions.to_vec());
+        while let Some(index) = pending.pop() {
+            match self.graph.get(&index).filter(|_| seen.insert(index)) {
+                Some(Passage::TailCall { callee: Some(callee) }) => pending.push(*callee),
+                Some(Passage::Return | Passage::TailCall { .. } | Passage::Computed) => {
+                    set |= self.live.after(index);
+                }
+                passage => pending.extend(passage.into_iter().flat_map(|it| it.successors())),
+            }
+        }
+        set
+    }
+
+    /// A translation may borrow any register that is dead.
+    fn own(&self, index: usize) -> RegisterSet {
+        if self.graph[&index].runs_unknown_code() {
+            return RegisterSet::ALL;
+        }
+        let converted = self.conversions.get(&index).map(|conversion| conversion.choice.changes());
+        let dead = RegisterSet::ALL - self.live.after(index).with_untracked_halves();
+        self.live.effects(index).changes | converted.unwrap_or_default() | dead
+    }
+
+    fn of_all_from(&self, start: usize) -> RegisterSet {
+        let (mut set, mut seen, mut pending) = (RegisterSet::NONE, HashSet::new(), vec![start]);
+        while let Some(index) = pending.pop().filter(|_| set != RegisterSet::ALL) {
+            if let Some(passage) = self.graph.get(&index).filter(|_| seen.insert(index)) {
+                set |= self.own(index);
+                pending.extend(passage.successors().chain(passage.callee()));
+            }
+        }
+        set
+    }
+}
