@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod attestation;
+pub mod audit;
 pub mod checks;
 pub mod closing;
 pub mod cost;
@@ -13,8 +14,10 @@ pub mod drift;
 pub mod enrollment;
 pub mod evidence;
 pub mod exposure;
+pub mod finding;
 pub mod frames;
 pub mod kernel;
+pub mod leakage;
 pub mod listeners;
 pub mod manifest;
 pub mod output_folder;
@@ -25,4 +28,5 @@ pub mod repeats;
 pub mod report;
 pub mod rollout;
 pub mod settings;
+pub mod tolerance;
 pub mod workload;

@@ -8,6 +8,7 @@ use cfx_abi::cpuid::{Features, WORD_COUNT};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::closing::{DependenceKind, Spared};
 use crate::dependence::Dependence;
 use crate::document::Document;
 
@@ -65,6 +66,9 @@ pub struct ModuleProfile {
     /// The instructions whose branch, address or latency depended on a secret.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub dependences: BTreeMap<u64, Dependence>,
+    /// Those of them that are not to be closed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub spared: BTreeMap<u64, BTreeMap<DependenceKind, Spared>>,
 }
 
 impl ModuleProfile {
@@ -75,6 +79,7 @@ impl ModuleProfile {
         self.program |= other.program;
         self.program_held_secrets |= other.program_held_secrets;
         self.drift.extend(&other.drift);
+        self.merge_spared(other);
         for (address, site) in &other.sites {
             self.sites.entry(*address).or_default().merge(site);
         }

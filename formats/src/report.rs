@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::closing::Closing;
 use crate::document::Document;
+use crate::finding::Finding;
+use crate::leakage::Leakage;
 use crate::repeats::Repeats;
 use crate::settings::Masking;
 
@@ -21,6 +23,7 @@ pub struct Report {
     pub secret_stores_protected: u64,
     pub open: Vec<OpenItem>,
     pub modules: Vec<ModuleReport>,
+    pub leakage: Leakage,
 }
 
 impl Report {
@@ -60,6 +63,13 @@ pub struct Verification {
     /// Absent if the hardened program did not run to its end. Sites are in the original modules.
     pub after: Option<Repeats>,
     pub warnings: Vec<String>,
+    /// From `verify`: the findings of the hardened run that the report calls closed, singly or by their
+    /// channel.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reopened: Vec<Finding>,
+    /// From `verify`: the other findings of the cache and timing channels, if those were asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub still_open: Vec<Finding>,
 }
 
 impl Document for Verification {
@@ -73,6 +83,8 @@ pub enum Verdict {
     /// Secrets were stored, no block repeated beyond chance, and no difference was found.
     Protected,
     Leaks,
+    /// `verify` saw a secret branch, address or latency that the report calls closed.
+    Reopened,
     Differs,
     /// The run handled no secret, so it proves nothing.
     NoSecret,
@@ -105,6 +117,7 @@ pub enum OpenKind {
     Repeat,
     ExposedSecret,
     UnmaskedStore,
+    Dependence,
     UnhardenedProgram,
     UnhardenedModule,
     AnalyzerWarning,

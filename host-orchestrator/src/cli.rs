@@ -3,10 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use cfx_formats::settings::{Channel, Channels, Level, MaskGenerator, Masking, Optimize};
+use cfx_formats::settings::{Channel, Level, MaskGenerator, Masking, Optimize};
+use cfx_formats::tolerance::{Pattern, Threshold, Tolerance};
 use clap::{Args, Parser, Subcommand};
 
 use crate::attest::Attest;
+use crate::audit::AuditOptions;
 use crate::doctor::Doctor;
 use crate::fleet::commands::arguments::FleetCommand;
 use crate::hosts::HostOptions;
@@ -18,7 +20,7 @@ use crate::local::keeper::Keep;
 use crate::locate::Locate;
 use crate::pipeline::cache::{BadLimit, Cache};
 
-/// Hardens programs and container images against ciphertext side channels.
+/// Hardens programs and container images against ciphertext, cache and timing side channels.
 #[derive(Debug, Parser)]
 #[command(name = "cfxctl", version)]
 #[command(after_help = "Exit status: 0 done, 1 a check failed, 2 bad usage or refused input.")]
@@ -37,6 +39,9 @@ pub enum Command {
     Harden(Harden),
     /// Check that a hardened program gives the original's output and repeats no secret block
     Verify(Verify),
+    /// List a program's secret branches, addresses and latencies and its repeating stores, and bound
+    /// the bits that they leak
+    Audit(AuditOptions),
     /// Measure the time and memory that a hardened program takes, against the original
     Bench(Bench),
     /// List where unprofiled code in a hardened program has loaded masked data
@@ -75,6 +80,8 @@ pub struct Harden {
     pub secrets: SecretSources,
     #[command(flatten)]
     pub masking: MaskingOptions,
+    #[command(flatten)]
+    pub tolerance: ToleranceOptions,
     #[command(flatten)]
     pub exercising: ExerciseOptions,
     /// Also protect what an earlier run saw: the profile.json of its folder (repeatable)
@@ -142,15 +149,21 @@ pub struct MaskingOptions {
     /// [default: profiled]
     #[arg(long, value_name = "CODE")]
     pub optimize: Option<Optimize>,
-    #[command(flatten)]
-    pub channels: ChannelOption,
+    /// The side channels to close, separated by commas: ciphertext (always closed), cache (secret
+    /// addresses) and timing (secret branches and divisions) [default: ciphertext]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub channels: Vec<Channel>,
 }
 
 impl MaskingOptions {
     /// `defaults`, overridden by what the command line says.
     pub fn over(&self, defaults: Masking) -> Masking {
         Masking {
-            channels: self.channels.over(defaults.channels),
+            channels: if self.channels.is_empty() {
+                defaults.channels
+            } else {
+                self.channels.clone().into()
+            },
             level: self.level.unwrap_or(defaults.level),
             masks: self.masks.unwrap_or(defaults.masks),
             mask_everything: self.mask_everything || defaults.mask_everything,
@@ -160,16 +173,21 @@ impl MaskingOptions {
 }
 
 #[derive(Debug, Args)]
-pub struct ChannelOption {
-    /// The side channels to close, separated by commas: ciphertext (always closed), cache (secret
-    /// addresses) and timing (secret branches and divisions) [default: ciphertext]
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    channels: Vec<Channel>,
+pub struct ToleranceOptions {
+    /// Accept findings as long as they leak at most this many bits together [default: 0]
+    #[arg(long, value_name = "BITS", allow_negative_numbers = true)]
+    threshold: Option<Threshold>,
+    /// What leaks here is public by design: under a function, in a module (libz.so, ./program), or at
+    /// MODULE+0xADDRESS. Takes * and ? (repeatable)
+    #[arg(long, value_name = "PATTERN")]
+    public: Vec<Pattern>,
 }
 
-impl ChannelOption {
-    pub fn over(&self, default: Channels) -> Channels {
-        if self.channels.is_empty() { default } else { self.channels.clone().into() }
+impl ToleranceOptions {
+    /// The threshold replaces that of `defaults`, and the patterns add to theirs.
+    pub fn over(&self, defaults: Tolerance) -> Tolerance {
+        let threshold = self.threshold.unwrap_or(defaults.threshold);
+        Tolerance { threshold, public: [defaults.public, self.public.clone()].concat() }
     }
 }
 

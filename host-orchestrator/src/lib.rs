@@ -1,6 +1,7 @@
 //! `cfxctl`: hardens programs on this machine and container images in guests.
 
 pub mod attest;
+pub mod audit;
 mod carried;
 pub mod cli;
 pub mod disk;
@@ -15,6 +16,7 @@ pub mod init;
 pub mod interrupt;
 pub mod janitor;
 pub mod kernel;
+pub mod leaks;
 pub mod local;
 pub mod locate;
 pub mod oci;
@@ -23,6 +25,7 @@ pub mod pipeline;
 pub mod progress;
 pub mod schedule;
 pub mod stop_signal;
+pub mod symbols;
 pub mod tool;
 pub mod workload;
 
@@ -42,6 +45,7 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
             workload::verify(&arguments)
         }
         Command::Verify(arguments) => local::verify(&arguments),
+        Command::Audit(arguments) => audit::audit(&arguments),
         Command::Bench(arguments) => local::bench(&arguments),
         Command::Drift(arguments) => drift::show(&arguments),
         Command::Locate(arguments) => locate::locate(&arguments),

@@ -16,6 +16,7 @@ pub use self::parse::WorkloadError;
 pub use self::policy::{AttestationDemands, RolloutPolicy};
 pub use self::values::{CommandLine, FileMode, GuestPath, Port, Seconds, SecretSocket, Variable};
 use crate::settings::{Channels, Level, MaskGenerator, Masking, Optimize, Secrets};
+use crate::tolerance::{Pattern, Threshold, Tolerance};
 
 /// Paths on this machine are as the file gives them, so relative ones start at the file's folder.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -62,8 +63,12 @@ impl Workload {
     }
 
     pub fn masking(&self) -> Masking {
-        let MaskingChoices { level, masks, mask_everything, optimize, channels } = self.masking;
+        let MaskingChoices { level, masks, mask_everything, optimize, channels, .. } = self.masking;
         Masking { level, masks, mask_everything, optimize, channels }
+    }
+
+    pub fn tolerance(&self) -> Tolerance {
+        Tolerance { threshold: self.masking.threshold, public: self.masking.public.clone() }
     }
 
     pub fn secret_sources(&self) -> Secrets {
@@ -111,7 +116,7 @@ impl Default for SecretSources {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct MaskingChoices {
     level: Level,
@@ -119,6 +124,8 @@ pub struct MaskingChoices {
     mask_everything: bool,
     optimize: Optimize,
     channels: Channels,
+    threshold: Threshold,
+    public: Vec<Pattern>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

@@ -105,6 +105,8 @@ ready.socket = "/run/admin.sock"
 masking.level = "max"
 masking.optimize = "all"
 masking.channels = ["cache"]
+masking.threshold = 4
+masking.public = ["encode"]
 
 [[secrets.files]]
 path = "/run//key.pem"
@@ -131,6 +133,8 @@ two\r
         assert_eq!(workload.masking().level, Level::Max);
         assert_eq!(workload.masking().optimize, Optimize::All);
         assert_eq!(workload.masking().channels, Channels { cache: true, timing: false });
+        assert_eq!(workload.tolerance().threshold.to_string(), "4 bits");
+        assert_eq!(workload.tolerance().public[0].as_str(), "encode");
         assert_eq!(workload.secret_sources().files[0].to_str(), Some("/run/key.pem"));
         assert_eq!(workload.exercises[0].input, "one\ntwo\r\n");
     }
@@ -150,6 +154,9 @@ two\r
             ("[[exercise]]\nrun = ['a']\nstdin = ''", 5, "unknown field `stdin`"),
             ("[[secrets.files]]\npath = 'key.pem'", 4, "must start with /"),
             ("masking.channels = ['power']", 3, "one of `ciphertext`, `cache`, `timing`"),
+            ("masking.threshold = -1", 3, "0 or more"),
+            ("masking.threshold = nan", 3, "0 or more"),
+            ("masking.public = [' ']", 3, "expected a function"),
             ("ports = [70000]", 3, "from 1 to 65535"),
             ("ready.prot = 1", 3, "unknown variant `prot`"),
             ("timeouts.boot = 0", 3, "at least 1 second"),

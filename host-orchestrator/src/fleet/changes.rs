@@ -9,6 +9,7 @@ use cfx_formats::profile::Profile;
 use cfx_formats::release::Release;
 use cfx_formats::report::Report;
 use cfx_formats::settings::Masking;
+use cfx_formats::tolerance::Tolerance;
 
 use super::revision::Revision;
 use super::state::GuestRecord;
@@ -91,9 +92,11 @@ impl Earlier {
     }
 
     /// Options of `harden` may have overridden the workload's masking. They hold until its settings change.
-    pub fn masking(&self, workload: &WorkloadFile) -> Masking {
-        let is_current = workload.settings_sha256() == self.release.settings_sha256;
-        if is_current { self.report.masking } else { workload.settings.masking() }
+    pub fn masking(&self, workload: &WorkloadFile) -> (Masking, Tolerance) {
+        match workload.settings_sha256() == self.release.settings_sha256 {
+            true => (self.report.masking, self.report.leakage.tolerance.clone()),
+            false => (workload.settings.masking(), workload.settings.tolerance()),
+        }
     }
 
     pub fn differences(&self, new: &Report) -> Vec<String> {

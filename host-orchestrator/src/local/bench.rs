@@ -1,17 +1,23 @@
 //! `cfxctl bench DIR [-- ARG...]`
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cfx_formats::cost::{Cost, Figures, Paired, Spread};
 use cfx_formats::report::Verdict;
+use cfx_formats::settings::{Channel, Masking};
 use clap::{Args, value_parser};
 
+use super::build::Build;
 use super::exercising::ExerciseOptions;
 use super::recorded::Recorded;
 use super::usage::Usage;
+use super::{command, profiles};
 use crate::failure::Failure;
+use crate::janitor::Scratch;
+use crate::pipeline::cache::Cache;
 use crate::pipeline::summary::{self, row};
+use crate::progress;
 use crate::workload::release::is_release;
 
 const MOST_RUNS: i64 = 1000;
@@ -31,6 +37,10 @@ pub struct Bench {
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = value_parser!(u32).range(0..=MOST_RUNS))]
     warmup: u32,
+    /// Measure a temporary build that closes these channels, made from the folder's profile: a list of
+    /// ciphertext, cache and timing [default: the folder as it is]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    channels: Vec<Channel>,
     #[command(flatten)]
     exercising: ExerciseOptions,
     /// The limit for the original, or for its start and each exercise; the hardened program gets 30
@@ -58,14 +68,25 @@ pub fn bench(options: &Bench) -> Result<(), Failure> {
         return Err(Emulated(options.folder.clone()).into());
     }
     let mut recorded = Recorded::open(&options.folder, &options.arguments, &options.exercising)?;
+    let mut masking = recorded.report.masking;
+    if !options.channels.is_empty() {
+        masking.channels = options.channels.clone().into();
+    }
+    let scratch = Scratch::temporary()?;
+    let (launcher, verdict) = match masking == recorded.report.masking {
+        true => (
+            recorded.folder.join(&recorded.manifest.launcher),
+            recorded.report.verification.verdict,
+        ),
+        false => rebuild(options, masking, &scratch.path().canonicalize()?)?,
+    };
     recorded.make_room()?;
-    let Recorded { manifest, report, folder, .. } = &recorded;
-    let mut trial = recorded.trial(&manifest.secrets, options.timeout)?;
-    let race = trial.race(&folder.join(&manifest.launcher), options.warmup, options.runs)?;
+    let mut trial = recorded.trial(&recorded.manifest.secrets, options.timeout)?;
+    let race = trial.race(&launcher, options.warmup, options.runs)?;
     let cost = Cost {
-        subject: report.subject.clone(),
-        masking: report.masking,
-        verdict: report.verification.verdict,
+        subject: recorded.report.subject.clone(),
+        masking,
+        verdict,
         is_server: race.is_server,
         runs: options.runs,
         figures: figures(&race.pairs).filter(|_| race.output.different.is_empty()),
@@ -74,6 +95,37 @@ pub fn bench(options: &Bench) -> Result<(), Failure> {
     summary::print(&cost, &describe(&cost), options.json)?;
     let differs = "the hardened program does not behave like the original, so nothing was measured";
     cost.figures.map(drop).ok_or_else(|| Failure::check_failed(differs))
+}
+
+/// Hardens the recorded command again, into `folder`. Returns the launcher.
+fn rebuild(
+    options: &Bench,
+    masking: Masking,
+    folder: &Path,
+) -> Result<(PathBuf, Verdict), Failure> {
+    let mut recorded = Recorded::open(&options.folder, &[], &ExerciseOptions::default())?;
+    recorded.make_room()?;
+    let linker = command::linker(&recorded.invocation);
+    let process = linker.preflight(&recorded.invocation.program)?;
+    let profile = recorded.folder.join(profiles::FILE_NAME);
+    let cache = Cache::of_user()?;
+    let build = Build {
+        linker: &linker,
+        process: &process,
+        masking,
+        tolerance: &recorded.report.leakage.tolerance,
+        earlier: vec![profiles::load(&profile, &process.program.path)?],
+        modules: &[],
+        drift: &[],
+        cache: cache.as_ref(),
+        folder,
+    };
+    let built = build.run(&mut recorded.trial(&recorded.manifest.secrets, options.timeout)?)?;
+    let is_open = |it: &Channel| !built.leakage.closed_channels.contains(it);
+    for channel in Vec::from(masking.channels).into_iter().filter(is_open) {
+        progress::line(format_args!("In this build the {channel} channel is not closed"));
+    }
+    Ok((folder.join(&built.store.launchers[&process.program.path]), built.verification.verdict))
 }
 
 fn figures(pairs: &[[Usage; 2]]) -> Option<Figures> {

@@ -1,8 +1,10 @@
-//! `harden`, `verify` and `bench` for a program on this machine.
+//! `harden`, `verify`, `bench` and the run of `audit`, for a program on this machine.
 
 mod arguments;
 mod bench;
+mod build;
 mod capture;
+mod command;
 mod comparison;
 pub mod exercising;
 mod family;
@@ -20,8 +22,10 @@ mod stale_sockets;
 mod trial;
 mod usage;
 mod verify;
+mod watch;
 mod written_files;
 
 pub use bench::{Bench, bench};
 pub use harden::harden;
 pub use verify::verify;
+pub use watch::{Watched, watch};

@@ -51,16 +51,13 @@ pub struct Recorded {
 }
 
 impl Recorded {
-    /// Refuses a folder whose files, or their originals, have changed.
     pub fn open(
         folder: &Path,
         arguments: &[OsString],
         exercising: &ExerciseOptions,
     ) -> Result<Self, Failure> {
-        let manifest: Manifest = read(folder, Manifest::FILE_NAME)?;
-        let report: Report = read(folder, Report::FILE_NAME)?;
+        let (manifest, report) = documents(folder)?;
         let folder = folder.canonicalize().map_err(Error::Prepare)?;
-        check_hashes(&folder, &manifest, &report)?;
         let invocation = invocation(&manifest.invocation, arguments)?;
         let exercising = exercising.over(manifest.exercising.as_ref())?;
         let earlier_results = SetAside::default();
@@ -98,6 +95,14 @@ impl Recorded {
         }
         Ok(trial)
     }
+}
+
+/// Refuses a folder whose files, or their originals, have changed.
+pub fn documents(folder: &Path) -> Result<(Manifest, Report), Failure> {
+    let manifest = read(folder, Manifest::FILE_NAME)?;
+    let report = read(folder, Report::FILE_NAME)?;
+    check_hashes(&folder.canonicalize().map_err(Error::Prepare)?, &manifest, &report)?;
+    Ok((manifest, report))
 }
 
 fn read<D: Document>(folder: &Path, name: &str) -> Result<D, Error> {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use cfx_analyzer::{Observation, Session, Subject};
 use cfx_formats::manifest::{Exercising, Invocation};
-use cfx_formats::report::{Comparison, ModuleReport, Verification};
+use cfx_formats::report::{Comparison, ModuleReport};
 use cfx_formats::settings::{Level, Secrets};
 
 use super::comparison::{Attempt, Outcome, compare};
@@ -21,7 +21,8 @@ use super::usage::Usage;
 use super::written_files::Watch;
 use super::{arguments, secrets};
 use crate::interrupt::{self, Interrupted};
-use crate::pipeline::findings;
+use crate::pipeline::rounds::Checked;
+use crate::pipeline::{findings, origins};
 use crate::progress::{self, Step};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 60;
@@ -127,13 +128,29 @@ impl<'a> Trial<'a> {
         Ok(observation)
     }
 
+    /// Runs the command under the analyzer, and no more unless that fails. `shipped` says what a
+    /// hardened program consists of.
+    pub fn observe_once(&mut self, shipped: Option<&Shipped>) -> Result<Observation, Error> {
+        let step = Step::start("Analysing the command");
+        let (program, subject) = match shipped {
+            Some(shipped) => (shipped.folder.join(shipped.launcher), Subject::Hardened),
+            None => (self.invocation.program.clone(), Subject::Original),
+        };
+        let mut observation = match self.observe(&program, subject) {
+            // A command that fails anyway is not the analyzer's fault.
+            Err(error @ Error::FailedUnderAnalysis(_)) => self.run_original().and(Err(error)),
+            result => result,
+        }?;
+        if let Some(Shipped { folder, modules, .. }) = shipped {
+            origins::attribute(&mut observation, modules, folder, folder);
+        }
+        step.finish();
+        Ok(observation)
+    }
+
     /// Runs the hardened program as it is, then under the analyzer. The original runs last, so any
     /// file that the command overwrites ends up as the original writes it.
-    pub fn verify(
-        &mut self,
-        before: &Observation,
-        shipped: &Shipped,
-    ) -> Result<Verification, Error> {
+    pub fn verify(&mut self, before: &Observation, shipped: &Shipped) -> Result<Checked, Error> {
         let launcher = shipped.folder.join(shipped.launcher);
         let step = Step::start("Running the hardened program");
         let hardened = self.run(Command::new(&launcher), self.slow_timeout())?;
@@ -146,7 +163,7 @@ impl<'a> Trial<'a> {
             }
         };
         let output = self.compare_all(&[hardened])?;
-        Ok(findings::verification(before, after.as_ref(), output))
+        Ok(Checked { verification: findings::verification(before, after.as_ref(), output), after })
     }
 
     /// Each program goes first in every other pair, so that neither gains from what the other leaves
@@ -196,7 +213,7 @@ impl<'a> Trial<'a> {
             Ok(mut after) => {
                 step.finish();
                 let Shipped { folder, modules, .. } = shipped;
-                findings::attribute(&mut after.repeats, modules, folder, folder);
+                origins::attribute(&mut after, modules, folder, folder);
                 Ok(Some(after))
             }
             Err(Error::FailedUnderAnalysis(problem)) => {

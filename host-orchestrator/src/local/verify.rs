@@ -7,10 +7,10 @@ use cfx_formats::settings::Secrets;
 
 use super::recorded::Recorded;
 use super::trial::Shipped;
-use super::{arguments, secrets};
+use super::{arguments, command, secrets};
 use crate::cli::Verify;
 use crate::failure::Failure;
-use crate::pipeline::summary;
+use crate::pipeline::{recheck, summary};
 use crate::progress;
 
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +33,8 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     let before = trial.observe_original()?;
     check_secrets_were_read(&before, &named, &secrets, &manifest.secrets)?;
     let shipped = Shipped { folder, launcher: &manifest.launcher, modules: &report.modules };
-    let verification = trial.verify(&before, &shipped)?;
+    let linker = command::linker(&recorded.invocation);
+    let verification = recheck::against(report, linker.root(), trial.verify(&before, &shipped)?);
     let text = summary::of_verification(&report.subject, &verification);
     summary::print(&verification, &text, options.json)?;
     match verification.verdict {
@@ -42,7 +43,7 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
         // With every store masked, protection does not depend on finding secrets.
         Verdict::NoSecret if report.masking.mask_everything && count(&secrets) == 0 => Ok(()),
         Verdict::NoSecret => Err(NoSecret.into()),
-        Verdict::Leaks | Verdict::Differs => {
+        Verdict::Leaks | Verdict::Reopened | Verdict::Differs => {
             Err(Failure::check_failed(summary::verdict(&verification)))
         }
     }

@@ -1,45 +1,17 @@
 //! Turns what the runs showed into a verdict and a list of what is left open.
 
-use std::fs;
-use std::path::Path;
-
 use cfx_analyzer::Observation;
-use cfx_formats::repeats::{RepeatSite, Repeats};
-use cfx_formats::report::{
-    Comparison, ModuleReport, OpenItem, OpenKind, Report, Verdict, Verification,
-};
+use cfx_formats::finding::Finding;
+use cfx_formats::leakage::Leakage;
+use cfx_formats::report::{Comparison, OpenItem, OpenKind, Report, Verdict, Verification};
 use cfx_formats::settings::{Level, Masking};
 
+use super::fates;
 use super::store::Store;
+use crate::leaks;
 
 const SEVERAL_PROGRAMS: &str = "several programs ran: a secret that one passes to another through a \
     named file or a network socket is not followed, unless that is named as a secret too";
-
-/// Moves the sites of a hardened run to the original modules and offsets.
-///
-/// The hardened files are in `folder`, which the program saw as `seen_as`.
-pub fn attribute(repeats: &mut Repeats, modules: &[ModuleReport], folder: &Path, seen_as: &Path) {
-    for module in modules {
-        let path = seen_as.join(&module.file);
-        let mut sites = repeats.sites.iter_mut().filter(|site| site.module == path).peekable();
-        let Some(Ok(elf)) = sites.peek().map(|_| fs::read(folder.join(&module.file))) else {
-            continue;
-        };
-        for site in sites {
-            if let Some(address) = cfx_rewriter::original_address(&elf, site.address) {
-                (site.module, site.address) = (module.path.clone(), address);
-            }
-        }
-    }
-    // What is left in the folder is a launcher, and the folder may be a draft that is about to move.
-    for site in &mut repeats.sites {
-        if let Ok(launcher) = site.module.strip_prefix(seen_as) {
-            site.module = launcher.into();
-        }
-    }
-    // One original instruction becomes several stores.
-    repeats.sites = RepeatSite::ranked(std::mem::take(&mut repeats.sites));
-}
 
 /// `after` is the hardened program's run, if it reached its end.
 pub fn verification(
@@ -55,6 +27,12 @@ pub fn verification(
         Some(after) if !stored_secrets || after.repeats.secret_stores == 0 => Verdict::NoSecret,
         Some(_) => Verdict::Protected,
     };
+    let (warnings, reopened, still_open) = (warnings(before, after), Vec::new(), Vec::new());
+    let (before, after) = (before.repeats.clone(), after.map(|after| after.repeats.clone()));
+    Verification { verdict, output, before, after, warnings, reopened, still_open }
+}
+
+pub fn warnings(before: &Observation, after: Option<&Observation>) -> Vec<String> {
     let mut warnings: Vec<_> =
         [before].into_iter().chain(after).flat_map(|run| run.warnings.clone()).collect();
     if before.profile.modules.iter().filter(|module| module.program).count() > 1 {
@@ -62,8 +40,7 @@ pub fn verification(
     }
     warnings.sort();
     warnings.dedup();
-    let (before, after) = (before.repeats.clone(), after.map(|after| after.repeats.clone()));
-    Verification { verdict, output, before, after, warnings }
+    warnings
 }
 
 pub fn report(
@@ -72,12 +49,23 @@ pub fn report(
     masking: Masking,
     store: Store,
     verification: Verification,
+    leakage: Leakage,
 ) -> Report {
-    let mut open = [store.open, seen_open(&verification), limits(&masking)].concat();
+    let dependences = fates::open_items(&leakage, masking.channels);
+    let mut open = [store.open, dependences, seen_open(&verification), limits(&masking)].concat();
     open.sort_by_key(|item| item.kind);
     let modules = store.modules;
     let secret_stores_protected = modules.iter().map(|module| module.secret_stores).sum();
-    Report { subject, simulated, masking, verification, secret_stores_protected, open, modules }
+    Report {
+        subject,
+        simulated,
+        masking,
+        verification,
+        secret_stores_protected,
+        open,
+        modules,
+        leakage,
+    }
 }
 
 /// What one verification showed to be open.
@@ -99,6 +87,18 @@ pub fn seen_open(verification: &Verification) -> Vec<OpenItem> {
             let detail = format!("{stores} ({repeating} repeating) put secrets in {place}");
             open.push(OpenKind::Boundary.item(detail));
         }
+    }
+    for (findings, remark) in [
+        (&verification.reopened, ", although the report calls that closed"),
+        (&verification.still_open, ""),
+    ] {
+        open.extend(findings.iter().map(|Finding { kind, at, count, .. }| {
+            let function = at.symbol.as_ref().map(|it| format!(" in {it}")).unwrap_or_default();
+            let (module, address, noun) = (at.module.display(), at.address, leaks::noun(*kind));
+            let times = counted(*count, "time");
+            let detail = format!("{module}+{address:#x}{function}: a {noun}, {times}{remark}");
+            OpenKind::Dependence.item(detail)
+        }));
     }
     open.extend(verification.warnings.iter().map(|text| OpenKind::AnalyzerWarning.item(text)));
     open.extend(verification.output.not_comparable.iter().map(|output| {
@@ -136,6 +136,6 @@ fn limits(masking: &Masking) -> Vec<OpenItem> {
     open
 }
 
-pub(super) fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

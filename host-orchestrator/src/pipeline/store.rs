@@ -35,12 +35,14 @@ pub enum Error {
 }
 
 /// The hardened files. Their paths are relative to the folder that holds them.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Store {
     pub modules: Vec<ModuleReport>,
     /// By the original program's path, free of symbolic links.
     pub launchers: BTreeMap<PathBuf, PathBuf>,
     pub open: Vec<OpenItem>,
+    /// What the rewriter was given for each module, and what it answered.
+    made: BTreeMap<PathBuf, (Option<ModuleProfile>, Findings)>,
 }
 
 /// What to write, and where.
@@ -53,6 +55,8 @@ pub struct Job<'a> {
     /// launchers stay in `bin/`, and the folder can move.
     pub seen_as: Option<&'a Path>,
     pub cache: Option<&'a Cache>,
+    /// What is in the folder already, for the same plan and masking.
+    pub last: Option<&'a Store>,
 }
 
 type Findings = (ModuleReport, Vec<OpenItem>);
@@ -61,13 +65,14 @@ type Rewritten = Result<Findings, Error>;
 impl Store {
     pub fn write(job: &Job) -> Result<Self, Error> {
         let step = Step::start(format_args!("Rewriting {} modules", job.plan.modules.len()));
-        let mut store =
-            Self { modules: Vec::new(), launchers: BTreeMap::new(), open: job.plan.open.clone() };
+        let mut store = Self { open: job.plan.open.clone(), ..Self::default() };
         let outcomes = job.rewrite_all(&step);
         job.cache.into_iter().for_each(Cache::trim);
         for (path, outcome) in outcomes {
             match outcome {
-                Ok((module, open)) => {
+                Ok(findings) => {
+                    let (module, open) = findings.clone();
+                    store.made.insert(path.into(), (job.to_close(path), findings));
                     store.open.extend(open);
                     store.modules.push(module);
                 }
@@ -157,6 +162,10 @@ impl Job<'_> {
         self.profile.modules.iter().find(|module| module.path == path)
     }
 
+    fn to_close(&self, path: &Path) -> Option<ModuleProfile> {
+        Some(self.profile_of(path)?.to_close(self.masking.channels))
+    }
+
     fn rewrite_all(&self, step: &Step) -> BTreeMap<&Path, Rewritten> {
         let mut names = Names::default();
         let paths = self.plan.modules.keys().map(PathBuf::as_path);
@@ -185,7 +194,12 @@ impl Job<'_> {
 
     fn rewrite(&self, path: &Path, file: &Path, step: &Step) -> Rewritten {
         interrupt::check()?;
-        let profile = self.profile_of(path);
+        let profile = self.to_close(path);
+        let made = self.last.and_then(|last| last.made.get(path));
+        if let Some((_, findings)) = made.filter(|(given, _)| *given == profile) {
+            return Ok(findings.clone());
+        }
+        let profile = profile.as_ref();
         if profile.is_some() {
             step.update(path.display());
         }

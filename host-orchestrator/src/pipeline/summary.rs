@@ -3,11 +3,14 @@
 use std::io::{self, Write};
 
 use cfx_formats::document::Document;
+use cfx_formats::finding::FindingKind;
+use cfx_formats::leakage::Leakage;
 use cfx_formats::repeats::Repeats;
 use cfx_formats::report::{Comparison, OpenItem, Report, Verdict, Verification};
 use cfx_formats::settings::{Channel, Masking, Optimize};
 
 use super::findings::{counted, seen_open};
+use crate::leaks;
 
 /// The summary shows this many open items of one kind. The JSON has them all.
 const MOST_OF_A_KIND: usize = 5;
@@ -19,14 +22,52 @@ pub fn of_report(report: &Report) -> String {
     let precautions: u64 = modules.iter().map(|module| module.precautionary_stores).sum();
     let protected = report.secret_stores_protected;
     [
-        format!("{subject}: {}{simulated}\n", verdict(verification)),
+        format!("{subject}: {}{}{simulated}\n", verdict(verification), reservation(report)),
         masking(&report.masking),
         row("modules", &format!("{} hardened, {profiled} of them seen to run", modules.len())),
         row("secret stores protected", &format!("{protected}, and {precautions} as a precaution")),
         measurements(verification),
+        dependences(&report.leakage),
         left_open(&report.open),
     ]
     .concat()
+}
+
+/// The verdict is that of the ciphertext channel, and must not be taken for the others'.
+fn reservation(Report { masking, leakage, verification, .. }: &Report) -> String {
+    let is_open =
+        |it: &Channel| masking.channels.contains(*it) && !leakage.closed_channels.contains(it);
+    let open = Vec::from_iter([Channel::Cache, Channel::Timing].into_iter().filter(is_open));
+    match (verification.verdict, &open[..]) {
+        (Verdict::Protected, [only]) => format!("; the {only} channel is NOT CLOSED"),
+        (Verdict::Protected, [_, _]) => "; the cache and timing channels are NOT CLOSED".into(),
+        _ => String::new(),
+    }
+}
+
+fn dependences(leakage: &Leakage) -> String {
+    let mut text = String::new();
+    for kind in [FindingKind::Branch, FindingKind::Address, FindingKind::Latency] {
+        let fates = || leakage.findings.iter().filter(|fate| fate.finding.kind == kind);
+        let before = fates().filter(|fate| fate.count_before > 0).count();
+        let closed = fates().filter(|fate| fate.is_closed).count();
+        let (later, open) = (fates().count() - before, fates().count() - closed);
+        let later = if later > 0 { format!(" and {later} found later") } else { String::new() };
+        if closed + open > 0 {
+            let value = format!("{before} before{later}; {closed} closed, {open} open");
+            text += &row(leaks::plural(kind), &value);
+        }
+    }
+    if text.is_empty() {
+        text += &row("secret dependences", "no branch, address or latency");
+    }
+    if leakage.public_findings > 0 {
+        text += &row("marked public", &counted(leakage.public_findings, "finding"));
+    }
+    let after = leakage.bits_after.map_or("not measured".into(), |bits| bits.all.to_string());
+    let bits =
+        format!("{} before, {after} after, on the observed paths only", leakage.bits_before.all);
+    text + &row("bits leaked, at most", &bits)
 }
 
 pub fn masking(masking: &Masking) -> String {
@@ -43,14 +84,22 @@ pub fn masking(masking: &Masking) -> String {
 }
 
 pub fn of_verification(subject: &str, verification: &Verification) -> String {
-    let heading = format!("{subject}: {}\n", verdict(verification));
+    let open = match verification.still_open.len() {
+        0 => String::new(),
+        count => format!("; {} of other channels NOT CLOSED", counted(count as u64, "finding")),
+    };
+    let heading = format!("{subject}: {}{open}\n", verdict(verification));
     [heading, measurements(verification), left_open(&seen_open(verification))].concat()
 }
 
 /// Prints `document` if `json` is set, else `summary`.
 pub fn print(document: &impl Document, summary: &str, json: bool) -> io::Result<()> {
     let text = if json { document.to_json().map_err(io::Error::other)? } else { summary.into() };
-    match io::stdout().write_all(&text) {
+    write(&text)
+}
+
+pub fn write(text: &[u8]) -> io::Result<()> {
+    match io::stdout().write_all(text) {
         // The reader has seen all that it wants.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
@@ -67,6 +116,9 @@ pub fn verdict(verification: &Verification) -> &'static str {
         Verdict::Protected if verification.output.not_comparable.is_empty() => "protected",
         Verdict::Protected => "protected, but its output is not comparable",
         Verdict::Leaks => "NOT PROTECTED: secret blocks still repeat",
+        Verdict::Reopened => {
+            "NOT PROTECTED: what the report calls closed depends on a secret again"
+        }
         Verdict::Differs => "FAILED: the hardened program does not behave like the original",
         Verdict::Unobserved => "NOT VERIFIED: the hardened program fails under the analyzer",
         Verdict::NoSecret => "NOT VERIFIED: the run stored no secret, so it proves nothing",

@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use cfx_analyzer::{Observation, Subject};
-use cfx_formats::report::{Comparison, ModuleReport, Verification};
+use cfx_formats::report::{Comparison, ModuleReport};
 
 use super::Error;
 use super::compare::{Witnessed, compare};
 use super::container::Container;
 use super::release::STORE;
 use super::staging::Staging;
-use crate::pipeline::findings;
+use crate::pipeline::rounds::Checked;
+use crate::pipeline::{findings, origins};
 
 pub struct Baseline {
     /// Plainly, and under the analyzer.
@@ -41,12 +42,13 @@ impl Baseline {
         staging: &Staging,
         hardened: &Container,
         modules: &[ModuleReport],
-    ) -> Result<Verification, Error> {
+    ) -> Result<Checked, Error> {
         let original = self.passes.each_ref().map(Vec::as_slice);
         let plain = match staging.rehearse("Running the hardened image", hardened) {
             Err(Error::Misbehaved(how)) => {
                 let comparison = Comparison { different: vec![how], ..Comparison::default() };
-                return Ok(findings::verification(&self.observation, None, comparison));
+                let verification = findings::verification(&self.observation, None, comparison);
+                return Ok(Checked { verification, after: None });
             }
             plain => plain?,
         };
@@ -56,13 +58,14 @@ impl Baseline {
                 let comparison = compare(original, [&plain, &plain]);
                 let mut verification = findings::verification(&self.observation, None, comparison);
                 verification.warnings.push(format!("under the analyzer, {how}"));
-                return Ok(verification);
+                return Ok(Checked { verification, after: None });
             }
             observed => observed?,
         };
         let folder = hardened.folder.join(STORE.trim_start_matches('/'));
-        findings::attribute(&mut after.repeats, modules, &folder, Path::new(STORE));
+        origins::attribute(&mut after, modules, &folder, Path::new(STORE));
         let comparison = compare(original, [&plain, &verified]);
-        Ok(findings::verification(&self.observation, Some(&after), comparison))
+        let verification = findings::verification(&self.observation, Some(&after), comparison);
+        Ok(Checked { verification, after: Some(after) })
     }
 }

@@ -108,7 +108,8 @@ impl WorkloadFile {
     pub fn settings_sha256(&self) -> String {
         let it = &self.settings;
         let process = (&it.image, &it.command, &it.args, &it.user, &it.workdir, &it.env);
-        let covered = serde_json::json!([process, it.secret_sources(), it.masking()]);
+        let covered =
+            serde_json::json!([process, it.secret_sources(), it.masking(), it.tolerance()]);
         sha256_hex(covered.to_string().as_bytes())
     }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use cfx_formats::release::Release;
 use cfx_formats::report::{OpenItem, OpenKind, Report, Verdict};
 use cfx_formats::settings::Masking;
+use cfx_formats::tolerance::Tolerance;
 
 use super::baseline::Baseline;
 use super::container::Container;
@@ -19,6 +20,7 @@ use crate::hosts::HostOptions;
 use crate::janitor::{Janitor, Scratch};
 use crate::output_folder::OutputFolder;
 use crate::pipeline::cache::Cache;
+use crate::pipeline::rounds::{Finished, Rounds};
 use crate::pipeline::store::{Job, Store};
 use crate::pipeline::{findings, refusals, summary};
 use crate::progress::Step;
@@ -28,6 +30,7 @@ pub const PROFILE: &str = "profile.json";
 pub struct Hardening<'a> {
     pub workload: &'a WorkloadFile,
     pub masking: Masking,
+    pub tolerance: Tolerance,
     pub host: &'a HostOptions,
     /// Besides the workload's own.
     pub modules: &'a [PathBuf],
@@ -40,6 +43,7 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let hardening = Hardening {
         workload: &workload,
         masking: options.masking.over(workload.settings.masking()),
+        tolerance: options.tolerance.over(workload.settings.tolerance()),
         host: &options.host,
         modules: &options.modules,
         drift: &Events::load_all(&options.drift)?,
@@ -52,7 +56,8 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
 
 /// Returns the report, and the absolute path of the release's folder.
 pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf), Failure> {
-    let &Hardening { workload, masking, host, modules, drift, ref cache } = hardening;
+    let &Hardening { workload, masking, ref tolerance, host, modules, drift, ref cache } =
+        hardening;
     let output = OutputFolder::begin(out)?;
     let _janitor = Janitor::for_folder(output.path())?;
     let scratch = Scratch::temporary()?;
@@ -66,29 +71,35 @@ pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf
     let environment = |name: &str| original.environment.get(name).cloned();
     refusals::after_analysis(&original.root, &baseline.observation, &environment)?;
 
-    let (mut profile, folder) = (baseline.observation.profile.clone(), within("store"));
+    let (rounds, mut profile) =
+        Rounds::begin(&original.root, &baseline.observation, Vec::new(), masking, tolerance)?;
     let named = workload.settings.modules.iter().map(|path| &path.0).chain(modules);
     let plan = selection::plan(&linker, &profile, &masking, &Vec::from_iter(named.cloned()))?;
     drift.iter().try_for_each(|events| events.add_to(&mut profile, &plan))?;
-    let profile = &profile;
-    let (seen_as, cache) = (Some(Path::new(STORE)), cache.as_ref());
-    let job = Job { plan: &plan, profile, masking: &masking, folder: &folder, seen_as, cache };
-    let mut store = Store::write(&job)?;
+    let (folder, mut image_id) = (&within("store"), String::new());
+    let finished = rounds.run(profile, |profile, last| {
+        let (seen_as, cache) = (Some(Path::new(STORE)), cache.as_ref());
+        let job = Job { plan: &plan, profile, masking: &masking, folder, seen_as, cache, last };
+        let store = Store::write(&job)?;
+        let step = Step::start("Writing the hardened image");
+        release::write_image(&original, &store, folder, output.path())?;
+        let unpacked = Scratch::temporary()?;
+        let hardened = release::open_image(output.path(), &unpacked.path().join("hardened"))?;
+        step.finish();
+        let checked = baseline.verify(&staging, &hardened, &store.modules)?;
+        refusals::after_trial(&baseline.observation, &store.modules, &checked.verification)?;
+        image_id = hardened.image.id;
+        Ok((store, checked))
+    });
+    let Finished { profile, mut store, verification, leakage } = finished?;
     store.open.extend(secrets_in_image(workload, &original));
     store.open.push(OpenKind::Boundary.item(
         "the guest's agent is not hardened: a host that watches its ciphertext may recover the key of \
          the session that delivers the secrets",
     ));
-    let step = Step::start("Writing the hardened image");
-    release::write_image(&original, &store, &folder, output.path())?;
-    let hardened = release::open_image(output.path(), &within("hardened"))?;
-    step.finish();
-
-    let verification = baseline.verify(&staging, &hardened, &store.modules)?;
-    refusals::after_trial(&baseline.observation, &store.modules, &verification)?;
     let release = Release {
         workload: workload.path.clone(),
-        image_id: hardened.image.id,
+        image_id,
         original_image_id: original.image.id,
         settings_sha256: workload.settings_sha256(),
         exercises_sha256,
@@ -102,8 +113,9 @@ pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf
         masking,
         store,
         verification,
+        leakage,
     );
-    output.write_document(PROFILE, profile)?;
+    output.write_document(PROFILE, &profile)?;
     output.write_document(Release::FILE_NAME, &release)?;
     output.write_document(Report::FILE_NAME, &report)?;
     let destination = output.destination().to_owned();
@@ -130,6 +142,6 @@ fn conclude(report: &Report, folder: &Path, json: bool) -> Result<(), Failure> {
         Verdict::Differs => Err(Failure::check_failed(
             "the hardened image does not behave like the original; do not use it",
         )),
-        Verdict::Protected | Verdict::Leaks | Verdict::NoSecret | Verdict::Unobserved => Ok(()),
+        _ => Ok(()),
     }
 }

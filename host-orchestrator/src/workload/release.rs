@@ -35,7 +35,7 @@ pub enum Problem {
     Replaced(PathBuf),
 }
 
-/// Writes the hardened image into `release`. `store_folder` holds the files of `store`.
+/// Writes the hardened image into `release`, in place of any other. `store_folder` holds the files of `store`.
 pub fn write_image(
     original: &Container,
     store: &Store,
@@ -55,8 +55,7 @@ pub fn write_image(
         let Some(node) = tree.node(program) else { continue };
         // Under a name of its own, or it would become a link to the store's copy and take its owner.
         let contents = store_folder.join(launcher).with_added_extension("in-place");
-        fs::hard_link(store_folder.join(launcher), &contents)
-            .or_else(|_| fs::copy(store_folder.join(launcher), &contents).map(drop))
+        fs::copy(store_folder.join(launcher), &contents)
             .map_err(|cause| oci::Error::Write { path: contents.clone(), cause })?;
         let replacement = Node { kind: Kind::File(contents), attributes: node.attributes.clone() };
         let is_its_name = |path: &&Path| path == program || !store.launchers.contains_key(*path);
@@ -64,7 +63,12 @@ pub fn write_image(
             layer.add(path, replacement.clone());
         }
     }
-    original.image.write_layout(&layer, &original.run, &release.join(Release::IMAGE_FOLDER))
+    let path = release.join(Release::IMAGE_FOLDER);
+    if path.exists() {
+        fs::remove_dir_all(&path)
+            .map_err(|cause| oci::Error::Write { path: path.clone(), cause })?;
+    }
+    original.image.write_layout(&layer, &original.run, &path)
 }
 
 fn hard_links<'a>(tree: &'a Tree, file: &'a Node) -> impl Iterator<Item = &'a Path> {

@@ -11,7 +11,7 @@ use super::{Error, original};
 use crate::cli::{SecretSources, Verify};
 use crate::failure::Failure;
 use crate::janitor::Scratch;
-use crate::pipeline::summary;
+use crate::pipeline::{recheck, summary};
 
 const SIMULATION: &str = "simulated: no SEV-SNP hardware";
 
@@ -39,8 +39,9 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     }
 
     let staging = Staging::new(&workload, &options.host, report.masking.level, &within("boot"))?;
-    let mut verification =
+    let checked =
         Baseline::take(&staging, &original)?.verify(&staging, &hardened, &report.modules)?;
+    let mut verification = recheck::against(&report, &original.root, checked);
     let simulation = staging.is_simulated().then_some(SIMULATION);
     let label = simulation.map(|it| format!(" [{it}]")).unwrap_or_default();
     let text = summary::of_verification(&format!("{}{label}", report.subject), &verification);

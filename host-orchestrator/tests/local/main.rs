@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod attest;
+mod audit;
 mod bad_input;
 mod broad_run;
 mod cache;
@@ -17,5 +18,6 @@ mod libraries;
 mod planning;
 mod plugins;
 mod refusals;
+mod rounds;
 mod schedule;
 mod threads;

@@ -112,9 +112,14 @@ fn renew(options: &Nightly, entry: &mut NightlyWorkload) -> Result<(), Failure> 
     }
 
     progress::line(format_args!("{}: {}", workload.path.display(), entry.reasons.join("; ")));
+    let (masking, tolerance) = match &earlier {
+        Some(earlier) => earlier.masking(&workload),
+        None => (workload.settings.masking(), workload.settings.tolerance()),
+    };
     let hardening = Hardening {
         workload: &workload,
-        masking: earlier.as_ref().map_or(workload.settings.masking(), |it| it.masking(&workload)),
+        masking,
+        tolerance,
         host: &options.host,
         modules: &[],
         drift: &[Events::of_fleet(drift)],

@@ -1,0 +1,76 @@
+//! Adds to a profile what only the hardened program shows.
+//!
+//! Linearizing turns a secret branch into secret data, so the hardened run has secret stores, branches
+//! and addresses that the original has not. Decoy paths also run code that the original did not.
+
+use cfx_formats::dependence::Dependence;
+use cfx_formats::profile::{ModuleProfile, Profile, Site};
+use cfx_formats::settings::Level;
+
+/// `hardened` is in the terms of the original files. Counts that are there already stay, so the
+/// profile changes only if something is new.
+pub fn add_stores_and_dependences(profile: &mut Profile, hardened: &Profile, level: Level) {
+    for (module, seen) in pairs(profile, hardened) {
+        for (address, site) in &seen.sites {
+            let is_new = module
+                .sites
+                .get(address)
+                .is_none_or(|known| needs_mask(site, level) && !needs_mask(known, level));
+            if is_new {
+                let known = module.sites.entry(*address).or_default();
+                known.merge(site);
+                let counts = [known.secret_loads, known.secret_stores, known.splits64];
+                known.executions = counts.into_iter().fold(known.executions, u64::max).max(1);
+            }
+        }
+        for (address, dependence) in &seen.dependences {
+            add_dependence(module.dependences.entry(*address).or_default(), dependence);
+        }
+    }
+}
+
+/// These only make the next build faster, so they are no reason for one.
+pub fn add_loads(profile: &mut Profile, hardened: &Profile) {
+    for (module, seen) in pairs(profile, hardened) {
+        for (address, site) in &seen.sites {
+            if let Some(known) = module.sites.get_mut(address).filter(|it| it.secret_loads == 0) {
+                known.secret_loads = site.secret_loads;
+            }
+        }
+    }
+}
+
+fn pairs<'a>(
+    profile: &'a mut Profile,
+    hardened: &'a Profile,
+) -> impl Iterator<Item = (&'a mut ModuleProfile, &'a ModuleProfile)> {
+    profile.modules.iter_mut().filter_map(|module| {
+        let seen = hardened.modules.iter().find(|seen| seen.path == module.path)?;
+        Some((module, seen))
+    })
+}
+
+fn needs_mask(site: &Site, level: Level) -> bool {
+    let splits = match level {
+        Level::Fast => 0,
+        Level::Enhanced => site.splits32,
+        Level::Max => site.splits64,
+    };
+    site.secret_stores > 0 || splits > 0
+}
+
+fn add_dependence(known: &mut Dependence, seen: &Dependence) {
+    known.branch = known.branch.or(seen.branch);
+    if known.slow_operands == 0 {
+        known.slow_operands = seen.slow_operands;
+    }
+    known.access = known.access.or(seen.access);
+    // A table's base may have become secret beside its index.
+    if let (Some(known), Some(seen)) = (&mut known.access, seen.access)
+        && seen.secret_registers & !known.secret_registers != 0
+        && seen.secret_registers & known.secret_registers == known.secret_registers
+        && seen.extent != Default::default()
+    {
+        *known = seen;
+    }
+}
