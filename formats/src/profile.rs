@@ -1,4 +1,4 @@
-//! What the taint analysis saw: addresses and counts, never data.
+//! What the taint analysis saw: addresses and counts, and no data but the bounds of secret indices.
 
 use std::collections::BTreeSet;
 use std::collections::btree_map::{BTreeMap, Entry};

@@ -165,3 +165,43 @@ fn undecided(left: Values, right: Values, sign: u64) -> u64 {
     };
     Test::EACH.into_iter().filter(is_undecided).fold(0, |taint, test| taint | test.bit())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ALL: u64 = 0xf;
+    const SIGN: u64 = 8;
+
+    /// The tests that hold, as the processor would find them on four bits.
+    fn outcomes(left: u64, right: u64) -> u64 {
+        let (low, high) = (left ^ SIGN, right ^ SIGN);
+        let holds = |test: &Test| match test {
+            Test::Below => left < right,
+            Test::NotAbove => left <= right,
+            Test::Equal => left == right,
+            Test::Negative => left.wrapping_sub(right) & SIGN != 0,
+            Test::Less => low < high,
+            Test::NotGreater => low <= high,
+        };
+        Test::EACH.into_iter().filter(holds).fold(0, |set, test| set | test.bit())
+    }
+
+    #[test]
+    fn every_test_that_a_secret_can_turn_is_undecided_and_an_order_only_then() {
+        let orders = Test::Below.bit() | Test::NotAbove.bit();
+        for case in 0..1 << 16 {
+            let [left, left_secret, right, right_secret] = [0, 4, 8, 12].map(|at| case >> at & ALL);
+            let others = |value: u64, secret: u64| {
+                (0..=ALL).filter(move |other| (other ^ value) & !secret == 0)
+            };
+            let turned = others(left, left_secret)
+                .flat_map(|one| others(right, right_secret).map(move |other| outcomes(one, other)))
+                .fold(0, |set, other| set | other ^ outcomes(left, right));
+            let [left, right] = [(left, left_secret), (right, right_secret)]
+                .map(|(value, secret)| Values::with_secret_bits(value, secret, ALL));
+            let found = undecided(left, right, SIGN);
+            assert_eq!((turned & !found, found & !turned & orders), (0, 0), "{case:#06x}");
+        }
+    }
+}

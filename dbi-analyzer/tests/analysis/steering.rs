@@ -78,6 +78,15 @@ fn secret_branches_are_counted_with_their_ways_and_targets() {
 }
 
 #[test]
+fn each_condition_is_taken_as_often_as_the_processor_took_it() {
+    let labels = "o no b ae e ne be a s ns p np l ge le g".split(' ').map(|it| format!("if_{it}"));
+    let labels: Vec<_> = labels.collect();
+    let seen = observe("conditions", &labels.join(" "));
+    let taken = labels.iter().map(|it| format!("{} ", seen.dependence(it).branch.unwrap().taken));
+    assert_eq!(taken.collect::<String>().as_bytes(), seen.output.stdout);
+}
+
+#[test]
 fn a_branch_at_which_the_thread_is_restarted_counts_once() {
     let expected = branch(looping((u64::from(KEY[0]) << 14) - 1));
     assert_eq!(observe("long_loop", "spin").dependence("spin").branch, expected);

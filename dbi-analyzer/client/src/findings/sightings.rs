@@ -74,7 +74,10 @@ impl Sightings {
                 instruction.go(true, true);
                 Finding::Branch
             }
-            Sighting::UntakenGuard => return drop(record.untaken_guards.add(1)),
+            Sighting::UntakenGuard => {
+                record.untaken_guards.add(1);
+                return;
+            }
             Sighting::Access(access) => {
                 add_access(record, &access);
                 Finding::Access

@@ -35,6 +35,23 @@ static void branches(void)
     }
 }
 
+/* Every condition, with what the processor itself made of it. */
+static void conditions(void)
+{
+#define CONDITION(number, cc) \
+    ASM("movzbl (%0), %%eax; shl $1, %%al; cmp $0x64, %%al; if_" #cc ": j" #cc " 1f; jmp 2f; 1: incl (%1); 2:", \
+        "r"(&key[round % 64]), "r"(&taken[number]));
+    int taken[16] = {0};
+    EACH_ROUND {
+        CONDITION(0, o) CONDITION(1, no) CONDITION(2, b) CONDITION(3, ae)
+        CONDITION(4, e) CONDITION(5, ne) CONDITION(6, be) CONDITION(7, a)
+        CONDITION(8, s) CONDITION(9, ns) CONDITION(10, p) CONDITION(11, np)
+        CONDITION(12, l) CONDITION(13, ge) CONDITION(14, le) CONDITION(15, g)
+    }
+    for (int number = 0; number < 16; number++)
+        printf("%d ", taken[number]);
+}
+
 /* In each a secret is near, and has no say but in `carry` and `near_bound`. */
 static void harmless(void)
 {
@@ -155,6 +172,7 @@ int main(int argc, char **argv)
     memcpy(open_key, key, sizeof key);
     cfx_declassify(open_key, sizeof open_key);
     CASE(branches);
+    CASE(conditions);
     CASE(harmless);
     CASE(strings);
     CASE(secret_string);
