@@ -3,11 +3,17 @@
 use crate::layout::THREAD_BLOCK_SIZE;
 
 /// The most vector registers that the translation of one instruction borrows at once.
-pub const SPILL_SLOTS: usize = 8;
+pub const SPILL_SLOTS: usize = 12;
 
 /// How many runs of stores may be under way at once, each with a mask of its own. Nearby runs take
 /// different slots, so that no draw waits for the one before.
 pub const RUN_SLOTS: usize = 64;
+
+/// How many tables a thread can know to have no masks.
+pub const TABLE_SLOTS: usize = 16;
+
+/// In an empty one of those slots. No displacement leads from there to memory that can be read.
+pub const NO_TABLE: i32 = i32::MIN;
 
 #[repr(C)]
 pub struct ThreadPages {
@@ -24,6 +30,8 @@ pub struct ThreadBlock {
     pub spills: Spills,
     /// The program's registers while the runtime runs.
     pub saved: SavedRegisters,
+    /// The base registers of tables that optimized code scans without their masks.
+    pub unmasked_tables: [i64; TABLE_SLOTS],
     /// What the program believes its FS base to be.
     pub thread_pointer: u64,
     /// Where translated code jumps for a [`Service`].

@@ -132,6 +132,7 @@ fn baseline(
     let mut statistics =
         Statistics { instructions: instructions.all.len() as u64, ..Statistics::default() };
     let linear = linear.map(|plan| (plan, Labels::of(plan, &mut translator.assembler)));
+    statistics.closings.extend(treatments.scans.closings());
     for (index, instruction) in instructions.all.iter().enumerate() {
         if let Some((plan, labels)) = &linear {
             plan.mark_baseline(index, labels, &mut translator.assembler);
@@ -150,7 +151,7 @@ fn baseline(
             live_after: listing.live_after(index),
             treatment,
             callee: callee.map(|callee| &instructions.all[callee]),
-            drift_site: treatment.reports_drift.then(|| DriftSite::of(index, base)),
+            drift_site: treatment.is_drift_site().then(|| DriftSite::of(index, base)),
             hints: None,
         };
         let outcome = if masking.optimize != Optimize::None && listing.is_cautious(index) {

@@ -16,6 +16,13 @@ pub enum Verdict {
 }
 
 pub fn judge(machine: &mut Machine, trial: &Trial) -> Verdict {
+    match translation(trial) {
+        Some(translation) => compare(machine, trial, &translation),
+        None => Verdict::Differ("it has no translation".into()),
+    }
+}
+
+pub fn translation(trial: &Trial) -> Option<Vec<u8>> {
     let Trial { instruction, bytes, live_after, treatment, .. } = trial;
     let mut translator = Translator::new(&trial.masking);
     let request = Request {
@@ -25,17 +32,28 @@ pub fn judge(machine: &mut Machine, trial: &Trial) -> Verdict {
         treatment: *treatment,
         callee: None,
         hints: trial.hints,
-        drift_site: treatment.reports_drift.then_some(DriftSite { number: 0, flag: TRANSLATED }),
+        drift_site: treatment.is_drift_site().then_some(DriftSite { number: 0, flag: TRANSLATED }),
     };
     if translator.translate(&request).open == Some(OpenReason::Untranslated) {
-        return Verdict::Differ("it has no translation".into());
+        return None;
     }
     translator.assembler.bytes(&Machine::ending(Ending::FellThrough));
-    compare(
-        machine,
-        trial,
-        &translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED),
-    )
+    Some(translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED))
+}
+
+/// Sets up all but the registers for a run of `translation`.
+pub fn prepare(machine: &mut Machine, trial: &Trial, translation: &[u8]) {
+    machine.take_drift_flag();
+    machine.place(TRANSLATED, &[translation, &Machine::ending(Ending::FellThrough)].concat());
+    machine.data().copy_from_slice(&xor(&trial.values, &trial.masks));
+    machine.masks().copy_from_slice(&trial.masks);
+    fastrand::Rng::with_seed(trial.generator_seed).fill(machine.thread_block_bytes());
+    let gate = trial.treatment.scan.map_or(Machine::DRIFT_SERVICE, |_| Machine::DEVIATION_SERVICE);
+    let block = &mut machine.thread().block;
+    (block.thread_pointer, block.gate) = (trial.registers.fs_base, gate);
+    block.alone = if trial.is_alone { u64::MAX } else { 0 };
+    block.unmasked_tables.fill(cfx_abi::thread::NO_TABLE.into());
+    machine.thread().staging.copies_masked_data = trial.copies_masked_data.into();
 }
 
 pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verdict {
@@ -48,16 +66,9 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
     }
     let mut expected_values = machine.data().to_vec();
 
-    machine.take_drift_flag();
-    machine.place(TRANSLATED, &[translation, &fall_through].concat());
-    machine.data().copy_from_slice(&xor(&trial.values, &trial.masks));
-    machine.masks().copy_from_slice(&trial.masks);
-    fastrand::Rng::with_seed(trial.generator_seed).fill(machine.thread_block_bytes());
-    let block = &mut machine.thread().block;
-    (block.thread_pointer, block.gate) = (trial.registers.fs_base, Machine::DRIFT_SERVICE);
-    block.alone = if trial.is_alone { u64::MAX } else { 0 };
-    block.mxcsr_mask = u32::from_le_bytes(expected.x87[28..32].try_into().unwrap()).into();
-    machine.thread().staging.copies_masked_data = trial.copies_masked_data.into();
+    prepare(machine, trial, translation);
+    machine.thread().block.mxcsr_mask =
+        u32::from_le_bytes(expected.x87[28..32].try_into().unwrap()).into();
     let (ending, actual) =
         machine.run(TRANSLATED, &Registers { fs_base: Machine::THREAD, ..trial.registers.clone() });
 
@@ -82,10 +93,16 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
             first_difference(&expected_values, &values)
                 .map(|at| format!("the value at {at:#x} differs"))
         })
-        .or_else(|| race_fault(trial, &masks))
-        .or_else(|| drift_fault(trial, machine.take_drift_flag()))
-        .or_else(|| copy_fault(trial, machine.thread().staging.copies_masked_data != 0))
-        .or_else(|| mask_fault(trial, &values, &masks))
+        .or_else(|| match &trial.table {
+            Some(table) => table.fault(trial, &masks, machine.take_drift_flag()),
+            None => race_fault(trial, &masks)
+                .or_else(|| drift_fault(trial, machine.take_drift_flag()))
+                .or_else(|| copy_fault(trial, machine.thread().staging.copies_masked_data != 0))
+                .or_else(|| mask_fault(trial, &values, &masks)),
+        })
+        .or_else(|| {
+            (machine.thread().staging.on_fault != 0).then(|| "it still catches faults".into())
+        })
         .or_else(|| plain_spill(trial, machine.thread_block_bytes()));
     difference.map_or(Verdict::Agree, |difference| {
         Verdict::Differ(format!(

@@ -57,6 +57,7 @@ struct Control {
 
 const REGISTERS: u64 = CONTROL + offset_of!(Control, registers) as u64;
 const ENDING: u64 = CONTROL + offset_of!(Control, ending) as u64;
+const ON_FAULT: u64 = CONTROL + offset_of!(Control, thread.staging.on_fault) as u64;
 const EXIT: u64 = CONTROL + offset_of!(Control, exit) as u64;
 
 /// The right to use the fixed mappings, which one test holds at a time.
@@ -68,6 +69,8 @@ impl Machine {
     pub const THREAD: u64 = CONTROL;
     /// Stands in for the runtime: sets the drift flag of site zero, and starts the translation again.
     pub const DRIFT_SERVICE: u64 = ORIGINAL + 0xc0;
+    /// The same for a deviation, after which the translation goes on.
+    pub const DEVIATION_SERVICE: u64 = ORIGINAL + 0xe0;
 
     pub fn acquire() -> Self {
         static LOCK: Mutex<()> = Mutex::new(());
@@ -95,6 +98,9 @@ impl Machine {
         ];
         let start_again = [0xeb, (TRANSLATED - Self::DRIFT_SERVICE - 11) as u8];
         machine.place(Self::DRIFT_SERVICE, &[&set_flag.concat()[..], &start_again].concat());
+        let resume = (CONTROL + offset_of!(Control, thread.staging.resume) as u64) as u32;
+        let go_on = [&set_flag.concat()[..], &[0xff, 0x24, 0x25], &resume.to_le_bytes()];
+        machine.place(Self::DEVIATION_SERVICE, &go_on.concat());
         catch_faults();
         machine
     }
@@ -172,10 +178,12 @@ fn map(address: u64, length: u64) {
 fn catch_faults() {
     /// Runs with a foreign FS base, so it must not touch thread-local storage.
     extern "C" fn on_fault(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucontext_t) {
-        // SAFETY: the kernel passes a valid context, and `ENDING` is mapped.
+        // SAFETY: the kernel passes a valid context, and both words are mapped.
         unsafe {
             *(ENDING as *mut Ending) = Ending::Faulted;
-            (*context).uc_mcontext.gregs[libc::REG_RIP as usize] = leave as *const () as i64;
+            let announced = std::mem::take(&mut *(ON_FAULT as *mut i64));
+            (*context).uc_mcontext.gregs[libc::REG_RIP as usize] =
+                if announced == 0 { leave as *const () as i64 } else { announced };
         }
     }
     let stack = vec![0u8; 1 << 17].leak();

@@ -8,6 +8,7 @@ mod forms;
 mod judge;
 mod machine;
 mod properties;
+mod scans;
 mod stepping;
 mod trial;
 

@@ -74,6 +74,7 @@ pub struct Trial {
     pub copies_masked_data: bool,
     pub masking: Masking,
     pub generator_seed: u64,
+    pub table: Option<super::scans::Table>,
 }
 
 impl Trial {
@@ -111,6 +112,7 @@ impl Trial {
                 ..Masking::default()
             },
             generator_seed: random.u64(..),
+            table: None,
         };
         trial.make_registers_valid(random);
         let accesses = info.info(&instruction).used_memory().to_vec();
@@ -275,6 +277,7 @@ fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
             .then(|| (instruction.memory_displacement32() as i32).saturating_sub(32)),
         is_in_copy_routine: random.u8(..4) == 0,
         reports_drift: random.bool(),
+        scan: None,
     }
 }
 

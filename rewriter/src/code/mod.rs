@@ -27,6 +27,7 @@ pub struct Listing<'a> {
     pub unwind: UnwindEntries<'a>,
     pub instructions: Instructions,
     pub functions: Functions,
+    pub flow: Flow,
     live_after: Vec<RegisterSet>,
     volatile: Volatile,
     marks: Vec<Marks>,
@@ -82,7 +83,7 @@ impl<'a> Listing<'a> {
             is_guarded,
         });
         let marks = marks.collect();
-        Self { module, unwind, instructions, functions, live_after, volatile, marks }
+        Self { module, unwind, instructions, functions, flow, live_after, volatile, marks }
     }
 
     pub fn marks(&self, index: usize) -> Marks {

@@ -62,7 +62,9 @@ impl SecretStore {
             Class::Stack if step.instruction.code() == Code::Push_r64 => 8,
             _ => return None,
         };
-        let is_one_store = step.stores_secret() && stores_in_one_piece(&step.instruction);
+        let is_one_store = step.stores_secret()
+            && stores_in_one_piece(&step.instruction)
+            && step.treatment.scan.is_none();
         Some(Self { at, place: values.place_of(&step.instruction).filter(|_| is_one_store)?, size })
     }
 }

@@ -10,6 +10,7 @@ mod pushes;
 mod schedule;
 mod selection;
 mod step;
+mod tables;
 mod values;
 
 use std::ops::Range;
@@ -27,6 +28,7 @@ use crate::treatment::Treatments;
 use bindings::{Binding, Bindings};
 use masks::Slots;
 use step::Step;
+use tables::Stretches;
 
 /// How many instructions on either side count as using a register soon.
 const NEARBY: usize = 4;
@@ -65,6 +67,7 @@ impl Optimized {
             granule: masking.level.granule().into(),
             translator: Translator::new(masking),
             pieces: Pieces::default(),
+            stretches: Stretches::of(listing, treatments),
         };
         let is_replaced = |index| linear.is_some_and(|(plan, _)| plan.replaces(index));
         let traces = selection::traces(listing, treatments, masking.optimize, is_replaced);
@@ -74,7 +77,9 @@ impl Optimized {
         for (number, trace) in traces.iter().enumerate() {
             let mut steps: Vec<Step> = trace
                 .clone()
-                .map(|index| Step::of(index, listing, treatments, &bindings, &mut info))
+                .map(|index| {
+                    Step::of(index, listing, treatments, &bindings, &writer.stretches, &mut info)
+                })
                 .collect();
             heads.push(writer.head(&steps[0], is_fallen_into));
             plan(&mut steps, writer.granule, &mut slots);
@@ -103,6 +108,7 @@ struct Writer<'a, 'file> {
     granule: usize,
     translator: Translator,
     pieces: Pieces,
+    stretches: Stretches,
 }
 
 impl Writer<'_, '_> {
@@ -122,6 +128,7 @@ impl Writer<'_, '_> {
         let has_entry = selection::is_head(self.listing, index) && !first.needs_flags_kept();
         let is_inline = !is_fallen_into && selection::is_entered_indirectly(self.listing, index);
         let (mut entry, linear) = (None, self.linear);
+        let forgotten = self.stretches.forgotten_on_entry(index);
         self.piece(address, true, |translator| {
             if has_entry {
                 translator.assembler.section = if is_inline { Section::Hot } else { Section::Cold };
@@ -130,6 +137,7 @@ impl Writer<'_, '_> {
                 }
                 entry = Some(translator.assembler.position());
                 translator.leave_if_cautious(Target::Baseline(address));
+                translator.forget_tables(forgotten);
                 if !is_inline {
                     translator.assembler.jump(Target::Translation(address));
                 }
@@ -153,7 +161,9 @@ impl Writer<'_, '_> {
         if let Some((plan, entrances)) = self.linear.filter(|(it, _)| it.replaces(trace.end - 1)) {
             steps[..steps.len() - 1].iter().for_each(|step| self.step(step));
             let (listing, mut falls_into_next) = (self.listing, false);
+            let forgotten = self.stretches.slots_used(listing, trace.end - 1);
             self.piece(last.ip(), true, |translator| {
+                translator.forget_tables(forgotten);
                 let join = plan.replace_in_optimized(trace.end - 1, entrances, translator);
                 let Some(join) = join else { return };
                 falls_into_next =
@@ -171,7 +181,9 @@ impl Writer<'_, '_> {
             steps[..steps.len() - 1].iter().for_each(|step| self.step(step));
             let mut opposite = last;
             opposite.negate_condition_code();
+            let forgotten = self.stretches.forgotten_before(trace.end - 1);
             self.piece(last.ip(), true, |translator| {
+                translator.forget_tables(forgotten);
                 if last.is_jcc_short_or_near() {
                     translator
                         .assembler
@@ -201,11 +213,16 @@ impl Writer<'_, '_> {
             live_after: step.live_after,
             treatment: step.treatment,
             callee: callee.map(|callee| &listing.instructions.all[callee]),
-            drift_site: step.treatment.reports_drift.then(|| DriftSite::of(step.index, self.base)),
+            drift_site: step
+                .treatment
+                .is_drift_site()
+                .then(|| DriftSite::of(step.index, self.base)),
             hints: Some(step.hints),
         };
         let stands_for = step.boundary.unwrap_or(original.ip());
+        let forgotten = self.stretches.forgotten_before(step.index);
         self.piece(stands_for, step.boundary.is_some(), |translator| {
+            translator.forget_tables(forgotten);
             let exit = Target::Baseline(stands_for);
             if let Some(Binding { word, function }) = step.must_be_bound {
                 translator.leave_unless_bound(word, function, exit);

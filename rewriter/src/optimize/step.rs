@@ -3,6 +3,7 @@
 use iced_x86::{Instruction, InstructionInfoFactory};
 
 use super::bindings::{Binding, Bindings};
+use super::tables::Stretches;
 use crate::code::Listing;
 use crate::code::effects::{Effects, has_plain_effects};
 use crate::code::registers::RegisterSet;
@@ -36,11 +37,13 @@ impl Step {
         listing: &Listing<'_>,
         treatments: &Treatments<'_, '_>,
         bindings: &Bindings<'_, '_>,
+        stretches: &Stretches,
         info: &mut InstructionInfoFactory,
     ) -> Self {
         let (instruction, must_be_bound) = bindings.shorten(index);
-        let effects = Effects::of(&instruction, info);
+        let mut effects = Effects::of(&instruction, info);
         let (class, treatment) = (Class::of(&instruction, &effects), treatments.of(index));
+        effects.reads |= treatment.scan.map_or(RegisterSet::NONE, |scan| scan.reads());
         let reads_constant = class == Class::MemoryOperand
             && !effects.stores
             && instruction.is_ip_rel_memory_operand()
@@ -53,10 +56,16 @@ impl Step {
             class,
             live_after: listing.optimized_live_after(index),
             treatment,
-            hints: Hints { is_unmasked: reads_constant, ..Hints::default() },
+            hints: Hints {
+                is_unmasked: reads_constant,
+                table_slot: stretches.slot(index),
+                ..Hints::default()
+            },
             boundary: Some(listing.instructions.all[index].ip()),
             // Reporting drift starts the instruction again, in the baseline translation.
-            is_pinned: listing.marks(index).is_guarded || treatment.reports_drift && effects.loads,
+            is_pinned: listing.marks(index).is_guarded
+                || treatment.reports_drift && effects.loads
+                || stretches.forgotten_before(index) > 0,
             must_be_aligned: Vec::new(),
             must_be_bound,
         }

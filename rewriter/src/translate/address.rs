@@ -85,6 +85,36 @@ impl Address {
         (self.index == Register::None).then_some(scaled)
     }
 
+    pub fn displacement(self) -> i64 {
+        self.displacement
+    }
+
+    /// The register that the address is a constant away from.
+    pub fn lone_register(self) -> Option<Gpr> {
+        Gpr::containing(self.base).filter(|_| self.index == Register::None)
+    }
+
+    /// For an address that has no index.
+    pub fn indexed_by(self, index: Gpr) -> Self {
+        Self { index: index.full(), scale: 1, ..self }.of_unknown_alignment()
+    }
+
+    /// The register and the scale by which alone the address differs from `start`.
+    pub fn offset_from(self, start: Self) -> Option<(Gpr, u32)> {
+        let none = Register::None;
+        let (offset, scale) = match (start.base, start.index, start.scale) {
+            _ if self.displacement != start.displacement => return None,
+            (base, index, _) if (base, index) == (self.base, none) => (self.index, self.scale),
+            (base, index, _) if (base, index, 1) == (self.index, none, self.scale) => {
+                (self.base, 1)
+            }
+            rest if rest == (none, self.index, self.scale) => (self.base, 1),
+            _ => return None,
+        };
+        let is_usable = |it: &Gpr| offset.is_gpr64() && *it != Gpr::RSP && !start.uses(*it);
+        Some((Gpr::containing(offset).filter(is_usable)?, scale))
+    }
+
     pub fn registers(self) -> RegisterSet {
         let registers = [self.base, self.index].into_iter().filter_map(Gpr::containing);
         registers.fold(RegisterSet::NONE, |set, register| set | RegisterSet::gpr(register))
@@ -166,7 +196,7 @@ impl Translator {
         if is_aligned_move(instruction) { address.known_aligned() } else { address }
     }
 
-    fn thread_local(&mut self, offset: Address) -> Address {
+    pub(super) fn thread_local(&mut self, offset: Address) -> Address {
         let thread_pointer = self.borrow_gpr();
         emit!(
             self,

@@ -58,7 +58,8 @@ impl Translator {
     }
 
     fn through_gpr(&mut self, access: Access<'_>, mut form: Instruction, width: usize) {
-        let value = self.overwritten_gpr(access).unwrap_or_else(|| self.borrow_gpr());
+        let spent = self.scanning.and_then(|scanning| scanning.spent);
+        let value = self.overwritten_gpr(access).or(spent).unwrap_or_else(|| self.borrow_gpr());
         if self.effects.loads {
             self.load_gpr(value, access.address, access.size);
         }

@@ -1,5 +1,6 @@
 //! What the optimizer has found out about an instruction from those around it.
 
+use super::TableSlot;
 use crate::code::registers::RegisterSet;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -10,6 +11,8 @@ pub struct Hints {
     pub clears_below_stack: usize,
     /// For a secret store. One that is narrower than a granule is alone in its run.
     pub run: Option<RunStore>,
+    /// For a scanned load that may remember that its table has no masks.
+    pub table_slot: Option<TableSlot>,
     /// Registers that nearby instructions use.
     pub busy: RegisterSet,
 }

@@ -9,7 +9,9 @@ use crate::code::registers::{Gpr, Vector};
 impl Translator {
     /// Whether [`Self::load_gpr`] needs no vector register.
     pub(super) fn loads_cheaply(&self, destination: Gpr, address: Address) -> bool {
-        !self.pool.flags_live && (!address.uses(destination) || self.pool.dead_gpr().is_some())
+        self.scanning.is_none()
+            && !self.pool.flags_live
+            && (!address.uses(destination) || self.pool.dead_gpr().is_some())
     }
 
     /// Zero-extends the value at `address` into `destination`, which the address may use.
@@ -39,6 +41,9 @@ impl Translator {
 
     /// With a size below 16, the rest of the register's low half is arbitrary.
     pub(super) fn load_vector(&mut self, destination: Vector, address: Address, size: usize) {
+        if let Some(scanning) = self.scanning {
+            return self.scan_load(scanning, destination, address, size);
+        }
         let register = destination.sized(size);
         emit!(self, codes::vector_load(size), register, address.data());
         match self.pool.dead_vector().filter(|_| size < 16) {

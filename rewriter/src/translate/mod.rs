@@ -56,6 +56,7 @@ mod masks;
 mod operand;
 mod partial;
 mod run;
+mod scan;
 mod scratch;
 mod stack;
 mod store;
@@ -83,6 +84,8 @@ pub use drift::DriftSite;
 pub use general::stores_in_one_piece;
 pub use hints::{Hints, RunStore};
 pub use linear::{Fork, FrameShape, LoopTest, RunStart, StationCode};
+use scan::Scanning;
+pub use scan::TableSlot;
 use scratch::{Pool, Undo};
 
 pub struct Request<'a> {
@@ -121,6 +124,8 @@ pub struct Translator {
     // The rest describes the instruction being translated.
     drift_site: Option<DriftSite>,
     hints: Option<Hints>,
+    /// While it is set, loads and stores of the operand are scans.
+    scanning: Option<Scanning>,
     effects: Effects,
     live_after: RegisterSet,
     pool: Pool,
@@ -142,6 +147,7 @@ impl Translator {
             abandon: None,
             drift_site: None,
             hints: None,
+            scanning: None,
             effects: Effects::default(),
             live_after: RegisterSet::NONE,
             pool: Pool::default(),
@@ -158,12 +164,15 @@ impl Translator {
         self.hints = request.hints;
         self.pool.busy = request.hints.unwrap_or_default().busy;
         self.outcome = Outcome::default();
-        self.drift_site = request.drift_site.filter(|_| self.effects.loads);
+        self.drift_site =
+            request.drift_site.filter(|_| self.effects.loads && request.treatment.scan.is_none());
         if self.drift_site.is_some() && self.drift_entry.is_none() {
             self.drift_entry = Some(self.prepare_for_drift());
         }
         let checkpoint = self.assembler.checkpoint();
+        self.scanning = request.treatment.scan.map(|scan| self.prepare_scan(request, scan));
         self.scoped(|this| this.dispatch(request));
+        self.scanning = None;
         if self.assembler.failed {
             self.assembler.rewind(checkpoint);
             self.call_runtime(Service::Untranslated, Some(Gpr::RCX));
@@ -207,7 +216,10 @@ impl Translator {
                 let address = self.address_of(instruction);
                 self.execute(address.put_into(instruction));
             }
-            Class::MemoryOperand => self.memory_operand(instruction, treatment),
+            Class::MemoryOperand => match self.scanning {
+                Some(scanning) => self.scanned(instruction, treatment, scanning),
+                None => self.memory_operand(instruction, treatment),
+            },
         }
     }
 

@@ -157,7 +157,7 @@ impl Translator {
         Address::at(word)
     }
 
-    fn table_byte(&mut self, instruction: &Instruction) {
+    pub(super) fn table_byte(&mut self, instruction: &Instruction) {
         if instruction.memory_base() != Register::RBX
             || instruction.segment_prefix() == Register::FS
         {

@@ -74,6 +74,11 @@ impl Pool {
         Self::vector_outside(self.live | self.taken)
     }
 
+    pub fn dead_vectors(&self) -> usize {
+        let is_dead = |it: &Vector| !(self.live | self.taken).overlaps(RegisterSet::vector(*it));
+        (0..16).map(Vector).filter(is_dead).count()
+    }
+
     pub fn has_two_dead_vectors(&self) -> bool {
         let others =
             |first| Self::vector_outside(self.live | self.taken | RegisterSet::vector(first));
@@ -121,7 +126,12 @@ impl Translator {
 
     /// For a path that leaves before the scopes end.
     pub(super) fn give_all_back(&mut self) {
-        for undo in self.undo.clone().into_iter().rev() {
+        self.give_back_since(0);
+    }
+
+    /// The same for a path that leaves only the scopes that began with `depth` loans or more.
+    pub(super) fn give_back_since(&mut self, depth: usize) {
+        for undo in self.undo.clone().into_iter().skip(depth).rev() {
             self.give_back(undo);
         }
     }

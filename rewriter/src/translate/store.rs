@@ -24,6 +24,9 @@ impl Translator {
 
     /// Stores the low `size` bytes of `value`, and leaves that register as it is unless it is spent.
     pub(super) fn store_gpr(&mut self, address: Address, value: Gpr, size: usize, store: Store) {
+        if let Some(scanning) = self.scanning.filter(|scanning| scanning.stores) {
+            return self.scan_store_gpr(scanning, address, value, size);
+        }
         if store == Store::KeepMask {
             return self.scoped(|this| this.store_under_old_mask(address, value, size));
         }
@@ -83,6 +86,8 @@ impl Translator {
                 let scalar = this.borrow_gpr();
                 emit!(this, codes::extract(size), scalar.widened(size), value.xmm(), 0);
                 this.store_gpr(address, scalar, size, store);
+            } else if let Some(scanning) = this.scanning {
+                this.scan_store_vector(scanning, address, value, size);
             } else if store == Store::Secret {
                 this.store_secret_vector(address, value, size);
             } else if store == Store::KeepMask {

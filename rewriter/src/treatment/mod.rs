@@ -6,6 +6,7 @@
 mod copies;
 mod drift;
 mod functions;
+mod scan;
 
 use cfx_formats::profile::{ModuleProfile, Site};
 use cfx_formats::settings::{Level, Masking};
@@ -14,6 +15,10 @@ use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use crate::code::Listing;
 use crate::code::effects::saves_state;
 use functions::Function;
+use scan::Scans;
+#[cfg(test)]
+pub use scan::is_scannable;
+pub use scan::{Base, Scan, Start, WINDOW};
 
 /// A push that ran less often than this is cheap to mask, and was not seen enough to be trusted.
 const TELLING_EXECUTIONS: u64 = 100;
@@ -57,6 +62,15 @@ pub struct Treatment {
     pub reports_drift: bool,
     /// Whether its time must not depend on its operands.
     pub has_secret_latency: bool,
+    /// For an access whose address depends on a secret.
+    pub scan: Option<Scan>,
+}
+
+impl Treatment {
+    /// Whether its translation can raise drift of either kind.
+    pub fn is_drift_site(&self) -> bool {
+        self.reports_drift || self.scan.is_some()
+    }
 }
 
 pub struct Treatments<'a, 'file> {
@@ -65,6 +79,7 @@ pub struct Treatments<'a, 'file> {
     masking: &'a Masking,
     functions: Vec<Function>,
     module_handles_secrets: bool,
+    pub scans: Scans,
 }
 
 impl<'a, 'file> Treatments<'a, 'file> {
@@ -76,7 +91,9 @@ impl<'a, 'file> Treatments<'a, 'file> {
         let mut functions = functions::survey(listing, &profile.sites);
         drift::protect(listing, profile, &mut functions);
         let module_handles_secrets = functions.iter().any(|function| function.handles_secrets);
-        Self { listing, profile, masking, functions, module_handles_secrets }
+        let scans =
+            if masking.channels.cache { Scans::plan(listing, profile) } else { Scans::default() };
+        Self { listing, profile, masking, functions, module_handles_secrets, scans }
     }
 
     pub fn site(&self, instruction: &Instruction) -> Option<&Site> {
@@ -152,6 +169,7 @@ impl<'a, 'file> Treatments<'a, 'file> {
                 && site.is_none()
                 && !function.follows_drift
                 && !self.reads_constant(instruction),
+            scan: self.scans.at(instruction.ip()),
         }
     }
 

@@ -253,6 +253,8 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
         kept.mask = core::array::from_fn(|lane| slot.mask[lane] ^ change[lane]);
     }
     thread.pages.block.spills.assembled_mask = spills.assembled_mask;
+    // The handler may have stored to any table.
+    thread.pages.block.unmasked_tables.fill(cfx_abi::thread::NO_TABLE.into());
     // An interrupted run of stores must not go on with a mask that the handler has used.
     let generators = &mut thread.pages.block.generators;
     generators.runs = generators.runs.map(|mask| mask.wrapping_add(generators.run_step));

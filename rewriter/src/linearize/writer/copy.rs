@@ -181,7 +181,9 @@ impl<'a> Writer<'a, '_> {
             self.translator.stay_on_stack(instruction.op1_register(), live.before(index));
         }
         let usual = treatments.of(index);
-        if live.effects(index).stores {
+        // A scanned store logs its whole table.
+        let is_scanned = usual.scan.is_some() && !instruction.is_stack_instruction();
+        if live.effects(index).stores && !is_scanned {
             self.translator.log_store(instruction, live.before(index));
         }
         // A run reports no drift, so what the profile did not see is taken to store secrets.

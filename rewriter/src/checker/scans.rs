@@ -1,0 +1,278 @@
+//! Judges scans: against the original instruction, and by the addresses that they touch.
+
+use cfx_abi::thread::TABLE_SLOTS;
+use fastrand::Rng;
+use iced_x86::{Decoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
+
+use super::judge::{self, Verdict};
+use super::machine::{Machine, Registers, TRANSLATED, WINDOW, WINDOW_SIZE};
+use super::trial::{Liveness, Trial};
+use super::{LIBRARIES, forms};
+use crate::code::effects::Effects;
+use crate::code::registers::{Gpr, RegisterSet};
+use crate::translate::{Class, TableSlot};
+use crate::treatment::{Base, Scan, Start, is_scannable};
+
+/// Where a trial's scan lies.
+pub struct Table {
+    /// From the start of the window. It may run past its end.
+    bytes: std::ops::Range<usize>,
+    holds_operand: bool,
+    is_stored_to: bool,
+}
+
+impl Table {
+    /// Drift is raised just where the scan cannot serve, and a store refreshes its table and nothing else.
+    pub fn fault(&self, trial: &Trial, masks: &[u8], deviated: bool) -> Option<String> {
+        const WIDEST_OVERRUN: usize = 32;
+        let must_deviate = !self.holds_operand || self.is_stored_to && !trial.is_alone;
+        let may_fault = self.bytes.end + WIDEST_OVERRUN > WINDOW_SIZE;
+        if deviated != must_deviate && !(deviated && may_fault) {
+            return Some(format!("the report of drift is {deviated}"));
+        } else if deviated || trial.class == Class::Stack {
+            return None;
+        }
+        let unit = usize::from(trial.masking.level.granule()).max(4);
+        let rewritten = self.bytes.start / unit * unit..self.bytes.end.next_multiple_of(unit);
+        let is_wrong = |at: &usize| {
+            let is_fresh = masks[*at..][..4] != trial.masks[*at..][..4];
+            is_fresh != (self.is_stored_to && rewritten.contains(at))
+        };
+        (0..WINDOW_SIZE).step_by(4).find(is_wrong).map(|at| format!("the mask at {at:#x} is wrong"))
+    }
+}
+
+fn effects_of(instruction: &Instruction) -> Effects {
+    Effects::of(instruction, &mut InstructionInfoFactory::new())
+}
+
+/// No plan starts at the limits of a displacement.
+fn has_small_displacement(instruction: &Instruction) -> bool {
+    (instruction.memory_displacement32() as i32).unsigned_abs() < 0x1000
+}
+
+fn operand_address(trial: &Trial) -> Option<u64> {
+    use Mnemonic as M;
+    let instruction = &trial.instruction;
+    let operand = InstructionInfoFactory::new().info(instruction).used_memory().to_vec();
+    let is_operand = |it: &&iced_x86::UsedMemory| {
+        trial.class != Class::Stack || it.access() == iced_x86::OpAccess::Read
+    };
+    let address = trial.address_of(operand.iter().find(is_operand)?)?;
+    let is_bit_string = matches!(instruction.mnemonic(), M::Bt | M::Bts | M::Btr | M::Btc);
+    let Some(bits) = Gpr::containing(instruction.op1_register()).filter(|_| is_bit_string) else {
+        return Some(address);
+    };
+    let size = instruction.op1_register().size() as i64;
+    let bit = trial.registers.general[usize::from(bits.0)] as i16;
+    Some(address.wrapping_add_signed(i64::from(bit).div_euclid(8 * size) * size))
+}
+
+/// Lays a table around the operand, or now and then beside it.
+fn add_scan(trial: &mut Trial, random: &mut Rng) -> Option<()> {
+    let instruction = trial.instruction;
+    let size = instruction.memory_size().size() as u32;
+    let (base, index) = (instruction.memory_base(), instruction.memory_index());
+    let scale = instruction.memory_index_scale();
+    let is_indexed = base.is_gpr64()
+        && index.is_gpr64()
+        && base != index
+        && instruction.op1_kind() != OpKind::Register
+        && has_small_displacement(&instruction)
+        && random.bool();
+    let stride = random.choice([size, size, size, 1, 2, 4, 8, 16, 32, 64, 128])?;
+    let stride = if is_indexed { stride.max(scale) } else { stride };
+    let elements = match random.u8(..8) {
+        0 => 0x1000 / stride,
+        1..4 => random.u32(1..6),
+        _ => random.u32(1..=0x500 / stride),
+    };
+    let last = (elements - 1) * stride;
+    let offset = match random.u8(..10) {
+        0 if last < 0x400 => last + stride,
+        1 if stride > scale => random.u32(..=last.min(0x400)) / stride * stride + scale,
+        2 => last.min(0x400),
+        _ => random.u32(..=last.min(0x500)) / stride * stride,
+    };
+    let first = operand_address(trial)?.wrapping_sub(offset.into());
+    let start = match is_indexed {
+        true => indexed_start(trial, u64::from(offset / scale))?,
+        false => other_start(trial, first, random)?,
+    };
+    let scan = Scan { start, last, stride, size };
+    trial.live_after |= scan.reads() - effects_of(&instruction).changes;
+    trial.treatment.scan = Some(scan);
+    let first = usize::try_from(first.checked_sub(WINDOW)?).ok().filter(|it| *it >= 0x20)?;
+    let is_stored_to = effects_of(&instruction).stores && trial.class != Class::Stack;
+    trial.table = Some(Table {
+        bytes: first..first + scan.length() as usize,
+        holds_operand: offset <= last && offset % stride == 0,
+        is_stored_to,
+    });
+    let is_constant = trial.masks.iter().all(|mask| *mask == 0) && random.bool();
+    let constants = (WINDOW as u32, if is_constant { 2 * WINDOW_SIZE as u32 } else { 0x20 });
+    if let Some(hints) = trial.hints.as_mut().filter(|_| random.u8(..4) > 0) {
+        hints.table_slot = Some(TableSlot { number: random.usize(..TABLE_SLOTS), constants });
+    }
+    Some(())
+}
+
+/// Gives the operand's index this value, and leaves its address as it is.
+fn indexed_start(trial: &mut Trial, value: u64) -> Option<Start> {
+    let instruction = trial.instruction;
+    let [base, index] = [instruction.memory_base(), instruction.memory_index()];
+    let general = &mut trial.registers.general;
+    let change = std::mem::replace(&mut general[index.number()], value).wrapping_sub(value);
+    let scaled = change.wrapping_mul(instruction.memory_index_scale().into());
+    general[base.number()] = general[base.number()].wrapping_add(scaled);
+    Some(Start {
+        displacement: instruction.memory_displacement32() as i32,
+        is_thread_local: instruction.segment_prefix() == Register::FS,
+        ..Start::at(Gpr::containing(base)?)
+    })
+}
+
+/// One that the operand has nothing in common with.
+fn other_start(trial: &mut Trial, first: u64, random: &mut Rng) -> Option<Start> {
+    let effects = effects_of(&trial.instruction);
+    let named = effects.reads | effects.changes | RegisterSet::gpr(Gpr::RSP);
+    let mut others: Vec<Gpr> =
+        (0..16).map(Gpr).filter(|it| !named.overlaps(RegisterSet::gpr(*it))).collect();
+    random.shuffle(&mut others);
+    let (anchor, pointer) = (others[0], WINDOW + random.u64(..0x1000));
+    let general = &mut trial.registers.general;
+    let (base, from) = match random.u8(..4) {
+        0 => (Base::Zero, 0),
+        1 => (Base::Module, 0),
+        2 => {
+            general[usize::from(anchor.0)] = pointer;
+            (Base::Register(anchor), pointer)
+        }
+        _ => {
+            general[usize::from(anchor.0)] = WINDOW + 0x18;
+            trial.values[8..16].copy_from_slice(&pointer.to_le_bytes());
+            (Base::Slot(anchor, -0x10), pointer)
+        }
+    };
+    let index = random.bool().then(|| (others[1], 1 << random.u32(..4)));
+    let scaled = index.map_or(0, |(register, scale)| {
+        general[usize::from(register.0)] = 3;
+        3 * u64::from(scale)
+    });
+    let displacement = first.wrapping_sub(from + scaled) as i32;
+    Some(Start { base, index, displacement, is_thread_local: false })
+}
+
+fn check(forms: &[Instruction], rounds: usize, seed: u64) {
+    let mut machine = Machine::acquire();
+    let mut random = Rng::with_seed(seed);
+    let (mut failures, mut agreed) = (Vec::new(), 0);
+    let forms: Vec<_> = forms.iter().filter(|it| is_scannable(it, &effects_of(it))).collect();
+    for form in &forms {
+        for liveness in Liveness::ALL.into_iter().flat_map(|liveness| vec![liveness; rounds]) {
+            let mut trial = Trial::random(form, liveness, &mut random);
+            match add_scan(&mut trial, &mut random).map(|()| judge::judge(&mut machine, &trial)) {
+                Some(Verdict::Agree) => agreed += 1,
+                Some(Verdict::Differ(difference)) => {
+                    failures.push(format!("{form}: {difference}"));
+                    break;
+                }
+                _ => {}
+            }
+        }
+    }
+    println!("{} forms, {agreed} scans agreed", forms.len());
+    let shown = failures[..failures.len().min(20)].join("\n");
+    assert!(failures.is_empty(), "{} forms differ:\n{shown}", failures.len());
+    assert!(agreed > forms.len() * rounds * 3, "only {agreed} scans ran");
+}
+
+/// Indexed loads and stores of each size, `xlat`, `push`, and instructions that change their address.
+fn look_ups() -> Vec<Instruction> {
+    let encodings: [&[u8]; 18] = [
+        &[0x0f, 0xb6, 0x04, 0x07],
+        &[0x0f, 0xbf, 0x04, 0x47],
+        &[0x33, 0x04, 0x97],
+        &[0x8b, 0x04, 0xd7],
+        &[0x48, 0x13, 0x04, 0xd7],
+        &[0x32, 0x24, 0x17],
+        &[0xf3, 0x0f, 0x6f, 0x04, 0x17],
+        &[0xc5, 0xfd, 0xef, 0x0c, 0xd7],
+        &[0x64, 0x8b, 0x04, 0x97],
+        &[0xc6, 0x04, 0x17, 0x5a],
+        &[0x66, 0xff, 0x04, 0x57],
+        &[0x83, 0x04, 0x97, 0x01],
+        &[0x48, 0x89, 0x04, 0xd7],
+        &[0x0f, 0xc1, 0x14, 0x97],
+        &[0x0f, 0x11, 0x04, 0x17],
+        &[0xc5, 0xfe, 0x7f, 0x04, 0x17],
+        &[0xff, 0x34, 0xd7],
+        &[0xd7],
+    ];
+    encodings.map(forms::decode).into()
+}
+
+#[test]
+fn scans_of_every_form_compute_what_the_original_does() {
+    check(&look_ups(), 60, 11);
+    check(&forms::in_libraries(&LIBRARIES[..4]), 2, 12);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn soak_scans_of_forms_decoded_from_random_bytes() {
+    check(&look_ups(), 1000, 13);
+    check(&forms::from_random_bytes(2), 4, 14);
+}
+
+/// The address of each instruction that the translation runs, and of all that it loads and stores.
+fn trace(machine: &mut Machine, trial: &Trial) -> Vec<u64> {
+    let code = judge::translation(trial).unwrap();
+    judge::prepare(machine, trial, &code);
+    let watched: Vec<u64> = (TRANSLATED..).take(code.len()).collect();
+    let registers = Registers { fs_base: Machine::THREAD, ..trial.registers.clone() };
+    let (mut addresses, mut info) = (Vec::new(), InstructionInfoFactory::new());
+    for moment in machine.trace(TRANSLATED, &registers, &watched).2 {
+        let bytes = &code[(moment.address - TRANSLATED) as usize..];
+        let instruction = Decoder::with_ip(64, bytes, moment.address, 0).decode();
+        let value = |register, _, _| {
+            Some(Gpr::containing(register).map_or(0, |it| moment.general[usize::from(it.0)]))
+        };
+        let accesses = info.info(&instruction).used_memory().iter();
+        addresses.push(moment.address);
+        addresses.extend(accesses.filter_map(|access| access.virtual_address(0, value)));
+    }
+    addresses
+}
+
+#[test]
+fn a_scan_touches_the_same_addresses_whatever_the_index() {
+    let mut machine = Machine::acquire();
+    let (mut random, mut compared) = (Rng::with_seed(15), 0);
+    let forms = look_ups().into_iter().filter(|form| form.memory_index().is_gpr64());
+    for (form, liveness) in forms.flat_map(|form| Liveness::ALL.map(|it| (form, it))) {
+        let trials = std::iter::repeat_with(|| Trial::random(&form, liveness, &mut random));
+        let mut trial = { trials }.find(|it| has_small_displacement(&it.instruction)).unwrap();
+        let (size, scale) = (form.memory_size().size() as u32, form.memory_index_scale());
+        let stride = random.choice([size.max(scale), scale]).unwrap();
+        let last = random.u32(1..=0x180 / stride) * stride;
+        let start = indexed_start(&mut trial, 0).unwrap();
+        let table_slot = Some(TableSlot { number: 0, constants: (0, 0) });
+        trial.hints = trial.hints.map(|hints| crate::translate::Hints { table_slot, ..hints });
+        trial.is_alone = true;
+        trial.treatment.reports_drift = false;
+        // This generator may have to try again.
+        trial.masking.masks = Default::default();
+        let indices = [0, last, random.u32(..=last) / stride * stride].map(|it| it / scale);
+        for scan in [None, Some(Scan { start, last, stride, size })] {
+            trial.treatment.scan = scan;
+            let [first, second, third] = indices.map(|index| {
+                trial.registers.general[form.memory_index().number()] = index.into();
+                trace(&mut machine, &trial)
+            });
+            assert_eq!(first == second && first == third, scan.is_some(), "{form}, {scan:?}");
+            compared += 1;
+        }
+    }
+    assert!(compared > 100);
+}

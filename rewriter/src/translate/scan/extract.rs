@@ -1,0 +1,85 @@
+//! Moves an element to the bottom of the window that holds it, by shuffles between registers.
+
+use iced_x86::Code;
+
+use super::Table;
+use super::select::{Windows, blend};
+use crate::code::registers::{Gpr, Vector};
+use crate::translate::Translator;
+use crate::treatment::{Scan, WINDOW};
+
+impl Translator {
+    /// `offset` holds the table's offset in each lane. It is destroyed, as is `spare`.
+    pub(super) fn extract(&mut self, table: Table, window: Vector, offset: Vector, spare: Vector) {
+        let Scan { size, stride, .. } = table.scan;
+        let (unit_bits, is_wide) = (table.unit_bits as i32, Windows::of(&table.scan).width > 16);
+        if stride < size {
+            return self.extract_unaligned(unit_bits, window, offset, spare);
+        } else if stride >= WINDOW {
+            return;
+        }
+        let narrow = window.xmm();
+        if is_wide && size > 4 {
+            self.scoped(|this| {
+                let high = this.borrow_vector().xmm();
+                emit!(this, Code::VEX_Vextracti128_xmmm128_ymm_imm8, high, window.ymm(), 1);
+                this.shift_lanes(spare, offset, 27 + unit_bits);
+                emit!(this, blend(16), narrow, narrow, high, spare.xmm());
+            });
+        }
+        if size > 8 {
+            return;
+        }
+        let lane = if unit_bits == 2 { offset } else { spare };
+        if lane != offset {
+            self.shift_lanes(lane, offset, unit_bits - 2);
+        }
+        match size {
+            8 => emit!(self, Code::VEX_Vpermilpd_xmm_xmm_xmmm128, narrow, narrow, lane.xmm()),
+            _ if is_wide => {
+                emit!(
+                    self,
+                    Code::VEX_Vpermd_ymm_ymm_ymmm256,
+                    window.ymm(),
+                    lane.ymm(),
+                    window.ymm()
+                )
+            }
+            _ => emit!(self, Code::VEX_Vpermilps_xmm_xmm_xmmm128, narrow, narrow, lane.xmm()),
+        }
+        if stride < 4 {
+            self.shift_lanes(offset, offset, 30 + unit_bits);
+            self.shift_lanes(offset, offset, -27);
+            emit!(self, Code::VEX_Vpsrlvd_xmm_xmm_xmmm128, narrow, narrow, offset.xmm());
+        }
+    }
+
+    /// For an element that starts anywhere in the window's low half.
+    fn extract_unaligned(&mut self, unit_bits: i32, window: Vector, offset: Vector, spare: Vector) {
+        let (low, high, positions) = (window.xmm(), spare.xmm(), offset.xmm());
+        self.shift_lanes(offset, offset, 28 + unit_bits);
+        self.shift_lanes(offset, offset, -28);
+        emit!(self, Code::VEX_Vpbroadcastb_xmm_xmmm8, positions, positions);
+        self.scoped(|this| {
+            let scratch = this.borrow_gpr();
+            this.count_bytes(spare, 0, scratch);
+        });
+        emit!(self, Code::VEX_Vpaddb_xmm_xmm_xmmm128, positions, positions, spare.xmm());
+        emit!(self, Code::VEX_Vextracti128_xmmm128_ymm_imm8, high, window.ymm(), 1);
+        for half in [low, high] {
+            emit!(self, Code::VEX_Vpshufb_xmm_xmm_xmmm128, half, half, positions);
+        }
+        emit!(self, Code::VEX_Vpsllw_xmm_xmm_imm8, positions, positions, 3);
+        emit!(self, Code::VEX_Vpblendvb_xmm_xmm_xmmm128_xmm, low, low, high, positions);
+    }
+
+    /// Fills the low half of `into` with the bytes from `first` up. Destroys `scratch`.
+    pub(super) fn count_bytes(&mut self, into: Vector, first: u8, scratch: Gpr) {
+        let word = |first: u8| u64::from_le_bytes(std::array::from_fn(|at| first + at as u8));
+        let (into, scratch) = (into.xmm(), scratch.full());
+        emit!(self, Code::Mov_r64_imm64, scratch, word(first));
+        emit!(self, Code::VEX_Vmovq_xmm_rm64, into, scratch);
+        emit!(self, Code::Mov_r64_imm64, scratch, word(first + 8));
+        emit!(self, Code::VEX_Vpinsrq_xmm_xmm_rm64_imm8, into, into, scratch, 1);
+    }
+}

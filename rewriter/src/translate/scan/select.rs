@@ -1,0 +1,202 @@
+//! Reads every window of a table, and keeps the one that holds the element.
+//!
+//! The windows form rows, with one column for each register that gathers. A row replaces those before it
+//! unless the element lay in one of them, and in the end a tree of blends picks the column. Long tables are
+//! read in a loop: unrolled, the look-ups of one cipher overflow the processor's cache of decoded
+//! instructions, and take half as long again.
+
+use iced_x86::{Code, ConditionCode};
+
+use super::Table;
+use crate::assembler::Target;
+use crate::code::registers::{Gpr, Vector};
+use crate::translate::{Address, Translator, codes};
+use crate::treatment::{Scan, WINDOW};
+
+/// Enough to keep two blends a cycle from waiting for each other.
+const MOST_COLUMNS: u32 = 4;
+
+/// More rows than this, besides the first, are read in a loop.
+const MOST_UNROLLED_ROWS: u32 = 3;
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    /// Known to be readable, and to have no masks.
+    Unmasked,
+    /// As for [`Translator::unless_faulting`].
+    Anything { failed: (usize, Target) },
+}
+
+/// Each element lies within the window that starts last at or before it.
+#[derive(Clone, Copy)]
+pub struct Windows {
+    pub count: u32,
+    /// A power of two.
+    pub step: u32,
+    /// 16 or 32 bytes.
+    pub width: usize,
+}
+
+impl Windows {
+    pub fn of(scan: &Scan) -> Self {
+        let (step, width) = match scan.stride {
+            stride if stride < scan.size => (WINDOW / 2, WINDOW),
+            stride if stride >= WINDOW => (stride, scan.size.max(WINDOW / 2)),
+            _ if scan.length() <= WINDOW / 2 => (WINDOW / 2, WINDOW / 2),
+            _ => (WINDOW, WINDOW),
+        };
+        Self { count: scan.last / step + 1, step, width: width as usize }
+    }
+
+    /// How far a load reads from the table's start.
+    pub fn reach(scan: &Scan) -> usize {
+        let first_half = Self::first_half(scan);
+        let Self { count, step, width } = Self::of(&first_half.unwrap_or(*scan));
+        ((count - 1) * step + first_half.map_or(0, |half| half.size)) as usize + width
+    }
+
+    /// An element that no window is sure to hold is loaded in halves.
+    pub fn first_half(scan: &Scan) -> Option<Scan> {
+        (scan.size == WINDOW && scan.stride < WINDOW).then_some(Scan { size: WINDOW / 2, ..*scan })
+    }
+}
+
+/// The registers of one selection.
+struct Selection {
+    windows: Windows,
+    /// The first ends up with the result.
+    columns: Vec<Vector>,
+    /// The offset, in each lane.
+    offset: Vector,
+    /// Negative until the row after the element's.
+    selector: Vector,
+    minus_one: Option<Vector>,
+    has_masks: bool,
+    /// Where the windows after the first row meet their masks.
+    unmasked: Option<Vector>,
+}
+
+impl Translator {
+    /// Leaves the element in the low bytes of `value`. Takes registers until the scope ends.
+    pub(super) fn select(&mut self, table: Table, value: Vector, source: Source) {
+        let windows = Windows::of(&table.scan);
+        let (offset, selector) = (self.borrow_vector(), self.borrow_vector());
+        let has_masks = matches!(source, Source::Anything { .. });
+        let unmasked = (has_masks && windows.count > 1).then(|| self.borrow_vector());
+        let mut columns = vec![value];
+        // No register is spilled for the sake of speed.
+        while 2 * columns.len() as u32 <= windows.count.min(MOST_COLUMNS)
+            && self.pool.dead_vectors() > columns.len()
+        {
+            (0..columns.len()).for_each(|_| columns.push(self.borrow_vector()));
+        }
+        let minus_one = (windows.count > 2 * columns.len() as u32).then(|| self.borrow_vector());
+        let selection =
+            Selection { windows, columns, offset, selector, minus_one, has_masks, unmasked };
+
+        emit!(self, Code::VEX_Vmovd_xmm_rm32, offset.xmm(), table.offset.sized(4));
+        emit!(self, Code::VEX_Vpbroadcastd_ymm_xmmm32, offset.ymm(), offset.xmm());
+        if let Source::Anything { failed } = source {
+            let counter = self.borrow_gpr();
+            self.unless_faulting(counter, failed, |this| _ = this.rows(table, &selection, counter));
+        } else if self.rows(table, &selection, table.offset) && !table.is_offset_spent {
+            emit!(self, Code::VEX_Vmovd_rm32_xmm, table.offset.sized(4), offset.xmm());
+        }
+
+        let mut column_bit = windows.step.ilog2() - table.unit_bits;
+        let mut columns = selection.columns;
+        while columns.len() > 1 {
+            self.shift_lanes(selector, offset, 31 - column_bit as i32);
+            for pair in columns.chunks(2) {
+                let [kept, other, selector] =
+                    [pair[0], pair[1], selector].map(|it| it.sized(windows.width));
+                emit!(self, blend(windows.width), kept, kept, other, selector);
+            }
+            columns = columns.into_iter().step_by(2).collect();
+            column_bit += 1;
+        }
+        self.extract(table, value, offset, selector);
+    }
+
+    /// Returns whether it has used `counter`.
+    fn rows(&mut self, table: Table, selection: &Selection, counter: Gpr) -> bool {
+        let Selection { windows, offset, selector, minus_one, .. } = *selection;
+        let across = selection.columns.len() as u32;
+        let (whole_rows, row_length) = (windows.count / across, across * windows.step);
+        for (column, number) in selection.columns.iter().zip(0..) {
+            let window = table.start.plus((number * windows.step) as usize);
+            self.window(*column, window, windows.width, selection.has_masks);
+        }
+        let row_bit = (row_length.ilog2() - table.unit_bits) as i32;
+        if let Some(minus_one) = minus_one.map(Vector::ymm) {
+            self.shift_lanes(selector, offset, -row_bit);
+            emit!(self, Code::VEX_Vpcmpeqd_ymm_ymm_ymmm256, minus_one, minus_one, minus_one);
+            emit!(self, codes::vector_xor(32), selector.ymm(), selector.ymm(), minus_one);
+        } else if windows.count > across {
+            self.shift_lanes(selector, offset, 31 - row_bit);
+        }
+        let row = |number: u32| table.start.plus((number * row_length) as usize);
+        let loops = whole_rows > 1 + MOST_UNROLLED_ROWS;
+        if loops {
+            emit!(
+                self,
+                Code::Mov_rm64_imm32,
+                counter.full(),
+                -(((whole_rows - 1) * row_length) as i32)
+            );
+            let next = self.assembler.here();
+            self.row(selection, row(whole_rows).indexed_by(counter), across);
+            emit!(self, Code::Add_rm64_imm32, counter.full(), row_length as i32);
+            self.assembler.jump_if(ConditionCode::ne, Target::Label(next));
+        } else {
+            (1..whole_rows).for_each(|number| self.row(selection, row(number), across));
+        }
+        if windows.count % across != 0 {
+            self.row(selection, row(whole_rows), windows.count % across);
+        }
+        loops
+    }
+
+    fn row(&mut self, selection: &Selection, start: Address, count: u32) {
+        let Selection { windows: Windows { step, width, .. }, selector, .. } = *selection;
+        if let Some(minus_one) = selection.minus_one.map(Vector::ymm) {
+            let selector = selector.ymm();
+            emit!(self, Code::VEX_Vpsubd_ymm_ymm_ymmm256, selector, selector, minus_one);
+        }
+        for (column, number) in selection.columns.iter().zip(0..count) {
+            let (column, selector) = (column.sized(width), selector.sized(width));
+            let window = start.plus((number * step) as usize);
+            if let Some(unmasked) = selection.unmasked {
+                self.window(unmasked, window, width, true);
+                emit!(self, blend(width), column, column, unmasked.sized(width), selector);
+            } else {
+                emit!(self, blend(width), column, column, window.data(), selector);
+            }
+        }
+    }
+
+    fn window(&mut self, into: Vector, window: Address, width: usize, has_masks: bool) {
+        let register = into.sized(width);
+        emit!(self, codes::vector_load(width), register, window.data());
+        if has_masks {
+            emit!(self, codes::vector_xor(width), register, register, window.mask());
+        }
+    }
+
+    /// Shifts each lane of 32 bits left, or right by a negative `distance`.
+    pub(super) fn shift_lanes(&mut self, into: Vector, from: Vector, distance: i32) {
+        let code = match distance {
+            0.. => Code::VEX_Vpslld_ymm_ymm_imm8,
+            _ => Code::VEX_Vpsrld_ymm_ymm_imm8,
+        };
+        emit!(self, code, into.ymm(), from.ymm(), distance.abs());
+    }
+}
+
+/// Takes its second source in the lanes where its selector is negative.
+pub fn blend(width: usize) -> Code {
+    match width {
+        32 => Code::VEX_Vblendvps_ymm_ymm_ymmm256_ymm,
+        _ => Code::VEX_Vblendvps_xmm_xmm_xmmm128_xmm,
+    }
+}
