@@ -5,6 +5,7 @@
 
 mod analysis;
 mod catalog;
+mod channels;
 mod chart;
 mod commands;
 mod crypto;
@@ -18,7 +19,7 @@ mod tls_load;
 mod usage;
 mod workshop;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -26,8 +27,9 @@ use cfxctl::{interrupt, progress};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use catalog::{Build, TARGETS, Target};
+use channels::{CASES, Case};
 use crypto::Crypto;
-use results::Results;
+use results::{Results, Sheet};
 use workshop::Workshop;
 
 /// Measures what hardening costs, with the cfxctl beside this program.
@@ -36,7 +38,7 @@ use workshop::Workshop;
     after_help = "Exit status: 0 done, whatever goals were missed; 1 a row failed; 2 no run."
 )]
 struct Cli {
-    /// The folder for results.md and performance.svg
+    /// The folder for results.md, channels.md and performance.svg
     #[arg(long, value_name = "DIR", default_value = "target/bench")]
     out: PathBuf,
     #[command(flatten)]
@@ -53,7 +55,7 @@ struct Filters {
     /// Only these builds of the crypto targets
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     builds: Vec<Build>,
-    /// Only the crypto targets whose PROGRAM/TARGET contains one of these, such as sodium or rsa
+    /// Only the targets whose PROGRAM/TARGET contains one of these, such as sodium or rsa
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     targets: Vec<String>,
 }
@@ -72,6 +74,8 @@ enum Part {
     Openssl,
     /// The steady state of the taint analysis
     Analysis,
+    /// Table ciphers and variable-time code, with the cache and timing channels closed
+    Channels,
 }
 
 #[derive(Subcommand)]
@@ -88,11 +92,17 @@ impl Filters {
         self.parts.is_empty() || self.parts.contains(&part)
     }
 
+    fn names(&self, target: &str) -> bool {
+        self.targets.is_empty() || self.targets.iter().any(|it| target.contains(it))
+    }
+
     fn targets(&self, wanted: impl Fn(&Target) -> bool) -> Vec<&'static Target> {
-        let is_named = |target: &Target| {
-            self.targets.is_empty() || self.targets.iter().any(|it| target.to_string().contains(it))
-        };
-        TARGETS.iter().filter(|target| is_named(target) && wanted(target)).collect()
+        TARGETS.iter().filter(|target| self.names(&target.to_string()) && wanted(target)).collect()
+    }
+
+    fn cases(&self) -> Vec<&'static Case> {
+        let is_named = |case: &&Case| case.timed.iter().any(|it| self.names(&case.name(it.0)));
+        CASES.iter().filter(|case| self.has(Part::Channels) && is_named(case)).collect()
     }
 
     fn targets_for(&self, build: Build) -> Vec<&'static Target> {
@@ -108,7 +118,7 @@ fn main() -> ExitCode {
     let has_failures = match instead {
         Some(Errand::Publish { docs }) => results::publish(&out, &docs).map(|()| false),
         Some(Errand::Exercise { port }) => tls_load::exercise(port).map(|()| false),
-        None => measure(&filters, out),
+        None => measure(&filters, &out),
     };
     ExitCode::from(has_failures.map(u8::from).unwrap_or_else(|error| {
         progress::line(format_args!("cfx-bench: {error:#}"));
@@ -116,21 +126,35 @@ fn main() -> ExitCode {
     }))
 }
 
-/// Whether any row failed. The default build of everything comes first, since the goals are for it.
-fn measure(filters: &Filters, out: PathBuf) -> Result<bool> {
-    ensure!(!filters.targets(|_| true).is_empty(), "--targets matches no target");
+/// Whether any row failed.
+fn measure(filters: &Filters, out: &Path) -> Result<bool> {
+    let has_masking = filters.parts != [Part::Channels] && !filters.targets(|_| true).is_empty();
+    let cases = filters.cases();
+    ensure!(has_masking || !cases.is_empty(), "--targets matches no target");
     interrupt::install()?;
     let workshop = Workshop::new()?;
-    let mut results = Results::begin(out)?;
-    let mut crypto = Crypto::new(&workshop);
+    results::clear(out)?;
+    let mut has_failures = has_masking && measure_masking(filters, &workshop, out)?;
+    if !cases.is_empty() {
+        let mut results = Results::begin(out, Sheet::Channels)?;
+        channels::measure(&workshop, &cases, &mut results)?;
+        has_failures |= results.finish()?;
+    }
+    Ok(has_failures)
+}
+
+/// The default build of everything comes first, since the goals are for it.
+fn measure_masking(filters: &Filters, workshop: &Workshop, out: &Path) -> Result<bool> {
+    let mut results = Results::begin(out, Sheet::Masking)?;
+    let mut crypto = Crypto::new(workshop);
     crypto.measure(Build::Default, &filters.targets_for(Build::Default), &mut results)?;
     for part in [Part::Ordinary, Part::Nginx, Part::Openssl, Part::Analysis] {
         let section = match part {
             _ if !filters.has(part) => continue,
-            Part::Ordinary => commands::ordinary(&workshop),
-            Part::Nginx => nginx::measure(&workshop),
-            Part::Openssl => commands::openssl(&workshop),
-            _ => analysis::measure(&workshop, &filters.targets(|it| it.paper.is_some())),
+            Part::Ordinary => commands::ordinary(workshop),
+            Part::Nginx => nginx::measure(workshop),
+            Part::Openssl => commands::openssl(workshop),
+            _ => analysis::measure(workshop, &filters.targets(|it| it.paper.is_some())),
         };
         results.set(part, section)?;
     }

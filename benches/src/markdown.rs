@@ -20,6 +20,7 @@ pub fn ratio(Spread { median, least, most }: &Spread) -> String {
 
 pub fn time(seconds: f64) -> String {
     match seconds {
+        ..1e-6 => format!("{:.0} ns", seconds * 1e9),
         ..1e-3 => format!("{:.1} µs", seconds * 1e6),
         ..1.0 => format!("{:.1} ms", seconds * 1e3),
         _ => format!("{seconds:.2} s"),

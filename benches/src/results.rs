@@ -11,11 +11,42 @@ use cfxctl::{interrupt, progress};
 use crate::goal::Goal;
 use crate::{Part, markdown};
 
-const TABLES: &str = "results.md";
 const CHART: &str = "performance.svg";
 const PAGE: &str = "performance.md";
-const BEGIN: &str = "<!-- `make bench-docs` replaces what follows. -->\n";
-const END: &str = "<!-- `make bench-docs` replaces what precedes. -->\n";
+
+/// Tables that are measured together, and have a file and a place in the manual of their own.
+#[derive(Clone, Copy)]
+pub enum Sheet {
+    Masking,
+    Channels,
+}
+
+impl Sheet {
+    const ALL: [Self; 2] = [Self::Masking, Self::Channels];
+
+    fn file(self) -> &'static str {
+        match self {
+            Self::Masking => "results.md",
+            Self::Channels => "channels.md",
+        }
+    }
+
+    fn markers(self) -> [String; 2] {
+        let marker = |side| {
+            format!("<!-- `make bench-docs` replaces what {side} with {}. -->\n", self.file())
+        };
+        ["follows", "precedes"].map(marker)
+    }
+}
+
+/// An earlier run's files must not pass for this one's.
+pub fn clear(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    for file in Sheet::ALL.map(Sheet::file).into_iter().chain([CHART]) {
+        let _ = fs::remove_file(folder.join(file));
+    }
+    Ok(())
+}
 
 #[derive(Default)]
 pub struct Section {
@@ -33,19 +64,22 @@ impl Section {
 
 pub struct Results {
     folder: PathBuf,
+    sheet: Sheet,
     started: Instant,
     sections: BTreeMap<Part, Section>,
     has_chart: bool,
 }
 
 impl Results {
-    pub fn begin(folder: PathBuf) -> Result<Self> {
-        fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        // An earlier run's chart must not pass for this one's.
-        let _ = fs::remove_file(folder.join(CHART));
-        let results =
-            Self { folder, started: Instant::now(), sections: BTreeMap::new(), has_chart: false };
-        write(&results.folder.join(TABLES), &results.text(false))?;
+    pub fn begin(folder: &Path, sheet: Sheet) -> Result<Self> {
+        let results = Self {
+            folder: folder.into(),
+            sheet,
+            started: Instant::now(),
+            sections: BTreeMap::new(),
+            has_chart: false,
+        };
+        write(&folder.join(sheet.file()), &results.text(false))?;
         Ok(results)
     }
 
@@ -53,18 +87,18 @@ impl Results {
     pub fn set(&mut self, part: Part, section: Section) -> Result<()> {
         interrupt::check()?;
         self.sections.insert(part, section);
-        write(&self.folder.join(TABLES), &self.text(false))
+        write(&self.folder.join(self.sheet.file()), &self.text(false))
     }
 
     pub fn set_chart(&mut self, svg: &str) -> Result<()> {
         self.has_chart = true;
         write(&self.folder.join(CHART), svg)?;
-        write(&self.folder.join(TABLES), &self.text(false))
+        write(&self.folder.join(self.sheet.file()), &self.text(false))
     }
 
     /// Whether any row failed.
     pub fn finish(self) -> Result<bool> {
-        let (path, text) = (self.folder.join(TABLES), self.text(true));
+        let (path, text) = (self.folder.join(self.sheet.file()), self.text(true));
         write(&path, &text)?;
         print!("{text}");
         progress::line(format_args!("Wrote {}", path.display()));
@@ -124,14 +158,24 @@ fn write(path: &Path, text: &str) -> Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Replaces the sheets that the last run measured, and leaves the others.
 pub fn publish(results: &Path, docs: &Path) -> Result<()> {
-    let (tables, page) = (read(&results.join(TABLES))?, read(&docs.join(PAGE))?);
-    let unmarked = || format!("{PAGE} lacks the lines {BEGIN}and {END}");
-    let (before, rest) = page.split_once(BEGIN).with_context(unmarked)?;
-    let (_, after) = rest.split_once(END).with_context(unmarked)?;
-    ensure!(tables.contains(CHART), "the last run left out the paper's targets");
-    write(&docs.join(CHART), &read(&results.join(CHART))?)?;
-    write(&docs.join(PAGE), &format!("{before}{BEGIN}\n{tables}\n{END}{after}"))
+    let sheets =
+        Vec::from_iter(Sheet::ALL.into_iter().filter(|it| results.join(it.file()).exists()));
+    ensure!(!sheets.is_empty(), "{} has no results", results.display());
+    let mut page = read(&docs.join(PAGE))?;
+    for sheet in sheets {
+        let (tables, [begin, end]) = (read(&results.join(sheet.file()))?, sheet.markers());
+        let unmarked = || format!("{PAGE} lacks the lines {begin}and {end}");
+        let (before, rest) = page.split_once(&begin).with_context(unmarked)?;
+        let (_, after) = rest.split_once(&end).with_context(unmarked)?;
+        if let Sheet::Masking = sheet {
+            ensure!(tables.contains(CHART), "the last run left out the paper's targets");
+            write(&docs.join(CHART), &read(&results.join(CHART))?)?;
+        }
+        page = format!("{before}{begin}\n{tables}\n{end}{after}");
+    }
+    write(&docs.join(PAGE), &page)
 }
 
 #[cfg(test)]
@@ -144,8 +188,11 @@ mod tests {
     fn what_is_measured_so_far_replaces_only_the_marked_part_of_the_page() {
         let docs = tempfile::tempdir().unwrap();
         let (out, page) = (docs.path().join("out"), docs.path().join(PAGE));
-        fs::write(&page, format!("Method\n{BEGIN}stale\n{END}Causes\n")).unwrap();
-        let mut results = Results::begin(out.clone()).unwrap();
+        let [begin, end] = Sheet::Masking.markers();
+        fs::write(&page, format!("Method\n{begin}stale\n{end}Causes\n")).unwrap();
+        clear(&out).unwrap();
+        assert!(publish(&out, docs.path()).is_err());
+        let mut results = Results::begin(&out, Sheet::Masking).unwrap();
         assert!(publish(&out, docs.path()).is_err());
 
         let mut section = Section { text: "fresh\n".into(), ..Section::default() };
@@ -154,11 +201,31 @@ mod tests {
         results.set_chart("<svg/>").unwrap();
         publish(&out, docs.path()).unwrap();
         let text = read(&page).unwrap();
-        assert!(text.starts_with(&format!("Method\n{BEGIN}\nAn unfinished run")), "{text}");
+        assert!(text.starts_with(&format!("Method\n{begin}\nAn unfinished run")), "{text}");
         assert!(
-            text.ends_with(&format!("fresh\n\n### Failures\n\n- xz: it crashed\n\n{END}Causes\n"))
+            text.ends_with(&format!("fresh\n\n### Failures\n\n- xz: it crashed\n\n{end}Causes\n"))
         );
         assert!(!text.contains("stale"));
         assert_eq!(read(&docs.path().join(CHART)).unwrap(), "<svg/>");
+    }
+
+    #[test]
+    fn a_run_of_the_channels_alone_leaves_the_other_tables() {
+        let docs = tempfile::tempdir().unwrap();
+        let (out, page) = (docs.path().join("out"), docs.path().join(PAGE));
+        let [kept, stale] = Sheet::ALL.map(|sheet| sheet.markers().join("old\n"));
+        fs::write(&page, format!("{kept}{stale}")).unwrap();
+        clear(&out).unwrap();
+        Results::begin(&out, Sheet::Masking).unwrap();
+
+        clear(&out).unwrap();
+        let mut results = Results::begin(&out, Sheet::Channels).unwrap();
+        results
+            .set(Part::Channels, Section { text: "new\n".into(), ..Section::default() })
+            .unwrap();
+        publish(&out, docs.path()).unwrap();
+        let text = read(&page).unwrap();
+        let rest = text.strip_prefix(&kept).unwrap();
+        assert!(rest.contains("new\n") && !rest.contains("old\n"), "{text}");
     }
 }

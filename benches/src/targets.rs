@@ -43,7 +43,7 @@ pub struct Prepared<'a> {
 impl<'a> Prepared<'a> {
     pub fn new(workshop: &'a Workshop, target: &'static Target) -> Result<Self> {
         if !workshop.path(target.program).exists() {
-            compile(workshop, target.program)?;
+            compile(workshop, target.program, target.program)?;
         }
         for file in [Key::Throwaway, Key::Production].map(|key| target.key_file(key)) {
             if !workshop.path(&file).exists() {
@@ -91,8 +91,9 @@ impl<'a> Prepared<'a> {
     }
 }
 
-fn compile(workshop: &Workshop, program: &str) -> Result<()> {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("targets/{program}.c"));
+/// Builds `targets/SOURCE.c` as `program` in the workshop.
+pub fn compile(workshop: &Workshop, source: &str, program: &str) -> Result<()> {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("targets/{source}.c"));
     let text = std::fs::read_to_string(&source)?;
     let libraries = text.lines().next().and_then(|line| line.strip_prefix("// cc:"));
     let mut compiler = workshop.command("cc", &format!("-O2 -Wall -Wextra -o {program}"));
