@@ -7,8 +7,8 @@ use cfx_formats::finding::{Bounds, Finding, FindingKind};
 use cfx_formats::settings::Channel;
 use cfx_formats::tolerance::Tolerance;
 
-use crate::leaks::Survey;
 use crate::leaks::bounds::Tally;
+use crate::leaks::{Survey, fingerprint};
 
 pub fn judge(
     subject: String,
@@ -22,8 +22,15 @@ pub fn judge(
     findings.retain(|finding| is_wanted(finding.kind));
     let known = baseline.iter().flat_map(|it| &it.findings).map(|it| &it.finding);
     let known = known.filter(|finding| is_wanted(finding.kind));
+    // Which stores of a function repeat changes with the alignment of the stack, from run to run.
+    let repeating = known.clone().filter(|finding| finding.kind == FindingKind::Repeat);
+    let repeating = BTreeSet::from_iter(repeating.filter_map(|it| fingerprint::function(&it.at)));
     let known = BTreeSet::from_iter(known.map(|finding| &finding.fingerprint));
-    let is_known = |finding: &Finding| known.contains(&finding.fingerprint);
+    let is_known = |finding: &Finding| {
+        known.contains(&finding.fingerprint)
+            || finding.kind == FindingKind::Repeat
+                && fingerprint::function(&finding.at).is_some_and(|it| repeating.contains(&it))
+    };
 
     let new = Vec::from_iter(findings.iter().filter(|finding| !is_known(finding)));
     let new_bits = Tally::of(new.iter().copied()).bounds(secret_bits);

@@ -51,7 +51,7 @@ pub struct AuditOptions {
     /// Write the report to FILE instead of standard output
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// In text, list every instruction and stack, however many there are
+    /// In text and SARIF, list every instruction and stack, however many there are
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -112,7 +112,7 @@ pub fn audit(options: &AuditOptions) -> Result<(), Failure> {
     let report = match format {
         Format::Text => text::report(&audit, options.all).into_bytes(),
         Format::Json => audit.to_json()?,
-        Format::Sarif => format!("{:#}\n", sarif::log(&audit)).into_bytes(),
+        Format::Sarif => format!("{}\n", sarif::log(&audit, options.all)).into_bytes(),
     };
     if output.is_some() || !matches!(format, Format::Text) {
         audit.warnings.iter().for_each(|it| progress::line(format_args!("Warning: {it}")));

@@ -13,10 +13,13 @@ use crate::pipeline::findings::counted;
 
 const SCHEMA: &str =
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json";
+/// A stack takes kilobytes, and the services that read logs limit their size.
+const MOST_STACKS: usize = 3;
 const SOURCE_ROOT: &str = "SRCROOT";
 
-pub fn log(audit: &Audit) -> Value {
+pub fn log(audit: &Audit, has_all_stacks: bool) -> Value {
     let places = Places { folder: env::current_dir().ok() };
+    let most_stacks = if has_all_stacks { usize::MAX } else { MOST_STACKS };
     let notes =
         audit.warnings.iter().map(|it| json!({"level": "warning", "message": {"text": it}}));
     let mut run = json!({
@@ -29,7 +32,7 @@ pub fn log(audit: &Audit) -> Value {
             "executionSuccessful": true,
             "toolExecutionNotifications": Vec::from_iter(notes),
         }],
-        "results": Vec::from_iter(audit.findings.iter().map(|it| result(audit, it, &places))),
+        "results": Vec::from_iter(audit.findings.iter().map(|it| result(audit, it, &places, most_stacks))),
         "properties": {
             "subject": audit.subject,
             "passed": audit.passed,
@@ -82,7 +85,12 @@ fn rule(kind: FindingKind) -> Value {
     })
 }
 
-fn result(audit: &Audit, Audited { finding, in_baseline }: &Audited, places: &Places) -> Value {
+fn result(
+    audit: &Audit,
+    Audited { finding, in_baseline }: &Audited,
+    places: &Places,
+    most_stacks: usize,
+) -> Value {
     let at = &finding.at;
     let function = at.function_name().map(|name| format!(" in {name}")).unwrap_or_default();
     let message = format!(
@@ -103,7 +111,7 @@ fn result(audit: &Audit, Audited { finding, in_baseline }: &Audited, places: &Pl
         "level": if audit.passed || *in_baseline { "warning" } else { "error" },
         "message": {"text": plain(&message)},
         "locations": [places.location(at)],
-        "stacks": Vec::from_iter(finding.stacks.iter().map(stack)),
+        "stacks": Vec::from_iter(finding.stacks.iter().take(most_stacks).map(stack)),
         "fingerprints": {"cfx/v1": finding.fingerprint},
         "partialFingerprints": {"cfx/v1": finding.fingerprint},
         "occurrenceCount": finding.count.max(1),

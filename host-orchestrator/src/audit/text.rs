@@ -135,10 +135,10 @@ fn common_caller(findings: &[&Finding]) -> Option<String> {
     }
     let (name, (count, _)) = callers.into_iter().max_by_key(|(_, rank)| *rank)?;
     let all = steering.len();
-    (count * 2 > all).then(|| {
+    (count * 2 > all && count > MOST_LISTED / 2).then(|| {
         format!(
             "Of {all} secret branches, addresses and latencies, {count} run mostly under {name}.\n\
-             To see the rest, give --public {name}.\n"
+             If what that shows is public by design, give --public {name}.\n"
         )
     })
 }

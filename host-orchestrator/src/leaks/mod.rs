@@ -1,7 +1,7 @@
 //! From an observation to its findings: named, bounded, and without those that are marked public.
 
 pub mod bounds;
-mod fingerprint;
+pub mod fingerprint;
 pub mod public;
 mod sightings;
 

@@ -11,8 +11,8 @@ use super::Key;
 use crate::symbols::Place;
 
 const ADDRESS_SPACE: u64 = 1 << 47;
-/// More than the cycles of any division.
-const LATENCIES: u64 = 128;
+/// More than the cycles of any division, root or x87 function.
+const LATENCIES: u64 = 1024;
 
 pub struct Sighting {
     pub outcomes: Outcomes,

@@ -1,12 +1,11 @@
 //! What an original instruction can do with a secret, as against the code that its translation adds.
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register};
 
 pub struct Abilities {
     pub loads: bool,
     pub stores: bool,
     pub branches: bool,
-    pub is_slow: bool,
     /// Those that can make an address secret, as in `SecretAccess::secret_registers`.
     pub address_registers: u16,
 }
@@ -27,16 +26,7 @@ impl Abilities {
             stores: flow == FlowControl::Next
                 && operands.iter().any(|it| !matches!(it.access(), Read | CondRead)),
             branches: matches!(flow, ConditionalBranch | IndirectBranch | IndirectCall),
-            is_slow: instruction.is_string_instruction() || is_division(instruction.mnemonic()),
             address_registers: registers.fold(0, |set, it| set | 1 << it.full_register().number()),
         }
     }
-}
-
-fn is_division(mnemonic: Mnemonic) -> bool {
-    use Mnemonic::*;
-    matches!(
-        mnemonic,
-        Div | Idiv | Divss | Divsd | Divps | Divpd | Vdivss | Vdivsd | Vdivps | Vdivpd
-    )
 }

@@ -3,13 +3,15 @@
 //! Linearizing turns a secret branch into secret data, so the hardened run has secret stores, branches
 //! and addresses that the original has not. Decoy paths also run code that the original did not.
 
+use cfx_formats::closing::DependenceKind;
 use cfx_formats::dependence::Dependence;
 use cfx_formats::profile::{ModuleProfile, Profile, Site};
-use cfx_formats::settings::Level;
+use cfx_formats::settings::{Level, Masking};
 
 /// `hardened` is in the terms of the original files. Counts that are there already stay, so the
 /// profile changes only if something is new.
-pub fn add_stores_and_dependences(profile: &mut Profile, hardened: &Profile, level: Level) {
+pub fn add_stores_and_dependences(profile: &mut Profile, hardened: &Profile, masking: &Masking) {
+    let level = masking.level;
     for (module, seen) in pairs(profile, hardened) {
         for (address, site) in &seen.sites {
             let is_new = module
@@ -24,7 +26,10 @@ pub fn add_stores_and_dependences(profile: &mut Profile, hardened: &Profile, lev
             }
         }
         for (address, dependence) in &seen.dependences {
-            add_dependence(module.dependences.entry(*address).or_default(), dependence);
+            let was_to_close = masking.channels.cache
+                && module.why_spared(*address, DependenceKind::Address).is_none();
+            let known = module.dependences.entry(*address).or_default();
+            add_dependence(known, dependence, was_to_close);
         }
     }
 }
@@ -59,7 +64,7 @@ fn needs_mask(site: &Site, level: Level) -> bool {
     site.secret_stores > 0 || splits > 0
 }
 
-fn add_dependence(known: &mut Dependence, seen: &Dependence) {
+fn add_dependence(known: &mut Dependence, seen: &Dependence, access_was_to_close: bool) {
     known.branch = known.branch.or(seen.branch);
     if known.slow_operands == 0 {
         known.slow_operands = seen.slow_operands;
@@ -67,6 +72,7 @@ fn add_dependence(known: &mut Dependence, seen: &Dependence) {
     known.access = known.access.or(seen.access);
     // A table's base may have become secret beside its index.
     if let (Some(known), Some(seen)) = (&mut known.access, seen.access)
+        && access_was_to_close
         && seen.secret_registers & !known.secret_registers != 0
         && seen.secret_registers & known.secret_registers == known.secret_registers
         && seen.extent != Default::default()

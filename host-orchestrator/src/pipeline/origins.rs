@@ -94,12 +94,12 @@ impl HardenedFile<'_> {
         let mut dependences = BTreeMap::<u64, Dependence>::new();
         for (address, seen) in translated {
             let Some(origin) = self.origin(*address) else { continue };
-            let Abilities { branches, is_slow, address_registers, .. } = Abilities::of(&origin);
+            let Abilities { branches, address_registers, .. } = Abilities::of(&origin);
             let first_byte = bytes_at(self.bytes, &self.elf, *address).and_then(<[u8]>::first);
             let own = Dependence {
                 branch: seen.branch.filter(|_| branches && first_byte != Some(&GUARD_PREFIX)),
                 access: None,
-                slow_operands: if is_slow { seen.slow_operands } else { 0 },
+                slow_operands: seen.slow_operands,
             };
             let access = seen.access.and_then(|access| through(address_registers, access));
             if own != Dependence::default() || access.is_some() {
@@ -126,7 +126,7 @@ fn through(address_registers: u16, access: SecretAccess) -> Option<SecretAccess>
     Some(access).filter(|_| address_registers != 0)
 }
 
-/// Of the accesses that stand for one, those to the masks fall in no module or stack.
+/// Of two accesses that stand for one of the original. Merging would lose the extent that one has.
 fn more_telling(one: SecretAccess, other: SecretAccess) -> SecretAccess {
     let executions = one.executions.max(other.executions);
     match (one.extent, other.extent) {

@@ -1,6 +1,6 @@
 //! `cfxctl audit`: what it finds, how it names it, and when it lets a run pass.
 
-use cfx_formats::audit::Audit;
+use cfx_formats::audit::{Audit, Audited};
 use cfx_formats::document::Document;
 use cfx_formats::finding::FindingKind::{self, Address, Branch, Latency, Repeat};
 use cfx_formats::finding::{Finding, Frame};
@@ -122,11 +122,24 @@ fn a_baseline_survives_a_rebuild_and_a_threshold_holds_for_all_new_findings_toge
     assert_ne!(first.findings[0].finding.at.address, second.findings[0].finding.at.address);
     assert!(second.findings[0].in_baseline);
 
-    // The branch gives 2 bits, and the division 7.
-    let more = audit(1, "--baseline known.json --threshold 8", "cipher decide divide");
+    // The branch gives 2 bits, and the division 10.
+    let more = audit(1, "--baseline known.json --threshold 11", "cipher decide divide");
     assert_eq!(more.findings.iter().filter(|it| !it.in_baseline).count(), 2);
-    let fewer = audit(0, "--baseline known.json --threshold 9", "decide divide");
+    let fewer = audit(0, "--baseline known.json --threshold 12", "decide divide");
     assert_eq!(fewer.baseline.unwrap().absent, [first.findings[0].finding.fingerprint.clone()]);
+}
+
+#[test]
+fn a_baseline_accepts_any_repeating_store_of_a_function_that_had_one() {
+    let bench = Bench::with_steered();
+    let mut known = bench.audit(1, "-- ./steered key1 flip");
+    for (symbol, status) in [("flip", 0), ("other", 1)] {
+        for Audited { finding, .. } in &mut known.findings {
+            (finding.fingerprint, finding.at.symbol) = ("another".into(), Some(symbol.into()));
+        }
+        bench.write("known.json", known.to_json().unwrap());
+        bench.audit(status, "--baseline known.json -- ./steered key1 flip");
+    }
 }
 
 #[test]

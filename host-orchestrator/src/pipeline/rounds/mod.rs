@@ -121,7 +121,7 @@ impl<'a> Rounds<'a> {
     /// The profile for another round, if one is called for. What is new and changes no file goes into
     /// this round's profile.
     fn improve(&self, round: &mut Round) -> Option<Profile> {
-        let Masking { channels, level, .. } = self.masking;
+        let channels = self.masking.channels;
         let (hardened, after) = (&round.checked.after.as_ref()?.profile, round.after.as_ref()?);
         if channels == Channels::CIPHERTEXT_ONLY
             || round.checked.verification.verdict == Verdict::Differs
@@ -129,7 +129,7 @@ impl<'a> Rounds<'a> {
             return None;
         }
         let (mut next, decided) = (round.profile.clone(), sparing::keys(&round.profile));
-        learning::add_stores_and_dependences(&mut next, hardened, level);
+        learning::add_stores_and_dependences(&mut next, hardened, &self.masking);
         sparing::decide(&mut next, after, &decided, channels, self.tolerance.threshold);
         let rewrites_alike = |next: &Profile| {
             let mut pairs = next.modules.iter().zip(&round.profile.modules);
@@ -174,3 +174,6 @@ impl<'a> Rounds<'a> {
         (severity, findings.filter(|it| self.masking.channels.contains(it.kind.channel())).count())
     }
 }
+
+#[cfg(test)]
+mod tests;

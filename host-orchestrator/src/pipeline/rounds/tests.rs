@@ -1,0 +1,70 @@
+//! The order of rounds, with builds that only say what their hardened runs show.
+
+use std::path::Path;
+
+use cfx_formats::dependence::Dependence;
+use cfx_formats::exposure::{Counts, Exposure, Exposures, Stack};
+use cfx_formats::profile::ModuleProfile;
+use cfx_formats::report::Comparison;
+
+use super::*;
+use crate::pipeline::findings;
+
+/// A run with a secret division at each of the addresses.
+fn run(addresses: &[u64]) -> Observation {
+    let division = Dependence { slow_operands: 1, ..Dependence::default() };
+    let dependences = addresses.iter().map(|address| (*address, division)).collect();
+    let module = ModuleProfile { path: "/absent".into(), dependences, ..ModuleProfile::default() };
+    let stack = Stack { innermost: None, counts: Counts { slow_operands: 1, ..Counts::default() } };
+    let exposure = |&address: &u64| Exposure {
+        module: module.path.clone(),
+        address,
+        stacks: vec![stack],
+        ..Exposure::default()
+    };
+    let sites = addresses.iter().map(exposure).collect();
+    Observation {
+        exposures: Exposures { sites, ..Exposures::default() },
+        profile: Profile { cpu_features: Default::default(), modules: vec![module] },
+        repeats: Default::default(),
+        unread_secrets: Vec::new(),
+        generated_code: Vec::new(),
+        warnings: Vec::new(),
+    }
+}
+
+/// `shows` gets the number of dependences in a build's profile, and gives nothing for a broken build.
+/// Returns that number for each build.
+fn builds(channels: Channels, shows: impl Fn(u64) -> Option<Vec<u64>>) -> Vec<u64> {
+    let (before, tolerance) = (run(&[1]), Tolerance::default());
+    let (root, masking) =
+        (Root::new(Path::new("/"), Path::new("/")), Masking { channels, ..Masking::default() });
+    let (rounds, profile) = Rounds::begin(&root, &before, Vec::new(), masking, &tolerance).unwrap();
+    let mut known = Vec::new();
+    let finished = rounds.run(profile, |profile, _| {
+        let count = profile.modules[0].dependences.len() as u64;
+        known.push(count);
+        let after = shows(count).map(|addresses| run(&addresses));
+        let verification = findings::verification(&before, after.as_ref(), Comparison::default());
+        Ok((Store::default(), Checked { verification, after }))
+    });
+    let saved = finished.unwrap().profile.modules[0].dependences.len() as u64;
+    assert_eq!(Some(&saved), known.last(), "the saved profile is that of the last build");
+    known
+}
+
+#[test]
+fn rounds_end_when_nothing_is_new_or_at_their_limit() {
+    let endless = |known| Some(vec![known + 1]);
+    assert_eq!(builds(Channels::ALL, |known| Some(Vec::from_iter(known + 1..4))), [1, 3]);
+    assert_eq!(builds(Channels::ALL, |_| Some(vec![1])), [1]);
+    assert_eq!(builds(Channels::ALL, endless), [1, 2, 3, 4, 5, 6, 7]);
+    assert_eq!(builds(Channels::CIPHERTEXT_ONLY, endless), [1]);
+}
+
+#[test]
+fn a_better_round_is_built_again() {
+    assert_eq!(builds(Channels::ALL, |known| (known == 1).then(|| vec![2])), [1, 2, 1]);
+    let worse = |known| Some(if known == 1 { vec![2] } else { vec![1, 2] });
+    assert_eq!(builds(Channels::ALL, worse), [1, 2, 1]);
+}
