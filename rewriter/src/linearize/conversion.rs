@@ -1,7 +1,7 @@
 //! Finds the secret branches whose two ways only compute in general registers until they meet. Such a
 //! branch needs no run: both ways are computed, and conditional moves pick the results.
 
-use iced_x86::{Code, FlowControl, Instruction, Register};
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic, Register};
 
 use super::liveness::Liveness;
 use crate::code::direct_target;
@@ -106,7 +106,7 @@ impl Search<'_, '_> {
             restored: changes(&first) & self.live.before(starts[1]) & RegisterSet::GPRS,
             selected: (changes(&first) | changes(&second)) & live_at_join & RegisterSet::GPRS,
             first,
-            second,
+            second: with_exits(second),
         })
     }
 
@@ -159,9 +159,31 @@ impl Search<'_, '_> {
     }
 }
 
+/// Flattens a way that ends with a comparison and a branch over the rest.
+fn with_exits(mut way: Vec<ChoiceStep>) -> Vec<ChoiceStep> {
+    if let [.., ChoiceStep::Plain { instruction, effects, .. }, ChoiceStep::Nested(inner)] =
+        &mut way[..]
+        && matches!(instruction.mnemonic(), Mnemonic::Cmp | Mnemonic::Test)
+        && !effects.loads
+        && inner.first.is_empty()
+    {
+        let exit = ChoiceStep::Exit {
+            comparison: *instruction,
+            effects: *effects,
+            condition: inner.condition,
+        };
+        let rest = std::mem::take(&mut inner.second);
+        way.truncate(way.len() - 2);
+        way.push(exit);
+        way.extend(rest);
+    }
+    way
+}
+
 fn size(way: &[ChoiceStep]) -> usize {
     let of_step = |step: &ChoiceStep| match step {
         ChoiceStep::Plain { .. } => 1,
+        ChoiceStep::Exit { .. } => 2,
         ChoiceStep::Nested(choice) => 1 + size(&choice.first) + size(&choice.second),
     };
     way.iter().map(of_step).sum()

@@ -1,6 +1,6 @@
 //! Instruction codes by operand size in bytes.
 
-use iced_x86::Code;
+use iced_x86::{Code, ConditionCode};
 
 macro_rules! by_size {
     ($($(#[$doc:meta])* $name:ident: $byte:ident $word:ident $dword:ident $qword:ident;)*) => {$(
@@ -38,9 +38,20 @@ by_size! {
     extract: VEX_Vpextrb_r32m8_xmm_imm8 VEX_Vpextrw_r32m16_xmm_imm8 VEX_Vpextrd_rm32_xmm_imm8 VEX_Vpextrq_rm64_xmm_imm8;
 }
 
-pub fn set_if(condition: iced_x86::ConditionCode) -> Code {
-    // iced lists conditions and these codes in the processor's order, the former after `None`.
-    Code::try_from(Code::Seto_rm8 as usize + condition as usize - 1).unwrap_or_default()
+/// `first` is the code for `ConditionCode::o`. iced lists conditions in the processor's order, and has
+/// `forms` codes in a row for each.
+fn by_condition(first: Code, forms: usize, condition: ConditionCode) -> Code {
+    let distance = forms * (condition as usize - ConditionCode::o as usize);
+    Code::try_from(first as usize + distance).unwrap_or_default()
+}
+
+pub fn set_if(condition: ConditionCode) -> Code {
+    by_condition(Code::Seto_rm8, 1, condition)
+}
+
+/// Between whole registers.
+pub fn move_if(condition: ConditionCode) -> Code {
+    by_condition(Code::Cmovo_r64_rm64, 3, condition)
 }
 
 pub fn vector_load(size: usize) -> Code {

@@ -131,6 +131,12 @@ impl Writer<'_> {
             18 => self
                 .pick(&["*(struct all *)p = *(struct all *)t;", "fill(bytes + 3, d, 19);"])
                 .into(),
+            19 | 20 => {
+                let [x, y, z] = [(); 3].map(|()| self.pick(&VARIABLES));
+                format!(
+                    "if ({x} & 4) {z} += 3; else if (({y} & 3) < 2) {z} = 1 - {x}; else if ({y} & 8) {z} *= {x} ^ {y} >> 3;"
+                )
+            }
             _ => format!("{target} {}= {value};", self.pick(&["", "+", "^"])),
         }
     }

@@ -7,8 +7,8 @@ use super::station::{FrameShape, StationCode};
 use super::workshop::Work;
 use crate::assembler::Target;
 use crate::code::registers::{Gpr, RegisterSet};
+use crate::translate::Translator;
 use crate::translate::address::Address;
-use crate::translate::{Translator, codes};
 
 pub struct Fork<'a> {
     /// Holds if the real path takes the way that has to wait.
@@ -109,10 +109,5 @@ impl Translator {
             this.fresh_mask(temp, 8);
             this.store_pair(state!(failed), fails, temp);
         });
-    }
-
-    fn set_if(&mut self, condition: ConditionCode, register: Gpr) {
-        emit!(self, Code::Mov_r32_imm32, register.sized(4), 0);
-        emit!(self, codes::set_if(condition), register.sized(1));
     }
 }
