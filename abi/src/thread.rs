@@ -45,6 +45,8 @@ pub struct ThreadBlock {
     /// How many calls are under way that keep a value in a register which optimized code may borrow. While
     /// there is one, the thread enters no optimized code. One that never returns costs only speed.
     pub cautious_calls: u64,
+    /// How many of those keep a vector register. While there is one, the thread starts no linearized run.
+    pub calls_keeping_vectors: u64,
     pub linear: crate::linear::State,
 }
 

@@ -155,7 +155,9 @@ fn baseline(
             hints: None,
         };
         let outcome = if masking.optimize != Optimize::None && listing.is_cautious(index) {
-            translator.cautiously(|translator| translator.translate(&request))
+            translator.cautiously(listing.kept_cautiously(index), |translator| {
+                translator.translate(&request)
+            })
         } else {
             translator.translate(&request)
         };

@@ -88,6 +88,7 @@ impl Thread {
         thread.mapped_end = thread.mapped_end.max(FIRST_MAPPING_END);
         thread.is_vfork_child = false;
         thread.pages.block.cautious_calls = 0;
+        thread.pages.block.calls_keeping_vectors = 0;
         thread.signals = ThreadSignals::default();
         thread.exit_words = ExitWords::default();
         thread.reseed();

@@ -92,7 +92,13 @@ impl<'a> Listing<'a> {
 
     /// Whether the instruction is a call during which no optimized code may run.
     pub fn is_cautious(&self, index: usize) -> bool {
-        self.volatile.cautious.binary_search(&index).is_ok()
+        self.kept_cautiously(index) != RegisterSet::NONE
+    }
+
+    /// The registers for which it is.
+    pub fn kept_cautiously(&self, index: usize) -> RegisterSet {
+        let calls = &self.volatile.cautious;
+        calls.binary_search_by_key(&index, |it| it.0).map_or(RegisterSet::NONE, |at| calls[at].1)
     }
 
     /// As [`Self::live_after`], for code that is not entered during a cautious call.

@@ -24,8 +24,8 @@ const VOLATILE: RegisterSet = RegisterSet::VOLATILE;
 pub struct Volatile {
     /// By instruction.
     pub dead_after: Vec<RegisterSet>,
-    /// The positions of the cautious calls, in order.
-    pub cautious: Vec<usize>,
+    /// The positions of the cautious calls, in order, and the registers that each keeps or passes.
+    pub cautious: Vec<(usize, RegisterSet)>,
 }
 
 /// What happens between a point and the return from its function.
@@ -121,14 +121,15 @@ impl Volatile {
         let dead = |index: usize| {
             VOLATILE - solver.after(index).live(at_return[solver.function[index] as usize])
         };
-        let is_cautious = |index: &usize| {
-            solver.is_cautious(*index)
-                || has_tls_descriptors && may_get_thread_local(&instructions.all[*index])
+        let crossing = |index: usize| {
+            let keeps_all = has_tls_descriptors && may_get_thread_local(&instructions.all[index]);
+            let crossing = if keeps_all { VOLATILE } else { solver.crossing(index) };
+            (crossing != RegisterSet::NONE).then_some((index, crossing))
         };
         let indices = 0..instructions.all.len();
         Self {
             dead_after: indices.clone().map(dead).collect(),
-            cautious: indices.filter(is_cautious).collect(),
+            cautious: indices.filter_map(crossing).collect(),
         }
     }
 }
@@ -244,11 +245,16 @@ impl<'a> Solver<'a> {
         }
     }
 
-    fn is_cautious(&self, index: usize) -> bool {
-        is_call(&self.all[index]) && {
-            let (callee, rest) = self.callee_and_rest(index);
-            let crossing = rest.used | (self.arguments(index) - callee.read);
-            callee.runs_unknown_code && crossing != RegisterSet::NONE
+    /// What a call to unknown code keeps or passes.
+    fn crossing(&self, index: usize) -> RegisterSet {
+        if !is_call(&self.all[index]) {
+            return RegisterSet::NONE;
+        }
+        match self.callee_and_rest(index) {
+            (callee, rest) if callee.runs_unknown_code => {
+                rest.used | (self.arguments(index) - callee.read)
+            }
+            _ => RegisterSet::NONE,
         }
     }
 

@@ -9,16 +9,13 @@ use crate::code::registers::RegisterSet;
 #[derive(Clone, Copy)]
 pub struct Liveness<'a, 'file> {
     pub listing: &'a Listing<'file>,
-    /// Whether the code may assume what optimized code does.
-    pub is_optimized: bool,
+    /// The registers of which the code may assume what optimized code does.
+    pub assumed: RegisterSet,
 }
 
 impl Liveness<'_, '_> {
     pub fn after(&self, index: usize) -> RegisterSet {
-        match self.is_optimized {
-            true => self.listing.optimized_live_after(index),
-            false => self.listing.live_after(index),
-        }
+        (self.listing.live_after(index) - self.assumed) | self.listing.optimized_live_after(index)
     }
 
     pub fn before(&self, index: usize) -> RegisterSet {

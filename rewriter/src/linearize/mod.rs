@@ -25,6 +25,7 @@ use cfx_formats::settings::{Masking, Optimize};
 use iced_x86::Mnemonic;
 
 use crate::code::Listing;
+use crate::code::registers::RegisterSet;
 use crate::treatment::Treatments;
 use clobbers::Clobbers;
 use conversion::Conversion;
@@ -37,7 +38,8 @@ pub use writer::{Entrances, Labels};
 pub struct Plan<'a, 'file> {
     treatments: &'a Treatments<'a, 'file>,
     profile: &'a ModuleProfile,
-    /// For the linearized copy, which like optimized code is not entered during a cautious call.
+    /// For the linearized copy. Compilers often read `r10` and `r11` for no reason, which makes calls
+    /// cautious, so it assumes nothing of those two.
     live: Liveness<'a, 'file>,
     /// By position in the listing, as are the other maps.
     branches: BTreeMap<usize, SecretBranch>,
@@ -57,15 +59,16 @@ impl<'a, 'file> Plan<'a, 'file> {
         if !masking.channels.timing {
             return None;
         }
-        let live = Liveness { listing, is_optimized: masking.optimize != Optimize::None };
+        let assumed = if masking.optimize == Optimize::None {
+            RegisterSet::NONE
+        } else {
+            RegisterSet::VECTORS
+        };
+        let live = Liveness { listing, assumed };
         let branches: BTreeMap<usize, SecretBranch> = (profile.dependences.iter())
             .filter_map(|(address, it)| Some((listing.instructions.at(*address)?, it.branch?)))
             .collect();
-        // Each copy needs the conversion that its liveness gives, and the baseline's is the larger.
-        let convert = |index: &usize| {
-            Conversion::find(Liveness { is_optimized: false, ..live }, *index)?;
-            Some((*index, Conversion::find(live, *index)?))
-        };
+        let convert = |index: &usize| Some((*index, Conversion::find(live, *index)?));
         let conversions: HashMap<_, _> = branches.keys().filter_map(convert).collect();
         let others = || branches.keys().copied().filter(|index| !conversions.contains_key(index));
         let graph = graph::of(listing, treatments, others(), &conversions);

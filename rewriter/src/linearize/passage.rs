@@ -49,7 +49,8 @@ impl Passage {
         let back = next.filter(|_| function(instruction.next_ip()) == function(instruction.ip()));
         let class = Class::of(instruction, effects);
         Some(match instruction.code() {
-            _ if class == Class::Untranslatable || listing.is_cautious(index) => return None,
+            _ if class == Class::Untranslatable => return None,
+            _ if listing.kept_cautiously(index).overlaps(RegisterSet::VECTORS) => return None,
             Code::Retnq => Self::Return,
             Code::Call_rel32_64 => {
                 let callee = target().filter(|it| instructions.all[*it].code() != Code::Pop_r64)?;

@@ -11,15 +11,20 @@ use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet};
 
 impl Translator {
-    /// Emits `call` so that no optimized code is entered until it returns.
-    pub fn cautiously<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
-        let count = thread!(block.cautious_calls).data();
-        self.keeping_everything(|this| emit!(this, Code::Inc_rm64, count));
-        let result = call(self);
-        // A call may return twice, so the count stops at zero.
+    /// Emits `call` so that no code which may borrow the registers `kept` is entered until it returns.
+    pub fn cautiously<T>(&mut self, kept: RegisterSet, call: impl FnOnce(&mut Self) -> T) -> T {
+        let counts = [thread!(block.cautious_calls), thread!(block.calls_keeping_vectors)];
+        let counts = || counts.iter().take(1 + usize::from(kept.overlaps(RegisterSet::VECTORS)));
         self.keeping_everything(|this| {
-            emit!(this, Code::Sub_rm64_imm8, count, 1);
-            emit!(this, Code::Adc_rm64_imm8, count, 0);
+            counts().for_each(|it| emit!(this, Code::Inc_rm64, it.data()))
+        });
+        let result = call(self);
+        // A call may return twice, so a count stops at zero.
+        self.keeping_everything(|this| {
+            for count in counts() {
+                emit!(this, Code::Sub_rm64_imm8, count.data(), 1);
+                emit!(this, Code::Adc_rm64_imm8, count.data(), 0);
+            }
         });
         result
     }

@@ -9,6 +9,7 @@ use super::Plan;
 use super::conversion::Conversion;
 use super::liveness::Liveness;
 use crate::assembler::{Assembler, Label, Target};
+use crate::code::registers::RegisterSet;
 use crate::translate::Translator;
 
 /// Places in the linearized copy, by position in the listing.
@@ -64,15 +65,14 @@ impl Plan<'_, '_> {
 
     /// For a branch that [`Self::replaces`].
     pub fn replace_in_baseline(&self, index: usize, labels: &Labels, translator: &mut Translator) {
-        let live = Liveness { is_optimized: false, ..self.live };
         if let Some([start, deviation]) = labels.starts.get(&index) {
-            if self.live.is_optimized {
+            if self.live.assumed != RegisterSet::NONE {
                 translator.deviate_if_cautious(*deviation);
             }
             translator.assembler.jump(Target::Label(*start));
-        } else if let Some(Conversion { choice, join }) = Conversion::find(live, index) {
-            translator.choose(&choice, live.after(index));
-            translator.assembler.jump(Target::Translation(self.address(join)));
+        } else if let Some(Conversion { choice, join }) = self.conversions.get(&index) {
+            translator.choose(choice, self.live.listing.live_after(index));
+            translator.assembler.jump(Target::Translation(self.address(*join)));
         }
     }
 
@@ -86,8 +86,11 @@ impl Plan<'_, '_> {
         if let Some(start) = entrances.starts.get(&index) {
             translator.assembler.jump(Target::Address(*start));
         }
-        let Conversion { choice, join } = self.conversions.get(&index)?;
-        translator.choose(choice, self.live.after(index));
+        let (live, usual) =
+            (Liveness { assumed: RegisterSet::ALL, ..self.live }, self.conversions.get(&index)?);
+        let leaner = Conversion::find(live, index);
+        let Conversion { choice, join } = leaner.as_ref().unwrap_or(usual);
+        translator.choose(choice, live.after(index));
         Some(*join)
     }
 

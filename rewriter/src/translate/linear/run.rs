@@ -35,7 +35,7 @@ impl Translator {
         self.between_instructions(RegisterSet::ALL);
         self.scoped(|this| {
             this.borrow_flags();
-            emit!(this, Code::Cmp_rm64_imm8, thread!(block.cautious_calls).data(), 0);
+            emit!(this, Code::Cmp_rm64_imm8, thread!(block.calls_keeping_vectors).data(), 0);
             this.leave_if(ConditionCode::ne, Target::Label(deviation));
         });
     }
