@@ -9,7 +9,7 @@ use core::ops::Range;
 
 use crate::layout::THREAD_AREA_SIZE;
 
-/// The offsets in a thread's area that hold what follows. The runtime maps them at their first use.
+/// The offsets in a thread's area that hold what follows.
 pub const SPACE: Range<u64> = THREAD_AREA_SIZE - (28 << 20)..THREAD_AREA_SIZE;
 
 /// One [`Frame`] for each call in which paths wait, from the end down.
@@ -65,6 +65,8 @@ pub struct State {
     pub floor: u64,
     /// The end of the bytes that are being logged.
     pub end: u64,
+    /// Set by the runtime when it has mapped [`SPACE`].
+    pub has_space: u32,
     /// Set by the runtime when a signal has come during the run.
     pub signal_waits: u32,
     /// A loop test whose run was abandoned, and for how many iterations it starts no other. That keeps the

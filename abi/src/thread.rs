@@ -131,18 +131,25 @@ pub enum Service {
     Drift,
     /// Record `drift_site`, set its flag, and go on at `resume`.
     Deviation,
-    /// Deliver the signal that has waited for a linearized run to end.
-    Signal,
+    /// Map the space for linearized runs, and deliver any signal that has waited for one to end.
+    BetweenRuns,
     /// Stop with a message: the instruction at `resume` has no translation.
     Untranslated,
 }
 
 impl Service {
     pub fn from_number(number: u64) -> Self {
-        [Self::SystemCall, Self::Cpuid, Self::Classify, Self::Drift, Self::Deviation, Self::Signal]
-            .into_iter()
-            .find(|service| *service as u64 == number)
-            .unwrap_or(Self::Untranslated)
+        [
+            Self::SystemCall,
+            Self::Cpuid,
+            Self::Classify,
+            Self::Drift,
+            Self::Deviation,
+            Self::BetweenRuns,
+        ]
+        .into_iter()
+        .find(|service| *service as u64 == number)
+        .unwrap_or(Self::Untranslated)
     }
 }
 

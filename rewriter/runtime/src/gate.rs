@@ -5,6 +5,7 @@
 
 use core::arch::{asm, global_asm};
 use core::mem::offset_of;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use cfx_abi::marker;
 use cfx_abi::thread::Service;
@@ -13,6 +14,14 @@ use crate::memory::access;
 use crate::process::{PROCESS, settings};
 use crate::thread::{Register, Thread};
 use crate::{drift, syscalls};
+
+static IS_AMD: AtomicBool = AtomicBool::new(false);
+
+/// Must come before the gate is used.
+pub fn prepare() {
+    let is_amd = core::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+    IS_AMD.store(is_amd, Ordering::Relaxed);
+}
 
 unsafe extern "C" {
     /// Translated code jumps here, having filled in the staging page's `service` and `resume`.
@@ -83,9 +92,12 @@ global_asm!(
     "    .cfi_escape 0x16, 16, 9; cfi_word {resume}",
     "    call {serve}",
     "    ud2; .cfi_endproc",
-    // High halves that were zero are left unused, since otherwise SSE code would slow down.
+    // On other processors than AMD's, high halves that were zero are left unused, since otherwise SSE code
+    // would slow down. That branch may depend on a secret.
     "gate_exit:",
     "    vzeroall",
+    "    cmp byte ptr [rip + {is_amd}], 0",
+    "    jne 2f",
     "    vmovdqa xmm0, fs:[{mask} + 16]",
     "    .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
     r"   vpxor xmm1, xmm0, fs:[{vectors} + 32 * \n + 16]; vpor xmm2, xmm2, xmm1",
@@ -108,6 +120,7 @@ global_asm!(
     resume = const offset_of!(Thread, pages.staging.resume),
     stack_end = const crate::thread::STACK_END,
     serve = sym serve,
+    is_amd = sym IS_AMD,
 );
 
 extern "C" fn serve(thread: &mut Thread) -> ! {
@@ -129,7 +142,7 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
         }
         Service::Drift => thread.continuation = drift::serve(thread),
         Service::Deviation => _ = drift::serve(thread),
-        Service::Signal => thread.pages.block.linear.signal_waits = 0,
+        Service::BetweenRuns => thread.prepare_for_runs(),
         Service::Untranslated => {
             stop_here(thread, format_args!("an instruction that cfx does not translate"))
         }

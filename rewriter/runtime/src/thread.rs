@@ -9,12 +9,13 @@ use cfx_abi::linear;
 use cfx_abi::thread::{Generators, ThreadPages};
 use linux_raw_sys::errno::EAGAIN;
 use linux_raw_sys::general::{
-    MADV_DONTNEED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_READ, PROT_WRITE,
+    MADV_DONTNEED, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_READ, PROT_WRITE,
 };
 
 use crate::linux::{self, Errno, Result};
 use crate::manifest::ModuleIndex;
 use crate::memory::{is_mapped, shadow};
+use crate::message::stop_unless_explained;
 use crate::signals::ThreadSignals;
 use crate::syscalls::ExitWords;
 
@@ -95,12 +96,17 @@ impl Thread {
         Ok(thread)
     }
 
-    /// Answers whether a fault at `address` was the thread's first use of the space for linearized runs,
-    /// which is now mapped.
-    pub fn map_linear_space(&self, address: u64) -> bool {
+    /// A signal that waits is delivered as the runtime leaves.
+    pub fn prepare_for_runs(&mut self) {
+        let state = &mut self.pages.block.linear;
+        state.signal_waits = 0;
         let space = self.address + linear::SPACE.start..self.address + linear::SPACE.end;
-        let flags = MAP_PRIVATE | MAP_FIXED_NOREPLACE;
-        space.contains(&address) && shadow::map_zeros(&space, PROT_READ | PROT_WRITE, flags).is_ok()
+        if core::mem::replace(&mut state.has_space, 1) == 0
+            && let Err(error) =
+                shadow::map_zeros(&space, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED)
+        {
+            stop_unless_explained(format_args!("no room to take both ways at a branch: {error}"));
+        }
     }
 
     /// Drops the copies and signal frames that a call which never returned has left in an area.

@@ -1,6 +1,7 @@
 //! Draws fresh masks from the thread's generator.
 
 use cfx_abi::marker::MASK_RDRAND_PREFIX;
+use cfx_abi::thread::RUN_SLOTS;
 use cfx_formats::settings::MaskGenerator;
 use iced_x86::{Code, ConditionCode};
 
@@ -15,6 +16,12 @@ impl Translator {
         self.scoped(|this| {
             this.borrow_flags();
             match this.generator {
+                // No draw then waits for the one before. Optimized code has no stores under way here.
+                MaskGenerator::Weyl if this.is_linear() => {
+                    this.last_sequence = (this.last_sequence + 1) % RUN_SLOTS;
+                    let state = thread!(block.generators.runs).plus(8 * this.last_sequence);
+                    this.weyl(mask, state, thread!(block.generators.run_step));
+                }
                 MaskGenerator::Weyl => this.weyl(
                     mask,
                     thread!(block.generators.weyl),

@@ -121,6 +121,8 @@ pub struct Translator {
     pub parked: RegisterSet,
     /// Within the linearized copy, where control goes to abandon the run.
     abandon: Option<Label>,
+    /// Which of the thread's Weyl sequences that copy drew from last.
+    last_sequence: usize,
     // The rest describes the instruction being translated.
     drift_site: Option<DriftSite>,
     hints: Option<Hints>,
@@ -145,6 +147,7 @@ impl Translator {
             last_parked: RegisterSet::NONE,
             parked: RegisterSet::NONE,
             abandon: None,
+            last_sequence: 0,
             drift_site: None,
             hints: None,
             scanning: None,

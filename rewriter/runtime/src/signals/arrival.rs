@@ -112,9 +112,8 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
         }
         (context.rip, context.rax) = (address_of(access::recover), 0);
     } else if is_fault && thread.pages.staging.on_fault != 0 {
-        if !thread.map_linear_space(info.address) {
-            context.rip = core::mem::take(&mut thread.pages.staging.on_fault);
-        }
+        frame::note_stale(thread, context);
+        context.rip = core::mem::take(&mut thread.pages.staging.on_fault);
     } else if is_fault {
         on_fault(thread, info, context);
     } else if !thread.signals.is_waiting() {

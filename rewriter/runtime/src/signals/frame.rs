@@ -81,12 +81,17 @@ impl Stack {
     }
 }
 
-/// Changes `context` so that the kernel returns into the program's handler.
-pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, cause: Cause) {
-    let (signal, is_fault) = (info.signal, matches!(cause, Cause::Fault));
+/// Has the kernel's frame, which holds the registers unmasked, wiped at the thread's next call.
+pub fn note_stale(thread: &mut Thread, context: &Context) {
     let own = own_stack(thread);
     let depth = (own.start + own.size).wrapping_sub(&raw const *context as u64);
     thread.signals.stale_frame = depth.saturating_add(HANDLER_STACK).min(own.size);
+}
+
+/// Changes `context` so that the kernel returns into the program's handler.
+pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, cause: Cause) {
+    let (signal, is_fault) = (info.signal, matches!(cause, Cause::Fault));
+    note_stale(thread, context);
     let action = Actions::with_those_of(thread, |actions| {
         let action = actions.get(signal);
         if action.runs_code() && action.has(SA_RESETHAND) {

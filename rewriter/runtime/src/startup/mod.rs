@@ -132,6 +132,7 @@ fn set_up_address_space() -> Result<(&'static mut Thread, bool)> {
     // Addresses are no secret from the host, so they must say nothing about masks.
     thread.reseed();
 
+    gate::prepare();
     let block = &mut thread.pages.block;
     block.gate = gate::gate_entry as *const () as u64;
     block.alone = u64::MAX;

@@ -41,8 +41,10 @@ impl Translator {
             if let Some(LoopTest { number, bound }) = fork.loop_test {
                 let iterations = field!(frame, Frame, iterations).plus(4 * number).data();
                 let within = this.assembler.label();
-                emit!(this, Code::Add_rm32_imm8, iterations, 1);
-                emit!(this, Code::Cmp_rm32_imm32, iterations, bound);
+                emit!(this, Code::Mov_r32_rm32, temp.sized(4), iterations);
+                emit!(this, Code::Add_rm32_imm8, temp.sized(4), 1);
+                emit!(this, Code::Mov_rm32_r32, iterations, temp.sized(4));
+                emit!(this, Code::Cmp_rm32_imm32, temp.sized(4), bound);
                 this.assembler.jump_if(ConditionCode::be, Target::Label(within));
                 emit!(this, Code::Test_rm32_r32, real.sized(4), real.sized(4));
                 this.fail_if(ConditionCode::e, [real, temp]);

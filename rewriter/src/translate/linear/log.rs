@@ -4,7 +4,7 @@ use cfx_abi::linear::{Entry, LOG, Pair, RED_ZONE};
 use iced_x86::{Code, ConditionCode, Instruction, Register};
 
 use super::workshop::Work;
-use crate::assembler::{Section, Target};
+use crate::assembler::Target;
 use crate::code::registers::{Gpr, RegisterSet};
 use crate::translate::Translator;
 use crate::translate::address::Address;
@@ -41,27 +41,41 @@ impl Translator {
 
     /// Destroys the flags.
     pub(in crate::translate) fn log(&mut self, start: Address, end: Address) {
-        let (needed, done) = (self.assembler.label(), self.assembler.label());
-        let in_frames = start.stack_offset().is_some_and(|offset| offset >= -(RED_ZONE as i64));
-        self.scoped(|this| {
-            let probe = match end.stack_offset() {
-                Some(0) => Gpr::RSP,
-                _ => this.hold_address(end),
+        let is_in_frame = start.stack_offset().is_some_and(|offset| offset >= -(RED_ZONE as i64));
+        let log_words = |this: &mut Self| this.log_words(start, end);
+        if let Some(offset) = end.stack_offset().filter(|_| is_in_frame) {
+            let test = |this: &mut Self, is_above| {
+                this.compare_with_floor(offset);
+                this.assembler.jump_if(ConditionCode::a, is_above);
             };
-            emit!(this, Code::Cmp_r64_rm64, probe.full(), state!(floor).data());
-            if !in_frames {
-                this.assembler.jump_if(ConditionCode::a, Target::Label(needed));
+            return self.fork(test, |_| {}, log_words);
+        }
+        self.scoped(|this| {
+            let probe = this.hold_address(end);
+            this.pool.give_back(probe);
+            let test = |this: &mut Self, is_outside| {
+                emit!(this, Code::Cmp_r64_rm64, probe.full(), state!(floor).data());
+                this.assembler.jump_if(ConditionCode::a, is_outside);
                 emit!(this, Code::Lea_r64_m, probe.full(), start.plus(RED_ZONE as usize).data());
-                emit!(this, Code::Cmp_r64_rm64, Register::RSP, probe.full());
-            }
-            this.assembler.jump_if(ConditionCode::be, Target::Label(done));
-            this.assembler.bind(needed);
-            if probe != Gpr::RSP {
-                this.pool.give_back(probe);
-            }
-            this.scoped(|this| this.log_words(start, end));
-            this.assembler.bind(done);
+                emit!(this, Code::Cmp_r64_rm64, probe.full(), Register::RSP);
+                this.assembler.jump_if(ConditionCode::b, is_outside);
+            };
+            this.fork(test, |_| {}, log_words);
         });
+    }
+
+    /// No signal uses the stack during a run, so its pointer can serve as scratch.
+    fn compare_with_floor(&mut self, stack_offset: i64) {
+        let (scratch, top) =
+            (self.pool.dead_gpr().filter(|_| stack_offset != 0), Address::at(Gpr::RSP));
+        let probe = scratch.unwrap_or(Gpr::RSP).full();
+        if stack_offset != 0 {
+            emit!(self, Code::Lea_r64_m, probe, top.plus(stack_offset as usize).data());
+        }
+        emit!(self, Code::Cmp_r64_rm64, probe, state!(floor).data());
+        if stack_offset != 0 && scratch.is_none() {
+            emit!(self, Code::Lea_r64_m, probe, top.minus(stack_offset as usize).data());
+        }
     }
 
     fn log_words(&mut self, start: Address, end: Address) {
@@ -101,20 +115,16 @@ impl Translator {
 
     /// Destroys `end`.
     fn abandon_if_shared(&mut self, start: Gpr, end: Gpr) {
-        let shared = self.assembler.label();
+        let private = self.assembler.label();
         emit!(self, Code::Cmp_rm8_imm8, thread!(block.alone).data(), 0);
-        self.assembler.jump_if(ConditionCode::e, Target::Label(shared));
-        let private = self.assembler.here();
-        self.assembler.section = Section::Cold;
-        self.assembler.bind(shared);
+        self.assembler.jump_if(ConditionCode::ne, Target::Label(private));
         emit!(self, Code::Sub_r64_rm64, end.full(), state!(stack).data());
         emit!(self, Code::Cmp_rm64_imm32, end.full(), OWN_STACK);
         self.assembler.jump_if(ConditionCode::g, self.abandon());
         emit!(self, Code::Lea_r64_m, end.full(), Address::at(start).plus(RED_ZONE as usize).data());
         emit!(self, Code::Cmp_r64_rm64, end.full(), Register::RSP);
         self.assembler.jump_if(ConditionCode::b, self.abandon());
-        self.assembler.jump(Target::Label(private));
-        self.assembler.section = Section::Hot;
+        self.assembler.bind(private);
     }
 
     /// Undoes what decoys have stored since the log ended at `mark`. Loads [`Work::frame`] again, and

@@ -41,13 +41,16 @@ impl Translator {
     }
 
     pub fn start_run(&mut self, start: &RunStart) {
-        let [abandoned, plain] = [(); 2].map(|()| self.assembler.label());
+        let again = self.assembler.here();
+        let [abandoned, plain, has_no_space] = [(); 3].map(|()| self.assembler.label());
         let saved = start.saved | RegisterSet::FLAGS;
         self.workshop(
             start.live_after,
             saved,
             |_, _| {},
             |this, work| {
+                emit!(this, Code::Cmp_rm32_imm8, state!(has_space).data(), 0);
+                this.leave_if(ConditionCode::e, Target::Label(has_no_space));
                 if start.loop_bound.is_some() {
                     this.leave_if_resting(start.site, plain);
                 }
@@ -57,6 +60,7 @@ impl Translator {
             },
         );
         self.assembler.jump(Target::Label(start.fork));
+        self.serve_between_runs(has_no_space, Target::Label(again));
 
         let has_signal = self.assembler.label();
         self.assembler.bind(abandoned);
@@ -144,11 +148,15 @@ impl Translator {
 
     pub(super) fn go_on_after_run(&mut self, has_signal: Label, target: Target) {
         self.assembler.jump(target);
+        self.serve_between_runs(has_signal, target);
+    }
+
+    fn serve_between_runs(&mut self, start: Label, onward: Target) {
         self.assembler.section = Section::Cold;
-        self.assembler.bind(has_signal);
+        self.assembler.bind(start);
         self.pool = Pool::all_live();
-        self.call_runtime(Service::Signal, None);
-        self.assembler.jump(target);
+        self.call_runtime(Service::BetweenRuns, None);
+        self.assembler.jump(onward);
         self.assembler.section = Section::Hot;
     }
 }
