@@ -132,7 +132,6 @@ fn baseline(
     let mut statistics =
         Statistics { instructions: instructions.all.len() as u64, ..Statistics::default() };
     let linear = linear.map(|plan| (plan, Labels::of(plan, &mut translator.assembler)));
-    statistics.closings.extend(treatments.scans.closings());
     for (index, instruction) in instructions.all.iter().enumerate() {
         if let Some((plan, labels)) = &linear {
             plan.mark_baseline(index, labels, &mut translator.assembler);
@@ -192,6 +191,7 @@ fn count(
     treatment: Treatment,
     outcome: Outcome,
 ) {
+    statistics.closings.extend(treatments.scans.closing(instruction.ip(), outcome.lacks_scan));
     let site = treatments.site(instruction);
     let stored_secret = site.is_some_and(|site| treatments.saw_secret_store(site));
     if let Some(reason) = outcome.open {

@@ -19,5 +19,6 @@ mod planning;
 mod plugins;
 mod refusals;
 mod rounds;
+mod scans;
 mod schedule;
 mod threads;

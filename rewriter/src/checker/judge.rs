@@ -7,7 +7,7 @@ use super::properties::{copy_fault, drift_fault, mask_fault, plain_spill, race_f
 use super::trial::Trial;
 use crate::code::registers::{Gpr, RegisterSet, Vector};
 use crate::statistics::OpenReason;
-use crate::translate::{DriftSite, Request, Translator};
+use crate::translate::{DriftSite, Outcome, Request, Translator};
 
 pub enum Verdict {
     Agree,
@@ -17,12 +17,12 @@ pub enum Verdict {
 
 pub fn judge(machine: &mut Machine, trial: &Trial) -> Verdict {
     match translation(trial) {
-        Some(translation) => compare(machine, trial, &translation),
+        Some((translation, _)) => compare(machine, trial, &translation),
         None => Verdict::Differ("it has no translation".into()),
     }
 }
 
-pub fn translation(trial: &Trial) -> Option<Vec<u8>> {
+pub fn translation(trial: &Trial) -> Option<(Vec<u8>, Outcome)> {
     let Trial { instruction, bytes, live_after, treatment, .. } = trial;
     let mut translator = Translator::new(&trial.masking);
     let request = Request {
@@ -34,11 +34,12 @@ pub fn translation(trial: &Trial) -> Option<Vec<u8>> {
         hints: trial.hints,
         drift_site: treatment.is_drift_site().then_some(DriftSite { number: 0, flag: TRANSLATED }),
     };
-    if translator.translate(&request).open == Some(OpenReason::Untranslated) {
+    let outcome = translator.translate(&request);
+    if outcome.open == Some(OpenReason::Untranslated) {
         return None;
     }
     translator.assembler.bytes(&Machine::ending(Ending::FellThrough));
-    Some(translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED))
+    Some((translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED), outcome))
 }
 
 /// Sets up all but the registers for a run of `translation`.

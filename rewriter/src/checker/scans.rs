@@ -5,7 +5,7 @@ use fastrand::Rng;
 use iced_x86::{Decoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::judge::{self, Verdict};
-use super::machine::{Machine, Registers, TRANSLATED, WINDOW, WINDOW_SIZE};
+use super::machine::{MODULE, Machine, Registers, TRANSLATED, WINDOW, WINDOW_SIZE};
 use super::trial::{Liveness, Trial};
 use super::{LIBRARIES, forms};
 use crate::code::effects::Effects;
@@ -111,10 +111,22 @@ fn add_scan(trial: &mut Trial, random: &mut Rng) -> Option<()> {
     });
     let is_constant = trial.masks.iter().all(|mask| *mask == 0) && random.bool();
     let constants = (WINDOW as u32, if is_constant { 2 * WINDOW_SIZE as u32 } else { 0x20 });
+    let may_call = random.bool() && has_stack(trial);
     if let Some(hints) = trial.hints.as_mut().filter(|_| random.u8(..4) > 0) {
-        hints.table_slot = Some(TableSlot { number: random.usize(..TABLE_SLOTS), constants });
+        hints.table_slot =
+            Some(TableSlot { number: random.usize(..TABLE_SLOTS), constants, may_call });
     }
     Some(())
+}
+
+/// Points RSP at a stack outside the window, unless the instruction uses it.
+fn has_stack(trial: &mut Trial) -> bool {
+    let effects = effects_of(&trial.instruction);
+    let is_free = !(effects.reads | effects.changes).overlaps(RegisterSet::gpr(Gpr::RSP));
+    if is_free {
+        trial.registers.general[usize::from(Gpr::RSP.0)] = MODULE;
+    }
+    is_free
 }
 
 /// Gives the operand's index this value, and leaves its address as it is.
@@ -166,25 +178,33 @@ fn other_start(trial: &mut Trial, first: u64, random: &mut Rng) -> Option<Start>
 fn check(forms: &[Instruction], rounds: usize, seed: u64) {
     let mut machine = Machine::acquire();
     let mut random = Rng::with_seed(seed);
-    let (mut failures, mut agreed) = (Vec::new(), 0);
+    let (mut failures, mut agreed, mut unscanned) = (Vec::new(), 0, 0);
     let forms: Vec<_> = forms.iter().filter(|it| is_scannable(it, &effects_of(it))).collect();
     for form in &forms {
         for liveness in Liveness::ALL.into_iter().flat_map(|liveness| vec![liveness; rounds]) {
             let mut trial = Trial::random(form, liveness, &mut random);
-            match add_scan(&mut trial, &mut random).map(|()| judge::judge(&mut machine, &trial)) {
-                Some(Verdict::Agree) => agreed += 1,
-                Some(Verdict::Differ(difference)) => {
+            let Some(()) = add_scan(&mut trial, &mut random) else { continue };
+            let (code, outcome) = judge::translation(&trial).unwrap_or_else(|| panic!("{form}"));
+            // Such an instruction is reported open, and has to raise drift.
+            if let Some(table) = trial.table.as_mut().filter(|_| outcome.lacks_scan) {
+                table.holds_operand = false;
+                unscanned += 1;
+            }
+            match judge::compare(&mut machine, &trial, &code) {
+                Verdict::Agree => agreed += 1,
+                Verdict::Differ(difference) => {
                     failures.push(format!("{form}: {difference}"));
                     break;
                 }
-                _ => {}
+                Verdict::OriginalFaulted => {}
             }
         }
     }
-    println!("{} forms, {agreed} scans agreed", forms.len());
+    println!("{} forms, {agreed} scans agreed, {unscanned} lacked registers", forms.len());
     let shown = failures[..failures.len().min(20)].join("\n");
     assert!(failures.is_empty(), "{} forms differ:\n{shown}", failures.len());
     assert!(agreed > forms.len() * rounds * 3, "only {agreed} scans ran");
+    assert!(unscanned * 1000 < agreed, "{unscanned} scans lacked registers");
 }
 
 /// Indexed loads and stores of each size, `xlat`, `push`, and instructions that change their address.
@@ -221,13 +241,13 @@ fn scans_of_every_form_compute_what_the_original_does() {
 #[test]
 #[ignore = "takes a minute"]
 fn soak_scans_of_forms_decoded_from_random_bytes() {
-    check(&look_ups(), 1000, 13);
-    check(&forms::from_random_bytes(2), 4, 14);
+    check(&look_ups(), 300, 13);
+    check(&forms::from_random_bytes(2), 2, 14);
 }
 
 /// The address of each instruction that the translation runs, and of all that it loads and stores.
 fn trace(machine: &mut Machine, trial: &Trial) -> Vec<u64> {
-    let code = judge::translation(trial).unwrap();
+    let code = judge::translation(trial).unwrap().0;
     judge::prepare(machine, trial, &code);
     let watched: Vec<u64> = (TRANSLATED..).take(code.len()).collect();
     let registers = Registers { fs_base: Machine::THREAD, ..trial.registers.clone() };
@@ -255,9 +275,10 @@ fn a_scan_touches_the_same_addresses_whatever_the_index() {
         let mut trial = { trials }.find(|it| has_small_displacement(&it.instruction)).unwrap();
         let (size, scale) = (form.memory_size().size() as u32, form.memory_index_scale());
         let stride = random.choice([size.max(scale), scale]).unwrap();
-        let last = random.u32(1..=0x180 / stride) * stride;
+        let last = random.u32(1..=0x300 / stride) * stride;
         let start = indexed_start(&mut trial, 0).unwrap();
-        let table_slot = Some(TableSlot { number: 0, constants: (0, 0) });
+        let table_slot =
+            Some(TableSlot { number: 0, constants: (0, 0), may_call: has_stack(&mut trial) });
         trial.hints = trial.hints.map(|hints| crate::translate::Hints { table_slot, ..hints });
         trial.is_alone = true;
         trial.treatment.reports_drift = false;

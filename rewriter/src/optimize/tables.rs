@@ -64,7 +64,8 @@ impl Stretches {
             let number = tables.iter().position(|it| *it == scan).unwrap_or(tables.len());
             if is_worth_it && number < TABLE_SLOTS && !may_mask(listing, index, info) {
                 tables.extend((number == tables.len()).then_some(scan));
-                self.slots.insert(index, TableSlot { number, constants });
+                let may_call = listing.unwind.covers(listing.instructions.all[index].ip());
+                self.slots.insert(index, TableSlot { number, constants, may_call });
                 pending.push(index);
             }
         }

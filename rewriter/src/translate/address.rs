@@ -196,7 +196,7 @@ impl Translator {
         if is_aligned_move(instruction) { address.known_aligned() } else { address }
     }
 
-    pub(super) fn thread_local(&mut self, offset: Address) -> Address {
+    fn thread_local(&mut self, offset: Address) -> Address {
         let thread_pointer = self.borrow_gpr();
         emit!(
             self,

@@ -84,8 +84,8 @@ pub use drift::DriftSite;
 pub use general::stores_in_one_piece;
 pub use hints::{Hints, RunStore};
 pub use linear::{Fork, FrameShape, LoopTest, RunStart, StationCode};
-use scan::Scanning;
 pub use scan::TableSlot;
+use scan::{Routines, Scanning};
 use scratch::{Pool, Undo};
 
 pub struct Request<'a> {
@@ -105,6 +105,8 @@ pub struct Outcome {
     pub masks_a_store: bool,
     /// Why a secret that this instruction handles would reach memory unmasked.
     pub open: Option<OpenReason>,
+    /// Whether too few registers were left for the scan that was planned.
+    pub lacks_scan: bool,
 }
 
 pub struct Translator {
@@ -116,6 +118,7 @@ pub struct Translator {
     masked_return: Option<Label>,
     /// The same for all reports of drift.
     drift_entry: Option<Label>,
+    routines: Routines,
     last_parked: RegisterSet,
     /// The live registers that have been parked or spilled since this was cleared.
     pub parked: RegisterSet,
@@ -144,6 +147,7 @@ impl Translator {
             info: InstructionInfoFactory::new(),
             masked_return: None,
             drift_entry: None,
+            routines: Routines::default(),
             last_parked: RegisterSet::NONE,
             parked: RegisterSet::NONE,
             abandon: None,
@@ -173,13 +177,19 @@ impl Translator {
             self.drift_entry = Some(self.prepare_for_drift());
         }
         let checkpoint = self.assembler.checkpoint();
-        self.scanning = request.treatment.scan.map(|scan| self.prepare_scan(request, scan));
+        let scanning = request.treatment.scan.map(|scan| self.prepare_scan(request, scan));
+        self.scanning = scanning;
         self.scoped(|this| this.dispatch(request));
         self.scanning = None;
+        if let Some(scanning) = scanning.filter(|_| self.assembler.failed && !self.is_linear()) {
+            self.assembler.rewind(checkpoint);
+            self.routines = Routines::default();
+            self.scoped(|this| this.without_scan(request, scanning));
+        }
         if self.assembler.failed {
             self.assembler.rewind(checkpoint);
             self.call_runtime(Service::Untranslated, Some(Gpr::RCX));
-            self.outcome = Outcome { masks_a_store: false, open: Some(OpenReason::Untranslated) };
+            self.outcome = Outcome { open: Some(OpenReason::Untranslated), ..Outcome::default() };
         }
         self.outcome
     }

@@ -50,6 +50,8 @@ impl Translator {
             self.watch_for_drift(source, size, self.pool.dead_gpr());
             let value = self.borrow_gpr();
             self.load_gpr(value, source, size);
+            // Only that load is from the table.
+            self.scanning = None;
             self.push_gpr(value, size, store);
         } else if store != Store::Secret || instruction.op0_register().is_segment_register() {
             if !self.hints.is_some_and(|hints| hints.is_unmasked) {

@@ -20,12 +20,11 @@ impl Translator {
         }
         let narrow = window.xmm();
         if is_wide && size > 4 {
-            self.scoped(|this| {
-                let high = this.borrow_vector().xmm();
-                emit!(this, Code::VEX_Vextracti128_xmmm128_ymm_imm8, high, window.ymm(), 1);
-                this.shift_lanes(spare, offset, 27 + unit_bits);
-                emit!(this, blend(16), narrow, narrow, high, spare.xmm());
-            });
+            // The shift loses no bit of the offset that is still needed.
+            self.shift_lanes(spare, offset, 27 + unit_bits);
+            emit!(self, Code::VEX_Vextracti128_xmmm128_ymm_imm8, offset.xmm(), window.ymm(), 1);
+            emit!(self, blend(16), narrow, narrow, offset.xmm(), spare.xmm());
+            self.shift_lanes(offset, spare, -27 - unit_bits);
         }
         if size > 8 {
             return;
@@ -51,6 +50,9 @@ impl Translator {
             self.shift_lanes(offset, offset, 30 + unit_bits);
             self.shift_lanes(offset, offset, -27);
             emit!(self, Code::VEX_Vpsrlvd_xmm_xmm_xmmm128, narrow, narrow, offset.xmm());
+        } else if is_wide && size <= 4 {
+            // As every other case does, this leaves the high half unused.
+            emit!(self, Code::VEX_Vmovdqa_xmm_xmmm128, narrow, narrow);
         }
     }
 

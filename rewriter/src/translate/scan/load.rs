@@ -26,8 +26,8 @@ impl Translator {
             };
             match this.hints.and_then(|hints| hints.table_slot) {
                 Some(slot) => {
-                    let quickly =
-                        |this: &mut Self| this.load_element(table, value, Source::Unmasked);
+                    let source = Source::Unmasked { may_call: slot.may_call };
+                    let quickly = |this: &mut Self| this.load_element(table, value, source);
                     this.fork_on_table(table, slot, quickly, carefully);
                 }
                 None => carefully(this),

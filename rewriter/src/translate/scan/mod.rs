@@ -6,11 +6,13 @@
 
 mod extract;
 mod load;
+mod routines;
 mod select;
 mod store;
+mod table;
 mod unmasked;
 
-use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, Register};
+use iced_x86::{Code, Instruction, Mnemonic};
 
 use super::address::Address;
 use super::general::Access;
@@ -18,8 +20,10 @@ use super::substitute::with_general_addressing;
 use super::{DriftSite, Request, Translator};
 use crate::assembler::Target;
 use crate::code::effects::Effects;
-use crate::code::registers::{Gpr, RegisterSet};
-use crate::treatment::{Base, Scan, Start, Store, Treatment};
+use crate::code::registers::{Gpr, RegisterSet, Vector};
+use crate::treatment::{Scan, Start, Store, Treatment};
+pub use routines::Routines;
+use table::Table;
 pub use unmasked::TableSlot;
 
 /// The scan of the instruction being translated.
@@ -31,18 +35,6 @@ pub struct Scanning {
     pub stores: bool,
     /// A register of the address that nothing needs once the operand is loaded.
     pub spent: Option<Gpr>,
-}
-
-/// An address, as a public start and a secret offset.
-#[derive(Clone, Copy)]
-struct Table {
-    scan: Scan,
-    /// One register and a displacement.
-    start: Address,
-    /// Counts units of two to the power `unit_bits` bytes, which are no larger than the stride.
-    offset: Gpr,
-    unit_bits: u32,
-    is_offset_spent: bool,
 }
 
 impl Translator {
@@ -81,6 +73,13 @@ impl Translator {
         }
     }
 
+    /// For an instruction that names so many registers that too few are left for its scan.
+    pub(super) fn without_scan(&mut self, request: &Request<'_>, scanning: Scanning) {
+        self.leave_scan(scanning);
+        self.dispatch(request);
+        self.outcome.lacks_scan = true;
+    }
+
     fn scanned_operand(&mut self, original: &Instruction, mut scanning: Scanning) {
         let instruction = &with_general_addressing(original);
         let written = self.address_of(instruction);
@@ -89,8 +88,7 @@ impl Translator {
         let access = Access { instruction, address, size, store: Store::Secret };
         // The instruction runs between its load and its store.
         if scanning.stores && scanning.scan.reads().overlaps(self.effects.changes) {
-            let start = self.scan_start(&scanning.scan);
-            scanning.scan.start = Start::at(self.hold_address(start));
+            scanning.scan.start = Start::at(self.hold_start(scanning.scan.start));
         }
         self.scanning = Some(scanning);
         self.unmasked(access);
@@ -103,30 +101,6 @@ impl Translator {
         let registers = [instruction.memory_index(), instruction.memory_base()];
         let is_spent = |it: &Gpr| !(needed | scan.reads()).overlaps(RegisterSet::gpr(*it));
         registers.into_iter().filter_map(Gpr::containing).find(is_spent)
-    }
-
-    /// The public address of the first element. May take registers until the scope ends.
-    fn scan_start(&mut self, scan: &Scan) -> Address {
-        let start = scan.start;
-        let (index, scale) = start.index.map_or((Register::None, 1), |(it, by)| (it.full(), by));
-        let base = match start.base {
-            Base::Zero => Register::None,
-            Base::Module if start.index.is_none() => Register::RIP,
-            Base::Module => {
-                self.hold_address(Address::new(Register::RIP, Register::None, 1, 0)).full()
-            }
-            Base::Register(register) => register.full(),
-            Base::Slot(frame, offset) => {
-                let pointer = self.borrow_gpr();
-                self.load_gpr(pointer, Address::at(frame).plus(offset as usize), 8);
-                pointer.full()
-            }
-        };
-        let mut address = Address::new(base, index, scale, start.displacement.into());
-        if start.is_thread_local && base == Register::RIP {
-            address = Address::at(self.hold_address(address));
-        }
-        if start.is_thread_local { self.thread_local(address) } else { address }
     }
 
     /// Emits `scan` for an address that is in the table. `scan` may jump to the target that it is given,
@@ -151,6 +125,11 @@ impl Translator {
             let inside = |this: &mut Self| scan(this, table, Target::Label(outside));
             this.fork(guard, inside, |this| {
                 this.assembler.bind(outside);
+                let held = table.start.lone_register().into_iter().chain([table.offset]);
+                let planned = scanning.scan.reads() | address.registers();
+                for register in held.filter(|it| !planned.overlaps(RegisterSet::gpr(*it))) {
+                    this.pool.give_back(register);
+                }
                 this.leave_scan(scanning);
                 ordinary(this);
             });
@@ -158,48 +137,10 @@ impl Translator {
         self.scanning = Some(scanning);
     }
 
-    /// Takes registers until the scope ends, and destroys the flags.
-    fn table(&mut self, Scanning { mut scan, spent, .. }: Scanning, address: Address) -> Table {
-        let planned = self.scan_start(&scan);
-        let start = match planned.lone_register() {
-            Some(_) => planned,
-            None => Address::at(self.hold_address(planned)),
-        };
-        let (offset, unit, is_offset_spent) = match address.offset_from(planned) {
-            Some((offset, unit)) => (offset, unit, spent == Some(offset)),
-            None => {
-                let offset = self.hold_address(address);
-                let base = start.lone_register().unwrap_or(offset);
-                emit!(self, Code::Sub_r64_rm64, offset.full(), base.full());
-                if start.displacement() != 0 {
-                    emit!(self, Code::Sub_rm64_imm32, offset.full(), start.displacement() as i32);
-                }
-                (offset, 1, true)
-            }
-        };
-        scan.stride = scan.stride.max(unit);
-        Table { scan, start, offset, unit_bits: unit.ilog2(), is_offset_spent }
-    }
-
-    fn guard_offset(&mut self, Table { scan, offset, unit_bits, .. }: Table, outside: Target) {
-        emit!(self, Code::Cmp_rm64_imm32, offset.full(), (scan.last >> unit_bits) as i32);
-        self.leave_table_if(ConditionCode::a, outside);
-        let between_elements = (scan.stride >> unit_bits) - 1;
-        if between_elements != 0 {
-            emit!(self, Code::Test_rm32_imm32, offset.sized(4), between_elements);
-            self.leave_table_if(ConditionCode::ne, outside);
-        }
-    }
-
-    /// A linearized run must not branch on a secret. It scans on, to a wrong value that only a decoy keeps.
-    fn leave_table_if(&mut self, condition: ConditionCode, outside: Target) {
-        if !self.is_linear() {
-            return self.assembler.guard(condition, outside);
-        }
-        self.scoped(|this| {
-            let scratch = [(); 2].map(|()| this.borrow_gpr());
-            this.fail_if(condition, scratch);
-        });
+    /// Clears registers that a scan has used whole. While any high half is in use, each change between SSE
+    /// and AVX instructions takes hundreds of cycles, and `vzeroupper` would clear the program's own.
+    fn wipe(&mut self, registers: impl IntoIterator<Item = Vector>) {
+        registers.into_iter().for_each(|register| self.zero(register));
     }
 
     /// Every way from a scan to an access with a secret address leads through here.

@@ -1,9 +1,7 @@
 //! Reads every window of a table, and keeps the one that holds the element.
 //!
 //! The windows form rows, with one column for each register that gathers. A row replaces those before it
-//! unless the element lay in one of them, and in the end a tree of blends picks the column. Long tables are
-//! read in a loop: unrolled, the look-ups of one cipher overflow the processor's cache of decoded
-//! instructions, and take half as long again.
+//! unless the element lay in one of them, and in the end a tree of blends picks the column.
 
 use iced_x86::{Code, ConditionCode};
 
@@ -16,19 +14,19 @@ use crate::treatment::{Scan, WINDOW};
 /// Enough to keep two blends a cycle from waiting for each other.
 const MOST_COLUMNS: u32 = 4;
 
-/// More rows than this, besides the first, are read in a loop.
+/// More rows than this, besides the first, are read in a loop or a [routine](super::routines).
 const MOST_UNROLLED_ROWS: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub enum Source {
     /// Known to be readable, and to have no masks.
-    Unmasked,
+    Unmasked { may_call: bool },
     /// As for [`Translator::unless_faulting`].
     Anything { failed: (usize, Target) },
 }
 
 /// Each element lies within the window that starts last at or before it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Windows {
     pub count: u32,
     /// A power of two.
@@ -62,18 +60,25 @@ impl Windows {
 }
 
 /// The registers of one selection.
-struct Selection {
-    windows: Windows,
+#[derive(Clone, PartialEq, Eq)]
+pub struct Selection {
+    pub windows: Windows,
     /// The first ends up with the result.
     columns: Vec<Vector>,
     /// The offset, in each lane.
     offset: Vector,
-    /// Negative until the row after the element's.
+    /// Negative up to the element's row.
     selector: Vector,
     minus_one: Option<Vector>,
     has_masks: bool,
     /// Where the windows after the first row meet their masks.
     unmasked: Option<Vector>,
+}
+
+impl Selection {
+    fn is_long(&self) -> bool {
+        self.windows.count / self.columns.len() as u32 > 1 + MOST_UNROLLED_ROWS
+    }
 }
 
 impl Translator {
@@ -95,34 +100,31 @@ impl Translator {
             Selection { windows, columns, offset, selector, minus_one, has_masks, unmasked };
 
         emit!(self, Code::VEX_Vmovd_xmm_rm32, offset.xmm(), table.offset.sized(4));
-        emit!(self, Code::VEX_Vpbroadcastd_ymm_xmmm32, offset.ymm(), offset.xmm());
         if let Source::Anything { failed } = source {
             let counter = self.borrow_gpr();
-            self.unless_faulting(counter, failed, |this| _ = this.rows(table, &selection, counter));
-        } else if self.rows(table, &selection, table.offset) && !table.is_offset_spent {
-            emit!(self, Code::VEX_Vmovd_rm32_xmm, table.offset.sized(4), offset.xmm());
-        }
-
-        let mut column_bit = windows.step.ilog2() - table.unit_bits;
-        let mut columns = selection.columns;
-        while columns.len() > 1 {
-            self.shift_lanes(selector, offset, 31 - column_bit as i32);
-            for pair in columns.chunks(2) {
-                let [kept, other, selector] =
-                    [pair[0], pair[1], selector].map(|it| it.sized(windows.width));
-                emit!(self, blend(windows.width), kept, kept, other, selector);
+            let gather = |this: &mut Self| this.gather(table, &selection, Some(counter));
+            self.unless_faulting(counter, failed, gather);
+        } else if !selection.is_long() {
+            self.gather(table, &selection, None);
+        } else if matches!(source, Source::Unmasked { may_call: true })
+            && self.select_by_routine(table, &selection)
+        {
+            return;
+        } else {
+            self.gather(table, &selection, Some(table.offset));
+            if !table.is_offset_spent {
+                emit!(self, Code::VEX_Vmovd_rm32_xmm, table.offset.sized(4), offset.xmm());
             }
-            columns = columns.into_iter().step_by(2).collect();
-            column_bit += 1;
         }
-        self.extract(table, value, offset, selector);
+        self.pick(table, &selection);
     }
 
-    /// Returns whether it has used `counter`.
-    fn rows(&mut self, table: Table, selection: &Selection, counter: Gpr) -> bool {
+    /// Leaves the element's row in the columns. Given a `counter`, it reads a long table in a loop.
+    pub(super) fn gather(&mut self, table: Table, selection: &Selection, counter: Option<Gpr>) {
         let Selection { windows, offset, selector, minus_one, .. } = *selection;
         let across = selection.columns.len() as u32;
         let (whole_rows, row_length) = (windows.count / across, across * windows.step);
+        emit!(self, Code::VEX_Vpbroadcastd_ymm_xmmm32, offset.ymm(), offset.xmm());
         for (column, number) in selection.columns.iter().zip(0..) {
             let window = table.start.plus((number * windows.step) as usize);
             self.window(*column, window, windows.width, selection.has_masks);
@@ -136,14 +138,9 @@ impl Translator {
             self.shift_lanes(selector, offset, 31 - row_bit);
         }
         let row = |number: u32| table.start.plus((number * row_length) as usize);
-        let loops = whole_rows > 1 + MOST_UNROLLED_ROWS;
-        if loops {
-            emit!(
-                self,
-                Code::Mov_rm64_imm32,
-                counter.full(),
-                -(((whole_rows - 1) * row_length) as i32)
-            );
+        if let Some(counter) = counter.filter(|_| selection.is_long()) {
+            let rest = ((whole_rows - 1) * row_length) as i32;
+            emit!(self, Code::Mov_rm64_imm32, counter.full(), -rest);
             let next = self.assembler.here();
             self.row(selection, row(whole_rows).indexed_by(counter), across);
             emit!(self, Code::Add_rm64_imm32, counter.full(), row_length as i32);
@@ -154,7 +151,24 @@ impl Translator {
         if windows.count % across != 0 {
             self.row(selection, row(whole_rows), windows.count % across);
         }
-        loops
+    }
+
+    /// Picks the element's column, and the element from it.
+    pub(super) fn pick(&mut self, table: Table, selection: &Selection) {
+        let Selection { windows, ref columns, offset, selector, minus_one, unmasked, .. } =
+            *selection;
+        for level in 0..columns.len().ilog2() {
+            let column_bit = windows.step.ilog2() - table.unit_bits + level;
+            self.shift_lanes(selector, offset, 31 - column_bit as i32);
+            for group in columns.chunks(2 << level) {
+                let [kept, other, selector] =
+                    [group[0], group[1 << level], selector].map(|it| it.sized(windows.width));
+                emit!(self, blend(windows.width), kept, kept, other, selector);
+            }
+        }
+        self.extract(table, columns[0], offset, selector);
+        let others = columns[1..].iter().copied().chain(minus_one).chain(unmasked);
+        self.wipe(others.chain([offset, selector]));
     }
 
     fn row(&mut self, selection: &Selection, start: Address, count: u32) {

@@ -116,6 +116,7 @@ impl Translator {
                 this.rewrite_windows(pass, last, address.plus(offset));
             }
         });
+        self.wipe([value, positions, bias, mask, selector, old, merged]);
     }
 
     /// From the pass's window to the one at `last`, which may overlap the one before.

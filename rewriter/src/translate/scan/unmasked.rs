@@ -8,6 +8,7 @@ use cfx_abi::thread::NO_TABLE;
 use iced_x86::{Code, ConditionCode, Register};
 
 use super::Table;
+use super::routines::RETURN_SLOT;
 use super::select::Windows;
 use crate::assembler::Target;
 use crate::code::registers::Gpr;
@@ -20,6 +21,8 @@ pub struct TableSlot {
     pub number: usize,
     /// The first address of the module's constants, and their length.
     pub constants: (u32, u32),
+    /// Whether RSP is known to point into a stack, so that what lies below the red zone is free.
+    pub may_call: bool,
 }
 
 impl TableSlot {
@@ -79,6 +82,14 @@ impl Translator {
             for offset in (0..length).step_by(PAGE as usize).chain([length - 1]) {
                 emit!(this, Code::Movzx_r32_rm8, scratch.sized(4), start.plus(offset).data());
             }
+            if slot.may_call {
+                emit!(
+                    this,
+                    Code::Mov_rm64_imm32,
+                    Address::at(Gpr::RSP).minus(RETURN_SLOT).data(),
+                    0
+                );
+            }
         });
 
         let (first, constant_length) = slot.constants;
@@ -122,5 +133,6 @@ impl Translator {
         let [first, second] = sums.map(|(sum, _)| sum.ymm());
         emit!(self, or, first, first, second);
         emit!(self, Code::VEX_Vptest_ymm_ymmm256, first, first);
+        self.wipe(sums.map(|(sum, _)| sum));
     }
 }

@@ -8,8 +8,8 @@ use crate::code::Listing;
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet};
 
-/// How many instructions may be looked at for one address.
-const BUDGET: usize = 20_000;
+/// How many instructions may be looked at for one value.
+const BUDGET: usize = 8000;
 
 /// How many instructions a value is followed through. A loop's own value ends here too.
 const DEEPEST: usize = 12;
@@ -74,9 +74,13 @@ impl<'a, 'file> Search<'a, 'file> {
 
     /// Follows a value one instruction further back, unless it has been followed far enough.
     pub fn deeper<T>(&mut self, follow: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        // What one operand takes must leave something for the next.
+        let reserved = if self.depth == 0 { 0 } else { self.budget / 4 };
+        self.budget = if self.depth == 0 { BUDGET } else { self.budget - reserved };
         self.depth += 1;
         let found = if self.depth > DEEPEST { None } else { follow(self) };
         self.depth -= 1;
+        self.budget += reserved;
         found
     }
 
@@ -97,16 +101,35 @@ impl<'a, 'file> Search<'a, 'file> {
         effects.changes.overlaps(register) || effects.stores && stores_there
     }
 
+    /// Whether a pointer leads to the instruction. Within a function that never jumps through one, what
+    /// looks like it is a number in a table.
+    fn is_entry(&self, index: usize) -> bool {
+        let Listing { instructions, functions, flow, .. } = self.listing;
+        let address = instructions.all[index].ip();
+        let is_beside =
+            |it: &&Instruction| functions.containing(it.ip()) == functions.containing(address);
+        let (earlier, later) = instructions.all.split_at(index);
+        let mut function =
+            earlier.iter().rev().take_while(is_beside).chain(later.iter().take_while(is_beside));
+        instructions.is_pointed_to(index)
+            && (functions.starts().binary_search(&address).is_ok()
+                || flow.sources(index).next().is_none()
+                || function.any(Instruction::is_jmp_near_indirect))
+    }
+
     /// `None` if the value may come from unknown code.
     pub fn definitions(&mut self, before: usize, location: Location) -> Option<Definitions> {
         let (listing, mut seen) = (self.listing, HashSet::new());
         let mut found = Definitions { writers: Vec::new(), passed: Vec::new() };
         let mut pending = vec![before];
         while let Some(index) = pending.pop() {
-            if listing.instructions.is_pointed_to(index) {
+            if self.is_entry(index) {
                 return None;
             }
-            for source in listing.flow.sources(index).filter(|source| seen.insert(*source)) {
+            // Streams that overlap the sweep's start at numbers that only look like pointers.
+            let swept = listing.instructions.swept;
+            let sources = listing.flow.sources(index).filter(|it| *it < swept || before >= swept);
+            for source in sources.filter(|source| seen.insert(*source)) {
                 self.budget = self.budget.checked_sub(1)?;
                 let enters = self.instruction(source).is_call_near()
                     && listing.flow.edges[source].target == Some(index as u32);

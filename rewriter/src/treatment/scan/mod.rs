@@ -6,7 +6,9 @@
 mod definitions;
 mod extent;
 mod numbers;
+mod operand;
 mod pointers;
+mod shape;
 mod span;
 mod widening;
 
@@ -19,86 +21,16 @@ use cfx_formats::profile::ModuleProfile;
 use iced_x86::{Instruction, Mnemonic};
 
 use crate::code::Listing;
-use crate::code::registers::{Gpr, RegisterSet};
 use crate::translate::Class;
 use definitions::Search;
 use extent::{Evidence, Extent};
+pub use shape::{Base, Scan, Start, WINDOW};
 
 /// The most bytes that a scanned load reads. A signal waits for it, one step at a time.
 const LARGEST_LOAD: u32 = 16 << 10;
 
 /// A scanned store uses one mask throughout, which must not meet the same offset in two pages.
 const LARGEST_STORE: u32 = PAGE as u32;
-
-/// What one vector load reads.
-pub const WINDOW: u32 = 32;
-
-/// The elements that an access may touch: those at each multiple of `stride`, up to `last`, from `start`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Scan {
-    pub start: Start,
-    pub last: u32,
-    /// A power of two. It may be less than `size`.
-    pub stride: u32,
-    /// Of an element: a power of two, up to [`WINDOW`].
-    pub size: u32,
-}
-
-/// A public address, in terms of the state before the instruction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Start {
-    pub base: Base,
-    /// With its scale.
-    pub index: Option<(Gpr, u32)>,
-    pub displacement: i32,
-    pub is_thread_local: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Base {
-    Zero,
-    /// Where the module is loaded.
-    Module,
-    Register(Gpr),
-    /// The pointer that is stored at this offset from a register.
-    Slot(Gpr, i32),
-}
-
-impl Scan {
-    /// The bytes from `start` that hold elements. A store also rewrites the rest of the aligned words of
-    /// eight bytes that they lie in, at most.
-    pub fn length(&self) -> u32 {
-        self.last + self.size
-    }
-
-    /// How many bytes a load reads. It skips those between elements that lie far apart.
-    pub fn loaded(&self) -> u32 {
-        self.last / (self.stride / WINDOW).max(1) + self.size
-    }
-
-    /// The registers that it needs, which the instruction itself may not.
-    pub fn registers(&self) -> impl Iterator<Item = Gpr> + use<> {
-        let base = match self.start.base {
-            Base::Register(register) | Base::Slot(register, _) => Some(register),
-            Base::Zero | Base::Module => None,
-        };
-        base.into_iter().chain(self.start.index.map(|(index, _)| index))
-    }
-
-    pub fn reads(&self) -> RegisterSet {
-        self.registers().fold(RegisterSet::NONE, |set, it| set | RegisterSet::gpr(it))
-    }
-}
-
-impl Start {
-    pub fn at(register: Gpr) -> Self {
-        Self::of(Base::Register(register))
-    }
-
-    pub fn of(base: Base) -> Self {
-        Self { base, index: None, displacement: 0, is_thread_local: false }
-    }
-}
 
 /// Why an access stays as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -109,6 +41,8 @@ pub enum Obstacle {
     UnknownTable,
     #[error("its table has {length} bytes, and a scan covers at most {limit}")]
     TooLarge { length: i128, limit: u32 },
+    #[error("the instruction leaves too few registers for a scan")]
+    NoRegisters,
 }
 
 struct Plan {
@@ -125,7 +59,8 @@ impl Scans {
     pub fn plan(listing: &Listing<'_>, profile: &ModuleProfile) -> Self {
         let objects = widening::Objects::of(listing.module, profile);
         let plans = profile.dependences.iter().filter_map(|(address, dependence)| {
-            Some((*address, plan(listing, &objects, *address, &dependence.access?)))
+            let (access, index) = (dependence.access?, listing.instructions.at(*address)?);
+            Some((*address, plan(listing, &objects, index, &access)))
         });
         Self(plans.collect())
     }
@@ -138,12 +73,15 @@ impl Scans {
         self.0.iter().filter_map(|(address, plan)| Some((*address, plan.as_ref().ok()?.scan)))
     }
 
-    pub fn closings(&self) -> impl Iterator<Item = Closing> {
-        self.0.iter().map(|(address, plan)| Closing {
-            address: *address,
+    /// `lacks_registers` says that the translator could not write the scan.
+    pub fn closing(&self, address: u64, lacks_registers: bool) -> Option<Closing> {
+        let plan = self.0.get(&address)?.as_ref();
+        let plan = if lacks_registers { Err(&Obstacle::NoRegisters) } else { plan };
+        Some(Closing {
+            address,
             kind: DependenceKind::Address,
             is_closed: plan.is_ok(),
-            detail: plan.as_ref().map_or_else(Obstacle::to_string, Plan::describe),
+            detail: plan.map_or_else(Obstacle::to_string, Plan::describe),
         })
     }
 }
@@ -162,10 +100,9 @@ impl Plan {
 fn plan(
     listing: &Listing<'_>,
     objects: &widening::Objects,
-    address: u64,
+    index: usize,
     access: &SecretAccess,
 ) -> Result<Plan, Obstacle> {
-    let index = listing.instructions.at(address).ok_or(Obstacle::Kind("unknown code"))?;
     let mut search = Search::new(listing);
     let (instruction, effects) = (search.instruction(index), search.effects(index));
     let class = Class::of(instruction, &effects);

@@ -7,11 +7,11 @@ use super::span::Span;
 use crate::code::registers::Gpr;
 
 impl Search<'_, '_> {
-    /// The values that `register` can have before instruction `index`, as unsigned numbers.
+    /// The values that `register` can have before instruction `index`, modulo its size.
     pub fn number(&mut self, index: usize, register: Register) -> Span {
         match Gpr::containing(register) {
             Some(gpr) if is_high_byte(register) => {
-                self.content(index, Location::Register(gpr), 2).shifted_right(8)
+                self.content(index, Location::Register(gpr), 2).unsigned(2).shifted_right(8)
             }
             Some(gpr) => self.content(index, Location::Register(gpr), register.size()),
             None => Span::ANY,
@@ -51,7 +51,8 @@ impl Search<'_, '_> {
             M::Cwde => (self.number(writer, Register::AX).signed(2), 4),
             M::Div | M::Idiv if is_in(Gpr::RDX) && operand_size(instruction, 0) >= 4 => {
                 // A negative remainder is no index.
-                let divisor = self.operand(writer, 0).most.max(1);
+                let divisor =
+                    self.operand(writer, 0).unsigned(operand_size(instruction, 0)).most.max(1);
                 (Span::between(0, divisor - 1), operand_size(instruction, 0))
             }
             _ if Location::of(instruction, 0) != Some(location) => return None,
@@ -62,8 +63,8 @@ impl Search<'_, '_> {
         let clears_the_rest = width == 4 && is_in(location.register());
         let is_whole = width >= size
             || clears_the_rest
-            || self.content(writer, location, size).most >> (8 * width) == 0;
-        is_whole.then(|| result.unsigned(width).unsigned(size))
+            || self.content(writer, location, size).unsigned(size).most >> (8 * width) == 0;
+        is_whole.then(|| if width < size { result.unsigned(width) } else { result.compact(size) })
     }
 
     /// What an instruction leaves in its first operand, modulo that operand's size.
@@ -77,15 +78,16 @@ impl Search<'_, '_> {
             && instruction.op1_kind() == OpKind::Register
             && instruction.op0_register() == instruction.op1_register();
         let mut value = |operand| self.operand(index, operand);
-        let distance = |count: Span| count.constant().map(|it| (it % bits.max(32)) as u32);
+        let distance = |count: Span| count.constant().map(|it| it.rem_euclid(bits.max(32)) as u32);
         Some(match instruction.mnemonic() {
-            M::Mov | M::Movzx => value(1),
+            M::Mov => value(1),
+            M::Movzx => value(1).unsigned(operand_size(instruction, 1)),
             M::Movsx | M::Movsxd => value(1).signed(operand_size(instruction, 1)),
             M::Xor | M::Sub if is_with_itself => Span::only(0),
             M::Sbb if is_with_itself => Span::between(-1, 0),
-            M::And => value(0).and(value(1)),
-            M::Andn => value(2).and(Span::ANY),
-            M::Or | M::Xor => value(0).mixed(value(1)),
+            M::And => value(0).unsigned(size).and(value(1).unsigned(size)),
+            M::Andn => value(2).unsigned(size).and(Span::ANY),
+            M::Or | M::Xor => value(0).unsigned(size).mixed(value(1).unsigned(size)),
             M::Add if is_with_itself => value(0).times(2),
             M::Add => value(0).plus(value(1)),
             M::Sub => value(0).plus(value(1).times(-1)),
@@ -96,8 +98,8 @@ impl Search<'_, '_> {
             M::Imul if count > 1 => value(left).times(value(right).signed(size).constant()? as i64),
             M::Shl | M::Sal | M::Shlx => value(left).times(1 << distance(value(right))?),
             M::Shr | M::Shrx => match distance(value(right)) {
-                Some(distance) => value(left).shifted_right(distance),
-                None => Span::between(0, value(left).most),
+                Some(distance) => value(left).unsigned(size).shifted_right(distance),
+                None => Span::between(0, value(left).unsigned(size).most),
             },
             M::Sar | M::Sarx => value(left).signed(size).shifted_right(distance(value(right))?),
             M::Bextr => Span::between(0, (1 << (value(2).constant()? >> 8 & 0xff).min(64)) - 1),

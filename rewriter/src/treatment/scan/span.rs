@@ -64,6 +64,11 @@ impl Span {
         self.wrapped(-1 << (8 * size - 1), size)
     }
 
+    /// Whichever of those two is the narrower.
+    pub fn compact(self, size: usize) -> Self {
+        std::cmp::min_by_key(self.unsigned(size), self.signed(size), |span| span.width())
+    }
+
     fn wrapped(self, lowest: i128, size: usize) -> Self {
         let modulus = 1 << (8 * size);
         let moved = self.plus(Self::only(-(self.least - lowest).div_euclid(modulus) * modulus));
@@ -115,5 +120,49 @@ impl Span {
         let fixed_bits = self.zero_bits().min(other.zero_bits());
         let all_bits = (1 << (128 - self.most.max(other.most).leading_zeros())) - 1;
         Self { fixed_bits, ..Self::only(0) }.within(0, all_bits.min(self.most + other.most))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::Span;
+
+    /// A span and one of its members.
+    fn draw(random: &mut Rng) -> (Span, i128) {
+        let fixed_bits = random.u32(..6);
+        let least = i128::from(random.i64(..) >> random.u32(..64));
+        let steps = random.u64(..) >> random.u32(6..64);
+        let at = |step: u64| least + (i128::from(step) << fixed_bits);
+        (Span { least, most: at(steps), fixed_bits }, at(random.u64(..=steps)))
+    }
+
+    #[track_caller]
+    fn assert_holds(span: Span, member: i128) {
+        let is_in_step = |it: i128| (it - span.least).trailing_zeros() >= span.fixed_bits;
+        let holds = (span.least..=span.most).contains(&member) && is_in_step(member);
+        assert!(holds && is_in_step(span.most), "{member} in {span:?}");
+    }
+
+    #[test]
+    fn each_operation_keeps_the_results_of_all_members() {
+        let random = &mut Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let [(one, left), (other, right)] = [(); 2].map(|()| draw(random));
+            let (size, factor) = (1 << random.u32(..4), random.i64(..) >> random.u32(..64));
+            let (unused, count) = (128 - 8 * size as u32, random.u32(..64));
+            let unsigned = |value: i128| ((value as u128) << unused >> unused) as i128;
+            assert_holds(one.unsigned(size), unsigned(left));
+            assert_holds(one.signed(size), left << unused >> unused);
+            assert_holds(one.plus(other), left + right);
+            assert_holds(one.hull(other), right);
+            assert_holds(one.times(factor), (left as i64).wrapping_mul(factor).into());
+            assert_holds(one.shifted_right(count), left >> count);
+            let (one, other) = (one.unsigned(size), other.unsigned(size));
+            assert_holds(one.and(other), unsigned(left & right));
+            assert_holds(one.mixed(other), unsigned(left | right));
+            assert_holds(one.mixed(other), unsigned(left ^ right));
+        }
     }
 }
