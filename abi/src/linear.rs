@@ -19,7 +19,7 @@ pub const FRAMES: Range<u64> = SPACE.start..SPACE.start + (4 << 20);
 pub const LOG: Range<u64> = FRAMES.end..SPACE.end;
 
 /// How many backward jumps and indirect branches one run may take. A decoy can be an endless loop.
-pub const FUEL: u32 = 1 << 24;
+pub const FUEL: u32 = 1 << 21;
 
 /// What each call adds to [`State::awaited`].
 pub const CALL: u32 = 256;
@@ -29,6 +29,8 @@ pub const NO_FRAME: u32 = 1 << 30;
 
 /// The most stations, and the most loop tests, that one frame has. Stations count from 1.
 pub const MOST_STATIONS: usize = 63;
+
+pub const REST_SLOTS: usize = 17;
 
 pub const RED_ZONE: u64 = 128;
 
@@ -63,19 +65,24 @@ pub struct State {
     pub unsettled: u64,
     /// The stack below this address holds nothing that a waiting path needs.
     pub floor: u64,
-    /// The end of the bytes that are being logged.
+    /// Scratch, such as the end of the bytes that are being logged.
     pub end: u64,
     /// Set by the runtime when it has mapped [`SPACE`].
     pub has_space: u32,
     /// Set by the runtime when a signal has come during the run.
     pub signal_waits: u32,
-    /// A loop test whose run was abandoned, and for how many iterations it starts no other. That keeps the
-    /// time for a long loop linear.
-    pub resting: u32,
-    pub rest: u32,
+    pub rests: [Rest; REST_SLOTS],
     /// What the run started with.
     pub stack: u64,
     pub registers: Registers,
+}
+
+/// A branch whose run was abandoned at some cost, and for how many executions it starts no other. That
+/// keeps the time for a long loop linear.
+#[repr(C)]
+pub struct Rest {
+    pub branch: u32,
+    pub executions: u32,
 }
 
 /// Its [`Station`]s follow it.

@@ -90,6 +90,10 @@ impl Thread {
         thread.is_vfork_child = false;
         thread.pages.block.cautious_calls = 0;
         thread.pages.block.calls_keeping_vectors = 0;
+        // After `fork`, an area may be that of a thread which was in the middle of a run or a scan.
+        let run = &mut thread.pages.block.linear;
+        (run.awaited, run.signal_waits, thread.pages.staging.on_fault) = (0, 0, 0);
+        run.rests.iter_mut().for_each(|rest| rest.branch = 0);
         thread.signals = ThreadSignals::default();
         thread.exit_words = ExitWords::default();
         thread.reseed();

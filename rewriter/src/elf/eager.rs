@@ -4,7 +4,7 @@ use goblin::elf::Elf;
 use goblin::elf::dynamic::{DF_1_NOW, DF_1_PIE, DT_FLAGS_1, DT_NULL};
 use goblin::elf::header::ET_EXEC;
 use goblin::elf::program_header::PT_DYNAMIC;
-use goblin::elf::sym::STB_WEAK;
+use goblin::elf::sym::{STB_WEAK, Sym};
 
 const TAG_SIZE: usize = 16;
 
@@ -15,13 +15,12 @@ pub fn bind_at_once(elf: &Elf<'_>, file: &mut [u8]) -> Option<()> {
     let is_program = elf.header.e_type == ET_EXEC || dynamic.info.flags_1 & DF_1_PIE != 0;
     let is_sure = |number: usize| {
         let version = elf.versym.as_ref().and_then(|versions| versions.get_at(number));
+        // A linker has found each of a program's symbols, unless it is weak.
+        let is_found = |it: Sym| it.st_shndx != 0 || is_program && it.st_bind() != STB_WEAK;
         version.is_some_and(|version| !version.is_local() && !version.is_global())
-            || elf
-                .dynsyms
-                .get(number)
-                .is_some_and(|it| it.st_shndx != 0 || it.st_bind() == STB_WEAK)
+            || elf.dynsyms.get(number).is_some_and(is_found)
     };
-    if !is_program && !elf.pltrelocs.iter().all(|it| it.r_sym == 0 || is_sure(it.r_sym)) {
+    if !elf.pltrelocs.iter().all(|it| it.r_sym == 0 || is_sure(it.r_sym)) {
         return None;
     }
     let segment = elf.program_headers.iter().find(|segment| segment.p_type == PT_DYNAMIC)?;

@@ -34,9 +34,8 @@ impl<'a, 'file> Clobbers<'a, 'file> {
     }
 
     /// What may be read after any of these instructions has returned, by way of tail calls too.
-    pub fn live_at_return(&self, instructions: &[usize]) -> RegisterSet {
-        let (mut set, mut seen, mut pending) =
-            (RegisterSet::NONE, HashSet::new(), instructions.to_vec());
+    pub fn live_at_return(&self, mut pending: Vec<usize>) -> RegisterSet {
+        let (mut set, mut seen) = (RegisterSet::NONE, HashSet::new());
         while let Some(index) = pending.pop() {
             match self.graph.get(&index).filter(|_| seen.insert(index)) {
                 Some(Passage::TailCall { callee: Some(callee) }) => pending.push(*callee),

@@ -16,6 +16,9 @@ use super::region::Region;
 use crate::code::registers::RegisterSet;
 use crate::translate::LoopTest;
 
+/// Planning takes time for each instruction of a function and each of its secret branches.
+const MOST_WORK: usize = 1 << 22;
+
 /// All the code that jumps connect, which may be more than a compiler's function.
 pub struct Function {
     pub order: Order,
@@ -66,7 +69,9 @@ impl Function {
             members.entry(connected.find_mut(*index)).or_default().push(*index);
         }
         let plan = |(function, forks): (usize, Vec<usize>)| {
-            let order = Order::of(graph, &members[&function])?;
+            let members =
+                Some(&members[&function]).filter(|it| it.len() * forks.len() <= MOST_WORK)?;
+            let order = Order::of(graph, members)?;
             let positions: Vec<usize> =
                 forks.iter().filter_map(|fork| order.position(Place::At(*fork))).collect();
             let regions = Region::all_of(&order, &positions, clobbers);

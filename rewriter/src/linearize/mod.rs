@@ -130,7 +130,7 @@ impl<'a, 'file> Plan<'a, 'file> {
             (_, Some(passage @ Passage::Branch { .. }))
                 if passage.successors().all(|next| self.graph.contains_key(&next)) =>
             {
-                Err("too many secret branches overlap in its function")
+                Err("its function has too many secret branches, or loops too deep")
             }
             _ => Err("one of its ways never ran, and cannot run as a decoy"),
         }

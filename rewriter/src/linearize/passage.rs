@@ -146,11 +146,10 @@ fn uses_other_state(instruction: &Instruction) -> bool {
         || has_mmx
         || is_float && !only_moves_bits()
         || name.starts_with("cvt")
-        || matches!(instruction.mnemonic(), M::Std | M::Ldmxcsr | M::Vldmxcsr | M::Wrpkru)
+        || matches!(instruction.mnemonic(), M::Std | M::Cld | M::Ldmxcsr | M::Vldmxcsr | M::Wrpkru)
 }
 
-/// Stores between the stack pointer and the floor go unlogged, so that stretch must be one stack. A move
-/// from a register is tested when it runs.
+/// Other moves of the stack pointer are tested when they run.
 fn may_switch_stacks(instruction: &Instruction) -> bool {
     use Mnemonic as M;
     match instruction.mnemonic() {

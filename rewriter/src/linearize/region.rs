@@ -67,20 +67,21 @@ impl Region {
             }
             groups.push(group);
         }
+        let red_zone = red_zone(order, clobbers);
         let fitting = groups.into_iter().filter(|(_, waits)| waits.len() <= MOST_STATIONS);
-        fitting.map(|(start, waits)| Self::new(order, start, &waits, clobbers)).collect()
+        fitting.map(|(start, waits)| Self::new(order, start, &waits, red_zone, clobbers)).collect()
     }
 
     fn new(
         order: &Order,
         start: usize,
         waits: &[(usize, usize)],
+        red_zone: u64,
         clobbers: &mut Clobbers<'_, '_>,
     ) -> Self {
-        let (live, graph) = (clobbers.live, clobbers.graph);
+        let live = clobbers.live;
         let end = waits.last().map_or(start, |last| last.0);
         let all = &live.listing.instructions.all;
-        let function: Vec<usize> = order.all_instructions().collect();
         let mut region = Self {
             stations: Vec::new(),
             clobbers: order.places[start..=end]
@@ -92,11 +93,7 @@ impl Region {
                 })
                 .collect(),
             start,
-            red_zone: {
-                let calls = function.iter().any(|it| matches!(graph[it], Passage::Call { .. }));
-                let is_used = function.iter().any(|index| is_below_stack(&all[*index]));
-                if calls && !is_used { 0 } else { RED_ZONE }
-            },
+            red_zone,
             growth: {
                 let changes_stack = |index: &usize| {
                     live.effects(*index).changes.overlaps(RegisterSet::gpr(Gpr::RSP))
@@ -109,7 +106,7 @@ impl Region {
             let place = order.places[position];
             let live = match place {
                 Place::At(index) | Place::Again(index) => live.before(index),
-                Place::Return => clobbers.live_at_return(&function),
+                Place::Return => clobbers.live_at_return(order.all_instructions().collect()),
             };
             let live = live.with_untracked_halves();
             let saved = live & (region.clobbered(since, position - 1) | RegisterSet::FLAGS);
@@ -139,6 +136,20 @@ impl Region {
     pub fn left_in_place(&self) -> RegisterSet {
         self.stations.iter().fold(RegisterSet::NONE, |set, it| set | (it.live - it.saved))
     }
+}
+
+/// Compilers use the red zone only in functions that call nothing.
+fn red_zone(order: &Order, clobbers: &Clobbers<'_, '_>) -> u64 {
+    let (listing, mut calls) = (clobbers.live.listing, BTreeMap::<usize, bool>::new());
+    for index in order.all_instructions() {
+        let instruction = &listing.instructions.all[index];
+        if is_below_stack(instruction) {
+            return RED_ZONE;
+        }
+        *calls.entry(listing.functions.containing(instruction.ip())).or_default() |=
+            matches!(clobbers.graph[&index], Passage::Call { .. });
+    }
+    if calls.into_values().all(|calls| calls) { 0 } else { RED_ZONE }
 }
 
 fn is_below_stack(instruction: &Instruction) -> bool {

@@ -41,6 +41,18 @@ SUBJECT void jump_if(int condition)
     }
 }
 
+SUBJECT void set_jump_if(int condition)
+{
+    if (condition) {
+        if (sigsetjmp(way_out, 0))
+            return;
+        first += 1;
+    }
+    second += 1;
+    if (first)
+        siglongjmp(way_out, 1);
+}
+
 static __attribute__((noipa)) void spin(void)
 {
     while (!is_done) {}
@@ -64,6 +76,38 @@ SUBJECT void count_if(int condition, volatile u64 *words, u64 length)
 {
     if (condition)
         count(words, length);
+}
+
+/* The decoy's array would end in the middle of `words`. */
+SUBJECT void allocate_if_short(u64 length)
+{
+    if (length < 256) {
+        u64 array[length];
+        count(array, 2);
+    }
+}
+
+static void allocate_down_to(u64 *words, u64 length)
+{
+    allocate_if_short((u64 *)__builtin_frame_address(0) - (words + length / 2));
+    while (length--)
+        second += words[length] != 0;
+}
+
+SUBJECT void fill_if(int condition, volatile u64 *last)
+{
+    u64 length = 2;
+    if (condition)
+        __asm__ volatile("rep stosq" : "+D"(last), "+c"(length) : "a"(7ul) : "memory");
+}
+
+static void fill_backward(void)
+{
+    static u64 words[4];
+    __asm__ volatile("std" ::: "memory");
+    fill_if(0, words + 2);
+    __asm__ volatile("cld" ::: "memory");
+    second = words[1];
 }
 
 SUBJECT long divide_if(int condition, long dividend, long divisor)
@@ -182,6 +226,9 @@ int main(int argc, char **argv)
     CASE(signals) signals();
     CASE(stack_of_a_thread) beside_thread(1);
     CASE(tail_call) count_both_ways(100);
+    CASE(jump_back) set_jump_if(1);
+    CASE(huge_array) allocate_down_to(calloc(1 << 16, sizeof(u64)), 1 << 16);
+    CASE(backward) fill_backward();
     CASE(null_pointer) try_place(NULL);
     CASE(read_only) try_place((void *)&constant);
     CASE(end_of_file) try_place(mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE, memfd_create("empty", 0), 0));

@@ -25,7 +25,14 @@ fn check_random_programs(seeds: Range<u64>) {
     let (mut without_drift, mut runs) = (0, 0);
     for seed in seeds.clone() {
         let random = &mut Rng::with_seed(seed);
-        let flags = ["-O0", "-O1", "-O2", "-Os", "-O3 -mavx2 -mbmi2", "-O2 -fno-if-conversion"];
+        let flags = [
+            "-O0",
+            "-O1",
+            "-O2",
+            "-Os",
+            "-O3 -mavx2 -mbmi2",
+            "-O2 -fno-if-conversion -fno-omit-frame-pointer",
+        ];
         let build = format!("{FREESTANDING} {}", flags[seed as usize % flags.len()]);
         let subject = Subject::build(&generator::program(random), &build);
         let masking = Masking {
@@ -74,6 +81,9 @@ fn decoys_do_no_harm() {
         "tail_call",
     ];
     let abandoned = [
+        "jump_back",
+        "huge_array",
+        "backward",
         "null_pointer",
         "read_only",
         "end_of_file",

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use iced_x86::{Mnemonic, OpKind, Register};
+use iced_x86::Mnemonic;
 
 use super::Labels;
 use crate::assembler::{Label, Target};
-use crate::code::registers::RegisterSet;
+use crate::code::registers::{Gpr, RegisterSet};
 use crate::linearize::Plan;
 use crate::linearize::order::Place;
 use crate::linearize::passage::Passage;
@@ -112,7 +112,13 @@ impl<'a> Writer<'a, '_> {
             Passage::Call { callee, back } => {
                 self.translator.log_store(instruction, live);
                 self.translator.linear_call(instruction, self.callee(callee), live);
-                Some(back.map_or(self.abandon, |back| self.step(index, back)))
+                let Some(back) = back else { return Some(self.abandon) };
+                let outside = Target::Translation(plan.address(back));
+                self.translator.leave_unless_running(
+                    outside,
+                    plan.live.listing.live_after(back) | plan.live.before(back),
+                );
+                Some(self.step(index, back))
             }
             Passage::TailCall { callee } => {
                 let (callee, in_place) = (self.callee(callee), self.translator.assembler.label());
@@ -174,11 +180,13 @@ impl<'a> Writer<'a, '_> {
     fn ordinary(&mut self, index: usize) {
         let Plan { live, treatments, .. } = self.plan;
         let instruction = &live.listing.instructions.all[index];
-        if instruction.mnemonic() == Mnemonic::Mov
-            && instruction.op0_register().full_register() == Register::RSP
-            && instruction.op1_kind() == OpKind::Register
-        {
-            self.translator.stay_on_stack(instruction.op1_register(), live.before(index));
+        let is_fixed = instruction.is_stack_instruction()
+            && instruction.mnemonic() != Mnemonic::Leave
+            || instruction.try_immediate(1).is_ok();
+        let moves_stack =
+            !is_fixed && live.effects(index).changes.overlaps(RegisterSet::gpr(Gpr::RSP));
+        if moves_stack {
+            self.translator.note_stack();
         }
         let usual = treatments.of(index);
         // A scanned store logs its whole table.
@@ -199,5 +207,8 @@ impl<'a> Writer<'a, '_> {
             hints: Some(Hints::default()),
         });
         self.translator.assembler.failed |= outcome.open == Some(OpenReason::Untranslated);
+        if moves_stack {
+            self.translator.stay_on_stack(live.after(index));
+        }
     }
 }

@@ -11,7 +11,7 @@ use crate::translate::address::Address;
 use crate::treatment::Store;
 
 /// A stack pointer that sinks further at once may be that of another stack.
-const LARGEST_ALLOCATION: i32 = 64 << 10;
+const LARGEST_ALLOCATION: i32 = 16 << 10;
 
 /// In each of these, `live` is what is live before the instruction.
 impl Translator {
@@ -24,16 +24,30 @@ impl Translator {
         });
     }
 
-    /// Comes before a move from `source` to the stack pointer.
-    pub fn stay_on_stack(&mut self, source: Register, live: RegisterSet) {
+    /// Comes before an instruction that moves the stack pointer by an unknown amount.
+    pub fn note_stack(&mut self) {
+        emit!(self, Code::Mov_rm64_r64, state!(end).data(), Register::RSP);
+    }
+
+    /// Comes after it, where `live` is live. Stores between the pointer and the floor go unlogged, so
+    /// that stretch must be one stack.
+    pub fn stay_on_stack(&mut self, live: RegisterSet) {
         self.between_instructions(live);
-        self.pool.take(Gpr::containing(source).unwrap_or(Gpr::RSP));
         self.scoped(|this| {
             this.borrow_flags();
-            let sinks = this.hold_address(Address::at(Gpr::RSP));
-            emit!(this, Code::Sub_r64_rm64, sinks.full(), source.full_register());
-            emit!(this, Code::Cmp_rm64_imm32, sinks.full(), LARGEST_ALLOCATION);
+            emit!(this, Code::Sub_rm64_r64, state!(end).data(), Register::RSP);
+            emit!(this, Code::Cmp_rm64_imm32, state!(end).data(), LARGEST_ALLOCATION);
             this.assembler.jump_if(ConditionCode::g, this.abandon());
+        });
+    }
+
+    /// Comes after a call, where `live` is live. `longjmp` can come back there when the run is over.
+    pub fn leave_unless_running(&mut self, outside: Target, live: RegisterSet) {
+        self.between_instructions(live);
+        self.scoped(|this| {
+            this.borrow_flags();
+            emit!(this, Code::Cmp_rm32_imm8, state!(awaited).data(), 0);
+            this.leave_if(ConditionCode::e, outside);
         });
     }
 

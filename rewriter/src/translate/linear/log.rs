@@ -1,7 +1,7 @@
 //! Logs the words that a path is about to overwrite, and gives them back.
 
 use cfx_abi::linear::{Entry, LOG, Pair, RED_ZONE};
-use iced_x86::{Code, ConditionCode, Instruction, Register};
+use iced_x86::{Code, ConditionCode, Instruction, Register, RepPrefixKind};
 
 use super::workshop::Work;
 use crate::assembler::Target;
@@ -29,6 +29,7 @@ impl Translator {
                 let start = this.address_of(instruction);
                 (start, start.plus(size))
             } else if instruction.has_rep_prefix() || instruction.has_repne_prefix() {
+                this.abandon_if_backward();
                 emit!(this, Code::Cmp_rm64_imm32, Register::RCX, i32::MAX);
                 this.assembler.jump_if(ConditionCode::a, this.abandon());
                 (Address::at(Gpr::RDI), Address::new(Register::RDI, Register::RCX, size as u32, 0))
@@ -61,6 +62,17 @@ impl Translator {
                 this.assembler.jump_if(ConditionCode::b, is_outside);
             };
             this.fork(test, |_| {}, log_words);
+        });
+    }
+
+    /// Finds the direction flag by a `scas` whose result is dropped. Destroys the flags.
+    fn abandon_if_backward(&mut self) {
+        self.scoped(|this| {
+            let start = this.hold_address(Address::at(Gpr::RDI)).full();
+            this.assembler.emit(Instruction::with_scasb(64, RepPrefixKind::None));
+            emit!(this, Code::Cmp_r64_rm64, Register::RDI, start);
+            emit!(this, Code::Mov_r64_rm64, Register::RDI, start);
+            this.assembler.jump_if(ConditionCode::b, this.abandon());
         });
     }
 

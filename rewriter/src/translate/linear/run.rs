@@ -2,15 +2,18 @@
 
 use std::mem::offset_of;
 
-use cfx_abi::linear::{FRAMES, FUEL, LOG, NO_FRAME, Pair};
+use cfx_abi::linear::{FRAMES, FUEL, LOG, NO_FRAME, Pair, REST_SLOTS, Rest};
 use cfx_abi::thread::Service;
-use iced_x86::{Code, ConditionCode, Register};
+use iced_x86::{Code, ConditionCode, MemoryOperand, Register};
 
 use super::workshop::{Transfer, Work};
 use crate::assembler::{Label, Section, Target};
 use crate::code::registers::RegisterSet;
 use crate::translate::scratch::Pool;
 use crate::translate::{DriftSite, Translator};
+
+/// For each such amount of fuel that an abandoned run has burnt, its branch is once taken without a run.
+const FUEL_FOR_A_REST: u32 = 1024;
 
 /// A secret branch, met outside a run.
 pub struct RunStart {
@@ -26,6 +29,17 @@ pub struct RunStart {
     pub other_way: u64,
     /// Reports drift, and then branches as the original does.
     pub deviation: Label,
+}
+
+impl RunStart {
+    /// Never zero.
+    fn name(&self) -> u32 {
+        self.site.number + 1
+    }
+
+    fn rest(&self, field: usize) -> MemoryOperand {
+        state!(rests).plus(self.name() as usize % REST_SLOTS * size_of::<Rest>() + field).data()
+    }
 }
 
 impl Translator {
@@ -51,9 +65,7 @@ impl Translator {
             |this, work| {
                 emit!(this, Code::Cmp_rm32_imm8, state!(has_space).data(), 0);
                 this.leave_if(ConditionCode::e, Target::Label(has_no_space));
-                if start.loop_bound.is_some() {
-                    this.leave_if_resting(start.site, plain);
-                }
+                this.leave_if_resting(start, plain);
                 this.reset_state(abandoned, work);
                 this.fresh_mask(work.mask, 8);
                 this.transfer(Transfer::Save, saved, state!(registers), work);
@@ -72,15 +84,7 @@ impl Translator {
                 this.undo_everything(work);
                 emit!(this, Code::Mov_r64_rm64, Register::RSP, state!(stack).data());
                 this.transfer(Transfer::Restore, saved, state!(registers), work);
-                if let Some(bound) = start.loop_bound {
-                    emit!(
-                        this,
-                        Code::Mov_rm32_imm32,
-                        state!(resting).data(),
-                        start.site.number + 1
-                    );
-                    emit!(this, Code::Mov_rm32_imm32, state!(rest).data(), bound);
-                }
+                this.start_rest(start, work);
                 this.end_run(has_signal);
             },
         );
@@ -98,18 +102,28 @@ impl Translator {
         self.assembler.jump(Target::Translation(start.other_way));
         self.assembler.bind(waits);
         if start.loop_bound.is_some() {
-            emit!(self, Code::Mov_rm32_imm32, state!(resting).data(), 0);
+            emit!(self, Code::Mov_rm32_imm32, start.rest(offset_of!(Rest, branch)), 0);
         }
         self.assembler.jump(Target::Translation(start.waiting_way));
     }
 
-    fn leave_if_resting(&mut self, site: DriftSite, plain: Label) {
-        let is_awake = self.assembler.label();
-        emit!(self, Code::Cmp_rm32_imm32, state!(resting).data(), site.number + 1);
+    fn start_rest(&mut self, start: &RunStart, Work { temp, .. }: Work) {
+        let executions = temp.sized(4);
+        emit!(self, Code::Mov_r32_imm32, executions, FUEL);
+        emit!(self, Code::Sub_r32_rm32, executions, state!(fuel).data());
+        emit!(self, Code::Shr_rm32_imm8, executions, FUEL_FOR_A_REST.ilog2());
+        emit!(self, Code::Add_rm32_imm32, executions, start.loop_bound.unwrap_or(0));
+        emit!(self, Code::Mov_rm32_r32, start.rest(offset_of!(Rest, executions)), executions);
+        emit!(self, Code::Mov_rm32_imm32, start.rest(offset_of!(Rest, branch)), start.name());
+    }
+
+    fn leave_if_resting(&mut self, start: &RunStart, plain: Label) {
+        let (is_awake, branch) = (self.assembler.label(), start.rest(offset_of!(Rest, branch)));
+        emit!(self, Code::Cmp_rm32_imm32, branch, start.name());
         self.assembler.jump_if(ConditionCode::ne, Target::Label(is_awake));
-        emit!(self, Code::Sub_rm32_imm8, state!(rest).data(), 1);
+        emit!(self, Code::Sub_rm32_imm8, start.rest(offset_of!(Rest, executions)), 1);
         self.leave_if(ConditionCode::ae, Target::Label(plain));
-        emit!(self, Code::Mov_rm32_imm32, state!(resting).data(), 0);
+        emit!(self, Code::Mov_rm32_imm32, branch, 0);
         self.assembler.bind(is_awake);
     }
 
