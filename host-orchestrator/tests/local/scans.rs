@@ -8,7 +8,8 @@ use cfx_formats::settings::Channel;
 
 use crate::harness::{Bench, text};
 
-const SHAPES: &str = "constants odd_shapes anywhere shuffle count changing interrupted";
+const SHAPES: &str =
+    "constants odd_shapes anywhere shuffle count changing interrupted with_signals=0";
 
 fn harden(build: &str, options: &str, cases: &str) -> (Bench, Report) {
     let (bench, (compiler, flags)) = (Bench::new(), build.split_once(' ').unwrap());
@@ -59,7 +60,7 @@ fn tables_of_every_shape_are_closed_however_they_are_compiled() {
         let details: Vec<_> = fates.map(|fate| &fate.detail).collect();
         let is_bounded = |detail: &&String| detail.contains("the range that the code allows");
         assert!(details.len() >= 4 && details.iter().all(is_bounded), "{build}: {details:#?}");
-        assert_eq!(drift_after(&bench, SHAPES), [""; 0], "{build}");
+        assert_eq!(drift_after(&bench, &format!("{SHAPES} with_signals=3000")), [""; 0], "{build}");
     }
     // The control: with masks alone, the same analysis finds the addresses.
     let (_, masked) = harden(builds[0].0, "", SHAPES);

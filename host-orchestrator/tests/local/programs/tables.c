@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 #define APART __attribute__((noipa)) static
@@ -24,7 +25,6 @@
 
 static uint8_t key[64];
 static const uint32_t words[256] = {X256};
-static uint32_t built[256];
 
 APART void fill(void *table, unsigned length)
 {
@@ -72,11 +72,12 @@ APART uint64_t look_up(const uint32_t *table)
     return sum;
 }
 
-/* One function meets a constant table, one that is built, and masked ones on the heap and the stack. */
+/* One function meets a constant table, a writable one, and masked ones on the heap and the stack. */
 APART uint64_t anywhere(long unused)
 {
+    static uint32_t built[256] = {X256};
     uint32_t local[256], *heap = malloc(sizeof local);
-    fill(built, sizeof built);
+    built[0] = unused;
     EACH(at, 256) local[at] = heap[at] = key[at % 64] * at;
     return unused + look_up(words) + 3 * look_up(built) + 5 * look_up(heap) + 7 * look_up(local);
 }
@@ -114,8 +115,8 @@ APART uint64_t count(long unused)
 /* The table takes a mask between two look-ups. */
 APART uint64_t changing(long unused)
 {
+    static uint32_t built[256] = {X256};
     uint64_t sum = unused;
-    fill(built, sizeof built);
     EACH(at, 64) {
         sum = sum * 31 + built[key[at] | 1] + built[key[at] & 254];
         if (at >= 32)
@@ -125,17 +126,18 @@ APART uint64_t changing(long unused)
 }
 
 static volatile uint8_t *trap;
+static uint32_t watched[256] = {X256};
 
 static void mask_table(int number)
 {
-    EACH(at, 250) ((volatile uint32_t *)built)[at + 6] = key[at % 64] + number;
+    EACH(at, 250) ((volatile uint32_t *)watched)[at + 6] = key[at % 64] + number;
     mprotect((void *)trap, PAGE, PROT_READ);
 }
 
 APART uint64_t read_across(volatile uint8_t *bytes)
 {
     uint64_t sum = 0;
-    EACH(at, 64) sum = sum * 31 + built[key[at]] + bytes[at];
+    EACH(at, 64) sum = sum * 31 + watched[key[at]] + bytes[at];
     return sum;
 }
 
@@ -150,10 +152,28 @@ static uint8_t *two_pages(int second_protection)
 /* So it does here, in a signal handler. */
 APART uint64_t interrupted(long unused)
 {
-    fill(built, sizeof built);
     trap = two_pages(PROT_NONE);
     signal(SIGSEGV, mask_table);
     return unused + read_across(trap - 32);
+}
+
+static volatile uint64_t ticks;
+
+static void tick(int number)
+{
+    ticks += look_up(words) + number;
+}
+
+/* Signals arrive in the middle of scans, and their handler scans too. */
+APART uint64_t with_signals(long rounds)
+{
+    uint64_t sum = 0;
+    signal(SIGALRM, tick);
+    raise(SIGALRM);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, rounds ? 5000 : 0}, {0, rounds ? 5000 : 0}}, 0);
+    EACH(round, 1 + rounds) sum = sum * 31 + shuffle(0) + look_up(words);
+    setitimer(ITIMER_REAL, &(struct itimerval){0}, 0);
+    return sum;
 }
 
 APART uint64_t scaled(const uint32_t *table, uint64_t index)
@@ -252,7 +272,7 @@ int main(int argc, char **argv)
     static const struct { const char *name; uint64_t (*run)(long); } cases[] = {
         CASE(constants), CASE(odd_shapes), CASE(anywhere), CASE(shuffle), CASE(count), CASE(changing),
         CASE(interrupted), CASE(unbounded), CASE(short_table), CASE(short_counts), CASE(beside_a_thread),
-        CASE(too_large), CASE(under_a_branch),
+        CASE(with_signals), CASE(too_large), CASE(under_a_branch),
     };
     if (read(open(argv[1], O_RDONLY), key, sizeof key) != sizeof key)
         return 1;
