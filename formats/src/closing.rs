@@ -46,6 +46,10 @@ pub enum Spared {
     BelowThreshold,
     /// A branch that was linearized, and whose linearized run could not be finished.
     Abandoned,
+    /// One of those whose closing made a great part of the program's data secret.
+    Spreads,
+    /// One of those with which the hardened program did not pass verification.
+    FailsVerification,
 }
 
 impl ModuleProfile {

@@ -80,7 +80,7 @@ impl Document for Verification {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
-    /// Secrets were stored, no block repeated beyond chance, and no difference was found.
+    /// Secrets were used, no block repeated beyond chance, and no difference was found.
     Protected,
     Leaks,
     /// `verify` saw a secret branch, address or latency that the report calls closed.

@@ -17,6 +17,10 @@ use crate::symbols::Names;
 
 const ABANDONED: &str = "its linearized run was abandoned: a path under it makes a system call, faults, \
     or reaches code that cannot run as a decoy";
+const SPREADS: &str = "closing these findings made most of the program's data secret; mark those that \
+    only parse with --public, so that the others can be closed";
+const FAILS_VERIFICATION: &str =
+    "with these findings closed, the program repeated blocks, differed or could not be watched";
 
 pub struct Evidence<'a> {
     pub before: &'a Survey,
@@ -78,11 +82,7 @@ impl Evidence<'_> {
         match self.verdict {
             Verdict::Protected => true,
             Verdict::Leaks => channel != Channel::Ciphertext,
-            // A program may look a secret up without ever storing one.
-            Verdict::NoSecret => {
-                channel != Channel::Ciphertext && !sparing::keys(self.profile).is_empty()
-            }
-            Verdict::Differs | Verdict::Unobserved | Verdict::Reopened => false,
+            Verdict::NoSecret | Verdict::Differs | Verdict::Unobserved | Verdict::Reopened => false,
         }
     }
 
@@ -105,6 +105,8 @@ impl Evidence<'_> {
             _ if *kind == FindingKind::Repeat => "masked",
             (Some(Spared::BelowThreshold), _) => return open("below the threshold"),
             (Some(Spared::Abandoned), _) => return open(ABANDONED),
+            (Some(Spared::Spreads), _) => return open(SPREADS),
+            (Some(Spared::FailsVerification), _) => return open(FAILS_VERIFICATION),
             (_, Some(Closing { is_closed: true, detail, .. })) => detail,
             (_, Some(Closing { detail, .. })) => return open(detail),
             (_, None) if is_profiled => return open("the rewriter has no way to close it"),

@@ -77,16 +77,59 @@ pub fn abandon(profile: &mut Profile, after: &Survey, modules: &[ModuleReport]) 
     }
 }
 
+/// The dependences that the rewriter is to close, with their executions.
+fn due(profile: &Profile, channels: Channels, kind: DependenceKind) -> Vec<(u64, Key)> {
+    let mut due = Vec::new();
+    for module in &profile.modules {
+        let dependences = module.to_close(channels).dependences.into_iter();
+        due.extend(dependences.filter(|(_, it)| kind.is_in(it)).map(|(address, dependence)| {
+            let executions = match kind {
+                DependenceKind::Branch => dependence.branch.map_or(0, |it| it.executions),
+                DependenceKind::Address => dependence.access.map_or(0, |it| it.executions),
+                DependenceKind::Latency => dependence.slow_operands,
+            };
+            (executions, ((module.path.clone(), address), kind.into()))
+        }));
+    }
+    due
+}
+
+/// Gives up all but the busiest, of which one in `one_in` stays. The loops of a cipher run more often
+/// than the tests of a parser do.
+pub fn thin_out(
+    profile: &mut Profile,
+    channels: Channels,
+    kinds: &[DependenceKind],
+    one_in: usize,
+) {
+    let mut all = Vec::from_iter(kinds.iter().flat_map(|kind| due(profile, channels, *kind)));
+    all.sort();
+    for (_, key) in &all[..all.len() - all.len() / one_in] {
+        set(profile, key, Some(Spared::Spreads));
+    }
+}
+
+/// Whether there was anything to give up.
+pub fn give_up(profile: &mut Profile, channels: Channels, kinds: &[DependenceKind]) -> bool {
+    let all = Vec::from_iter(kinds.iter().flat_map(|kind| due(profile, channels, *kind)));
+    all.iter().for_each(|(_, key)| set(profile, key, Some(Spared::FailsVerification)));
+    !all.is_empty()
+}
+
 /// An earlier profile's marks hold as long as their pattern is given. Its threshold is not known, so
-/// only `current` can leave something below one.
+/// only `current` can leave something below one. What failed is tried again, if `current` reaches it.
 pub fn keep_what_holds(earlier: &mut Profile, current: &Profile, tolerance: &Tolerance) {
+    let reached = keys(current);
     for module in &mut earlier.modules {
         for (address, kinds) in &mut module.spared {
-            kinds.retain(|kind, reason| match reason {
-                Spared::Abandoned => true,
-                Spared::Public(pattern) => tolerance.public.contains(pattern),
-                Spared::BelowThreshold => {
-                    spared(current, &((module.path.clone(), *address), (*kind).into())).is_some()
+            kinds.retain(|kind, reason| {
+                let key = ((module.path.clone(), *address), (*kind).into());
+                match reason {
+                    Spared::Public(pattern) => tolerance.public.contains(pattern),
+                    Spared::BelowThreshold => spared(current, &key).is_some(),
+                    Spared::Abandoned | Spared::Spreads | Spared::FailsVerification => {
+                        !reached.contains(&key)
+                    }
                 }
             });
         }

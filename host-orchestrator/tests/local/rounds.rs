@@ -104,7 +104,7 @@ fn an_address_that_linearizing_makes_secret_is_closed_in_a_later_round() {
 #[test]
 fn a_branch_over_a_system_call_stays_open_and_says_why() {
     let bench = Bench::with_steered();
-    let command = "--secret-file key1 -- ./steered key1 announce decide flip";
+    let command = "--secret-file key1 -- ./steered key1 announce decide";
     let output = bench.run(0, &format!("cfxctl harden --out out --channels timing {command}"));
     assert!(text(&output.stdout).contains("the timing channel is NOT CLOSED"));
     let report = bench.report();

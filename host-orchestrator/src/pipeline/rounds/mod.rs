@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use cfx_analyzer::Observation;
+use cfx_formats::closing::DependenceKind::{self, Address, Branch};
 use cfx_formats::leakage::Leakage;
 use cfx_formats::profile::{MergeError, Profile};
 use cfx_formats::report::{Verdict, Verification};
@@ -21,6 +22,16 @@ use crate::progress;
 use crate::symbols::Names;
 
 const MOST_ROUNDS: u32 = 7;
+/// A merged pointer, or a scan that stores, can make most of a program's data secret. Closing all that
+/// follows from it slows the program a hundredfold, and does not end. That is taken to have happened when
+/// the rounds have found more dependences than this, and than twice those of the original.
+const MOST_LEARNED: usize = 400;
+/// What is then given up, one step in each round: of these kinds, all but the busiest one in so many.
+const RETREATS: [(&[DependenceKind], usize); 3] =
+    [(&[Branch, Address], 8), (&[Branch], usize::MAX), (&[Address], usize::MAX)];
+
+/// The verdict's severity and the open findings. Less is better.
+type Faults = (u8, usize);
 
 /// One verification, and the hardened run that it watched, in the terms of the original files.
 pub struct Checked {
@@ -44,6 +55,10 @@ pub struct Rounds<'a> {
     marks: Marks,
     before: Survey,
     count: u32,
+    /// How many dependences the profile began with.
+    known: usize,
+    retreats: usize,
+    best: Option<(Faults, Profile)>,
 }
 
 struct Round {
@@ -71,7 +86,21 @@ impl<'a> Rounds<'a> {
             sparing::keep_what_holds(&mut other, &profile, tolerance);
             profile.merge(&other)?;
         }
-        Ok((Self { masking, tolerance, names, marks, before, count: 0 }, profile))
+        let known = sparing::keys(&profile).len();
+        Ok((
+            Self {
+                masking,
+                tolerance,
+                names,
+                marks,
+                before,
+                count: 0,
+                known,
+                retreats: 0,
+                best: None,
+            },
+            profile,
+        ))
     }
 
     /// `build` rewrites from a profile, over the files of the last store if any, and verifies the result.
@@ -80,17 +109,20 @@ impl<'a> Rounds<'a> {
         profile: Profile,
         mut build: impl FnMut(&Profile, Option<&Store>) -> Result<(Store, Checked), Failure>,
     ) -> Result<Finished, Failure> {
-        let mut round = self.play(profile, None, &mut build)?;
-        let mut best = (self.faults(&round), round.profile.clone());
-        while let Some(next) = self.improve(&mut round) {
-            round = self.play(next, Some(&round.store), &mut build)?;
-            if self.faults(&round) <= best.0 {
-                best = (self.faults(&round), round.profile.clone());
+        let mut round = self.converge(profile.clone(), None, &mut build)?;
+        // Asking for more channels must not cost the protection that masking alone gives.
+        let mut modest = profile;
+        for kinds in [&[Branch][..], &DependenceKind::ALL] {
+            let has_failed = self.best.as_ref().is_some_and(|((severity, _), _)| *severity > 0);
+            if has_failed && sparing::give_up(&mut modest, self.masking.channels, kinds) {
+                let left = if kinds.len() == 1 { "the branches" } else { "all but the stores" };
+                progress::line(format_args!("No round passed verification; leaving {left} open"));
+                round = self.converge(modest.clone(), Some(&round.store), &mut build)?;
             }
         }
-        if best.0 < self.faults(&round) {
+        if let Some((_, best)) = self.best.take().filter(|(best, _)| *best < self.faults(&round)) {
             progress::line("An earlier round left less open; building that one again");
-            round = self.play(best.1, Some(&round.store), &mut build)?;
+            round = self.play(best, Some(&round.store), &mut build)?;
         }
         let Round { profile, store, checked: Checked { mut verification, .. }, after } = round;
         verification.warnings.extend(self.marks.warnings());
@@ -104,6 +136,23 @@ impl<'a> Rounds<'a> {
         };
         let leakage = evidence.leakage(&mut self.names, self.tolerance, self.count);
         Ok(Finished { profile, store, verification, leakage })
+    }
+
+    fn converge(
+        &mut self,
+        profile: Profile,
+        last: Option<&Store>,
+        build: &mut impl FnMut(&Profile, Option<&Store>) -> Result<(Store, Checked), Failure>,
+    ) -> Result<Round, Failure> {
+        let mut round = self.play(profile, last, build)?;
+        loop {
+            let (next, faults) = (self.improve(&mut round), self.faults(&round));
+            if self.best.as_ref().is_none_or(|(best, _)| faults <= *best) {
+                self.best = Some((faults, round.profile.clone()));
+            }
+            let Some(next) = next else { return Ok(round) };
+            round = self.play(next, Some(&round.store), build)?;
+        }
     }
 
     fn play(
@@ -120,7 +169,7 @@ impl<'a> Rounds<'a> {
 
     /// The profile for another round, if one is called for. What is new and changes no file goes into
     /// this round's profile.
-    fn improve(&self, round: &mut Round) -> Option<Profile> {
+    fn improve(&mut self, round: &mut Round) -> Option<Profile> {
         let channels = self.masking.channels;
         let (hardened, after) = (&round.checked.after.as_ref()?.profile, round.after.as_ref()?);
         if channels == Channels::CIPHERTEXT_ONLY
@@ -131,39 +180,54 @@ impl<'a> Rounds<'a> {
         let (mut next, decided) = (round.profile.clone(), sparing::keys(&round.profile));
         learning::add_stores_and_dependences(&mut next, hardened, &self.masking);
         sparing::decide(&mut next, after, &decided, channels, self.tolerance.threshold);
-        let rewrites_alike = |next: &Profile| {
-            let mut pairs = next.modules.iter().zip(&round.profile.modules);
-            pairs.all(|(next, last)| next.to_close(channels) == last.to_close(channels))
-        };
-        let reason = if rewrites_alike(&next) {
+        let new = sparing::keys(&next).len() - decided.len();
+        let learned = decided.len() + new - self.known;
+        let reason = if new > 0 && learned > MOST_LEARNED.max(2 * self.known) {
+            next = self.retreat(&round.profile, after, &round.store)?;
+            format!("the secret spread to {learned} more instructions; closing fewer")
+        } else if !self.rewrite_alike(&next, &round.profile) {
+            learning::add_loads(&mut next, hardened);
+            match new {
+                0 => "the hardened run stored secrets in new places".into(),
+                new => format!("the hardened run showed {}", counted(new as u64, "new dependence")),
+            }
+        } else {
             sparing::abandon(&mut next, after, &round.store.modules);
-            if rewrites_alike(&next) {
+            if self.rewrite_alike(&next, &round.profile) {
                 round.profile = next;
                 return None;
             }
             "some branches did not stay linear, and are left as they were".into()
-        } else {
-            let sites = next.modules.iter().zip(&round.profile.modules).map(|(next, last)| {
-                next.sites.iter().filter(|(at, site)| last.sites.get(at) != Some(site)).count()
-            });
-            let dependences = sparing::keys(&next).len() - decided.len();
-            format!(
-                "the hardened run showed {}, and secrets in {}",
-                counted(dependences as u64, "new dependence"),
-                counted(sites.sum::<usize>() as u64, "more instruction")
-            )
         };
         if self.count >= MOST_ROUNDS {
-            progress::line(format_args!("Stopping after {MOST_ROUNDS} rounds, although {reason}"));
+            progress::line(format_args!("Stopping after {} rounds: {reason}", self.count));
             return None;
         }
         progress::line(format_args!("Round {}: {reason}", self.count + 1));
-        learning::add_loads(&mut next, hardened);
         Some(next)
     }
 
-    /// Less is better.
-    fn faults(&self, round: &Round) -> (u8, usize) {
+    /// `profile` with less to close, if it has any.
+    fn retreat(&mut self, profile: &Profile, after: &Survey, store: &Store) -> Option<Profile> {
+        let mut next = profile.clone();
+        sparing::abandon(&mut next, after, &store.modules);
+        loop {
+            let (kinds, one_in) = RETREATS.get(self.retreats)?;
+            sparing::thin_out(&mut next, self.masking.channels, kinds, *one_in);
+            self.retreats += 1;
+            if !self.rewrite_alike(&next, profile) {
+                return Some(next);
+            }
+        }
+    }
+
+    fn rewrite_alike(&self, one: &Profile, other: &Profile) -> bool {
+        let channels = self.masking.channels;
+        let mut pairs = one.modules.iter().zip(&other.modules);
+        pairs.all(|(one, other)| one.to_close(channels) == other.to_close(channels))
+    }
+
+    fn faults(&self, round: &Round) -> Faults {
         let severity = match round.checked.verification.verdict {
             Verdict::Protected | Verdict::NoSecret => 0,
             Verdict::Leaks | Verdict::Reopened => 1,
