@@ -1,9 +1,10 @@
 //! One case's three programs: the original, one with masking alone, and one with its channels closed.
 
 use std::process::Output;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use cfx_formats::drift::Drift;
 use cfx_formats::report::Report;
 use openssl::rand::rand_bytes;
 
@@ -12,14 +13,16 @@ use super::welch;
 use crate::targets::compile;
 use crate::workshop::{Workshop, document, run};
 
-pub const ANALYSED_SECRETS: usize = 128;
-pub const COMPARED_SECRETS: usize = 2000;
+/// A build that is very slow gets no more than this for a comparison or for its rounds.
+const PATIENCE: Duration = Duration::from_secs(3);
+const COMPARED_SECRETS: usize = 2000;
 pub const ROUNDS: usize = 25;
 /// Of each program, in one round.
 pub const ROUND_TIME: Duration = Duration::from_millis(20);
 const MOST_TIMED_SECRETS: usize = 1024;
 /// Of the slowest program, for the timing test.
-const SAMPLING_TIME: Duration = Duration::from_secs(1);
+const SAMPLING_TIME: Duration = Duration::from_secs(2);
+const LEAST_SAMPLES: usize = 500;
 const MOST_SAMPLES: usize = 200_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +57,7 @@ impl<'a> Builds<'a> {
 
     /// The report of the closed build.
     pub fn harden(&self) -> Result<Report> {
-        let file = self.write_secrets(&self.own_secrets(1, ANALYSED_SECRETS)?)?;
+        let file = self.write_secrets(&self.own_secrets(1, self.case.analysed)?)?;
         let (folder, original) = (&self.folder, self.program(Build::Original));
         let harden = |build: Build, channels| {
             document::<Report>(&mut self.workshop.cfxctl(&format!(
@@ -64,9 +67,13 @@ impl<'a> Builds<'a> {
             ))?)
         };
         harden(Build::Masked, "ciphertext")?;
-        let report = harden(Build::Closed, self.case.channels)?;
-        self.compare(self.case.short, &self.own_secrets(2, COMPARED_SECRETS)?)?;
-        Ok(report)
+        harden(Build::Closed, self.case.channels)
+    }
+
+    /// For how many secrets, none of them analysed, all builds gave the same results.
+    pub fn compare_results(&self) -> Result<usize> {
+        let count = self.operations_in(PATIENCE)?.clamp(1, COMPARED_SECRETS);
+        self.compare(self.case.short, &self.own_secrets(2, count)?).map(|_| count)
     }
 
     /// For each round, the seconds that one operation takes each build.
@@ -75,21 +82,26 @@ impl<'a> Builds<'a> {
         let fitting = |seconds: f64| (ROUND_TIME.as_secs_f64() / seconds).ceil() as usize;
         let count = fitting(estimates[Build::Closed as usize]).clamp(2, MOST_TIMED_SECRETS);
         let file = self.compare(target, &self.random_secrets(count)?)?;
-        let mut rounds = vec![[0.0; 3]; ROUNDS];
-        for (number, round) in rounds.iter_mut().enumerate() {
-            for build in Build::ALL.into_iter().cycle().skip(number).take(3) {
+        let (started, mut rounds) = (Instant::now(), Vec::new());
+        while rounds.len() < 3 || (rounds.len() < ROUNDS && started.elapsed() < PATIENCE) {
+            let mut round = [0.0; 3];
+            for build in Build::ALL.into_iter().cycle().skip(rounds.len()).take(3) {
                 let passes = fitting(estimates[build as usize] * count as f64);
                 round[build as usize] = self.seconds(build, target, &file, passes)? / count as f64;
             }
+            rounds.push(round);
         }
         Ok(rounds)
     }
 
-    /// The number of operations, and for each build how far their times tell a fixed secret from random ones.
-    pub fn test_timing(&self) -> Result<(usize, [f64; 3])> {
+    /// The number of operations, and for each build how far their times tell a fixed secret from random
+    /// ones. `None` if operations are too slow for that.
+    pub fn test_timing(&self) -> Result<Option<(usize, [f64; 3])>> {
         let (target, length) = (self.case.short, self.secret_bytes);
-        let slowest = self.estimate(target)?[Build::Closed as usize];
-        let count = ((SAMPLING_TIME.as_secs_f64() / slowest) as usize).clamp(2000, MOST_SAMPLES);
+        let count = self.operations_in(SAMPLING_TIME)?.min(MOST_SAMPLES);
+        if count < LEAST_SAMPLES {
+            return Ok(None);
+        }
         let fixed = match self.case.fixed {
             Some(number) => self.own_secrets(3, number + 1)?.split_off(number * length),
             None => vec![0; length],
@@ -109,7 +121,17 @@ impl<'a> Builds<'a> {
             ensure!(cycles.len() == count, "expected {count} times, and got {}", cycles.len());
             welch::largest_t(&cycles, &are_fixed).context("too few times to compare")
         })?;
-        Ok((count, statistics))
+        Ok(Some((count, statistics)))
+    }
+
+    /// What the closed build has recorded so far.
+    pub fn drift(&self) -> Result<Drift> {
+        let arguments = format!("drift --json {}/{:?}", self.folder, Build::Closed);
+        document(&mut self.workshop.cfxctl(&arguments)?)
+    }
+
+    fn operations_in(&self, time: Duration) -> Result<usize> {
+        Ok((time.as_secs_f64() / self.estimate(self.case.short)?[Build::Closed as usize]) as usize)
     }
 
     fn estimate(&self, target: &str) -> Result<[f64; 3]> {

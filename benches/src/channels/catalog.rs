@@ -51,10 +51,12 @@ pub const AIMS: [Aim; 5] = [TABLE_CIPHERS, COMPARISON, IDEA, POWER, CURVE];
 /// One target, hardened from an analysis of its own.
 pub struct Case {
     pub program: &'static str,
-    /// The size that is analysed, that gets thousands of secrets, and whose times are compared.
+    /// The size that is analysed, and on which results and times are compared.
     pub short: &'static str,
     /// The sizes whose cost is measured.
     pub timed: &'static [(&'static str, Option<Aim>)],
+    /// How many secrets the analysis gets.
+    pub analysed: usize,
     pub channels: &'static str,
     /// The number of the program's own secret that the timing test holds fixed. Else it takes zeros.
     pub fixed: Option<usize>,
@@ -72,7 +74,7 @@ impl Case {
 }
 
 const fn cipher(program: &'static str, timed: &'static [(&'static str, Option<Aim>)]) -> Case {
-    Case { program, short: timed[0].0, timed, channels: "cache", fixed: None }
+    Case { program, short: timed[0].0, timed, analysed: 128, channels: "cache", fixed: None }
 }
 
 const fn branching(
@@ -80,7 +82,7 @@ const fn branching(
     short: &'static str,
     timed: &'static [(&'static str, Option<Aim>)],
 ) -> Case {
-    Case { program, short, timed, channels: "cache,timing", fixed: None }
+    Case { program, short, timed, analysed: 128, channels: "cache,timing", fixed: None }
 }
 
 pub static CASES: [Case; 14] = [
@@ -103,6 +105,7 @@ pub static CASES: [Case; 14] = [
     ),
     branching("curve", "p256:16", &[("p256:256", Some(CURVE))]),
     Case { fixed: Some(4), ..branching("tommath", "cmp", &[("cmp", None)]) },
-    branching("tommath", "mulmod", &[("mulmod", None)]),
-    branching("tommath", "exptmod:16", &[("exptmod:16", None), ("exptmod:240", None)]),
+    // Each secret takes seconds in each round's analysis.
+    Case { analysed: 1, ..branching("tommath", "mulmod", &[("mulmod", None)]) },
+    Case { analysed: 1, ..branching("tommath", "exptmod:4", &[("exptmod:4", None)]) },
 ];

@@ -6,7 +6,8 @@ mod tables;
 mod welch;
 
 use anyhow::{Context, Result};
-use cfx_formats::finding::FindingKind;
+use cfx_formats::drift::Drift;
+use cfx_formats::finding::{FindingKind, Frame};
 use cfx_formats::report::{Report, Verdict};
 use cfxctl::progress::Step;
 
@@ -24,9 +25,9 @@ pub fn measure(workshop: &Workshop, cases: &[&'static Case], results: &mut Resul
     let reversed = Vec::from_iter(cases.iter().copied().rev());
     let hardened = in_parallel(&reversed, |case| {
         let builds = Builds::compile(workshop, case)?;
-        let findings = findings(&builds.harden()?);
+        let report = builds.harden()?;
         step.update(case.name(case.short));
-        Ok((builds, findings))
+        Ok((builds, report))
     });
     workshop.settle()?;
     step.finish();
@@ -34,7 +35,7 @@ pub fn measure(workshop: &Workshop, cases: &[&'static Case], results: &mut Resul
     let (step, mut rows) = (Step::start("Timing the closed programs"), Vec::new());
     for (case, hardened) in cases.iter().zip(hardened.into_iter().rev()) {
         step.update(case.name(case.short));
-        let measured = hardened.and_then(|(builds, findings)| time(case, &builds, findings));
+        let measured = hardened.and_then(|(builds, report)| time(case, &builds, &report));
         rows.push((*case, measured.map_err(|error| format!("{error:#}"))));
         results.set(Part::Channels, tables::section(&rows))?;
     }
@@ -42,24 +43,32 @@ pub fn measure(workshop: &Workshop, cases: &[&'static Case], results: &mut Resul
     Ok(())
 }
 
-fn time(case: &Case, builds: &Builds, findings: Findings) -> Result<Measured> {
+fn time(case: &Case, builds: &Builds, report: &Report) -> Result<Measured> {
+    let compared = builds.compare_results()?;
     let cost = |(target, _): &(&str, _)| Costs::of(&builds.time(target)?).context("no time passed");
     let costs = case.timed.iter().map(cost).collect::<Result<_>>()?;
-    let (samples, t) = builds.test_timing()?;
-    Ok(Measured { findings, costs, samples, t })
+    let timing = builds.test_timing()?;
+    Ok(Measured { findings: findings(report, &builds.drift()?), compared, costs, timing })
 }
 
-fn findings(report: &Report) -> Findings {
-    let fates = report.leakage.findings.iter().filter(|it| it.finding.kind != FindingKind::Repeat);
+/// A finding that drifted is open: there the build ran as the original does, and as cheaply.
+fn findings(report: &Report, drift: &Drift) -> Findings {
+    let has_drifted = |at: &Frame| {
+        drift.modules.iter().any(|it| it.path == at.module && it.addresses.contains(&at.address))
+    };
     let mut findings = Findings {
-        before: fates.clone().filter(|fate| fate.count_before > 0).count(),
-        closed: fates.clone().filter(|fate| fate.is_closed).count(),
         rounds: report.leakage.rounds,
         is_masked: report.verification.verdict == Verdict::Protected,
         ..Findings::default()
     };
-    for fate in fates.filter(|fate| !fate.is_closed) {
-        *findings.open.entry(fate.detail.clone()).or_default() += 1;
+    for fate in report.leakage.findings.iter().filter(|it| it.finding.kind != FindingKind::Repeat) {
+        findings.before += usize::from(fate.count_before > 0);
+        let mut open = |why: &str| *findings.open.entry(why.into()).or_default() += 1;
+        match fate.is_closed {
+            false => open(&fate.detail),
+            true if has_drifted(&fate.finding.at) => open("it drifted while it was measured"),
+            true => findings.closed += 1,
+        }
     }
     findings
 }

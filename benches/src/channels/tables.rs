@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cfx_formats::cost::Spread;
 
-use super::builds::{ANALYSED_SECRETS, COMPARED_SECRETS, ROUND_TIME, ROUNDS};
+use super::builds::{ROUND_TIME, ROUNDS};
 use super::catalog::{AIMS, Aim, Baseline, CASES, Case};
 use super::welch::THRESHOLD;
 use crate::goal::{Goal, Unit};
@@ -15,11 +15,12 @@ type Row = (&'static Case, Result<Measured, String>);
 
 pub struct Measured {
     pub findings: Findings,
+    /// The secrets whose results were compared.
+    pub compared: usize,
     /// For each of the case's timed sizes.
     pub costs: Vec<Costs>,
-    pub samples: usize,
-    /// Of the original, of masking alone, and of the closed build.
-    pub t: [f64; 3],
+    /// The operations, and t of the original, of masking alone, and of the closed build.
+    pub timing: Option<(usize, [f64; 3])>,
 }
 
 /// Secret branches, addresses and latencies, by the report of the closed build.
@@ -67,12 +68,12 @@ pub fn section(rows: &[Row]) -> Section {
         Vec::from_iter(rows.iter().filter_map(|(case, it)| Some((*case, it.as_ref().ok()?))));
     let text = format!(
         "### Cost\n\n\
-         Medians of {ROUNDS} rounds, in which each program runs for about {} ms. A figure with\
+         Medians of up to {ROUNDS} rounds, in which each program runs for about {} ms. A figure with\
          {LEAK_MARK} is that of a build with an open finding, and does not count.\n\n{}\n\
          ### Findings\n\n\
-         Secret branches, addresses and latencies in an analysis of {ANALYSED_SECRETS} secrets. More \
-         can be closed than the original shows, since linearizing makes further values secret. Every \
-         build here gave the original's results for {COMPARED_SECRETS} other secrets.\n\n{}\n\
+         Secret branches, addresses and latencies by the report. More can be closed or open than the \
+         original shows, since linearizing makes further values secret. The compared secrets are not \
+         the analysed ones, and each gave the original's result.\n\n{}\n\
          ### Timing test\n\n\
          Welch's |t| between a fixed secret and random ones. Above {THRESHOLD}, in bold, time shows the \
          secret. A row says nothing unless the original is above it.\n\n{}",
@@ -124,19 +125,32 @@ fn findings_table(measured: &[(&Case, &Measured)]) -> String {
         let reasons =
             open.iter().map(|(why, count)| format!("{count}: {}", why.replace('|', "\\|")));
         let reasons = reasons.chain((!is_masked).then(|| "the verdict is not `protected`".into()));
-        let counts = [*before, *closed, open.values().sum()].map(|count| count.to_string());
+        let counts = [case.analysed, measured.compared, *before, *closed, open.values().sum()];
+        let counts = counts.map(|count| count.to_string());
         let rest = [rounds.to_string(), Vec::from_iter(reasons).join("<br>")];
         [case.name(case.short)].into_iter().chain(counts).chain(rest).collect()
     };
-    let headings = ["Target", "In the original", "Closed", "Open", "Rounds", "Why open"];
+    let headings = [
+        "Target",
+        "Analysed",
+        "Compared",
+        "Findings in the original",
+        "Closed",
+        "Open",
+        "Rounds",
+        "Why open",
+    ];
     markdown::table(&headings, &Vec::from_iter(measured.iter().map(line)))
 }
 
 fn timing_table(measured: &[(&Case, &Measured)]) -> String {
     let line = |(case, measured): &(&Case, &Measured)| {
         let show = |t: f64| if t > THRESHOLD { format!("**{t:.1}**") } else { format!("{t:.1}") };
-        let label = [case.name(case.short), measured.samples.to_string()];
-        label.into_iter().chain(measured.t.map(show)).collect()
+        let (samples, t) = match measured.timing {
+            Some((samples, t)) => (samples.to_string(), t.map(show)),
+            None => ("too slow".into(), [NOT_RUN; 3].map(String::from)),
+        };
+        [case.name(case.short), samples].into_iter().chain(t).collect()
     };
     let headings = ["Target", "Operations", "Original", "Masking alone", "Closed"];
     markdown::table(&headings, &Vec::from_iter(measured.iter().map(line)))
@@ -172,7 +186,7 @@ mod tests {
     fn closed(case: &Case, seconds: f64) -> Measured {
         let costs = case.timed.iter().map(|_| Costs::of(&[[1.0, 2.0, seconds]]).unwrap()).collect();
         let findings = Findings { before: 1, closed: 1, is_masked: true, ..Findings::default() };
-        Measured { findings, costs, samples: 2000, t: [50.0, 40.0, 1.0] }
+        Measured { findings, compared: 2000, costs, timing: Some((2000, [50.0, 40.0, 1.0])) }
     }
 
     #[test]
