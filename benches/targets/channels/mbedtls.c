@@ -12,6 +12,14 @@ int mbedtls_aesni_has_support(unsigned int feature)
     return 0;
 }
 
+/* The library does that in its first key schedule. */
+static void compute_aes_tables(void)
+{
+    mbedtls_aes_context context;
+    mbedtls_aes_init(&context);
+    REQUIRE(!mbedtls_aes_setkey_enc(&context, message, 128));
+}
+
 static void aes(const uint8_t *key)
 {
     mbedtls_aes_context context;
@@ -55,7 +63,7 @@ static void camellia(const uint8_t *key)
 int main(int argc, char **argv)
 {
     static const struct target targets[] = {
-        {.name = "aes", .secret_bytes = 16, .operate = aes},
+        {.name = "aes", .secret_bytes = 16, .set_up = compute_aes_tables, .operate = aes},
         {.name = "des", .secret_bytes = 8, .operate = des},
         {.name = "3des", .secret_bytes = 24, .operate = triple_des},
         {.name = "camellia", .secret_bytes = 16, .operate = camellia},
