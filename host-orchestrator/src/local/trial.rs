@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cfx_analyzer::{Observation, Session, Subject};
 use cfx_formats::manifest::{Exercising, Invocation};
@@ -25,9 +25,12 @@ use crate::pipeline::rounds::Checked;
 use crate::pipeline::{findings, origins};
 use crate::progress::{self, Step};
 
-const DEFAULT_TIMEOUT_SECONDS: u64 = 60;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How much longer than the original a hardened or analysed run may take.
 const SLOWDOWN_ALLOWED: u32 = 30;
+/// How much longer than the first verification a run of a later round may take, and the least that it gets.
+const LATER_SLOWDOWN_ALLOWED: u32 = 10;
+const LEAST_LATER_LIMIT: Duration = Duration::from_secs(60);
 /// Runs of the original that have to agree before an output counts as different.
 const RUNS_TO_CONFIRM: usize = 5;
 /// File times move in ticks of up to 10 ms, and a rewritten file has to get a new one.
@@ -58,7 +61,9 @@ pub struct Trial<'a> {
     exercising: Option<&'a Exercising>,
     secrets: &'a Secrets,
     level: Level,
-    timeout: Duration,
+    /// The user's limit.
+    timeout: Option<Duration>,
+    first_verification: Option<Duration>,
     inputs: Vec<Input>,
     watch: Watch,
     originals: Vec<Outcome>,
@@ -100,9 +105,19 @@ impl<'a> Trial<'a> {
                 None => {}
             }
         }
-        let timeout = Duration::from_secs(timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
+        let timeout = timeout_seconds.map(Duration::from_secs);
         let (watch, originals) = (Watch::new(invocation), Vec::new());
-        Ok(Self { invocation, exercising, secrets, level, timeout, inputs, watch, originals })
+        Ok(Self {
+            invocation,
+            exercising,
+            secrets,
+            level,
+            timeout,
+            first_verification: None,
+            inputs,
+            watch,
+            originals,
+        })
     }
 
     pub fn standard_input(&mut self) -> Option<&mut Input> {
@@ -152,7 +167,7 @@ impl<'a> Trial<'a> {
     /// file that the command overwrites ends up as the original writes it.
     pub fn verify(&mut self, before: &Observation, shipped: &Shipped) -> Result<Checked, Error> {
         let launcher = shipped.folder.join(shipped.launcher);
-        let step = Step::start("Running the hardened program");
+        let (step, started) = (Step::start("Running the hardened program"), Instant::now());
         let hardened = self.run(Command::new(&launcher), self.slow_timeout())?;
         step.finish();
         let after = match &hardened {
@@ -162,6 +177,7 @@ impl<'a> Trial<'a> {
                 None
             }
         };
+        self.first_verification.get_or_insert(started.elapsed());
         let output = self.compare_all(&[hardened])?;
         Ok(Checked { verification: findings::verification(before, after.as_ref(), output), after })
     }
@@ -226,7 +242,8 @@ impl<'a> Trial<'a> {
     }
 
     fn run_original(&mut self) -> Result<Usage, Error> {
-        let outcome = self.run(Command::new(&self.invocation.program), self.timeout)?;
+        let outcome = self
+            .run(Command::new(&self.invocation.program), self.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
         let is_first = self.originals.is_empty();
         let failure = if is_first { Error::Failed } else { Error::NotRepeatable };
         let outcome = outcome.map_err(failure)?;
@@ -273,6 +290,10 @@ impl<'a> Trial<'a> {
     }
 
     fn slow_timeout(&self) -> Duration {
-        self.timeout.saturating_mul(SLOWDOWN_ALLOWED)
+        let limit = self.timeout.unwrap_or(DEFAULT_TIMEOUT).saturating_mul(SLOWDOWN_ALLOWED);
+        match (self.timeout, self.first_verification) {
+            (None, Some(first)) => (first * LATER_SLOWDOWN_ALLOWED).clamp(LEAST_LATER_LIMIT, limit),
+            _ => limit,
+        }
     }
 }

@@ -6,12 +6,11 @@
 use cfx_formats::closing::DependenceKind;
 use cfx_formats::dependence::Dependence;
 use cfx_formats::profile::{ModuleProfile, Profile, Site};
-use cfx_formats::settings::{Level, Masking};
+use cfx_formats::settings::{Channels, Level};
 
 /// `hardened` is in the terms of the original files. Counts that are there already stay, so the
 /// profile changes only if something is new.
-pub fn add_stores_and_dependences(profile: &mut Profile, hardened: &Profile, masking: &Masking) {
-    let level = masking.level;
+pub fn add_stores(profile: &mut Profile, hardened: &Profile, level: Level) {
     for (module, seen) in pairs(profile, hardened) {
         for (address, site) in &seen.sites {
             let is_new = module
@@ -25,9 +24,14 @@ pub fn add_stores_and_dependences(profile: &mut Profile, hardened: &Profile, mas
                 known.executions = counts.into_iter().fold(known.executions, u64::max).max(1);
             }
         }
+    }
+}
+
+pub fn add_dependences(profile: &mut Profile, hardened: &Profile, channels: Channels) {
+    for (module, seen) in pairs(profile, hardened) {
         for (address, dependence) in &seen.dependences {
-            let was_to_close = masking.channels.cache
-                && module.why_spared(*address, DependenceKind::Address).is_none();
+            let was_to_close =
+                channels.cache && module.why_spared(*address, DependenceKind::Address).is_none();
             let known = module.dependences.entry(*address).or_default();
             add_dependence(known, dependence, was_to_close);
         }

@@ -32,6 +32,7 @@ const RETREATS: [(&[DependenceKind], usize); 3] =
 
 /// The verdict's severity and the open findings. Less is better.
 type Faults = (u8, usize);
+const LEAKS: u8 = 1;
 
 /// One verification, and the hardened run that it watched, in the terms of the original files.
 pub struct Checked {
@@ -58,6 +59,8 @@ pub struct Rounds<'a> {
     /// How many dependences the profile began with.
     known: usize,
     retreats: usize,
+    /// What each hardened run showed.
+    hardened: Vec<Profile>,
     best: Option<(Faults, Profile)>,
 }
 
@@ -97,6 +100,7 @@ impl<'a> Rounds<'a> {
                 count: 0,
                 known,
                 retreats: 0,
+                hardened: Vec::new(),
                 best: None,
             },
             profile,
@@ -111,7 +115,13 @@ impl<'a> Rounds<'a> {
     ) -> Result<Finished, Failure> {
         let mut round = self.converge(profile.clone(), None, &mut build)?;
         // Asking for more channels must not cost the protection that masking alone gives.
-        let mut modest = profile;
+        if let Some(((LEAKS, _), best)) = &self.best
+            && let Some(masked) = self.with_stores(best)
+        {
+            progress::line("Blocks still repeat; masking the secret stores of all rounds");
+            round = self.converge(masked, Some(&round.store), &mut build)?;
+        }
+        let mut modest = self.with_stores(&profile).unwrap_or(profile);
         for kinds in [&[Branch][..], &DependenceKind::ALL] {
             let has_failed = self.best.as_ref().is_some_and(|((severity, _), _)| *severity > 0);
             if has_failed && sparing::give_up(&mut modest, self.masking.channels, kinds) {
@@ -146,6 +156,7 @@ impl<'a> Rounds<'a> {
     ) -> Result<Round, Failure> {
         let mut round = self.play(profile, last, build)?;
         loop {
+            self.hardened.extend(round.checked.after.iter().map(|after| after.profile.clone()));
             let (next, faults) = (self.improve(&mut round), self.faults(&round));
             if self.best.as_ref().is_none_or(|(best, _)| faults <= *best) {
                 self.best = Some((faults, round.profile.clone()));
@@ -178,7 +189,8 @@ impl<'a> Rounds<'a> {
             return None;
         }
         let (mut next, decided) = (round.profile.clone(), sparing::keys(&round.profile));
-        learning::add_stores_and_dependences(&mut next, hardened, &self.masking);
+        learning::add_stores(&mut next, hardened, self.masking.level);
+        learning::add_dependences(&mut next, hardened, channels);
         sparing::decide(&mut next, after, &decided, channels, self.tolerance.threshold);
         let new = sparing::keys(&next).len() - decided.len();
         let learned = decided.len() + new - self.known;
@@ -221,6 +233,18 @@ impl<'a> Rounds<'a> {
         }
     }
 
+    /// `profile` with the secret stores that any round showed, if it lacks some.
+    fn with_stores(&self, profile: &Profile) -> Option<Profile> {
+        if self.masking.channels == Channels::CIPHERTEXT_ONLY {
+            return None;
+        }
+        let mut masked = profile.clone();
+        for hardened in &self.hardened {
+            learning::add_stores(&mut masked, hardened, self.masking.level);
+        }
+        Some(masked).filter(|masked| masked != profile)
+    }
+
     fn rewrite_alike(&self, one: &Profile, other: &Profile) -> bool {
         let channels = self.masking.channels;
         let mut pairs = one.modules.iter().zip(&other.modules);
@@ -230,7 +254,7 @@ impl<'a> Rounds<'a> {
     fn faults(&self, round: &Round) -> Faults {
         let severity = match round.checked.verification.verdict {
             Verdict::Protected | Verdict::NoSecret => 0,
-            Verdict::Leaks | Verdict::Reopened => 1,
+            Verdict::Leaks | Verdict::Reopened => LEAKS,
             Verdict::Unobserved => 2,
             Verdict::Differs => 3,
         };
