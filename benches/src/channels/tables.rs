@@ -76,7 +76,7 @@ pub fn section(rows: &[Row]) -> Section {
          the analysed ones, and each gave the original's result.\n\n{}\n\
          ### Timing test\n\n\
          Welch's |t| between a fixed secret and random ones. Above {THRESHOLD}, in bold, time shows the \
-         secret. A row says nothing unless the original is above it.\n\n{}",
+         secret. A row says nothing unless one of the two controls is above it.\n\n{}",
         ROUND_TIME.as_millis(),
         cost_table(rows),
         findings_table(&measured),
