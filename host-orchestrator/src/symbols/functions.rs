@@ -6,6 +6,7 @@ use goblin::elf::program_header::PT_GNU_EH_FRAME;
 use goblin::elf::sym::{STT_FUNC, STT_GNU_IFUNC};
 
 use super::bytes_at;
+use super::debug_files::section;
 
 /// A name, and the distance from its address.
 pub type Symbol = (String, u64);
@@ -36,7 +37,15 @@ impl<'a> Functions<'a> {
 
 /// Where the unwind entry that covers `address` starts. Stripping leaves those entries.
 pub(super) fn unwound_start(file: &[u8], elf: &Elf, address: u64) -> Option<u64> {
-    let index = elf.program_headers.iter().find(|it| it.p_type == PT_GNU_EH_FRAME)?.p_vaddr;
+    let Some(index) = elf.program_headers.iter().find(|it| it.p_type == PT_GNU_EH_FRAME) else {
+        // A static program has no index of them.
+        let header = section(elf, ".eh_frame")?;
+        let bases = BaseAddresses::default().set_eh_frame(header.sh_addr);
+        let entries = EhFrame::new(file.get(header.file_range()?)?, LittleEndian);
+        let entry = entries.fde_for_address(&bases, address, EhFrame::cie_from_offset);
+        return Some(entry.ok()?.initial_address());
+    };
+    let index = index.p_vaddr;
     let bases = BaseAddresses::default().set_eh_frame_hdr(index);
     let index = EhFrameHdr::new(bytes_at(file, elf, index)?, LittleEndian).parse(&bases, 8).ok()?;
     let entries = index.eh_frame_ptr().direct().ok()?;

@@ -89,6 +89,10 @@ fn a_stripped_program_is_named_by_its_debug_file_or_else_its_unwind_entries() {
     assert_eq!(bench.audit(1, &command).findings[0].finding.at, bare);
     let function = bare.function_name().unwrap();
     assert_eq!(bench.audit(0, &format!("--public {function} {command}")).public_findings, 1);
+
+    bench.compile_with("cc", "programs/steered", "-static -s -o steered");
+    let Frame { address, function, .. } = bench.audit(1, &command).findings[0].finding.at;
+    assert_eq!(address - function.unwrap(), bare.address - bare.function.unwrap());
 }
 
 #[test]
