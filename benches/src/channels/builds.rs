@@ -41,17 +41,15 @@ pub struct Builds<'a> {
     case: &'static Case,
     /// Holds all of the case's files.
     folder: String,
-    secret_bytes: usize,
 }
 
 impl<'a> Builds<'a> {
     pub fn compile(workshop: &'a Workshop, case: &'static Case) -> Result<Self> {
         let folder = format!("channels-{}-{}", case.program, case.short.replace(':', "-"));
         std::fs::create_dir(workshop.path(&folder))?;
-        let mut builds = Self { workshop, case, folder, secret_bytes: 0 };
+        let builds = Self { workshop, case, folder };
         compile(workshop, &format!("channels/{}", case.program), &builds.program(Build::Original))?;
         builds.run(Build::Original, "check")?;
-        builds.secret_bytes = builds.own_secrets(0, 1)?.len();
         Ok(builds)
     }
 
@@ -81,7 +79,7 @@ impl<'a> Builds<'a> {
         let estimates = self.estimate(target)?;
         let fitting = |seconds: f64| (ROUND_TIME.as_secs_f64() / seconds).ceil() as usize;
         let count = fitting(estimates[Build::Closed as usize]).clamp(2, MOST_TIMED_SECRETS);
-        let file = self.compare(target, &self.random_secrets(count)?)?;
+        let file = self.compare(target, &self.random_secrets(target, count)?)?;
         let (started, mut rounds) = (Instant::now(), Vec::new());
         while rounds.len() < 3 || (rounds.len() < ROUNDS && started.elapsed() < PATIENCE) {
             let mut round = [0.0; 3];
@@ -97,7 +95,7 @@ impl<'a> Builds<'a> {
     /// The number of operations, and for each build how far their times tell a fixed secret from random
     /// ones. `None` if operations are too slow for that.
     pub fn test_timing(&self) -> Result<Option<(usize, [f64; 3])>> {
-        let (target, length) = (self.case.short, self.secret_bytes);
+        let (target, length) = (self.case.short, self.secret_bytes(self.case.short)?);
         let count = self.operations_in(SAMPLING_TIME)?.min(MOST_SAMPLES);
         if count < LEAST_SAMPLES {
             return Ok(None);
@@ -106,7 +104,7 @@ impl<'a> Builds<'a> {
             Some(number) => self.own_secrets(3, number + 1)?.split_off(number * length),
             None => vec![0; length],
         };
-        let (mut secrets, mut coins) = (self.random_secrets(count)?, vec![0; count]);
+        let (mut secrets, mut coins) = (self.random_secrets(target, count)?, vec![0; count]);
         rand_bytes(&mut coins)?;
         let are_fixed = Vec::from_iter(coins.iter().map(|coin| coin % 2 == 0));
         for (secret, _) in secrets.chunks_mut(length).zip(&are_fixed).filter(|(_, is)| **is) {
@@ -136,7 +134,7 @@ impl<'a> Builds<'a> {
 
     fn estimate(&self, target: &str) -> Result<[f64; 3]> {
         const COUNT: usize = 8;
-        let file = self.write_secrets(&self.random_secrets(COUNT)?)?;
+        let file = self.write_secrets(&self.random_secrets(target, COUNT)?)?;
         for_each_build(|build| Ok(self.seconds(build, target, &file, 1)? / COUNT as f64))
     }
 
@@ -164,8 +162,12 @@ impl<'a> Builds<'a> {
         Ok(self.run(Build::Original, &arguments)?.stdout)
     }
 
-    fn random_secrets(&self, count: usize) -> Result<Vec<u8>> {
-        let mut secrets = vec![0; count * self.secret_bytes];
+    fn secret_bytes(&self, target: &str) -> Result<usize> {
+        Ok(self.run(Build::Original, &format!("secrets {target} 0 1"))?.stdout.len())
+    }
+
+    fn random_secrets(&self, target: &str, count: usize) -> Result<Vec<u8>> {
+        let mut secrets = vec![0; count * self.secret_bytes(target)?];
         rand_bytes(&mut secrets)?;
         Ok(secrets)
     }
