@@ -4,7 +4,7 @@
 //! in another module may call those. Paths that can only end in a run's abandonment, and that the profile
 //! never saw, are left out.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use iced_x86::{Code, InstructionInfoFactory, Mnemonic};
 
@@ -16,6 +16,8 @@ use crate::treatment::Treatments;
 
 /// How many instructions of functions that never ran may be copied for decoys to call.
 const MOST_UNPROFILED: usize = 30_000;
+
+const LONGEST_THUNK: usize = 64;
 
 /// By position in the listing. A successor that is missing abandons the run.
 pub type Graph = BTreeMap<usize, Passage>;
@@ -33,10 +35,12 @@ pub fn of<'file>(
     let mut search =
         Search { listing, treatments, conversions, called: called.collect(), graph: Graph::new() };
     search.spread(branches.collect(), MOST_UNPROFILED);
-    let entries = (0..all.len()).filter(|index| {
-        listing.instructions.is_pointed_to(*index) && treatments.is_profiled(all[*index].ip())
-    });
-    search.spread(entries.collect(), 0);
+    let entries = (0..all.len()).filter(|index| listing.instructions.is_pointed_to(*index));
+    let (profiled, mut others): (VecDeque<_>, VecDeque<_>) =
+        entries.partition(|index| treatments.is_profiled(all[*index].ip()));
+    search.spread(profiled, 0);
+    others.retain(|entry| search.may_have_run(*entry));
+    search.spread(others, MOST_UNPROFILED);
 
     let mut graph = search.graph;
     let may_call = |index, callee: Option<usize>, returns: &HashSet<usize>| {
@@ -95,7 +99,7 @@ struct Search<'a, 'file> {
 
 impl Search<'_, '_> {
     /// Breadth first, so that `unprofiled` is spent near the roots.
-    fn spread(&mut self, mut pending: std::collections::VecDeque<usize>, mut unprofiled: usize) {
+    fn spread(&mut self, mut pending: VecDeque<usize>, mut unprofiled: usize) {
         let mut info = InstructionInfoFactory::new();
         while let Some(index) = pending.pop_front() {
             let instruction = &self.listing.instructions.all[index];
@@ -116,6 +120,24 @@ impl Search<'_, '_> {
             self.graph.insert(index, passage);
             pending.extend(passage.successors().chain(passage.callee()));
         }
+    }
+
+    /// The profile lists only instructions that touch memory, and a function may jump to another before any.
+    fn may_have_run(&self, entry: usize) -> bool {
+        let (mut pending, mut info) = (vec![entry], InstructionInfoFactory::new());
+        for _ in 0..LONGEST_THUNK {
+            let Some(index) = pending.pop() else { break };
+            let instruction = &self.listing.instructions.all[index];
+            if self.treatments.is_profiled(instruction.ip()) {
+                return true;
+            }
+            let effects = Effects::of(instruction, &mut info);
+            if !effects.loads && !effects.stores {
+                let passage = Passage::of(self.listing, index, &effects, |_| false);
+                pending.extend(passage.into_iter().flat_map(Passage::successors));
+            }
+        }
+        false
     }
 
     fn is_stub(&self, index: usize) -> bool {
