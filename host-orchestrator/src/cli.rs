@@ -72,7 +72,7 @@ pub struct Harden {
     pub out: Option<PathBuf>,
     /// Harden the container image that this workload.toml describes, in a staging guest
     #[arg(long, value_name = "FILE")]
-    #[arg(conflicts_with_all = ["command", "SecretSources", "ExerciseOptions", "profiles"])]
+    #[arg(conflicts_with_all = ["command", "SecretSources", "ExerciseOptions"])]
     pub workload: Option<PathBuf>,
     #[command(flatten)]
     pub host: HostOptions,

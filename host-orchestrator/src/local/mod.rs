@@ -13,7 +13,7 @@ mod input;
 pub mod keeper;
 mod pass;
 mod process;
-mod profiles;
+pub mod profiles;
 mod readiness;
 mod recorded;
 mod secrets;

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use cfx_formats::document::{Document, DocumentError};
-use cfx_formats::profile::{Profile, sha256_hex};
+use cfx_formats::profile::{ModuleProfile, Profile, sha256_hex};
+
+use crate::pipeline::root::Root;
 
 pub const FILE_NAME: &str = "profile.json";
 
@@ -25,10 +27,7 @@ pub fn load(path: &Path, program: &Path) -> Result<Profile, Error> {
     };
     let other_bytes =
         |module: &Path| Error::OtherBytes { profile: path.into(), module: module.into() };
-    let file =
-        fs::File::open(path).map_err(|cause| Error::Unreadable { path: path.into(), cause })?;
-    let mut profile = Profile::from_reader(file)
-        .map_err(|cause| Error::Malformed { path: path.into(), cause })?;
+    let mut profile = parse(path)?;
     let sha256 = sha256_hex(&read(program)?);
     let ours = profile.modules.iter_mut().find(|module| module.sha256 == sha256);
     // The program may have moved since.
@@ -38,6 +37,26 @@ pub fn load(path: &Path, program: &Path) -> Result<Profile, Error> {
         Some(module) => Err(other_bytes(&module.path)),
         None => Ok(profile),
     }
+}
+
+/// The same for the modules of an image.
+pub fn load_for_image(path: &Path, root: &Root) -> Result<Profile, Error> {
+    let profile = parse(path)?;
+    let is_there = |module: &&ModuleProfile| {
+        root.read(&module.path).is_ok_and(|bytes| sha256_hex(&bytes) == module.sha256)
+    };
+    match profile.modules.iter().find(|module| !is_there(module)) {
+        Some(module) => {
+            Err(Error::OtherBytes { profile: path.into(), module: module.path.clone() })
+        }
+        None => Ok(profile),
+    }
+}
+
+fn parse(path: &Path) -> Result<Profile, Error> {
+    let file =
+        fs::File::open(path).map_err(|cause| Error::Unreadable { path: path.into(), cause })?;
+    Profile::from_reader(file).map_err(|cause| Error::Malformed { path: path.into(), cause })
 }
 
 pub fn has_hash(file: &Path, sha256: &str) -> bool {

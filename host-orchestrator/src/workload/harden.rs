@@ -18,6 +18,7 @@ use crate::drift::Events;
 use crate::failure::Failure;
 use crate::hosts::HostOptions;
 use crate::janitor::{Janitor, Scratch};
+use crate::local::profiles::load_for_image;
 use crate::output_folder::OutputFolder;
 use crate::pipeline::cache::Cache;
 use crate::pipeline::rounds::{Finished, Rounds};
@@ -34,6 +35,8 @@ pub struct Hardening<'a> {
     pub host: &'a HostOptions,
     /// Besides the workload's own.
     pub modules: &'a [PathBuf],
+    /// Of earlier analyses of the same files.
+    pub profiles: &'a [PathBuf],
     pub drift: &'a [Events],
     pub cache: Option<Cache>,
 }
@@ -46,6 +49,7 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
         tolerance: options.tolerance.over(workload.settings.tolerance()),
         host: &options.host,
         modules: &options.modules,
+        profiles: &options.profiles,
         drift: &Events::load_all(&options.drift)?,
         cache: options.cache()?,
     };
@@ -56,7 +60,7 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
 
 /// Returns the report, and the absolute path of the release's folder.
 pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf), Failure> {
-    let &Hardening { workload, masking, ref tolerance, host, modules, drift, ref cache } =
+    let &Hardening { workload, masking, ref tolerance, host, modules, profiles, drift, ref cache } =
         hardening;
     let output = OutputFolder::begin(out)?;
     let _janitor = Janitor::for_folder(output.path())?;
@@ -64,6 +68,8 @@ pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf
     let within = |name| scratch.path().join(name);
 
     let (original, linker) = original::open(workload, &within("original"))?;
+    let earlier = profiles.iter().map(|path| load_for_image(path, &original.root));
+    let earlier = earlier.collect::<Result<_, _>>()?;
     let staging = Staging::new(workload, host, masking.level, &within("boot"))?;
     let exercises_sha256 = workload.exercises_sha256()?;
     let simulated = staging.is_simulated();
@@ -72,7 +78,7 @@ pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf
     refusals::after_analysis(&original.root, &baseline.observation, &environment)?;
 
     let (rounds, mut profile) =
-        Rounds::begin(&original.root, &baseline.observation, Vec::new(), masking, tolerance)?;
+        Rounds::begin(&original.root, &baseline.observation, earlier, masking, tolerance)?;
     let named = workload.settings.modules.iter().map(|path| &path.0).chain(modules);
     let plan = selection::plan(&linker, &profile, &masking, &Vec::from_iter(named.cloned()))?;
     drift.iter().try_for_each(|events| events.add_to(&mut profile, &plan))?;

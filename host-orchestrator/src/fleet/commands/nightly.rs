@@ -122,6 +122,7 @@ fn renew(options: &Nightly, entry: &mut NightlyWorkload) -> Result<(), Failure> 
         tolerance,
         host: &options.host,
         modules: &[],
+        profiles: &[],
         drift: &[Events::of_fleet(drift)],
         cache: Cache::of_user()?,
     };

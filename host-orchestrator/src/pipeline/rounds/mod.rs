@@ -62,6 +62,8 @@ pub struct Rounds<'a> {
     /// What each hardened run showed.
     hardened: Vec<Profile>,
     best: Option<(Faults, Profile)>,
+    /// Whether any round's program behaved otherwise than the original.
+    has_differed: bool,
 }
 
 struct Round {
@@ -102,6 +104,7 @@ impl<'a> Rounds<'a> {
                 retreats: 0,
                 hardened: Vec::new(),
                 best: None,
+                has_differed: false,
             },
             profile,
         ))
@@ -136,6 +139,11 @@ impl<'a> Rounds<'a> {
         }
         let Round { profile, store, checked: Checked { mut verification, .. }, after } = round;
         verification.warnings.extend(self.marks.warnings());
+        if self.has_differed && verification.verdict != Verdict::Differs {
+            let warning =
+                "a round that closed more did not behave like the original, and was dropped";
+            verification.warnings.push(warning.into());
+        }
         let evidence = Evidence {
             before: &self.before,
             after: after.as_ref(),
@@ -174,6 +182,7 @@ impl<'a> Rounds<'a> {
     ) -> Result<Round, Failure> {
         self.count += 1;
         let (store, checked) = build(&profile, last)?;
+        self.has_differed |= checked.verification.verdict == Verdict::Differs;
         let after = checked.after.as_ref().map(|it| Survey::of(it, &mut self.names, &self.marks));
         Ok(Round { profile, store, checked, after })
     }

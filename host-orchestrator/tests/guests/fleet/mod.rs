@@ -1,5 +1,6 @@
 //! Production guests: enrolment, rollouts, and a host that misbehaves.
 
+mod channels;
 mod full_disk;
 mod hostile;
 mod nginx;
