@@ -2,6 +2,7 @@
 
 use cfx_abi::marker::MASK_RDRAND_PREFIX;
 
+use cfx_abi::thread::RUN_SLOTS;
 use cfx_formats::settings::MaskGenerator;
 use iced_x86::{Code, ConditionCode};
 
@@ -9,10 +10,6 @@ use super::address::Address;
 use super::{Translator, codes};
 use crate::assembler::Target;
 use crate::code::registers::{Gpr, Vector};
-
-/// How many Weyl sequences linearized code takes turns with. Each is a further address that a load of the
-/// program can be mistaken for.
-const LINEAR_SEQUENCES: usize = 4;
 
 impl Translator {
     /// Leaves a mask in the low `size` bytes of `mask`.
@@ -22,7 +19,7 @@ impl Translator {
             match this.generator {
                 // No draw then waits for the one before. Optimized code has no stores under way here.
                 MaskGenerator::Weyl if this.is_linear() => {
-                    this.last_sequence = (this.last_sequence + 1) % LINEAR_SEQUENCES;
+                    this.last_sequence = (this.last_sequence + 1) % RUN_SLOTS;
                     let state = thread!(block.generators.runs).plus(8 * this.last_sequence);
                     this.weyl(mask, state, thread!(block.generators.run_step));
                 }

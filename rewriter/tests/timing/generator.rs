@@ -61,7 +61,7 @@ impl Writer<'_> {
     fn value(&mut self, depth: usize) -> String {
         match self.random.usize(..6) {
             0 => format!("{}ul", self.random.u32(..)),
-            1 | 2 | 3 if depth > 0 => {
+            1..=3 if depth > 0 => {
                 let (left, right) = (self.value(depth - 1), self.value(depth - 1));
                 format!("((u64){left} {} {right})", self.pick(&["+", "-", "^", "*", "|", ">> 5 ^"]))
             }

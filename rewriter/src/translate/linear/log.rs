@@ -112,11 +112,13 @@ impl Translator {
         emit!(self, Code::Xor_r64_rm64, value.full(), mask.full());
         emit!(self, Code::Mov_rm64_r64, field!(entry, Entry, before).data(), value.full());
         for half in [std::mem::offset_of!(Pair, mask), std::mem::offset_of!(Pair, masked)] {
-            emit!(self, Code::Xor_r64_rm64, mask.full(), state!(real).plus(half).data());
+            emit!(self, Code::Xor_r32_rm32, mask.sized(4), state!(real).plus(half).data());
         }
-        emit!(self, Code::Mov_rm32_r32, field!(entry, Entry, real).data(), mask.sized(4));
+        // `previous` goes in with `real`: on its own it would often leave the block as it was.
         emit!(self, Code::Mov_r64_rm64, value.full(), state!(unsettled).data());
-        emit!(self, Code::Mov_rm32_r32, field!(entry, Entry, previous).data(), value.sized(4));
+        emit!(self, Code::Shl_rm64_imm8, value.full(), 32);
+        emit!(self, Code::Or_r64_rm64, value.full(), mask.full());
+        emit!(self, Code::Mov_rm64_r64, field!(entry, Entry, real).data(), value.full());
         emit!(self, Code::Mov_rm64_r64, state!(unsettled).data(), entry.full());
         emit!(self, Code::Add_rm64_imm8, entry.full(), ENTRY_SIZE);
         emit!(self, Code::Mov_rm64_r64, state!(log).data(), entry.full());
