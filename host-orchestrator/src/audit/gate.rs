@@ -19,6 +19,8 @@ pub fn judge(
 ) -> Audit {
     let Survey { mut findings, public, secret_bits } = survey;
     let is_wanted = |kind: FindingKind| channels.contains(&kind.channel());
+    // An observer sees the findings that were not asked for too.
+    let bits = Tally::of(&findings).bounds(secret_bits);
     findings.retain(|finding| is_wanted(finding.kind));
     let known = baseline.iter().flat_map(|it| &it.findings).map(|it| &it.finding);
     let known = known.filter(|finding| is_wanted(finding.kind));
@@ -41,7 +43,7 @@ pub fn judge(
         is_hardened: false,
         passed: new.is_empty() || tolerance.threshold.admits(new_bits.all),
         secret_bits,
-        bits: Tally::of(&findings).bounds(secret_bits),
+        bits,
         scope: Bounds::SCOPE.into(),
         baseline: baseline.map(|_| BaselineComparison { new_bits, absent }),
         public_findings: public.keys().filter(|(_, kind)| is_wanted(*kind)).count() as u64,

@@ -21,13 +21,15 @@ pub fn verification(
 ) -> Verification {
     let stored_secrets = before.repeats.secret_stores > 0;
     // A program may branch on a secret, or look it up, without ever storing one.
-    let was_steered = before.profile.modules.iter().any(|module| !module.dependences.is_empty());
+    let has_closed_any = |after: &Observation| {
+        !super::sparing::keys(&before.profile).is_subset(&super::sparing::keys(&after.profile))
+    };
     let verdict = match after {
         _ if !output.different.is_empty() => Verdict::Differs,
         None => Verdict::Unobserved,
         Some(after) if after.repeats.exceeds_chance() => Verdict::Leaks,
         Some(after) if stored_secrets && after.repeats.secret_stores == 0 => Verdict::NoSecret,
-        Some(_) if !stored_secrets && !was_steered => Verdict::NoSecret,
+        Some(after) if !stored_secrets && !has_closed_any(after) => Verdict::NoSecret,
         Some(_) => Verdict::Protected,
     };
     let (warnings, reopened, still_open) = (warnings(before, after), Vec::new(), Vec::new());

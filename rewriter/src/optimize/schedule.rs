@@ -77,7 +77,8 @@ fn can_move(step: &Step) -> bool {
         && step.instruction.flow_control() == FlowControl::Next
         && step.has_plain_effects()
         && !step.is_pinned
-        && !step.is_barrier()
+// A signal is stepped to the end of a group, and a scan takes thousands of steps.
+&& step.treatment.scan.is_none() && !step.is_barrier()
         && !step.effects.changes.overlaps(RegisterSet::gpr(Gpr::RSP))
 }
 

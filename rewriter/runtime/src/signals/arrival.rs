@@ -26,7 +26,7 @@ use crate::thread::Thread;
 pub const RESTART: Errno = Errno(512);
 
 /// More than any translation takes, unless it waits for a lock.
-const MOST_STEPS: u32 = 4096;
+const MOST_STEPS: u32 = 16384;
 
 unsafe extern "C" {
     static __ehdr_start: u8;
