@@ -5,11 +5,14 @@ CARGO = DRIO_BUILD_DIR=$$(dbi-analyzer/build-dynamorio.sh) && export DRIO_BUILD_
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 
-.PHONY: build test soak bench bench-kernel bench-docs demo lint kernels packages
+.PHONY: build package test soak bench bench-kernel bench-docs demo lint kernels packages
 
 build:
 	@scripts/install-packages.sh --no-tests
-	$(CARGO) build --release
+	$(CARGO) build --release --locked
+
+package: build
+	scripts/package.sh $(TARGET)/release/cfxctl $(TARGET)
 
 # Tests always unwind. With cfxctl unwinding too, its dependencies are compiled once instead of twice.
 test soak demo: export CARGO_PROFILE_DEV_PANIC = unwind

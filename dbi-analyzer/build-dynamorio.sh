@@ -5,6 +5,9 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 # shellcheck source=scripts/cache.sh
 . "$root/scripts/cache.sh"
+# shellcheck source=images/require.sh
+. "$root/images/require.sh"
+require DynamoRIO build-essential:g++ build-essential:make cmake:cmake zlib1g-dev:/usr/include/zlib.h
 
 options=(
     -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_ASM_COMPILER=/usr/bin/as -DCMAKE_ASM_FLAGS=
@@ -14,7 +17,7 @@ options=(
 
 build() {
     local manifest work=$1/work
-    manifest=$("${CARGO:-cargo}" metadata --format-version 1 --manifest-path "$root/Cargo.toml" |
+    manifest=$("${CARGO:-cargo}" metadata --locked --format-version 1 --manifest-path "$root/Cargo.toml" |
         grep -o '"manifest_path":"[^"]*/dynamorio-sys-[^"/]*/Cargo.toml"' | cut -d'"' -f4)
     cmake -S "$(dirname "$manifest")/dynamorio" -B "$work" "${options[@]}"
     cmake --build "$work" --parallel "$(nproc)" --target dynamorio api_headers

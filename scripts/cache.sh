@@ -12,7 +12,10 @@ cached() {
     folder=$(realpath -m "$(cache_root)")/$name-$(printf '%s' "$key" | sha256sum | cut -c1-16)
     mkdir -p "$(cache_root)"
     (
-        flock 9
+        if ! flock -n 9; then
+            [ -e "$folder/.complete" ] || echo "cfx: another process is building $name once, into $folder" >&2
+            flock 9
+        fi
         if [ ! -e "$folder/.complete" ]; then
             echo "cfx: building $name once, into $folder" >&2
             rm -rf "$folder"

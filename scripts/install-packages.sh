@@ -4,36 +4,9 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 
-packages=(
-    # DynamoRIO and its bindings
-    build-essential cmake libclang-dev zlib1g-dev
-    # the guest kernel
-    linux-source-6.12 flex bison bc patch libelf-dev libssl-dev xz-utils
-    # attestation, which also needs libssl-dev
-    pkg-config ca-certificates
-    # the fleet's state
-    libsqlite3-dev
-    # guests and images
-    qemu-system-x86 crun skopeo cpio
-)
-test_packages=(
-    shellcheck ucspi-tcp openssl libsodium-dev libmbedtls-dev nettle-dev libgcrypt20-dev libwolfssl-dev musl-tools
-    sqlite3 perl python3 python3-venv libpython3.11-testsuite
-    # table look-ups and variable-time integers
-    libtomcrypt-dev libtommath-dev
-    # other linkers, strip tools and runtimes, and a debugger
-    lld mold llvm luajit gpgv libnss3 gdb
-    # the tests of the kernel series: an ACPI table, and the kernel's seccomp selftest
-    git acpica-tools libcap-dev
-    # libvirt hosts: the daemon without its system service, which is in libvirt-daemon-system
-    libvirt-daemon libvirt-clients libxml2-utils netcat-openbsd
-    # other readers of the guests' disks
-    erofs-utils cryptsetup-bin
-    # a registry for releases, and the checker of systemd's units
-    docker-registry systemd
-    # the presets, and their tests
-    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
-)
+# shellcheck source=scripts/packages.sh
+. "$root/scripts/packages.sh"
+packages=("${build_packages[@]}" "${run_packages[@]}")
 [ "${1:-}" = --no-tests ] || packages+=("${test_packages[@]}")
 
 # Debian starts these as it installs them, on public ports. The tests start their own, on loopback.

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use cfx_analyzer::{Session, Subject};
 use cfx_formats::cost::Paired;
 use cfx_formats::settings::{Level, Secrets};
-use cfxctl::progress::Step;
+use cfxctl::terminal::progress::Step;
 
 use crate::catalog::{Target, paper_target_count};
 use crate::crypto::OPERATIONS;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use cfx_formats::cost::{Cost, Paired};
 use cfx_formats::report::{Report, Verdict};
-use cfxctl::progress::Step;
+use cfxctl::terminal::progress::Step;
 use openssl::pkey::PKey;
 
 use crate::goal::{Goal, Unit};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cfx_formats::report::{Report, Verdict};
-use cfxctl::progress::Step;
+use cfxctl::terminal::progress::Step;
 
 use crate::catalog::{Build, Target};
 use crate::crypto_tables::{Cell, Table};

@@ -23,7 +23,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use cfxctl::{interrupt, progress};
+use cfxctl::system::interrupt;
+use cfxctl::terminal::progress;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use catalog::{Build, TARGETS, Target};

@@ -11,10 +11,10 @@ use anyhow::{Context, Result, ensure};
 use cfx_formats::cost::{Paired, Spread};
 use cfx_formats::listeners::Listeners;
 use cfx_formats::report::{Report, Verdict};
-use cfxctl::interrupt;
-use cfxctl::janitor::ProcessGroup;
 use cfxctl::local::keeper::descendants;
-use cfxctl::progress::Step;
+use cfxctl::system::interrupt;
+use cfxctl::system::janitor::ProcessGroup;
+use cfxctl::terminal::progress::Step;
 use rustix::process::Pid;
 
 use crate::goal::{Goal, Unit};

@@ -6,7 +6,8 @@ use std::time::Instant;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use cfxctl::{interrupt, progress};
+use cfxctl::system::interrupt;
+use cfxctl::terminal::progress;
 
 use crate::goal::Goal;
 use crate::{Part, markdown};

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use cfxctl::interrupt;
+use cfxctl::system::interrupt;
 use openssl::ssl::{Ssl, SslContext, SslMethod, SslStream, SslVersion};
 
 pub static PAGE: [u8; 1024] = [b'p'; 1024];

@@ -12,8 +12,8 @@ use std::{env, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use cfx_formats::document::Document;
 use cfx_formats::report::{Verdict, Verification};
-use cfxctl::interrupt;
-use cfxctl::janitor::{ProcessGroup, Scratch};
+use cfxctl::system::interrupt;
+use cfxctl::system::janitor::{ProcessGroup, Scratch};
 
 /// For any one command, so that a build that hangs costs its own row only.
 const TIME_LIMIT: Duration = Duration::from_secs(240);

@@ -5,6 +5,7 @@ mod journal_file;
 mod modules;
 mod observation;
 mod session;
+mod timeline;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -125,6 +125,7 @@ fn repeats(journal: Journal, modules: &mut Modules) -> Repeats {
         repeating_blocks: blocks.len() as u64,
         worst_block: blocks.into_values().fold(Tally::default(), Tally::worse),
         sites: RepeatSite::ranked(sites),
+        timeline: crate::timeline::draw(journal),
         ..repeats
     }
 }

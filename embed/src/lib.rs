@@ -1,7 +1,9 @@
-//! Builds a workspace member from a build script.
+//! For build scripts: builds a workspace member, and gathers licence [`notices`].
 //!
 //! `cfxctl` is one file that carries the DynamoRIO client, the runtime and the guest agent. Each needs
 //! its own features and link flags, which one Cargo invocation cannot give, so each gets its own.
+
+pub mod notices;
 
 use std::env;
 use std::fs;
@@ -27,7 +29,7 @@ impl Embedded<'_> {
         let status = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
             .current_dir(workspace_root())
             .args(["build", "--profile", "embedded", "--target", TARGET, "--package", self.package])
-            .arg("--target-dir")
+            .args(["--locked", "--target-dir"])
             .arg(&target_folder)
             .env("CARGO_ENCODED_RUSTFLAGS", self.rustflags.join("\x1f"))
             .env_remove("RUSTC_WORKSPACE_WRAPPER")

@@ -1,4 +1,4 @@
-//! What hardening costs one workload, as `cfxctl bench` measured it.
+//! What hardening costs one workload, as `cfxctl bench` measures it, and as verification sees it in passing.
 
 use serde::{Deserialize, Serialize};
 
@@ -69,6 +69,32 @@ impl Spread {
         values.sort_by(f64::total_cmp);
         let (least, most, count) = (*values.first()?, *values.last()?, values.len());
         Some(Self { median: values[(count - 1) / 2].midpoint(values[count / 2]), least, most })
+    }
+}
+
+/// One quantity, from a single run of each program.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    pub what: String,
+    pub unit: Unit,
+    pub original: f64,
+    pub hardened: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unit {
+    Seconds,
+    Bytes,
+}
+
+impl Unit {
+    pub fn show(self, value: f64) -> String {
+        match self {
+            Self::Seconds if value < 1.0 => format!("{:.1} ms", value * 1e3),
+            Self::Seconds => format!("{value:.2} s"),
+            Self::Bytes => format!("{:.1} MiB", value / f64::from(1 << 20)),
+        }
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Finding {
 pub enum NeededBy {
     EveryGuest,
     SnpGuests,
+    /// Images and releases in a registry. Guests launch without it.
+    Registries,
 }
 
 impl NeededBy {
@@ -52,6 +54,11 @@ impl Finding {
 
     /// Whether it keeps a guest of that kind from launching.
     pub fn prevents(&self, simulated: bool) -> bool {
-        self.remedy.is_some() && (self.needed_by == NeededBy::EveryGuest || !simulated)
+        let is_needed = match self.needed_by {
+            NeededBy::EveryGuest => true,
+            NeededBy::SnpGuests => !simulated,
+            NeededBy::Registries => false,
+        };
+        is_needed && self.remedy.is_some()
     }
 }

@@ -27,16 +27,12 @@ pub trait Document: Serialize + DeserializeOwned {
     const VERSION: u32;
 
     fn to_json(&self) -> Result<Vec<u8>, DocumentError> {
-        #[derive(Serialize)]
-        struct Versioned<'a, T> {
-            version: u32,
-            #[serde(flatten)]
-            body: &'a T,
-        }
-        let mut json = serde_json::to_vec_pretty(&Versioned { version: Self::VERSION, body: self })
-            .map_err(|cause| DocumentError::Malformed { kind: Self::KIND, cause })?;
-        json.push(b'\n');
-        Ok(json)
+        encode(self, |versioned| serde_json::to_vec_pretty(versioned))
+    }
+
+    /// For a stream of documents.
+    fn to_json_line(&self) -> Result<Vec<u8>, DocumentError> {
+        encode(self, |versioned| serde_json::to_vec(versioned))
     }
 
     /// Stops at the size limit, so the input may be endless.
@@ -64,4 +60,21 @@ pub trait Document: Serialize + DeserializeOwned {
         }
         serde_json::from_slice(json).map_err(malformed)
     }
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, D> {
+    version: u32,
+    #[serde(flatten)]
+    body: &'a D,
+}
+
+fn encode<D: Document>(
+    body: &D,
+    format: impl FnOnce(&Versioned<D>) -> serde_json::Result<Vec<u8>>,
+) -> Result<Vec<u8>, DocumentError> {
+    let mut json = format(&Versioned { version: D::VERSION, body })
+        .map_err(|cause| DocumentError::Malformed { kind: D::KIND, cause })?;
+    json.push(b'\n');
+    Ok(json)
 }

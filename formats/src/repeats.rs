@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::timeline::Timeline;
+
 /// A count of repeats is a leak when chance alone would reach it less often than this.
 const FALSE_ALARM_RATE: f64 = 1e-9;
 
@@ -27,6 +29,7 @@ pub struct Repeats {
     pub atomic_words: BoundaryStores,
     /// Secrets stored in `cfx_abi::layout::is_boundary` memory, for the kernel or the processor.
     pub runtime_copies: BoundaryStores,
+    pub timeline: Timeline,
 }
 
 impl Repeats {
@@ -37,18 +40,6 @@ impl Repeats {
         Tally { repeating_stores, expected_by_chance }.exceeds_chance()
             || self.worst_block.exceeds_chance()
             || self.sites.iter().any(RepeatSite::exceeds_chance)
-    }
-
-    /// Adds another run.
-    pub fn merge(&mut self, other: &Self) {
-        self.secret_stores = self.secret_stores.saturating_add(other.secret_stores);
-        self.repeating_stores = self.repeating_stores.saturating_add(other.repeating_stores);
-        self.repeating_blocks = self.repeating_blocks.saturating_add(other.repeating_blocks);
-        self.expected_by_chance += other.expected_by_chance;
-        self.worst_block = self.worst_block.worse(other.worst_block);
-        self.atomic_words.merge(other.atomic_words);
-        self.runtime_copies.merge(other.runtime_copies);
-        self.sites = RepeatSite::ranked(self.sites.iter().chain(&other.sites).cloned());
     }
 }
 
@@ -163,19 +154,17 @@ mod tests {
 
     #[test]
     fn a_busy_block_does_not_cover_a_leak_elsewhere() {
-        let mut both = run(1, 100, 115.0);
-        both.merge(&run(2, 5, 1e-6));
-        assert!((both.repeating_stores as f64) < both.expected_by_chance);
-        assert!(Repeats { sites: Vec::new(), ..both.clone() }.exceeds_chance());
-        assert!(Repeats { worst_block: Tally::default(), ..both }.exceeds_chance());
+        let (busy, leak) = (run(1, 105, 115.0), run(2, 5, 1e-6));
+        assert!(!busy.exceeds_chance());
+        assert!(Repeats { worst_block: leak.worst_block, ..busy.clone() }.exceeds_chance());
+        assert!(Repeats { sites: leak.sites, ..busy }.exceeds_chance());
     }
 
     #[test]
-    fn merging_adds_up_each_site_and_ranks_them() {
-        let mut all = run(1, 3, 0.0);
-        all.merge(&run(2, 2, 0.0));
-        all.merge(&run(2, 2, 0.0));
-        let sites: Vec<_> = all.sites.iter().map(|s| (s.address, s.repeating_stores)).collect();
-        assert_eq!((all.repeating_stores, sites), (7, vec![(2, 4), (1, 3)]));
+    fn ranking_adds_up_each_site() {
+        let sites = [(1, 3), (2, 2), (2, 2)].map(|(address, seen)| run(address, seen, 0.0).sites);
+        let ranked = RepeatSite::ranked(sites.concat());
+        let counts: Vec<_> = ranked.iter().map(|it| (it.address, it.repeating_stores)).collect();
+        assert_eq!(counts, [(2, 4), (1, 3)]);
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::closing::Closing;
+use crate::cost::Reading;
 use crate::document::Document;
 use crate::finding::Finding;
 use crate::leakage::Leakage;
@@ -17,6 +18,11 @@ pub struct Report {
     pub subject: String,
     /// Whether the runs took place in an emulated guest.
     pub simulated: bool,
+    /// In seconds since 1970.
+    pub created_at: u64,
+    pub cfx_version: String,
+    /// For a workload.
+    pub images: Option<Images>,
     pub masking: Masking,
     pub verification: Verification,
     /// The sum over `modules`.
@@ -24,15 +30,34 @@ pub struct Report {
     pub open: Vec<OpenItem>,
     pub modules: Vec<ModuleReport>,
     pub leakage: Leakage,
+    /// Absent if it replaced no other.
+    pub changes: Option<Changes>,
 }
 
 impl Report {
     pub const FILE_NAME: &str = "report.json";
+    /// The same, for a browser.
+    pub const PAGE_NAME: &str = "report.html";
 }
 
 impl Document for Report {
     const KIND: &'static str = "report";
     const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Images {
+    /// As the workload names the original.
+    pub name: String,
+    pub original_id: String,
+    pub hardened_id: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Changes {
+    /// The `created_at` of the report that this one is compared with.
+    pub since: u64,
+    pub differences: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,14 +69,28 @@ pub struct ModuleReport {
     pub file: PathBuf,
     /// Whether the analysis saw the module loaded.
     pub profiled: bool,
+    pub original_bytes: u64,
+    pub hardened_bytes: u64,
     pub instructions: u64,
     /// Masked instructions that the analysis saw store or split a secret.
     pub secret_stores: u64,
+    /// Where those are, the function with the most first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub functions: Vec<FunctionReport>,
     /// Instructions masked though the analysis did not see them do so.
     pub precautionary_stores: u64,
     /// What the rewriter did about each secret branch, address and latency that it was to close.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub closings: Vec<Closing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FunctionReport {
+    /// Absent for the code that neither a symbol nor an unwind entry covers.
+    pub name: Option<String>,
+    pub secret_stores: u64,
+    /// How often they ran in the analysis.
+    pub executions: u64,
 }
 
 /// The original and the hardened program, watched doing the same job.
@@ -63,6 +102,8 @@ pub struct Verification {
     /// Absent if the hardened program did not run to its end. Sites are in the original modules.
     pub after: Option<Repeats>,
     pub warnings: Vec<String>,
+    /// From the runs without the analyzer.
+    pub cost: Vec<Reading>,
     /// From `verify`: the findings of the hardened run that the report calls closed, singly or by their
     /// channel.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -13,6 +13,8 @@ pub struct Plan {
     pub steps: Vec<PlannedStep>,
     /// The guests that are healthy and run the release already.
     pub unchanged: Vec<String>,
+    /// If an unfinished rollout of `release` is being undone: the guests that it had reached.
+    pub going_back: Vec<String>,
 }
 
 impl Document for Plan {

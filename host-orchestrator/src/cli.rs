@@ -7,17 +7,19 @@ use cfx_formats::settings::{Channel, Level, MaskGenerator, Masking, Optimize};
 use cfx_formats::tolerance::{Pattern, Threshold, Tolerance};
 use clap::{Args, Parser, Subcommand};
 
-use crate::attest::Attest;
-use crate::audit::AuditOptions;
-use crate::doctor::Doctor;
+use crate::commands::attest::Attest;
+use crate::commands::audit::AuditOptions;
+use crate::commands::doctor::Doctor;
+use crate::commands::init::Init;
+use crate::commands::kernel::Kernel;
+use crate::commands::locate::Locate;
+use crate::commands::schedule::Schedule;
+use crate::commands::{drift, manual, report};
 use crate::fleet::commands::arguments::FleetCommand;
 use crate::hosts::HostOptions;
-use crate::init::Init;
-use crate::kernel::Kernel;
 use crate::local::Bench;
 use crate::local::exercising::ExerciseOptions;
 use crate::local::keeper::Keep;
-use crate::locate::Locate;
 use crate::pipeline::cache::{BadLimit, Cache};
 
 /// Hardens programs and container images against ciphertext, cache and timing side channels.
@@ -39,13 +41,15 @@ pub enum Command {
     Harden(Harden),
     /// Check that a hardened program gives the original's output and repeats no secret block
     Verify(Verify),
+    /// Show what hardening did and left open
+    Report(report::Show),
     /// List a program's secret branches, addresses and latencies and its repeating stores, and bound
     /// the bits that they leak
     Audit(AuditOptions),
     /// Measure the time and memory that a hardened program takes, against the original
     Bench(Bench),
     /// List where unprofiled code in a hardened program has loaded masked data
-    Drift(crate::drift::Show),
+    Drift(drift::Show),
     /// Map a crash address back to the original module, offset and symbol
     Locate(Locate),
     /// Build the kernel that guests boot
@@ -58,7 +62,14 @@ pub enum Command {
     Fleet(FleetCommand),
     /// Have systemd or Kubernetes run `cfxctl nightly`
     #[command(subcommand)]
-    Schedule(crate::schedule::Schedule),
+    Schedule(Schedule),
+    /// Print the script that completes cfxctl's commands in a shell
+    Completions(manual::Completions),
+    /// Write the man pages
+    Man(manual::Man),
+    /// Print the licence notices of the software that cfxctl contains
+    #[command(alias = "licenses")]
+    Licences,
     #[command(hide = true)]
     Keep(Keep),
 }
@@ -96,7 +107,8 @@ pub struct Harden {
     #[arg(long, value_name = "PATH")]
     pub drift: Vec<PathBuf>,
     /// The limit for the original, or for its start and each exercise; hardened and analysed runs
-    /// get 30 times as long [default: 60]
+    /// get 30 times as long [default: 60]. For a workload it replaces timeouts.ready and
+    /// timeouts.exercise
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
     /// Rewrite every module anew, and keep none for later runs
@@ -203,7 +215,8 @@ pub struct Verify {
     #[command(flatten)]
     pub exercising: ExerciseOptions,
     /// The limit for the original, or for its start and each exercise; hardened and analysed runs
-    /// get 30 times as long [default: 60]
+    /// get 30 times as long [default: 60]. For a workload it replaces timeouts.ready and
+    /// timeouts.exercise
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
     /// Print the result as JSON instead of a summary
@@ -221,5 +234,24 @@ mod tests {
     #[test]
     fn the_command_tree_is_consistent() {
         super::Cli::command().debug_assert();
+    }
+
+    fn leaves(command: &clap::Command) -> Vec<clap::Command> {
+        match command.has_subcommands() {
+            true => command.get_subcommands().flat_map(leaves).collect(),
+            false => vec![command.clone()],
+        }
+    }
+
+    #[test]
+    fn every_command_that_reports_has_json_and_every_option_has_help() {
+        let mut without_json = Vec::new();
+        for command in leaves(&super::Cli::command()).iter().filter(|it| !it.is_hide_set()) {
+            if !command.get_arguments().any(|it| it.get_long() == Some("json")) {
+                without_json.push(command.get_name().to_owned());
+            }
+            assert!(command.get_arguments().all(|it| it.get_help().is_some()), "{command}");
+        }
+        assert_eq!(without_json, ["completions", "man", "licences"]);
     }
 }

@@ -1,39 +1,37 @@
 //! `cfxctl`: hardens programs on this machine and container images in guests.
+//!
+//! The command line is the interface. This library is public only for its tests and the benchmark.
+//!
+//! ```text
+//! cli ─▶ local: a command, run on this machine ──────────────┐
+//!     ─▶ workload: an image (oci), run in staging guests ────┴▶ pipeline ─▶ report
+//!     ─▶ fleet: a release, run in production guests
+//! ```
+//!
+//! [`pipeline`] names and weighs what the analyzer found with [`symbols`] and [`leaks`]. Guests of both
+//! kinds run on [`hosts`], and [`guest`] boots them and talks to their agent.
 
-pub mod attest;
-pub mod audit;
-mod carried;
 pub mod cli;
-pub mod disk;
-pub mod doctor;
-pub mod drift;
-mod environment;
-pub mod failure;
+pub mod commands;
 pub mod fleet;
 pub mod guest;
 pub mod hosts;
-pub mod init;
-pub mod interrupt;
-pub mod janitor;
-pub mod kernel;
 pub mod leaks;
 pub mod local;
-pub mod locate;
 pub mod oci;
-pub mod output_folder;
 pub mod pipeline;
-pub mod progress;
-pub mod schedule;
-pub mod stop_signal;
+pub mod report;
 pub mod symbols;
-pub mod tool;
+pub mod system;
+pub mod terminal;
 pub mod workload;
 
 use cli::{Cli, Command};
-use failure::Failure;
+use commands::{attest, audit, doctor, drift, init, kernel, locate, manual, schedule};
+use terminal::failure::Failure;
 
 pub fn run(cli: Cli) -> Result<(), Failure> {
-    interrupt::install()?;
+    system::interrupt::install()?;
     match cli.command {
         Command::Init(arguments) => Ok(init::init(&arguments)?),
         Command::Doctor(arguments) => doctor::doctor(&arguments),
@@ -45,6 +43,7 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
             workload::verify(&arguments)
         }
         Command::Verify(arguments) => local::verify(&arguments),
+        Command::Report(arguments) => commands::report::show(&arguments),
         Command::Audit(arguments) => audit::audit(&arguments),
         Command::Bench(arguments) => local::bench(&arguments),
         Command::Drift(arguments) => drift::show(&arguments),
@@ -53,6 +52,9 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
         Command::Attest(command) => attest::run(&command),
         Command::Fleet(command) => fleet::commands::run(&command),
         Command::Schedule(schedule) => schedule::run(&schedule),
+        Command::Completions(arguments) => manual::completions(&arguments),
+        Command::Man(arguments) => manual::man(&arguments),
+        Command::Licences => manual::licences(),
         Command::Keep(arguments) => Ok(local::keeper::keep(&arguments)?),
     }
 }

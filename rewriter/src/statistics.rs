@@ -7,8 +7,8 @@ use cfx_formats::closing::Closing;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Statistics {
     pub instructions: u64,
-    /// Instructions that the profile saw store a secret or split a secret granule, now masked.
-    pub secret_stores: u64,
+    /// The instructions that the profile saw store a secret or split a secret granule, now masked.
+    pub secret_stores: Vec<u64>,
     /// Instructions whose stores are masked although the profile saw no secret in them.
     pub precautionary_stores: u64,
     pub open: Vec<OpenSite>,

@@ -199,7 +199,7 @@ fn count(
             statistics.open.push(OpenSite { address: instruction.ip(), reason });
         }
     } else if outcome.masks_a_store && stored_secret {
-        statistics.secret_stores += 1;
+        statistics.secret_stores.push(instruction.ip());
     } else if outcome.masks_a_store && treatment.store == Store::Secret {
         statistics.precautionary_stores += 1;
     }

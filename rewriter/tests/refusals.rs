@@ -63,7 +63,7 @@ fn a_profiled_secret_store_is_counted_and_maps_back() {
         ..ModuleProfile::default()
     };
     let hardened = rewrite(&file, Some(&profile), &Masking::default()).unwrap();
-    assert_eq!(hardened.statistics.secret_stores, 1);
+    assert_eq!(hardened.statistics.secret_stores.len(), 1);
     assert!(
         hardened.statistics.precautionary_stores > 0,
         "the next push is unprofiled, in the same function"

@@ -9,6 +9,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use cfx_formats::receipts::{Filled, Source};
+
 use super::entries::{Entry, Shelf};
 use super::{Error, KeyServer, Supplied};
 use crate::authority::Authority;
@@ -17,22 +19,6 @@ use crate::x509::Signed;
 
 pub struct Cache {
     folder: PathBuf,
-}
-
-/// An entry that is now genuine and current.
-#[derive(Debug)]
-pub struct Filled {
-    pub title: String,
-    pub path: PathBuf,
-    pub source: Source,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    Cached,
-    Fetched,
-    /// Fetched, in place of a damaged entry.
-    Repaired,
 }
 
 impl Cache {

@@ -9,7 +9,8 @@ pub mod table;
 use std::io;
 use std::path::PathBuf;
 
-pub use cache::{Cache, Filled, Source};
+pub use cache::Cache;
+pub use cfx_formats::receipts::{Filled, Source};
 pub use key_server::KeyServer;
 
 use crate::authority::{self, Authority};

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use cfx_formats::drift::Drift;
 use cfx_formats::finding::{FindingKind, Frame};
 use cfx_formats::report::{Report, Verdict};
-use cfxctl::progress::Step;
+use cfxctl::terminal::progress::Step;
 
 use self::builds::Builds;
 pub use self::catalog::{CASES, Case};

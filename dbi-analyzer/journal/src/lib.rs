@@ -11,6 +11,7 @@
 extern crate alloc;
 
 pub mod records;
+pub mod sampling;
 
 use alloc::vec::Vec;
 use core::ops::Deref;
@@ -230,7 +231,7 @@ mod tests {
 
     #[test]
     fn entries_are_found_past_a_gap_and_a_full_journal_refuses_more() {
-        let words: Vec<_> = (0..40).map(|_| Word::default()).collect();
+        let words: Vec<_> = (0..42).map(|_| Word::default()).collect();
         assert!(Journal::open(&words).is_none());
         let journal = Journal::create(&words).unwrap();
         let first = journal.append::<File>(b"/usr/bin/true").unwrap();
@@ -243,6 +244,6 @@ mod tests {
         assert_eq!(paths[..2], [&b"/usr/bin/true"[..], b"/b"]);
         assert_eq!(journal.entries::<Run>().next().unwrap().file.get(), first.id);
         assert!(journal.get::<Run>(first.id).is_none());
-        assert!(journal.header.used_words.get() > 40);
+        assert!(journal.header.used_words.get() > 42);
     }
 }

@@ -53,6 +53,10 @@ records! {
         reference,
         /// How many came from sources.
         secret_bytes,
+        /// How many writes to blocks have been judged.
+        writes,
+        /// How many of those were ordinary, and repeated.
+        repeats,
     }
 
     /// A named source of secrets. The tail is its path, if it has one.
@@ -181,6 +185,16 @@ records! {
         frame,
         /// Indexed by [`Finding`].
         counts[4],
+    }
+
+    /// An ordinary write to a block, which [`crate::sampling`] has picked.
+    Sample = 15 {
+        /// How many writes came before it.
+        moment,
+        /// As in a [`Block`].
+        pid,
+        address,
+        repeated,
     }
 }
 

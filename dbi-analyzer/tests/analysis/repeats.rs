@@ -14,6 +14,7 @@ fn a_block_that_alternates_repeats() {
         (10, 8, 1)
     );
     assert_eq!(seen.repeats_at("alternating"), 8);
+    assert_eq!(repeats.timeline.rows, ["ooxxxxxxxx"]);
     assert!(repeats.exceeds_chance());
     let site = seen.site("alternating");
     assert_eq!((site.executions, site.secret_stores, site.secret_loads), (10, 10, 0));
@@ -34,6 +35,10 @@ fn masks_of_32_bits_repeat_within_chance_and_masks_of_8_do_not() {
     // 200,000 stores make 2e10 pairs of states.
     assert!((4.6..4.7).contains(&repeats.expected_by_chance), "{repeats:?}");
     assert!(repeats.repeating_stores > 0 && !repeats.exceeds_chance(), "{repeats:?}");
+    // The picture is of a sample, and still has the rare repeats.
+    let [row] = &repeats.timeline.rows[..] else { panic!("{repeats:?}") };
+    assert!((1..=repeats.repeating_stores).contains(&(row.matches('x').count() as u64)), "{row}");
+    assert!(!row.contains('.'), "{row}");
     assert!(Run::of("repeats").observe(&["masked_8"]).observation.repeats.exceeds_chance());
 }
 

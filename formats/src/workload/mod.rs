@@ -1,6 +1,7 @@
 //! `workload.toml`: an image, its secrets, and how to exercise it. `docs/workloads.md` is the reference.
 
 mod exercise;
+mod hints;
 mod parse;
 mod policy;
 mod values;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::{Action, Ready, Workload};
+use super::{Action, Ready, Workload, hints};
 
 const VERSION: u32 = 1;
 
@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 pub enum WorkloadError {
     #[error("not UTF-8 text; save it as UTF-8")]
     Encoding,
-    #[error("{}", .0.to_string().trim_end())]
+    #[error("{}", with_hint(.0))]
     Toml(#[from] toml::de::Error),
     #[error("the format version is missing; put `version = {VERSION}` on the first line")]
     NoVersion,
@@ -22,6 +22,8 @@ pub enum WorkloadError {
     Version(u32),
     #[error("`image` is empty")]
     NoImage,
+    #[error("`{0}` is under [env], where it would be a variable; put it before the first table")]
+    KeyAmongVariables(String),
     #[error("the `ready` command is empty")]
     EmptyCheck,
     #[error("`ports` names port {0} twice")]
@@ -32,6 +34,11 @@ pub enum WorkloadError {
     RepeatedFile(PathBuf),
     #[error("the file {0} needs a `staging` value")]
     NoStagingValue(PathBuf),
+}
+
+fn with_hint(error: &toml::de::Error) -> String {
+    let hint = hints::for_error(error).map(|hint| format!("\nhelp: {hint}"));
+    error.to_string().trim_end().to_owned() + &hint.unwrap_or_default()
 }
 
 impl Workload {
@@ -46,7 +53,12 @@ impl Workload {
         match toml::from_str::<Header>(&text)?.version {
             Some(VERSION) => {}
             Some(other) => return Err(WorkloadError::Version(other)),
-            None => return Err(WorkloadError::NoVersion),
+            None => {
+                // `version` may be what is mistyped, or stand under a table.
+                let unknown = toml::from_str::<Self>(&text).err();
+                let unknown = unknown.filter(|error| error.message().starts_with("unknown field"));
+                return Err(unknown.map_or(WorkloadError::NoVersion, WorkloadError::Toml));
+            }
         }
         let workload: Self = toml::from_str(&text)?;
         if workload.image.trim().is_empty() {
@@ -54,6 +66,10 @@ impl Workload {
         }
         if matches!(&workload.ready, Some(Ready::Run(line)) if line.words().is_empty()) {
             return Err(WorkloadError::EmptyCheck);
+        }
+        let is_key = |name: &&String| ["user", "workdir", "command"].contains(&name.as_str());
+        if let Some(key) = workload.env.keys().map(|variable| &variable.0).find(is_key) {
+            return Err(WorkloadError::KeyAmongVariables(key.clone()));
         }
         workload.check_ports()?;
         workload.check_files()?;
@@ -170,8 +186,30 @@ two\r
     }
 
     #[test]
+    fn a_mistyped_or_misplaced_word_gets_a_caret_and_a_hint() {
+        for (lines, hint) in [
+            ("prots = [80]", "did you mean `ports`?"),
+            ("Ports = [80]", "did you mean `ports`?"),
+            ("[masking]\nmask-everything = true", "did you mean `mask_everything`?"),
+            ("[[exercises]]\nrun = ['a']", "did you mean `exercise`?"),
+            ("masking.level = 'maxx'", "did you mean `max`?"),
+            ("masking.channels = ['cahce']", "did you mean `cache`?"),
+            ("ready.port = 80\nready.socket = '/s'", "`port`, `socket` and `run`"),
+            ("level = 'max'", "`level` belongs under [masking]"),
+            ("[guest]\nworkdir = '/'", "`workdir` belongs at the top, before the first table"),
+        ] {
+            let message = error(lines);
+            assert!(message.contains('^') && message.ends_with(hint), "{message}");
+        }
+        assert!(!error("zzz = 1").contains("help"));
+        let message = Workload::parse(b"verison = 1").unwrap_err().to_string();
+        assert!(message.ends_with("did you mean `version`?"), "{message}");
+    }
+
+    #[test]
     fn contradictions_are_refused() {
         assert!(error("ports = [80, '81:80']").contains("port 80 twice"));
+        assert!(error("[env]\nLOG = 'x'\nuser = '65534'").contains("`user` is under [env]"));
         assert!(error("[[exercise]]\nport = 80").contains("not in `ports`"));
         assert!(error("[[secrets.files]]\npath = '/k'\nproduction = 'k'").contains("`staging`"));
     }

@@ -1,6 +1,6 @@
-//! What has changed since a workload was last hardened, and what that has changed in its release.
+//! What has changed since a workload was last hardened.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
@@ -14,7 +14,8 @@ use cfx_formats::tolerance::Tolerance;
 use super::revision::Revision;
 use super::state::GuestRecord;
 use super::{Error, Fleet};
-use crate::janitor::Scratch;
+use crate::system::janitor::Scratch;
+use crate::terminal::progress::Step;
 use crate::workload::file::WorkloadFile;
 use crate::workload::{PROFILE, release};
 
@@ -49,7 +50,9 @@ impl Earlier {
         workload: &WorkloadFile,
         drift: &mut Drift,
     ) -> Result<Vec<String>, Error> {
+        let step = Step::start("Looking for a newer image");
         let image = workload.open_image(&Scratch::temporary()?.path().join("image"))?.id;
+        step.finish();
         let protected = self.profile.modules.iter().filter(|module| !module.drift.is_empty());
         drift
             .modules
@@ -97,34 +100,5 @@ impl Earlier {
             true => (self.report.masking, self.report.leakage.tolerance.clone()),
             false => (workload.settings.masking(), workload.settings.tolerance()),
         }
-    }
-
-    pub fn differences(&self, new: &Report) -> Vec<String> {
-        let mut old =
-            BTreeMap::from_iter(self.report.modules.iter().map(|module| (&module.path, module)));
-        let mut lines = Vec::new();
-        for module in &new.modules {
-            let (path, masked) =
-                (module.path.display(), module.secret_stores + module.precautionary_stores);
-            let Some(before) = old.remove(&module.path) else {
-                lines.push(format!("{path} is new, with {masked} masked stores"));
-                continue;
-            };
-            if before.sha256 != module.sha256 {
-                lines.push(format!("{path} is another version"));
-            }
-            let masked_before = before.secret_stores + before.precautionary_stores;
-            if masked_before != masked {
-                lines.push(format!("{path} has {masked} masked stores, and had {masked_before}"));
-            }
-        }
-        lines.extend(old.into_keys().map(|path| format!("{} is gone", path.display())));
-        for (these, others, label) in
-            [(new, &self.report, "now open"), (&self.report, new, "no longer open")]
-        {
-            let only = these.open.iter().filter(|item| !others.open.contains(item));
-            lines.extend(only.map(|item| format!("{label}: {}", item.detail)));
-        }
-        lines
     }
 }

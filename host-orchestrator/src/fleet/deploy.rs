@@ -19,8 +19,8 @@ use super::session::Session;
 use super::state::{GuestRecord, Observation};
 use super::{Error, Fleet, gate};
 use crate::hosts::{self, Handle, HostOptions};
-use crate::interrupt;
-use crate::progress::Step;
+use crate::system::interrupt;
+use crate::terminal::progress::Step;
 use crate::workload::file::{Mount, Stage};
 
 /// A revision with the values of its files, which are read once for all guests.

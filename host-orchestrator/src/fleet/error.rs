@@ -9,9 +9,13 @@ use cfx_formats::document::DocumentError;
 use cfx_formats::frames::FrameError;
 use cfx_formats::kernel::RegisterProtection;
 
-use crate::failure::Failure;
-use crate::interrupt::Interrupted;
-use crate::{guest, hosts, output_folder, workload};
+use crate::guest;
+use crate::hosts;
+use crate::system::interrupt::Interrupted;
+use crate::system::output_folder;
+use crate::terminal::failure::Failure;
+use crate::terminal::quoted;
+use crate::workload;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,6 +28,11 @@ pub enum Error {
     NoStateFolder,
     #[error("cannot use {path}: {cause}")]
     File { path: PathBuf, cause: io::Error },
+    #[error(
+        "cannot read the operator's key {path}: {cause}; the guests obey no other, so restore it from \
+         a backup, or name it in CFX_OPERATOR_KEY"
+    )]
+    NoKey { path: PathBuf, cause: io::Error },
     #[error("cannot use the fleet's database: {0}")]
     Database(#[from] rusqlite::Error),
     #[error(
@@ -38,18 +47,24 @@ pub enum Error {
     Unknown(String),
     #[error("the guest {0} is down; its console is in: cfxctl logs --console {0}")]
     Down(String),
-    #[error("the guest {0} runs no release; finish its rollout with: cfxctl rollout --resume")]
-    NoRelease(String),
-    #[error("{0} has no guests; start one with: cfxctl enroll vm NAME --workload {0}")]
+    #[error(
+        "the guest {name} runs no release; finish its rollout with: cfxctl rollout --resume --workload {}",
+        quoted(.workload)
+    )]
+    NoRelease { name: String, workload: PathBuf },
+    #[error("{} has no guests; start one with: cfxctl enroll vm NAME --workload {}", .0.display(), quoted(.0))]
     NoGuests(PathBuf),
     #[error(
-        "a rollout of {0} is unfinished; end it with `cfxctl rollout --resume` or `cfxctl rollback`"
+        "a rollout of {path} is unfinished; end it with `cfxctl rollout --resume --workload {word}` \
+         or `cfxctl rollback --workload {word}`",
+        path = .0.display(),
+        word = quoted(.0)
     )]
     Unfinished(PathBuf),
     #[error("{0} names no registry; set rollout.registry in it")]
     NoRegistry(PathBuf),
-    #[error("{0} has no release; push one with: cfxctl release push")]
-    Unpublished(String),
+    #[error("{repository} has no release; push one with: cfxctl release push --workload {}", quoted(.workload))]
+    Unpublished { repository: String, workload: PathBuf },
     #[error("{0} has no unfinished rollout")]
     NothingToResume(PathBuf),
     #[error("{0} has no such earlier release; it has: {1}")]

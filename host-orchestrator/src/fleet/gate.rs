@@ -9,7 +9,7 @@ use cfx_formats::workload::Workload;
 
 use super::Error;
 use super::session::Session;
-use crate::interrupt;
+use crate::system::interrupt;
 use crate::workload::readiness;
 
 const INTERVAL: Duration = Duration::from_millis(300);

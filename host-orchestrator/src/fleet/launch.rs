@@ -15,7 +15,7 @@ use super::simulator::{self, Simulator};
 use super::{Error, Fleet};
 use crate::guest::BootFiles;
 use crate::hosts::{self, Host, Machine, Mode};
-use crate::janitor::Scratch;
+use crate::system::janitor::Scratch;
 use crate::workload::launch::memory_mib;
 
 /// Sparse. Each half holds one release.

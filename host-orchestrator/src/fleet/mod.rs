@@ -9,6 +9,7 @@
 mod changes;
 pub mod commands;
 mod deploy;
+pub mod disk;
 mod error;
 mod gate;
 mod launch;

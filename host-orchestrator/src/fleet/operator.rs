@@ -7,7 +7,7 @@ use cfx_channel::keys::PrivateKey;
 
 use super::Error;
 use super::state::{State, files};
-use crate::environment;
+use crate::system::environment;
 
 const FILE_NAME: &str = "operator.key";
 
@@ -20,7 +20,7 @@ pub fn key(state: &State) -> Result<PrivateKey, Error> {
         let pem = pem::Pem::new("PRIVATE KEY", PrivateKey::generate()?.pkcs8());
         files::write_once(&path, pem::encode(&pem).as_bytes())?;
     }
-    let bytes = fs::read(&path).map_err(Error::at(&path))?;
+    let bytes = fs::read(&path).map_err(|cause| Error::NoKey { path: path.clone(), cause })?;
     let der = pem::parse(&bytes).map_or(bytes, pem::Pem::into_contents);
     PrivateKey::from_pkcs8(&der).map_err(|cause| Error::at(&path)(std::io::Error::other(cause)))
 }

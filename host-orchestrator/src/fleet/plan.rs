@@ -1,5 +1,6 @@
 //! What a rollout will do to each guest. It is made from the records alone.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use cfx_formats::enrollment::Health;
@@ -7,6 +8,7 @@ use cfx_formats::rollout::{Action, Plan, PlannedStep};
 
 use super::launch::Shape;
 use super::revision::{Revision, short};
+use super::state::{Rollout, StepState};
 use super::{Error, Fleet};
 
 /// With `everyone`, healthy guests that run the revision already get it again.
@@ -17,7 +19,7 @@ pub fn make(fleet: &Fleet, target: &Revision, everyone: bool) -> Result<Plan, Er
     }
     let (shape, releases) = (Shape::of(target), fleet.state.release_ids()?);
     let canaries = target.workload.settings.rollout.canaries.get().into();
-    let mut plan = Plan { release: target.signed.id(), steps: Vec::new(), unchanged: Vec::new() };
+    let mut plan = empty(target.signed.id());
     for guest in guests {
         let is_current = guest.revision == Some(target.number) && !everyone;
         let action = match guest.observed.health {
@@ -40,7 +42,43 @@ pub fn make(fleet: &Fleet, target: &Revision, everyone: bool) -> Result<Plan, Er
     Ok(plan)
 }
 
+/// What is left of an unfinished rollout that goes on.
+pub fn remaining(fleet: &Fleet, rollout: &Rollout) -> Result<Plan, Error> {
+    let target = Revision::load(fleet, rollout.target)?;
+    let recorded = fleet.state.steps(rollout)?.into_iter().filter(|it| it.state != StepState::Done);
+    let canaries = BTreeMap::from_iter(recorded.map(|step| (step.guest, step.canary)));
+    let mut plan = empty(target.signed.id());
+    if !canaries.is_empty() {
+        for step in make(fleet, &target, true)?.steps {
+            match canaries.get(&step.guest) {
+                Some(&canary) => plan.steps.push(PlannedStep { canary, ..step }),
+                None => plan.unchanged.push(step.guest),
+            }
+        }
+    }
+    Ok(plan)
+}
+
+/// For one that is undone. Its revision is not loaded, since that may be what is broken.
+pub fn undoing(fleet: &Fleet, rollout: &Rollout) -> Result<Plan, Error> {
+    let release = fleet.state.release_ids()?.remove(&rollout.target).unwrap_or_default();
+    let reached =
+        fleet.state.steps(rollout)?.into_iter().filter(|it| it.state != StepState::Pending);
+    Ok(Plan { going_back: reached.rev().map(|step| step.guest).collect(), ..empty(release) })
+}
+
+fn empty(release: String) -> Plan {
+    Plan { release, steps: Vec::new(), unchanged: Vec::new(), going_back: Vec::new() }
+}
+
 pub fn describe(plan: &Plan) -> String {
+    if !plan.going_back.is_empty() {
+        return format!(
+            "Release {}: undoing it on {}\n",
+            short(&plan.release),
+            plan.going_back.join(", ")
+        );
+    }
     let (changing, unchanged) = (plan.steps.len(), plan.unchanged.len());
     let mut text =
         format!("Release {}: {changing} to update, {unchanged} up to date\n", short(&plan.release));

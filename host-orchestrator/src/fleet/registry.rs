@@ -13,9 +13,9 @@ use cfx_formats::release::Release;
 use cfx_formats::report::Report;
 
 use super::{Error, Fleet};
-use crate::janitor::Scratch;
 use crate::oci;
-use crate::progress::Step;
+use crate::system::janitor::Scratch;
+use crate::terminal::progress::Step;
 use crate::workload::file::WorkloadFile;
 use crate::workload::{PROFILE, release};
 
@@ -71,8 +71,10 @@ impl<'a> Registry<'a> {
     /// Makes `folder` a whole release, and checks that it is this workload's.
     pub fn pull(&self, folder: &Path) -> Result<Release, Error> {
         let step = Step::start(format_args!("Pulling the release from {}", self.repository));
-        let release =
-            self.pull_records(folder)?.ok_or_else(|| Error::Unpublished(self.repository.into()))?;
+        let release = self.pull_records(folder)?.ok_or_else(|| Error::Unpublished {
+            repository: self.repository.into(),
+            workload: self.workload.path.clone(),
+        })?;
         let reference = self.image_reference(&release.image_id);
         oci::fetch(&reference, &folder.join(Release::IMAGE_FOLDER)).map_err(failed(&reference))?;
         release::open_protected(

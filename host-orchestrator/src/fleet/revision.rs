@@ -12,10 +12,10 @@ use cfx_formats::report::Report;
 
 use super::state::files;
 use super::{Error, Fleet};
-use crate::disk;
+use crate::fleet::disk;
 use crate::guest::BootFiles;
-use crate::janitor::Scratch;
-use crate::progress::Step;
+use crate::system::janitor::Scratch;
+use crate::terminal::progress::Step;
 use crate::workload::file::WorkloadFile;
 use crate::workload::{self, readiness, release};
 
@@ -41,7 +41,9 @@ impl Revision {
     /// Signs and stores the release in `folder`, which must have passed verification.
     pub fn publish(fleet: &Fleet, workload: &WorkloadFile, folder: &Path) -> Result<Self, Error> {
         let scratch = Scratch::temporary()?;
+        let step = Step::start("Checking the release");
         let container = release::open_protected(workload, folder, &scratch.path().join("image"))?;
+        step.finish();
         let record: Release = release::read(folder, Release::FILE_NAME)?;
         let main = container.process(&container.command().ok_or(workload::Error::NoCommand)?)?;
         let checks = readiness::checks(&workload.settings, &container)?;

@@ -12,7 +12,8 @@ use super::deploy::Deployment;
 use super::revision::{Revision, short};
 use super::state::{Phase, Rollout, StepState};
 use super::{Error, Fleet};
-use crate::{interrupt, progress};
+use crate::system::interrupt;
+use crate::terminal::progress;
 
 /// The caller holds the workload's lock, here and below.
 pub fn begin(target: &Deployment, plan: &Plan, is_rollback: bool) -> Result<(), Error> {
@@ -121,7 +122,7 @@ pub fn revert(fleet: &Fleet, rollout: &Rollout, reason: &str) -> Result<(), Erro
     if !stuck.is_empty() {
         return Err(Error::Failed(format!(
             "the rollout failed ({reason}), and these guests could not go back: {}; roll out a \
-             release that works, or stop them and run `cfxctl rollback`",
+             release that works, or stop them and run `cfxctl rollback --workload FILE`",
             stuck.join(", ")
         )));
     }

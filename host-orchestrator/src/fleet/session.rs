@@ -17,7 +17,7 @@ use super::Error;
 use super::trust::Expectation;
 use crate::guest::{self, Link};
 use crate::hosts::Handle;
-use crate::tool::last_lines;
+use crate::system::tool::last_lines;
 
 /// How long a guest that has booted gets to answer at first.
 pub const GREETING_PATIENCE: Duration = Duration::from_secs(30);

@@ -15,7 +15,11 @@ use cfx_formats::evidence::Attestation;
 use cfx_formats::workload::AttestationDemands;
 
 use super::Error;
-use crate::attest;
+use crate::system::environment;
+
+pub fn certificate_cache() -> Option<collateral::Cache> {
+    environment::cache_folder().map(|root| collateral::Cache::new(root.join("attestation")))
+}
 
 #[derive(Clone)]
 pub struct Expectation {
@@ -60,7 +64,7 @@ impl Expectation {
         let report = Report::parse(&quote.report)?;
         let supplied =
             || Supplied::new(report.clone(), table::certificates(&quote.certificate_table));
-        let (cache, now) = (attest::cache_of_user(), SystemTime::now());
+        let (cache, now) = (certificate_cache(), SystemTime::now());
         let known = supplied().complete(cache.as_ref(), root);
         let is_lacking = match &known {
             Ok(evidence) => {

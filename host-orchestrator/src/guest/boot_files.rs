@@ -1,14 +1,18 @@
 //! The guests' kernel and initramfs, made by the scripts of `images/`, which `cfxctl` carries.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use super::Error;
-use crate::carried::{self, File, carried};
-use crate::progress::Step;
-use crate::tool;
+use crate::system::carried::{self, File, carried};
+use crate::system::tool;
+use crate::terminal::progress::Step;
+
+const UPDATE_INTERVAL: Duration = Duration::from_secs(30);
 
 const AGENT: &[u8] = include_bytes!(env!("CFX_GUEST_AGENT"));
 const INITRAMFS_SOURCES: [File; 3] =
@@ -56,10 +60,17 @@ pub fn cached_kernel(flavour: Flavour, scratch: &Path) -> Result<PathBuf, Error>
     carried::unpack(KERNEL_SOURCES, scratch)?;
     let mut script = script(scratch, "build-kernel.sh");
     script.args((flavour == Flavour::Unpatched).then_some("--unpatched"));
-    let mut step = None;
+    let (mut step, mut last_update) = (None, Instant::now());
     let printed = tool::run(&mut script, "bash", |said| {
-        if step.is_none() && String::from_utf8_lossy(said).contains("cfx: building kernel once") {
-            step = Some(Step::start("Building the guest kernel, once, which takes many minutes"));
+        let said = String::from_utf8_lossy(said);
+        let Some((_, folder)) = said.rsplit_once("building kernel once, into ") else { return };
+        let step = step.get_or_insert_with(|| {
+            Step::start("Building the guest kernel, once, which takes many minutes")
+        });
+        if last_update.elapsed() >= UPDATE_INTERVAL {
+            let log = fs::read_to_string(format!("{}.log", folder.trim_end())).unwrap_or_default();
+            step.update(format_args!("{} files compiled", log.matches("\n  CC ").count()));
+            last_update = Instant::now();
         }
     })?;
     step.into_iter().for_each(Step::finish);

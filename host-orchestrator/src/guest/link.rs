@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use crate::interrupt::{self, POLL_INTERVAL};
+use crate::system::interrupt::{self, POLL_INTERVAL};
 
 /// How long a working agent may stay silent on an overloaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(180);

@@ -13,8 +13,9 @@ pub use self::agent::Agent;
 pub use self::boot_files::{BootFiles, Flavour, Product, cached_kernel, check_packages};
 pub use self::greeting::{explain, greet};
 pub use self::link::{Link, PATIENCE, persist};
-use crate::interrupt::Interrupted;
-use crate::{hosts, tool};
+use crate::hosts;
+use crate::system::interrupt::Interrupted;
+use crate::system::tool;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

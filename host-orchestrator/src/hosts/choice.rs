@@ -7,7 +7,7 @@ use cfx_attestation::measure;
 use clap::Args;
 
 use super::{Error, Host, Mode};
-use crate::environment;
+use crate::system::environment;
 use crate::workload::file::WorkloadFile;
 
 /// The first processor with SEV-SNP, so every host can offer it.

@@ -7,8 +7,8 @@ use cfx_formats::enrollment::PublishedPort;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, LocalPorts, libvirt, qemu};
-use crate::interrupt;
-use crate::tool::last_lines;
+use crate::system::interrupt;
+use crate::system::tool::last_lines;
 
 /// The most of a console that is read.
 pub(super) const LONGEST_CONSOLE: u64 = 16 << 20;

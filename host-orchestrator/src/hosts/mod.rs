@@ -23,8 +23,8 @@ pub use self::choice::{FIRMWARE_REMEDY, HostOptions, usable_firmware};
 pub use self::guest::{Guest, Handle};
 pub use self::machine::{Machine, Mode, command_line};
 pub use self::network::LocalPorts;
-use crate::interrupt::Interrupted;
-use crate::tool;
+use crate::system::interrupt::Interrupted;
+use crate::system::tool;
 
 /// SMT is allowed; debugging and migration agents are not. Bit 17 must be set.
 pub const SNP_POLICY: u64 = 0x30000;
@@ -55,7 +55,9 @@ pub enum Error {
     File { path: PathBuf, cause: io::Error },
     #[error("a guest runs in {0} already")]
     Occupied(PathBuf),
-    #[error("cannot publish port {port} on 127.0.0.1: {cause}")]
+    #[error(
+        "cannot publish port {port} on 127.0.0.1: {cause}; stop what listens there, or change it in `ports`"
+    )]
     Port { port: u16, cause: io::Error },
     #[error("QEMU does not say where it published port {0}")]
     Unpublished(u16),
@@ -144,7 +146,7 @@ impl Host {
     /// Refuses if the host cannot launch guests of that kind.
     pub fn check(&self, simulated: bool) -> Result<(), Error> {
         let (host, findings) = (self.name().to_owned(), self.findings());
-        crate::interrupt::check()?;
+        crate::system::interrupt::check()?;
         if let Some(Finding { found, remedy, .. }) = findings.iter().find(|it| it.prevents(true)) {
             let (found, remedy) = (found.clone(), remedy.clone().unwrap_or_default());
             return Err(Error::Unfit { host, found, remedy });
@@ -154,7 +156,10 @@ impl Host {
         if lacks.is_empty() {
             return Ok(());
         }
-        let option = self.uri().map(|uri| format!(" --connect '{uri}'")).unwrap_or_default();
+        let option = self
+            .uri()
+            .map(|uri| format!(" --connect {}", crate::terminal::quoted(uri)))
+            .unwrap_or_default();
         let (lacks, doctor) = (format!("lacking: {lacks}"), format!("cfxctl doctor{option}"));
         Err(Error::NoSnp { host, lacks, doctor })
     }

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use cfx_formats::enrollment::PublishedPort;
 
 use super::Error;
-use crate::janitor::ProcessGroup;
+use crate::system::janitor::ProcessGroup;
 
 /// An SNP guest's devices reach only the memory that it shares through its DMA layer. Emulated guests
 /// get the same devices.

@@ -14,8 +14,8 @@ use cfx_formats::tolerance::Pattern;
 
 use self::bounds::Tally;
 use self::public::Marks;
-use crate::pipeline::findings::counted;
 use crate::symbols::{Names, Place};
+use crate::terminal::counted;
 
 /// What tells the findings of one program apart.
 pub type Key = (Place, FindingKind);

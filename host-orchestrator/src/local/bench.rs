@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use cfx_formats::cost::{Cost, Figures, Paired, Spread};
+use cfx_formats::cost::{Cost, Figures, Paired, Spread, Unit};
 use cfx_formats::report::Verdict;
 use cfx_formats::settings::{Channel, Masking};
 use clap::{Args, value_parser};
@@ -13,11 +13,12 @@ use super::exercising::ExerciseOptions;
 use super::recorded::Recorded;
 use super::usage::Usage;
 use super::{command, profiles};
-use crate::failure::Failure;
-use crate::janitor::Scratch;
 use crate::pipeline::cache::Cache;
-use crate::pipeline::summary::{self, row};
-use crate::progress;
+use crate::report::summary::{self, row};
+use crate::system::janitor::Scratch;
+use crate::terminal;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress;
 use crate::workload::release::is_release;
 
 const MOST_RUNS: i64 = 1000;
@@ -92,7 +93,7 @@ pub fn bench(options: &Bench) -> Result<(), Failure> {
         figures: figures(&race.pairs).filter(|_| race.output.different.is_empty()),
         output: race.output,
     };
-    summary::print(&cost, &describe(&cost), options.json)?;
+    terminal::print(&cost, &describe(&cost), options.json)?;
     let differs = "the hardened program does not behave like the original, so nothing was measured";
     cost.figures.map(drop).ok_or_else(|| Failure::check_failed(differs))
 }
@@ -144,19 +145,13 @@ fn describe(cost: &Cost) -> String {
     let Some(Figures { wall_seconds, processor_seconds, peak_memory_bytes }) = &cost.figures else {
         return format!("{subject}: FAILED\n{}", summary::outputs(output));
     };
-    let [wall, processor, memory] = match cost.is_server {
-        true => ["time of the exercises", "server's processor time", "server's peak memory"],
-        false => ["wall-clock time", "processor time", "peak memory"],
-    };
-    let seconds =
-        |it: f64| if it < 1.0 { format!("{:.1} ms", it * 1e3) } else { format!("{it:.2} s") };
-    let mebibytes = |it: f64| format!("{:.1} MiB", it / f64::from(1 << 20));
+    let [wall, processor, memory] = Usage::labels(cost.is_server);
     let mut text = [
         format!("{subject}: medians of {runs} runs each\n"),
         row("", &format!("{:>11}{:>11}   ratio (least to most)", "original", "hardened")),
-        row(wall, &columns(wall_seconds, seconds)),
-        row(processor, &columns(processor_seconds, seconds)),
-        row(memory, &columns(peak_memory_bytes, mebibytes)),
+        row(wall, &columns(wall_seconds, Unit::Seconds)),
+        row(processor, &columns(processor_seconds, Unit::Seconds)),
+        row(memory, &columns(peak_memory_bytes, Unit::Bytes)),
         summary::masking(&cost.masking),
         summary::outputs(output),
     ]
@@ -170,9 +165,9 @@ fn describe(cost: &Cost) -> String {
     text
 }
 
-fn columns(Paired { original, hardened, ratio }: &Paired, show: impl Fn(f64) -> String) -> String {
+fn columns(Paired { original, hardened, ratio }: &Paired, unit: Unit) -> String {
     let ratio = ratio.map_or("too small to compare".into(), |Spread { median, least, most }| {
         format!("{median:.2} ({least:.2} to {most:.2})")
     });
-    format!("{:>11}{:>11}   {ratio}", show(original.median), show(hardened.median))
+    format!("{:>11}{:>11}   {ratio}", unit.show(original.median), unit.show(hardened.median))
 }

@@ -9,14 +9,14 @@ use cfx_formats::tolerance::Tolerance;
 
 use super::secrets;
 use super::trial::{Shipped, Trial};
-use crate::drift::Events;
-use crate::failure::Failure;
 use crate::pipeline::cache::Cache;
+use crate::pipeline::drift::Events;
 use crate::pipeline::linking::{Linker, Process};
 use crate::pipeline::plan::Plan;
 use crate::pipeline::refusals;
 use crate::pipeline::rounds::{Finished, Rounds};
 use crate::pipeline::store::{Job, Store};
+use crate::terminal::failure::Failure;
 
 pub struct Build<'a> {
     pub linker: &'a Linker,

@@ -7,7 +7,7 @@ use cfx_formats::manifest::Exercising;
 use cfx_formats::workload::{CommandLine, GuestPath, Ready};
 use clap::Args;
 
-use crate::stop_signal;
+use crate::system::stop_signal;
 
 #[derive(Debug, Default, PartialEq, Args)]
 pub struct ExerciseOptions {

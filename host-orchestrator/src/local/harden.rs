@@ -15,13 +15,15 @@ use super::build::Build;
 use super::trial::Trial;
 use super::{command, profiles, secrets};
 use crate::cli::Harden;
-use crate::drift::Events;
-use crate::failure::Failure;
-use crate::output_folder::OutputFolder;
+use crate::pipeline::drift::Events;
 use crate::pipeline::plan::named_modules;
 use crate::pipeline::rounds::Finished;
-use crate::pipeline::{findings, refusals, summary};
-use crate::progress;
+use crate::pipeline::{findings, refusals};
+use crate::report::{self, summary};
+use crate::system::output_folder::OutputFolder;
+use crate::terminal;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress;
 
 const INPUT_FILE: &str = "stdin";
 
@@ -77,10 +79,13 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
         launcher: store.launchers[&process.program.path].clone(),
     };
     let subject = invocation.program.display().to_string();
-    let report = findings::report(subject, false, masking, store, verification, leakage);
+    let mut report = findings::report(subject, masking, store, verification, leakage);
+    let replaced =
+        report::of_folder(output.destination()).filter(|it| it.subject == report.subject);
+    report.changes = replaced.map(|replaced| report::changes(&replaced, &report));
     output.write_document(profiles::FILE_NAME, &profile)?;
     output.write_document(Manifest::FILE_NAME, &manifest)?;
-    output.write_document(Report::FILE_NAME, &report)?;
+    report::write(&output, &report)?;
     let destination = output.destination().to_owned();
     output.commit()?;
     conclude(&report, &manifest, &destination, options.json)
@@ -115,9 +120,9 @@ fn conclude(
             input.display()
         ));
     }
-    let (launcher, details) = (folder.join(&manifest.launcher), folder.join(Report::FILE_NAME));
+    let (launcher, details) = (folder.join(&manifest.launcher), folder.join(Report::PAGE_NAME));
     let wrote = format!("Wrote {}\nDetails are in {}\n", launcher.display(), details.display());
-    summary::print(report, &(summary::of_report(report) + &wrote), json)?;
+    terminal::print(report, &(summary::of_report(report) + &wrote), json)?;
     match report.verification.verdict {
         Verdict::Differs => Err(Failure::check_failed(format_args!(
             "{} does not behave like the original; do not use it",

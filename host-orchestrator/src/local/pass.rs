@@ -16,8 +16,8 @@ use super::input::Input;
 use super::process::{Running, STRAGGLER_GRACE};
 use super::readiness;
 use super::usage::Usage;
-use crate::interrupt::POLL_INTERVAL;
-use crate::progress;
+use crate::system::interrupt::POLL_INTERVAL;
+use crate::terminal::progress;
 
 /// A client fails a moment before the server's death can be seen.
 const DEATH_NOTICE: Duration = Duration::from_millis(200);

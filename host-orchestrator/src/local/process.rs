@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use super::capture::{Capture, wait_for};
 use super::family::Family;
 use super::input::Input;
-use crate::interrupt::{self, POLL_INTERVAL};
+use crate::system::interrupt::{self, POLL_INTERVAL};
 
 /// How long background children may keep writing after the command itself has ended.
 pub const STRAGGLER_GRACE: Duration = Duration::from_secs(2);

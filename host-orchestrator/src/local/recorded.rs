@@ -15,8 +15,8 @@ use super::input::Input;
 use super::profiles::has_hash;
 use super::set_aside::SetAside;
 use super::trial::Trial;
-use crate::failure::Failure;
-use crate::progress;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress;
 
 /// How long a silent pipe may take to show that it carries this run's input.
 const INPUT_PATIENCE: Duration = Duration::from_secs(1);

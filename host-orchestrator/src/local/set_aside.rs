@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::progress;
+use crate::terminal::progress;
 
 /// Each path, and the hidden folder beside it that holds its file until this is dropped.
 #[derive(Default)]

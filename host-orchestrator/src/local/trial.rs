@@ -20,10 +20,10 @@ use super::stale_sockets::NewSockets;
 use super::usage::Usage;
 use super::written_files::Watch;
 use super::{arguments, secrets};
-use crate::interrupt::{self, Interrupted};
 use crate::pipeline::rounds::Checked;
 use crate::pipeline::{findings, origins};
-use crate::progress::{self, Step};
+use crate::system::interrupt::{self, Interrupted};
+use crate::terminal::progress::{self, Step};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How much longer than the original a hardened or analysed run may take.
@@ -178,8 +178,13 @@ impl<'a> Trial<'a> {
             }
         };
         self.first_verification.get_or_insert(started.elapsed());
+        let usage = hardened.as_ref().ok().map(|outcome| outcome.witnessed.usage);
         let output = self.compare_all(&[hardened])?;
-        Ok(Checked { verification: findings::verification(before, after.as_ref(), output), after })
+        let mut verification = findings::verification(before, after.as_ref(), output);
+        if let (Some(Outcome { witnessed, .. }), Some(usage)) = (self.originals.last(), usage) {
+            verification.cost = Usage::readings(witnessed.usage, usage, !witnessed.has_results);
+        }
+        Ok(Checked { verification, after })
     }
 
     /// Each program goes first in every other pair, so that neither gains from what the other leaves

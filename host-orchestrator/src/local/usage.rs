@@ -4,12 +4,39 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
+use cfx_formats::cost::{Reading, Unit};
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub wall: Duration,
     pub processor: Duration,
     /// Resident, in the largest process.
     pub peak_bytes: u64,
+}
+
+impl Usage {
+    /// Of the three fields.
+    pub fn labels(is_server: bool) -> [&'static str; 3] {
+        match is_server {
+            true => ["time of the exercises", "server's processor time", "server's peak memory"],
+            false => ["wall-clock time", "processor time", "peak memory"],
+        }
+    }
+
+    pub fn readings(original: Self, hardened: Self, is_server: bool) -> Vec<Reading> {
+        let reading = |what: &str, unit, of: fn(Self) -> f64| Reading {
+            what: what.into(),
+            unit,
+            original: of(original),
+            hardened: of(hardened),
+        };
+        let [wall, processor, memory] = Self::labels(is_server);
+        vec![
+            reading(wall, Unit::Seconds, |it| it.wall.as_secs_f64()),
+            reading(processor, Unit::Seconds, |it| it.processor.as_secs_f64()),
+            reading(memory, Unit::Bytes, |it| it.peak_bytes as f64),
+        ]
+    }
 }
 
 /// Waits for any child. Returns its ID, its wait status, and what it and its own children used, but

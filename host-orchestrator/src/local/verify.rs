@@ -9,9 +9,11 @@ use super::recorded::Recorded;
 use super::trial::Shipped;
 use super::{arguments, command, secrets};
 use crate::cli::Verify;
-use crate::failure::Failure;
-use crate::pipeline::{recheck, summary};
-use crate::progress;
+use crate::pipeline::recheck;
+use crate::report::summary;
+use crate::terminal;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the run read no secret, so it proves nothing; see --secret-file and --secret-fd")]
@@ -36,7 +38,7 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     let linker = command::linker(&recorded.invocation);
     let verification = recheck::against(report, linker.root(), trial.verify(&before, &shipped)?);
     let text = summary::of_verification(&report.subject, &verification);
-    summary::print(&verification, &text, options.json)?;
+    terminal::print(&verification, &text, options.json)?;
     match verification.verdict {
         Verdict::Protected => Ok(()),
         Verdict::Unobserved => Err(Failure::refused(summary::verdict(&verification))),

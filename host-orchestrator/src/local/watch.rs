@@ -12,10 +12,10 @@ use super::exercising::ExerciseOptions;
 use super::trial::{Shipped, Trial};
 use super::{command, recorded, secrets};
 use crate::cli::SecretSources;
-use crate::failure::Failure;
 use crate::pipeline::linking::{self, Linker};
 use crate::pipeline::root::Root;
 use crate::pipeline::store::LAUNCHERS;
+use crate::terminal::failure::Failure;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {

@@ -9,7 +9,7 @@ use tar::{EntryType, Header};
 
 use super::layer::EXTENDED_ATTRIBUTE;
 use super::tree::{Kind, Node, Tree};
-use crate::interrupt;
+use crate::system::interrupt;
 
 impl Tree {
     pub fn write_archive(&self, out: impl Write) -> io::Result<()> {

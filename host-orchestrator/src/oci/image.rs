@@ -216,9 +216,13 @@ fn for_our_platform(manifests: &[Descriptor]) -> Result<&Descriptor, Error> {
             platforms => Error::Platform(platforms),
         });
     };
-    let is_rival = |it: &Descriptor| it.digest != chosen.digest && it.names() != chosen.names();
-    if manifests.iter().filter(fits).any(is_rival) {
+    let others = || manifests.iter().filter(fits).filter(|it| it.digest != chosen.digest);
+    if others().any(|it| it.names() != chosen.names()) {
         return Err(Error::Ambiguous(list(manifests.iter().flat_map(Descriptor::names))));
+    }
+    // Entries that name a platform are builds of one image. Others are several images.
+    if chosen.names().is_empty() && others().any(|it| it.platform.is_none()) {
+        return Err(Error::Untagged);
     }
     Ok(chosen)
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::source::{Source, push};
 use super::tree::{Kind, Node, Tree};
 use super::{Error, Image, LayerBuilder};
-use crate::tool;
+use crate::system::tool;
 
 const PATH: &str = "/note.json";
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::{Error, TAG};
-use crate::tool;
+use crate::system::tool;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {

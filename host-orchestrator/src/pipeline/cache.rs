@@ -16,8 +16,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use crate::environment::{self, variable};
-use crate::progress;
+use crate::system::environment::{self, variable};
+use crate::terminal::progress;
 
 const FOLDER: &str = "modules";
 const LIMIT_VARIABLE: &str = "CFX_MODULE_CACHE_MIB";
@@ -48,7 +48,9 @@ impl Cache {
             text.to_str().and_then(|text| text.parse().ok())
         });
         let most_bytes = mebibytes.ok_or(BadLimit)?.saturating_mul(1 << 20);
-        let Some(path) = root().filter(|_| most_bytes > 0).map(|root| root.join(FOLDER)) else {
+        let Some(path) =
+            environment::cache_folder().filter(|_| most_bytes > 0).map(|root| root.join(FOLDER))
+        else {
             return Ok(None);
         };
         let explain = |cause: &io::Error| {
@@ -135,13 +137,6 @@ impl Cache {
     fn entry(&self, key: &Key) -> PathBuf {
         self.path().join(hex::encode(key.0))
     }
-}
-
-/// The folder that holds all of the user's caches.
-pub fn root() -> Option<PathBuf> {
-    (variable("CFX_CACHE_DIR").map(PathBuf::from))
-        .or_else(|| Some(Path::new(&variable("XDG_CACHE_HOME")?).join("cfx")))
-        .or_else(|| Some(Path::new(&variable("HOME")?).join(".cache/cfx")))
 }
 
 fn is_private(file: &Metadata) -> bool {

@@ -1,5 +1,7 @@
 //! Turns what the runs showed into a verdict and a list of what is left open.
 
+use std::time::SystemTime;
+
 use cfx_analyzer::Observation;
 use cfx_formats::finding::Finding;
 use cfx_formats::leakage::Leakage;
@@ -9,6 +11,7 @@ use cfx_formats::settings::{Level, Masking};
 use super::fates;
 use super::store::Store;
 use crate::leaks;
+use crate::terminal::counted;
 
 const SEVERAL_PROGRAMS: &str = "several programs ran: a secret that one passes to another through a \
     named file or a network socket is not followed, unless that is named as a secret too";
@@ -34,7 +37,16 @@ pub fn verification(
     };
     let (warnings, reopened, still_open) = (warnings(before, after), Vec::new(), Vec::new());
     let (before, after) = (before.repeats.clone(), after.map(|after| after.repeats.clone()));
-    Verification { verdict, output, before, after, warnings, reopened, still_open }
+    Verification {
+        verdict,
+        output,
+        before,
+        after,
+        warnings,
+        cost: Vec::new(),
+        reopened,
+        still_open,
+    }
 }
 
 pub fn warnings(before: &Observation, after: Option<&Observation>) -> Vec<String> {
@@ -48,9 +60,9 @@ pub fn warnings(before: &Observation, after: Option<&Observation>) -> Vec<String
     warnings
 }
 
+/// As for a program on this machine, with no earlier report.
 pub fn report(
     subject: String,
-    simulated: bool,
     masking: Masking,
     store: Store,
     verification: Verification,
@@ -63,13 +75,17 @@ pub fn report(
     let secret_stores_protected = modules.iter().map(|module| module.secret_stores).sum();
     Report {
         subject,
-        simulated,
+        simulated: false,
+        created_at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        cfx_version: env!("CARGO_PKG_VERSION").into(),
+        images: None,
         masking,
         verification,
         secret_stores_protected,
         open,
         modules,
         leakage,
+        changes: None,
     }
 }
 
@@ -139,8 +155,4 @@ fn limits(masking: &Masking) -> Vec<OpenItem> {
     };
     open.push(OpenKind::Level.item(level));
     open
-}
-
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -10,14 +10,16 @@ use std::{fs, thread};
 
 use cfx_formats::drift::{Drift, ModuleDrift};
 use cfx_formats::profile::{ModuleProfile, Profile, sha256_hex};
-use cfx_formats::report::{ModuleReport, OpenItem, OpenKind};
+use cfx_formats::report::{ModuleReport, OpenItem};
 use cfx_formats::settings::Masking;
-use cfx_rewriter::{LauncherModule, LauncherSpec, OpenSite};
+use cfx_rewriter::{LauncherModule, LauncherSpec};
 
 use super::cache::Cache;
 use super::plan::{Plan, unhardened_module, unhardened_program};
-use crate::interrupt::{self, Interrupted};
-use crate::progress::Step;
+use super::statistics::{by_function, unmasked_stores};
+use crate::symbols;
+use crate::system::interrupt::{self, Interrupted};
+use crate::terminal::progress::Step;
 
 const MODULES: &str = "lib";
 pub const LAUNCHERS: &str = "bin";
@@ -59,7 +61,8 @@ pub struct Job<'a> {
     pub last: Option<&'a Store>,
 }
 
-type Findings = (ModuleReport, Vec<OpenItem>);
+/// With the addresses of the secret stores.
+type Findings = (ModuleReport, Vec<OpenItem>, Vec<u64>);
 type Rewritten = Result<Findings, Error>;
 
 impl Store {
@@ -71,7 +74,7 @@ impl Store {
         for (path, outcome) in outcomes {
             match outcome {
                 Ok(findings) => {
-                    let (module, open) = findings.clone();
+                    let (module, open, _) = findings.clone();
                     store.made.insert(path.into(), (job.to_close(path), findings));
                     store.open.extend(open);
                     store.modules.push(module);
@@ -91,6 +94,15 @@ impl Store {
 
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
         self.launchers.values().chain(self.modules.iter().map(|module| &module.file))
+    }
+
+    /// Apart from rewriting, whose results are cached, since names can come from other files.
+    pub fn name_functions(&mut self, names: &mut symbols::Names) {
+        for module in &mut self.modules {
+            if let Some((Some(profile), (_, _, stores))) = self.made.get(&module.path) {
+                module.functions = by_function(profile, stores, names);
+            }
+        }
     }
 
     fn index(&self, path: &Path) -> Option<usize> {
@@ -220,12 +232,15 @@ impl Job<'_> {
             sha256,
             file: file.into(),
             profiled: profile.is_some(),
+            original_bytes: original.len() as u64,
+            hardened_bytes: hardened.elf.len() as u64,
             instructions: statistics.instructions,
-            secret_stores: statistics.secret_stores,
+            secret_stores: statistics.secret_stores.len() as u64,
+            functions: Vec::new(),
             precautionary_stores: statistics.precautionary_stores,
             closings: statistics.closings,
         };
-        let findings = (report, unmasked_stores(path, statistics.open));
+        let findings = (report, unmasked_stores(path, statistics.open), statistics.secret_stores);
         if let Some((cache, key)) = entry {
             cache.put(&key, &findings, &hardened.elf);
         }
@@ -260,20 +275,4 @@ impl Names {
 
 fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-/// One item for each reason, so that a common reason does not bury a rare one.
-fn unmasked_stores(module: &Path, mut sites: Vec<OpenSite>) -> Vec<OpenItem> {
-    sites.sort_by_key(|site| (site.reason, site.address));
-    let item = |alike: &[OpenSite]| {
-        let (module, OpenSite { address, reason }) = (module.display(), alike[0]);
-        let more = match alike.len() - 1 {
-            0 => String::new(),
-            others => format!(" and {others} more"),
-        };
-        let detail = format!("{module}+{address:#x}{more}: a secret in {reason}");
-        let addresses = alike.iter().map(|site| site.address).collect();
-        OpenItem { kind: OpenKind::UnmaskedStore, detail, addresses }
-    };
-    sites.chunk_by(|one, next| one.reason == next.reason).map(item).collect()
 }

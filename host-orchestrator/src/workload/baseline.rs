@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use cfx_analyzer::{Observation, Subject};
+use cfx_formats::cost::{Reading, Unit};
 use cfx_formats::report::{Comparison, ModuleReport};
 
 use super::Error;
-use super::compare::{Witnessed, compare};
+use super::compare::compare;
 use super::container::Container;
+use super::exercise::Passed;
 use super::release::STORE;
 use super::staging::Staging;
 use crate::pipeline::rounds::Checked;
@@ -15,7 +17,7 @@ use crate::pipeline::{findings, origins};
 
 pub struct Baseline {
     /// Plainly, and under the analyzer.
-    passes: [Vec<Witnessed>; 2],
+    passes: [Passed; 2],
     pub observation: Observation,
 }
 
@@ -43,7 +45,7 @@ impl Baseline {
         hardened: &Container,
         modules: &[ModuleReport],
     ) -> Result<Checked, Error> {
-        let original = self.passes.each_ref().map(Vec::as_slice);
+        let original = self.passes.each_ref().map(|pass| &pass.witnessed[..]);
         let plain = match staging.rehearse("Running the hardened image", hardened) {
             Err(Error::Misbehaved(how)) => {
                 let comparison = Comparison { different: vec![how], ..Comparison::default() };
@@ -55,7 +57,7 @@ impl Baseline {
         let observed = staging.observe("Verifying the hardened image", hardened, Subject::Hardened);
         let (verified, mut after) = match observed {
             Err(Error::Misbehaved(how)) => {
-                let comparison = compare(original, [&plain, &plain]);
+                let comparison = compare(original, [&plain.witnessed; 2]);
                 let mut verification = findings::verification(&self.observation, None, comparison);
                 verification.warnings.push(format!("under the analyzer, {how}"));
                 return Ok(Checked { verification, after: None });
@@ -64,8 +66,19 @@ impl Baseline {
         };
         let folder = hardened.folder.join(STORE.trim_start_matches('/'));
         origins::attribute(&mut after, modules, &folder, Path::new(STORE));
-        let comparison = compare(original, [&plain, &verified]);
-        let verification = findings::verification(&self.observation, Some(&after), comparison);
+        let comparison = compare(original, [&plain.witnessed, &verified.witnessed]);
+        let mut verification = findings::verification(&self.observation, Some(&after), comparison);
+        verification.cost = self.cost(plain);
         Ok(Checked { verification, after: Some(after) })
+    }
+
+    fn cost(&self, hardened: Passed) -> Vec<Reading> {
+        let pairs = self.passes[0].durations.iter().zip(hardened.durations);
+        Vec::from_iter(pairs.map(|((_, original), (what, hardened))| Reading {
+            what,
+            unit: Unit::Seconds,
+            original: original.as_secs_f64(),
+            hardened: hardened.as_secs_f64(),
+        }))
     }
 }

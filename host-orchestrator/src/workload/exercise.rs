@@ -20,9 +20,11 @@ use super::container::Container;
 use super::file::WorkloadFile;
 use super::readiness::{self, misbehaved, overdue, quoting};
 use crate::guest::{Agent, persist};
-use crate::interrupt::POLL_INTERVAL;
-use crate::progress::{self, Step};
-use crate::tool;
+use crate::system::interrupt::POLL_INTERVAL;
+use crate::system::tool;
+use crate::terminal::progress::{self, Step};
+
+const COMMAND: &str = "the workload's command";
 
 pub struct Pass<'a> {
     pub workload: &'a WorkloadFile,
@@ -33,19 +35,31 @@ pub struct Pass<'a> {
     pub session: Option<&'a Session>,
 }
 
+#[derive(Default)]
+pub struct Passed {
+    pub witnessed: Vec<Witnessed>,
+    /// Of the start and of each exercise, by name.
+    pub durations: Vec<(String, Duration)>,
+}
+
 impl Pass<'_> {
-    pub fn run(&mut self, step: &Step) -> Result<Vec<Witnessed>, Error> {
+    pub fn run(&mut self, step: &Step) -> Result<Passed, Error> {
         let settings = &self.workload.settings;
         let main = self.container.command().map(|command| self.watched(&command)).transpose()?;
         let checks = readiness::checks(settings, self.container)?;
-        let mut witnessed = Vec::new();
+        let Passed { mut witnessed, mut durations } = Passed::default();
+        let (has_command, started) = (main.is_some(), Instant::now());
         if let Some(outcome) = readiness::start(self.agent, main, &checks, settings)? {
-            witnessed.extend(Witnessed::both("the workload's command", outcome));
+            witnessed.extend(Witnessed::both(COMMAND, outcome));
         }
+        let start = if settings.is_server() { "until the server is ready" } else { COMMAND };
+        durations.extend(has_command.then(|| (start.into(), started.elapsed())));
         for (index, exercise) in settings.exercises.iter().enumerate() {
             let name = format!("exercise {} ({})", index + 1, exercise.action);
             step.update(&name);
+            let started = Instant::now();
             let outcome = self.exercise(&name, exercise);
+            durations.push((name.clone(), started.elapsed()));
             // A client fails when its server does, so the server's end is the better account.
             self.check_server()?;
             let [status, output] = Witnessed::both(&name, outcome?);
@@ -54,7 +68,7 @@ impl Pass<'_> {
             witnessed.extend([has_status.then_some(status), Some(output)].into_iter().flatten());
         }
         witnessed.extend(self.stop()?);
-        Ok(witnessed)
+        Ok(Passed { witnessed, durations })
     }
 
     fn stop(&mut self) -> Result<Option<Witnessed>, Error> {

@@ -2,13 +2,16 @@
 
 use std::io::{self, Read};
 use std::path::{self, Path, PathBuf};
-use std::{env, fmt, fs};
+use std::{fmt, fs};
 
+use cfx_attestation::collateral::KeyServer;
+use cfx_attestation::tcb::Tcb;
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::workload::{File, Seconds, Workload};
+use cfx_formats::workload::{AttestationDemands, File, Seconds, Workload};
 
 use super::Error;
 use crate::oci::{Image, Source};
+use crate::system::environment;
 
 /// These files are held in memory, here and in the guest.
 const LARGEST_FILE: u64 = 256 << 20;
@@ -46,8 +49,29 @@ impl WorkloadFile {
     /// `path` is the file, or a folder that holds a `workload.toml`.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let path = Self::identify(path)?;
-        let text = read(&path).map_err(|cause| Error::Read { path: path.clone(), cause })?;
-        Self::parse(path, text)
+        let text = read(&path).map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => Error::Missing(path.clone()),
+            _ => Error::Read { path: path.clone(), cause },
+        })?;
+        if path.to_str().is_none() {
+            return Err(Error::PathEncoding(path));
+        }
+        let file = Self::parse(path, text)?;
+        file.check_attestation()?;
+        Ok(file)
+    }
+
+    /// These are next read once a guest has been relaunched, when it is too late to keep the old one.
+    fn check_attestation(&self) -> Result<(), Error> {
+        let AttestationDemands { min_tcb, key_server, .. } = &self.settings.attestation;
+        let invalid = |key, cause| Error::Demand { path: self.path.clone(), key, cause };
+        if let Some(Err(cause)) = min_tcb.as_deref().map(str::parse::<Tcb>) {
+            return Err(invalid("min_tcb", cause.to_string()));
+        }
+        match key_server.as_deref().map(KeyServer::new) {
+            Some(Err(cause)) => Err(invalid("key_server", cause.to_string())),
+            _ => Ok(()),
+        }
     }
 
     /// The one spelling of the file's path that records use. The file need not exist.
@@ -79,14 +103,16 @@ impl WorkloadFile {
 
     /// Where a path is that the file names.
     pub fn locate(&self, path: &Path) -> PathBuf {
-        match (path.strip_prefix("~"), env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => self.folder().join(path),
-        }
+        self.folder().join(environment::with_home(path))
     }
 
     pub fn default_release(&self) -> PathBuf {
-        self.path.with_extension("release")
+        Self::release_of(&self.path)
+    }
+
+    /// Where the workload at `path` has its release, unless `harden` was given another folder.
+    pub fn release_of(path: &Path) -> PathBuf {
+        path.with_extension("release")
     }
 
     pub fn open_image(&self, scratch: &Path) -> Result<Image, Error> {

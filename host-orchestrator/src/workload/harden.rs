@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use cfx_formats::release::Release;
-use cfx_formats::report::{OpenItem, OpenKind, Report, Verdict};
+use cfx_formats::report::{Images, OpenItem, OpenKind, Report, Verdict};
 use cfx_formats::settings::Masking;
 use cfx_formats::tolerance::Tolerance;
 
@@ -14,17 +14,19 @@ use super::release::{self, STORE};
 use super::staging::Staging;
 use super::{original, selection};
 use crate::cli::Harden;
-use crate::drift::Events;
-use crate::failure::Failure;
 use crate::hosts::HostOptions;
-use crate::janitor::{Janitor, Scratch};
 use crate::local::profiles::load_for_image;
-use crate::output_folder::OutputFolder;
 use crate::pipeline::cache::Cache;
+use crate::pipeline::drift::Events;
 use crate::pipeline::rounds::{Finished, Rounds};
 use crate::pipeline::store::{Job, Store};
-use crate::pipeline::{findings, refusals, summary};
-use crate::progress::Step;
+use crate::pipeline::{findings, refusals};
+use crate::report::{self, summary};
+use crate::system::janitor::{Janitor, Scratch};
+use crate::system::output_folder::OutputFolder;
+use crate::terminal;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress::Step;
 
 pub const PROFILE: &str = "profile.json";
 
@@ -39,10 +41,14 @@ pub struct Hardening<'a> {
     pub profiles: &'a [PathBuf],
     pub drift: &'a [Events],
     pub cache: Option<Cache>,
+    /// The report of the workload's last release.
+    pub last: Option<&'a Report>,
 }
 
 pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
     let workload = WorkloadFile::load(path)?.with_timeout(options.timeout);
+    let out = options.out.clone().unwrap_or_else(|| workload.default_release());
+    let last = report::of_folder(&out).or_else(|| report::of_folder(&workload.default_release()));
     let hardening = Hardening {
         workload: &workload,
         masking: options.masking.over(workload.settings.masking()),
@@ -52,16 +58,25 @@ pub fn harden(path: &Path, options: &Harden) -> Result<(), Failure> {
         profiles: &options.profiles,
         drift: &Events::load_all(&options.drift)?,
         cache: options.cache()?,
+        last: last.as_ref(),
     };
-    let out = options.out.clone().unwrap_or_else(|| workload.default_release());
     let (report, destination) = harden_into(&hardening, &out)?;
     conclude(&report, &destination, options.json)
 }
 
 /// Returns the report, and the absolute path of the release's folder.
 pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf), Failure> {
-    let &Hardening { workload, masking, ref tolerance, host, modules, profiles, drift, ref cache } =
-        hardening;
+    let &Hardening {
+        workload,
+        masking,
+        ref tolerance,
+        host,
+        modules,
+        profiles,
+        drift,
+        ref cache,
+        ..
+    } = hardening;
     let output = OutputFolder::begin(out)?;
     let _janitor = Janitor::for_folder(output.path())?;
     let scratch = Scratch::temporary()?;
@@ -113,17 +128,18 @@ pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf
         verdict: verification.verdict,
         simulated,
     };
-    let report = findings::report(
-        workload.path.display().to_string(),
-        simulated,
-        masking,
-        store,
-        verification,
-        leakage,
-    );
+    let images = Some(Images {
+        name: workload.settings.image.clone(),
+        original_id: release.original_image_id.clone(),
+        hardened_id: release.image_id.clone(),
+    });
+    let subject = workload.path.display().to_string();
+    let report = findings::report(subject, masking, store, verification, leakage);
+    let mut report = Report { simulated, images, ..report };
+    report.changes = hardening.last.map(|last| report::changes(last, &report));
     output.write_document(PROFILE, &profile)?;
     output.write_document(Release::FILE_NAME, &release)?;
-    output.write_document(Report::FILE_NAME, &report)?;
+    report::write(&output, &report)?;
     let destination = output.destination().to_owned();
     output.commit()?;
     Ok((report, destination))
@@ -140,10 +156,10 @@ fn secrets_in_image(workload: &WorkloadFile, container: &Container) -> Vec<OpenI
 }
 
 fn conclude(report: &Report, folder: &Path, json: bool) -> Result<(), Failure> {
-    let (image, details) = (folder.join(Release::IMAGE_FOLDER), folder.join(Report::FILE_NAME));
+    let (image, details) = (folder.join(Release::IMAGE_FOLDER), folder.join(Report::PAGE_NAME));
     let wrote =
         format!("Wrote the image {}\nDetails are in {}\n", image.display(), details.display());
-    summary::print(report, &(summary::of_report(report) + &wrote), json)?;
+    terminal::print(report, &(summary::of_report(report) + &wrote), json)?;
     match report.verification.verdict {
         Verdict::Differs => Err(Failure::check_failed(
             "the hardened image does not behave like the original; do not use it",

@@ -22,16 +22,25 @@ use cfx_formats::workload::WorkloadError;
 
 pub use self::harden::{Hardening, PROFILE, harden, harden_into};
 pub use self::verify::verify;
-use crate::interrupt::Interrupted;
+use crate::system::interrupt::Interrupted;
 use crate::{guest, hosts, oci};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {path}: {cause}")]
     Read { path: PathBuf, cause: io::Error },
+    #[error("{0} does not exist; name a workload with --workload, or write one with `cfxctl init`")]
+    Missing(PathBuf),
+    #[error("the path {0} is not UTF-8, which a release cannot record; rename the file or folder")]
+    PathEncoding(PathBuf),
+    #[error("{path}: attestation.{key}: {cause}")]
+    Demand { path: PathBuf, key: &'static str, cause: String },
     #[error("{path}: {cause}")]
     Invalid { path: PathBuf, cause: WorkloadError },
-    #[error("cannot read {file}, the {stage} value of {path}: {cause}")]
+    #[error(
+        "cannot read {file}, the {stage} value of {path}: {cause}; create it, or correct `{stage}`, \
+         which starts at the workload's folder"
+    )]
     Value { path: PathBuf, stage: file::Stage, file: PathBuf, cause: io::Error },
     #[error("the file {0} needs a `production` value")]
     NoProductionValue(PathBuf),
@@ -43,13 +52,17 @@ pub enum Error {
     Image { name: String, cause: oci::Error },
     #[error("the image is hardened already; name the original one")]
     AlreadyHardened,
-    #[error("the image has no {kind} named {name}")]
+    #[error("the image has no {kind} named {name}; set `user` to one that it has, or to a number")]
     NoSuchAccount { kind: &'static str, name: String },
-    #[error("the image's stop signal {0} is not one that cfx knows")]
+    #[error(
+        "the image's stop signal {0} is not one that cfx knows; build the image with another STOPSIGNAL"
+    )]
     StopSignal(String),
     #[error("the image has no command; set `command` in the workload")]
     NoCommand,
-    #[error("the image has no executable file {0}")]
+    #[error(
+        "the image has no executable file {0}; give its path in the image, or add it to the image"
+    )]
     NoProgram(String),
     #[error("the image has no /bin/sh to run `{0}`; write the command as a list of words")]
     NoShell(String),

@@ -8,10 +8,10 @@ use super::container::{Container, overridden};
 use super::file::WorkloadFile;
 use super::release::STORE;
 use super::{Error, readiness};
-use crate::failure::Failure;
 use crate::pipeline::linking::Linker;
 use crate::pipeline::refusals;
-use crate::progress::Step;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress::Step;
 
 /// `scratch` need not exist yet.
 pub fn open(workload: &WorkloadFile, scratch: &Path) -> Result<(Container, Linker), Failure> {

@@ -9,7 +9,7 @@ use cfx_formats::workload::{Ready, Seconds, Workload};
 use super::Error;
 use super::container::Container;
 use crate::guest::Agent;
-use crate::tool::last_lines;
+use crate::system::tool::last_lines;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(300);
 

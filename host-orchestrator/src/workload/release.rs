@@ -11,20 +11,21 @@ use cfx_formats::report::Verdict;
 use super::Error;
 use super::container::Container;
 use super::file::WorkloadFile;
-use crate::environment;
 use crate::oci::{self, Image, Kind, LayerBuilder, Node, Source, Tree};
 use crate::pipeline::store::Store;
+use crate::system::environment;
+use crate::terminal::quoted;
 
 /// Where a hardened image has its hardened modules and launchers.
 pub const STORE: &str = "/.cfx/store";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
-    #[error("there is no release in {folder}; first run: cfxctl harden --workload {workload}")]
+    #[error("there is no release in {folder}; first run: cfxctl harden --workload {}", quoted(.workload))]
     Missing { folder: PathBuf, workload: PathBuf },
     #[error("{path}: {cause}")]
     Malformed { path: PathBuf, cause: DocumentError },
-    #[error("the release in {0} did not pass verification; its report.json says why")]
+    #[error("the release in {} did not pass verification; `cfxctl report {}` says why", .0.display(), quoted(.0))]
     Unprotected(PathBuf),
     #[error(
         "the workload's image, command, environment, secrets or masking changed after {0} was made; \

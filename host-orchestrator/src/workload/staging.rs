@@ -10,15 +10,14 @@ use cfx_formats::settings::Level;
 use cfx_formats::workload::Action;
 
 use super::Error;
-use super::compare::Witnessed;
 use super::container::Container;
-use super::exercise::Pass;
+use super::exercise::{Pass, Passed};
 use super::file::WorkloadFile;
 use super::launch::{Launcher, Loaded};
 use crate::guest::{self, Agent};
 use crate::hosts::{Host, HostOptions};
-use crate::janitor::Scratch;
-use crate::progress::Step;
+use crate::system::janitor::Scratch;
+use crate::terminal::progress::Step;
 
 pub struct Staging<'a> {
     pub launcher: Launcher<'a>,
@@ -44,7 +43,7 @@ impl<'a> Staging<'a> {
     }
 
     /// Runs the workload as production would.
-    pub fn rehearse(&self, title: &str, container: &Container) -> Result<Vec<Witnessed>, Error> {
+    pub fn rehearse(&self, title: &str, container: &Container) -> Result<Passed, Error> {
         let scratch = Scratch::temporary().map_err(guest::Error::Prepare)?;
         self.pass(title, container, scratch.path(), None)
     }
@@ -55,14 +54,14 @@ impl<'a> Staging<'a> {
         title: &str,
         container: &Container,
         subject: Subject,
-    ) -> Result<(Vec<Witnessed>, Observation), Error> {
+    ) -> Result<(Passed, Observation), Error> {
         let scratch = Scratch::temporary().map_err(guest::Error::Prepare)?;
         let folder = scratch.path().join("analysis");
         let secrets = self.launcher.workload.settings.secret_sources();
         let session =
             Session::create(&folder, Path::new(ANALYSIS_FOLDER), &secrets, self.level, subject)?;
-        let witnessed = self.pass(title, container, scratch.path(), Some((&session, &folder)))?;
-        Ok((witnessed, session.finish(&container.folder)?))
+        let passed = self.pass(title, container, scratch.path(), Some((&session, &folder)))?;
+        Ok((passed, session.finish(&container.folder)?))
     }
 
     fn pass(
@@ -71,7 +70,7 @@ impl<'a> Staging<'a> {
         container: &Container,
         scratch: &Path,
         analysis: Option<(&Session, &Path)>,
-    ) -> Result<Vec<Witnessed>, Error> {
+    ) -> Result<Passed, Error> {
         let Launcher { workload, host, mode, .. } = &self.launcher;
         let place = host.uri().map(|uri| format!(" on {uri}")).unwrap_or_default();
         let step =
@@ -85,13 +84,13 @@ impl<'a> Staging<'a> {
             if let Some(folder) = folder {
                 agent.order(&Request::LoadAnalysis, |out| pack(folder, out))?;
             }
-            let witnessed = Pass { workload, container, ports, agent, session }.run(&step)?;
+            let passed = Pass { workload, container, ports, agent, session }.run(&step)?;
             folder.into_iter().try_for_each(|folder| fetch(agent, folder))?;
-            Ok(witnessed)
+            Ok(passed)
         };
-        let witnessed = drive(&mut loaded).map_err(|error| loaded.explain(error))?;
+        let passed = drive(&mut loaded).map_err(|error| loaded.explain(error))?;
         step.finish();
-        Ok(witnessed)
+        Ok(passed)
     }
 }
 

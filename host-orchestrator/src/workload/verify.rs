@@ -9,9 +9,12 @@ use super::release::{self, Problem};
 use super::staging::Staging;
 use super::{Error, original};
 use crate::cli::{SecretSources, Verify};
-use crate::failure::Failure;
-use crate::janitor::Scratch;
-use crate::pipeline::{recheck, summary};
+use crate::pipeline::recheck;
+use crate::report::summary;
+use crate::system::janitor::Scratch;
+use crate::terminal;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress::Step;
 
 const SIMULATION: &str = "simulated: no SEV-SNP hardware";
 
@@ -32,7 +35,9 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
         .with_timeout(options.timeout);
     let scratch = Scratch::temporary()?;
     let within = |name| scratch.path().join(name);
+    let step = Step::start("Checking the release");
     let hardened = release::open_recorded(&workload, &release, folder, &within("hardened"))?;
+    step.finish();
     let (original, _) = original::open(&workload, &within("original"))?;
     if original.image.id != release.original_image_id {
         return Err(Error::Release(Problem::Stale(folder.clone())).into());
@@ -46,7 +51,7 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     let label = simulation.map(|it| format!(" [{it}]")).unwrap_or_default();
     let text = summary::of_verification(&format!("{}{label}", report.subject), &verification);
     verification.warnings.extend(simulation.map(String::from));
-    summary::print(&verification, &text, options.json)?;
+    terminal::print(&verification, &text, options.json)?;
     match verification.verdict {
         Verdict::Protected => Ok(()),
         _ => Err(Failure::check_failed(summary::verdict(&verification))),

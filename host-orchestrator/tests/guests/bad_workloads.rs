@@ -1,6 +1,8 @@
 //! Each of these gets one message that names the cause, exit status 2, and no output.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 
 use serde_json::json;
 
@@ -19,6 +21,8 @@ fn mistakes_in_the_workload_are_found_before_a_guest_boots() {
         ("command = ['id']\nuser = 'app'".into(), "no user named app"),
         ("command = ['id']\nready.run = ['curl']".into(), "no executable file curl"),
         ("command = ['id']\nguest.kernel = 'nowhere'".into(), "nowhere: No such file"),
+        ("attestation.min_tcb = 'spn=24'".into(), "attestation.min_tcb: "),
+        ("attestation.key_server = 'kds'".into(), "attestation.key_server: "),
         (secret("staging = 'lost'"), "lost, the staging value of /key"),
         (secret("staging = 'key'\nproduction = 'copy'"), "needs a throwaway value"),
     ] {
@@ -26,6 +30,31 @@ fn mistakes_in_the_workload_are_found_before_a_guest_boots() {
     }
     project.write("workload.toml", "version = 1\nimage = 'imge'");
     project.assert_refused(&["the image imge: it does not exist"]);
+}
+
+#[test]
+fn a_workload_that_is_missing_or_cannot_be_recorded_is_named() {
+    let project = Project::plain();
+    project.assert_refused(&["workload.toml does not exist", "cfxctl init"]);
+    let latin1 = project.folder.join(OsStr::from_bytes(b"caf\xe9.toml"));
+    fs::write(&latin1, "version = 1\nimage = 'image'").unwrap();
+    assert_fails(project.cfxctl(&["harden", "--workload"]).arg(latin1), 2, &["is not UTF-8"]);
+}
+
+#[test]
+fn a_tilde_is_the_home_folder() {
+    let project = Project::plain();
+    let secret = "[[secrets.files]]\npath = '/key'\nstaging = '~/clé perdue'";
+    project.write(
+        "elsewhere.toml",
+        format!("version = 1\nimage = '~/image'\nargs = ['id']\n{secret}"),
+    );
+    let home = project.folder.join("home");
+    fs::create_dir(&home).unwrap();
+    fs::rename(project.folder.join("image"), home.join("image")).unwrap();
+    let mut harden = project.cfxctl(&["harden", "--workload"]);
+    harden.arg(project.folder.join("elsewhere.toml")).env("HOME", &home);
+    assert_fails(&mut harden, 2, &[&format!("cannot read {}/clé perdue,", home.display())]);
 }
 
 #[test]

@@ -21,8 +21,8 @@ fn the_file_system_and_its_hash_tree_are_what_erofs_utils_and_veritysetup_expect
     Layout::of(&folder.path().join("image"), &[layer], Value::Null);
     let image = open(folder.path(), "image").unwrap();
     let [path, again] = ["disk", "again"].map(|name| folder.path().join(name));
-    let disk = cfxctl::disk::write(&image.tree, &path).unwrap();
-    assert_eq!(cfxctl::disk::write(&image.tree, &again).unwrap(), disk);
+    let disk = cfxctl::fleet::disk::write(&image.tree, &path).unwrap();
+    assert_eq!(cfxctl::fleet::disk::write(&image.tree, &again).unwrap(), disk);
 
     succeed(Command::new("fsck.erofs").current_dir(&folder).args(["--extract=out", "disk"]));
     let read = |name: &str| fs::read(folder.path().join("out").join(name)).unwrap();

@@ -51,6 +51,7 @@ fn doctor_names_what_is_lacking_and_whether_simulation_works() {
     assert!(!diagnosis.can_launch_simulated);
     assert!(remedy(&diagnosis, "QEMU").unwrap().ends_with("install qemu-system-x86"));
     assert!(remedy(&diagnosis, "initramfs packages").unwrap().ends_with("install cpio"));
+    assert!(remedy(&diagnosis, "registries").unwrap().ends_with("install skopeo"));
     let uri = format!("qemu+unix:///session?socket={}", "/nonexistent/socket");
     let diagnosis = diagnose(project.cfxctl(&["doctor", "--connect", &uri]).env("PATH", &bare));
     assert!(remedy(&diagnosis, "libvirt").unwrap().ends_with("install libvirt-clients"));

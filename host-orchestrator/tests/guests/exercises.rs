@@ -70,7 +70,7 @@ pub fn exercise_a_server(connect: Option<String>) {
     let host = HostOptions { connect, simulate: true };
     let staging =
         Staging::new(&workload, &host, Level::Enhanced, &project.folder.join("boot")).unwrap();
-    let seen = staging.rehearse("Testing", &container).unwrap();
+    let seen = staging.rehearse("Testing", &container).unwrap().witnessed;
 
     let output = |text: &str| sha256_hex(text.as_bytes());
     let files =

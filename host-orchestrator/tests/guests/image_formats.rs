@@ -83,6 +83,8 @@ fn several_images_need_a_tag() {
     assert_eq!(says(folder.path(), "image:v1"), "v1");
     assert!(refusal(folder.path(), "image").contains("one of: v1, v11"));
     assert!(refusal(folder.path(), "image:1").contains("its tags are: v1, v11"));
+    layout.list(&["old", "new"].map(|build| layout.image(&saying(build), "amd64", json!({}))));
+    assert!(refusal(folder.path(), "image").contains("none has a tag"));
 }
 
 #[test]

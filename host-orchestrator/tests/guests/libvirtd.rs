@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cfxctl::janitor::ProcessGroup;
+use cfxctl::system::janitor::ProcessGroup;
 use rustix::process::{getegid, geteuid};
 use tempfile::TempDir;
 

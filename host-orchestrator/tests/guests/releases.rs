@@ -8,6 +8,7 @@ use cfx_formats::document::Document;
 use cfx_formats::enrollment::{FleetStatus, GuestStatus, Health};
 use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::profile::sha256_hex;
+use cfx_formats::receipts::{LogPiece, LogStream, Stopped};
 use cfx_formats::report::{Report, Verdict, Verification};
 use cfx_formats::rollout::{Nightly, NightlyOutcome};
 use rustix::process::{Pid, Signal, kill_process};
@@ -113,9 +114,16 @@ fn check_production(project: &Project) {
     assert_eq!(statuses(project)[0].registers, Some(RegisterProtection::Active));
     let logs = project.cfxctl(&["logs", "job", "--follow"]).output().unwrap();
     let digest = format!("{}  /run/key\n", sha256_hex(PRODUCTION_KEY.as_bytes()));
-    assert_eq!((logs.stdout, logs.stderr), (digest.into(), "done\n".into()));
+    assert_eq!((logs.stdout, logs.stderr), (digest.clone().into(), "done\n".into()));
+    let lines = succeed(&mut project.cfxctl(&["logs", "job", "--json"]));
+    let pieces = lines.split_inclusive(|byte| *byte == b'\n').map(LogPiece::from_json);
+    assert_eq!(
+        Vec::from_iter(pieces.map(Result::unwrap).map(|it| (it.stream, it.text))),
+        [(LogStream::Stdout, digest), (LogStream::Stderr, "done\n".into())]
+    );
     assert_fails(&mut enroll(project), 2, &["running already"]);
-    succeed(&mut project.cfxctl(&["stop", "job"]));
+    let stopped = Stopped::from_json(&succeed(&mut project.cfxctl(&["stop", "job", "--json"])));
+    assert!(stopped.is_ok_and(|it| it.guest == "job" && it.ended && it.simulated));
     assert_eq!((healths(project), project.processes()), (vec![], vec![]));
 }
 

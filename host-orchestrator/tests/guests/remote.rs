@@ -10,7 +10,7 @@ use std::process::Command;
 use cfx_formats::document::Document;
 use cfx_formats::report::{Report, Verdict};
 use cfxctl::hosts::Host;
-use cfxctl::janitor::ProcessGroup;
+use cfxctl::system::janitor::ProcessGroup;
 use tempfile::TempDir;
 
 use crate::exercises::exercise_a_server;

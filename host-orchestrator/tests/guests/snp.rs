@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use cfxctl::guest::BootFiles;
 use cfxctl::hosts::libvirt::{Volumes, description};
 use cfxctl::hosts::{Machine, Mode, qemu};
-use cfxctl::tool;
+use cfxctl::system::tool;
 use serde_json::{Value, json};
 
 use crate::hosts::{AWKWARD, machine, stuck_files};

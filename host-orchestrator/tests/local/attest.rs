@@ -14,6 +14,7 @@ use cfx_attestation::simulated::{Chip, DevelopmentRoot, Guest, Identity};
 use cfx_attestation::x509::{Signed, Validity};
 use cfx_formats::attestation::Verdict;
 use cfx_formats::document::Document;
+use cfx_formats::receipts::{Collateral, Measured, Source};
 
 use crate::harness::{Bench, text};
 use stand_in::{StandIn, response};
@@ -79,6 +80,8 @@ fn real_evidence_gets_the_published_verdicts_and_measurement() {
                   --vcpu-type EPYC-v4 --append 'console=ttyS0 loglevel=7'";
     let measured = text(&attest(&bench, 0, &format!("measure {launch}")).stdout);
     assert!(measured.starts_with("6d287813eb5222d7") && measured.ends_with("363b4b08fa\n"));
+    let json = attest(&bench, 0, &format!("measure {launch} --json")).stdout;
+    assert_eq!(Measured::from_json(&json).unwrap().measurement, measured.trim_end());
 }
 
 #[test]
@@ -118,11 +121,13 @@ fn fetching_waits_for_the_rate_limit_and_is_needed_once() {
     assert!(text(&attest(&bench, 2, &format!("{fetch} --max-wait 0")).stderr).contains("busy"));
     server.script(&busy);
     let start = Instant::now();
-    assert!(text(&attest(&bench, 0, &fetch).stderr).contains("simulated Turin VCEK: fetched"));
+    assert!(text(&attest(&bench, 0, &fetch).stdout).contains("simulated Turin VCEK: fetched"));
     assert!(start.elapsed() >= Duration::from_secs(1));
     assert_eq!(server.take_requests().len(), 5);
 
-    attest(&bench, 0, &fetch);
+    let json = attest(&bench, 0, &format!("{fetch} --json")).stdout;
+    let sources = Collateral::from_json(&json).unwrap().entries.into_iter().map(|it| it.source);
+    assert_eq!(Vec::from_iter(sources), [Source::Cached; 3]);
     verify(&bench, &[], &format!("{SIMULATED} --require-crl"));
     assert_eq!(server.take_requests(), [""; 0]);
     server.serve("/vcek/v1/Turin/crl", bench.read("revoked.crl"));

@@ -1,8 +1,10 @@
 //! `cfxctl schedule`, as systemd's and Kubernetes' validators read it.
 
+use cfx_formats::document::Document;
+use cfx_formats::receipts::Written;
 use serde_json::Value;
 
-use crate::harness::{Bench, text};
+use crate::harness::{Bench, expect_status, text};
 
 const KUBERNETES: &str =
     "cfxctl schedule kubernetes --image cfx:1 --shards 3 --at 3:05 --workload 'a $b/workload.toml'";
@@ -22,6 +24,16 @@ fn systemd_accepts_the_units_and_keeps_odd_paths_as_text() {
     assert!(service.contains(r#" "nightly" "--workload=/a \"b\" 50%%$$c/w.toml""#), "{service}");
     assert!(text(&bench.read("units/cfx-nightly.timer")).contains("OnCalendar=03:05\n"));
     bench.run(2, "cfxctl schedule systemd --out units --at 24:00");
+}
+
+#[test]
+fn the_job_finds_the_state_that_the_shell_does() {
+    let bench = Bench::new();
+    let mut schedule = bench.command("cfxctl schedule systemd --out units --json");
+    let output = expect_status(0, schedule.env("XDG_STATE_HOME", "/var/state").output().unwrap());
+    let Written { paths } = Written::from_json(&output.stdout).unwrap();
+    let service = text(&bench.read(paths[0].to_str().unwrap()));
+    assert!(service.contains("Environment=\"XDG_STATE_HOME=/var/state\"\n"), "{service}");
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use cfx_formats::document::Document;
+use cfx_formats::receipts::Written;
 use cfx_formats::report::Report;
 use cfx_formats::workload::Workload;
 use cfxctl::oci::{Image, Source};
@@ -37,7 +38,8 @@ fn each_preset_has_every_file_and_program_that_its_workload_names() {
 #[test]
 fn the_starter_is_valid_with_and_without_its_commented_settings() {
     let bench = Bench::new();
-    bench.run(0, "cfxctl init");
+    let written = Written::from_json(&bench.run(0, "cfxctl init --json").stdout).unwrap();
+    assert!(matches!(&written.paths[..], [path] if path.ends_with("workload.toml")));
     let starter = text(&bench.read("workload.toml"));
     assert!(!Workload::parse(starter.as_bytes()).unwrap().is_server());
     let filled = starter.replace("\n# ", "\n## ").replace("\n#", "\n");

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cfx_formats::document::Document;
 use cfx_formats::listeners::Listeners;
 use cfx_formats::report::{Verdict, Verification};
-use cfxctl::janitor::ProcessGroup;
+use cfxctl::system::janitor::ProcessGroup;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::core_dump::allow_debugging;

@@ -88,7 +88,7 @@ pub fn from_random_bytes(seed: u64) -> Vec<Instruction> {
     forms.list
 }
 
-/// The forms that docs/masking.md says stop the program.
+/// The forms that docs/internals/masking.md says stop the program.
 fn is_documented_as_untranslated(instruction: &Instruction) -> bool {
     use Mnemonic as M;
     let has_odd_address = instruction.segment_prefix() == Register::FS

@@ -12,7 +12,7 @@ const FILES: [&str; 3] = [
     "/usr/lib/x86_64-linux-gnu/libLLVM-14.so.1",
 ];
 
-/// Prints the table in docs/results.md. Time depends on the machine's load, so only memory is judged.
+/// Prints the table in docs/performance.md. Time depends on the machine's load, so only memory is judged.
 #[test]
 #[ignore = "takes minutes and 4 GB"]
 fn soak_cost_grows_linearly_with_code() {

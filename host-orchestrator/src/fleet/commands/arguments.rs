@@ -84,6 +84,9 @@ pub struct Logs {
     /// Print the guest's console instead of the workload's output
     #[arg(long)]
     pub console: bool,
+    /// Print each piece of output as a line of JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Debug, Args)]
@@ -93,6 +96,9 @@ pub struct Stop {
     /// Only drop its record, for a host that is gone for good; the guest may go on running
     #[arg(long)]
     pub forget: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Debug, Args)]
@@ -175,6 +181,9 @@ pub enum Release {
         /// The workload.toml that names the registry
         #[arg(long, value_name = "FILE")]
         workload: PathBuf,
+        /// Print the result as JSON
+        #[arg(long)]
+        json: bool,
     },
 }
 
@@ -186,6 +195,9 @@ pub struct ReleaseFolder {
     /// The release's folder [default: the one that `cfxctl harden` writes]
     #[arg(long, value_name = "DIR")]
     pub release: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Debug, Subcommand)]

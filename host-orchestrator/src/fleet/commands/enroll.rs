@@ -14,9 +14,9 @@ use crate::fleet::revision::Revision;
 use crate::fleet::state::{self, GuestRecord, Observation, State};
 use crate::fleet::{Error, Fleet};
 use crate::hosts::{Handle, HostOptions};
-use crate::interrupt;
-use crate::janitor::Scratch;
-use crate::progress::Step;
+use crate::system::interrupt;
+use crate::system::janitor::Scratch;
+use crate::terminal::progress::Step;
 use crate::workload::file::WorkloadFile;
 use crate::workload::release;
 

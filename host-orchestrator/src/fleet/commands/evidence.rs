@@ -25,8 +25,8 @@ use crate::fleet::revision::{INITRAMFS, KERNEL, Revision};
 use crate::fleet::trust::{self, Expectation};
 use crate::fleet::{Error, Fleet, launch};
 use crate::guest::BootFiles;
-use crate::output_folder::OutputFolder;
-use crate::pipeline::summary;
+use crate::system::output_folder::OutputFolder;
+use crate::terminal;
 
 const FIRMWARE: &str = "firmware";
 const REPORT: &str = report::Report::FILE_NAME;
@@ -35,7 +35,10 @@ pub fn export(options: &ExportEvidence) -> Result<(), Error> {
     let (fleet, out) = (Fleet::of_guest(&options.name)?, OutputFolder::begin(&options.out)?);
     let _lock = fleet.state.wait_for_guest(&options.name)?;
     let guest = fleet.state.guest(&options.name)?;
-    let number = guest.revision.ok_or_else(|| Error::NoRelease(guest.name.clone()))?;
+    let number = guest.revision.ok_or_else(|| Error::NoRelease {
+        name: guest.name.clone(),
+        workload: guest.workload.clone(),
+    })?;
     let (revision, session) = (Revision::load(&fleet, number)?, fleet.reach(&guest)?);
 
     let (firmware, vcpu_type) = guest.launch.platform.clone().unzip();
@@ -153,12 +156,12 @@ fn print(trace: &Trace, json: bool) -> io::Result<()> {
     let Trace {
         guest, operator_key, measurement, release, image_id, source, source_image_id, ..
     } = trace;
-    let simulated = summary::simulation_label(trace.simulated);
+    let simulated = terminal::simulation_label(trace.simulated);
     let text = format!(
         "The guest {guest}, at {}{simulated}\n  measured as      {measurement}\n  obeyed the key   \
          {operator_key}\n  ran the release  {release}\n  of the image     {image_id}\n  hardened from    \
          {source_image_id} ({source})\n",
         timestamp(time(trace.exported_at)),
     );
-    summary::print(trace, &text, json)
+    terminal::print(trace, &text, json)
 }

@@ -13,7 +13,7 @@ mod stop;
 
 use self::arguments::{Enroll, Evidence, FleetCommand, Release};
 use super::Error;
-use crate::failure::Failure;
+use crate::terminal::failure::Failure;
 
 pub fn run(command: &FleetCommand) -> Result<(), Failure> {
     let outcome = match command {
@@ -26,7 +26,9 @@ pub fn run(command: &FleetCommand) -> Result<(), Failure> {
         FleetCommand::Nightly(options) => nightly::nightly(options),
         FleetCommand::Release(Release::Push(options)) => release::push(options),
         FleetCommand::Release(Release::Pull(options)) => release::pull(options),
-        FleetCommand::Release(Release::PushDrift { workload }) => release::push_drift(workload),
+        FleetCommand::Release(Release::PushDrift { workload, json }) => {
+            release::push_drift(workload, *json)
+        }
         FleetCommand::Evidence(Evidence::Export(options)) => evidence::export(options),
         FleetCommand::Evidence(Evidence::Verify(options)) => evidence::verify(options),
     };

@@ -14,19 +14,21 @@ use sha2::{Digest, Sha256};
 
 use super::arguments::{Nightly, Shard};
 use super::{rollout as rollouts, status};
-use crate::drift::Events;
-use crate::failure::Failure;
 use crate::fleet::changes::Earlier;
 use crate::fleet::registry::Registry;
 use crate::fleet::revision::Revision;
 use crate::fleet::state::State;
 use crate::fleet::{Error, Fleet, plan};
-use crate::janitor::Scratch;
 use crate::pipeline::cache::Cache;
-use crate::pipeline::summary;
+use crate::pipeline::drift::Events;
+use crate::report::summary;
+use crate::system::interrupt;
+use crate::system::janitor::Scratch;
+use crate::terminal;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress;
 use crate::workload::file::WorkloadFile;
 use crate::workload::{self, Hardening, release};
-use crate::{interrupt, progress};
 
 pub fn nightly(options: &Nightly) -> Result<(), Error> {
     let named = options.workloads.iter().map(|path| WorkloadFile::identify(path));
@@ -54,7 +56,7 @@ pub fn nightly(options: &Nightly) -> Result<(), Error> {
     let failures = workloads.iter().filter(|it| it.outcome == NightlyOutcome::Failed).count();
     let text: String = workloads.iter().map(describe).collect();
     let text = if text.is_empty() { "No workloads.\n" } else { &text };
-    summary::print(&rollout::Nightly { workloads }, text, options.json)?;
+    terminal::print(&rollout::Nightly { workloads }, text, options.json)?;
     if failures == 0 {
         Ok(())
     } else {
@@ -101,7 +103,10 @@ fn renew(options: &Nightly, entry: &mut NightlyWorkload) -> Result<(), Failure> 
         if is_unused || !earlier.runs_on(&fleet, &guests)? {
             entry.outcome = NightlyOutcome::Candidate;
             if workload.settings.rollout.promote {
-                return Err(Failure::check_failed("its newest release is not rolled out"));
+                return Err(Failure::check_failed(
+                    "its newest release is not rolled out; `cfxctl rollout --release DIR` does that, \
+                     after `cfxctl release pull` if it is in a registry",
+                ));
             }
         }
         return Ok(());
@@ -125,13 +130,14 @@ fn renew(options: &Nightly, entry: &mut NightlyWorkload) -> Result<(), Failure> 
         profiles: &[],
         drift: &[Events::of_fleet(drift)],
         cache: Cache::of_user()?,
+        last: earlier.as_ref().map(|it| &it.report),
     };
     // A job without guests has no use for a copy, and its workloads may be read-only.
     let is_stateless = registry.is_some() && guests.is_empty();
     let candidate = if is_stateless { scratch.path().join("candidate") } else { candidate };
     let (report, _) = workload::harden_into(&hardening, &candidate)?;
     entry.simulated = report.simulated;
-    entry.differences = earlier.map(|it| it.differences(&report)).unwrap_or_default();
+    entry.differences = report.changes.clone().map(|it| it.differences).unwrap_or_default();
     require_protected(&report, &candidate)?;
     entry.outcome = NightlyOutcome::Candidate;
     registry.map_or(Ok(()), |registry| registry.push(&candidate))?;
@@ -183,7 +189,7 @@ fn describe(entry: &NightlyWorkload) -> String {
         NightlyOutcome::Promoted => "a new release is rolled out",
         NightlyOutcome::Failed => "failed",
     };
-    let simulated = summary::simulation_label(entry.simulated);
+    let simulated = terminal::simulation_label(entry.simulated);
     let mut text = format!("{}: {outcome}{simulated}\n", entry.workload.display());
     let details = [
         ("because", &entry.reasons[..]),

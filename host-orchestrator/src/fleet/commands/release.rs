@@ -2,19 +2,31 @@
 
 use std::path::Path;
 
+use cfx_formats::receipts::{PushedDrift, Transfer};
+use cfx_formats::release::Release;
+use cfx_formats::report::Report;
+
 use super::arguments::ReleaseFolder;
 use super::status;
 use crate::fleet::registry::Registry;
 use crate::fleet::{Error, Fleet};
-use crate::janitor::Janitor;
-use crate::output_folder::OutputFolder;
-use crate::pipeline::summary;
-use crate::progress;
+use crate::report;
+use crate::system::janitor::Janitor;
+use crate::system::output_folder::OutputFolder;
+use crate::terminal;
 use crate::workload::file::WorkloadFile;
+use crate::workload::release;
 
 pub fn push(options: &ReleaseFolder) -> Result<(), Error> {
     with_registry(&options.workload, |_, workload, registry| {
-        registry.push(&options.release.clone().unwrap_or_else(|| workload.default_release()))
+        let folder = options.release.clone().unwrap_or_else(|| workload.default_release());
+        registry.push(&folder)?;
+        let release = release::read(&folder, Release::FILE_NAME)?;
+        announce(
+            "Pushed",
+            &Transfer { repository: registry.repository.into(), folder, release },
+            options,
+        )
     })
 }
 
@@ -24,23 +36,29 @@ pub fn pull(options: &ReleaseFolder) -> Result<(), Error> {
         let out = OutputFolder::begin(&folder)?;
         let _janitor = Janitor::for_folder(out.path())?;
         let release = registry.pull(out.path())?;
+        report::write(&out, &release::read(out.path(), Report::FILE_NAME)?)?;
         out.commit()?;
-        let simulated = summary::simulation_label(release.simulated);
-        let (folder, source) = (folder.display(), release.original_image_id);
-        progress::line(format_args!("Wrote {folder}, hardened from {source}{simulated}"));
-        Ok(())
+        announce(
+            "Wrote",
+            &Transfer { repository: registry.repository.into(), folder, release },
+            options,
+        )
     })
 }
 
-pub fn push_drift(workload: &Path) -> Result<(), Error> {
+fn announce(verb: &str, transfer: &Transfer, options: &ReleaseFolder) -> Result<(), Error> {
+    let simulated = terminal::simulation_label(transfer.release.simulated);
+    let (folder, source) = (transfer.folder.display(), &transfer.release.original_image_id);
+    let text = format!("{verb} {folder}, hardened from {source}{simulated}\n");
+    Ok(terminal::print(transfer, &text, options.json)?)
+}
+
+pub fn push_drift(workload: &Path, json: bool) -> Result<(), Error> {
     with_registry(workload, |fleet, workload, registry| {
         status::refresh(fleet, &mut fleet.state.guests(Some(&workload.path))?)?;
-        progress::line(format_args!(
-            "Drift events in {}: {}",
-            registry.repository,
-            registry.push_drift()?
-        ));
-        Ok(())
+        let (repository, events) = (registry.repository.to_owned(), registry.push_drift()?);
+        let text = format!("Drift events in {repository}: {events}\n");
+        Ok(terminal::print(&PushedDrift { repository, events }, &text, json)?)
     })
 }
 

@@ -7,10 +7,10 @@ use cfx_formats::rollout::Plan;
 use super::arguments::{Rollback, Rollout};
 use crate::fleet::deploy::Deployment;
 use crate::fleet::revision::{Revision, short};
-use crate::fleet::state::Phase;
+use crate::fleet::state::{self, Phase};
 use crate::fleet::{Error, Fleet, plan, rollout};
-use crate::pipeline::summary;
-use crate::progress;
+use crate::terminal;
+use crate::terminal::progress;
 use crate::workload::file::WorkloadFile;
 
 pub fn rollout(options: &Rollout) -> Result<(), Error> {
@@ -18,14 +18,24 @@ pub fn rollout(options: &Rollout) -> Result<(), Error> {
     let _lock = fleet.state.lock_workload(&path)?;
     if options.resume {
         let unfinished = fleet.state.unfinished_rollout(&path)?;
-        return rollout::finish(&fleet, &unfinished.ok_or(Error::NothingToResume(path))?);
+        return resume(&fleet, &unfinished.ok_or(Error::NothingToResume(path))?, options.json);
     }
     let workload = WorkloadFile::load(&path)?;
     let folder = options.release.clone().unwrap_or_else(|| workload.default_release());
     let target = Revision::publish(&fleet, &workload, &folder)?;
     let plan = plan::make(&fleet, &target, options.force)?;
-    summary::print(&plan, &plan::describe(&plan), options.json)?;
+    show(&plan, options.json)?;
     if options.plan { Ok(()) } else { carry_out(&fleet, target, &plan, false) }
+}
+
+fn resume(fleet: &Fleet, unfinished: &state::Rollout, json: bool) -> Result<(), Error> {
+    let plan = if unfinished.failure.is_some() { plan::undoing } else { plan::remaining };
+    show(&plan(fleet, unfinished)?, json)?;
+    rollout::finish(fleet, unfinished)
+}
+
+fn show(plan: &Plan, json: bool) -> Result<(), Error> {
+    Ok(terminal::print(plan, &plan::describe(plan), json)?)
 }
 
 /// The caller holds the workload's lock. An interrupted rollout of the same revision is resumed.
@@ -57,8 +67,9 @@ pub fn rollback(options: &Rollback) -> Result<(), Error> {
     let (fleet, path) = (Fleet::of_user()?, WorkloadFile::identify(&options.workload)?);
     let _lock = fleet.state.lock_workload(&path)?;
     match fleet.state.unfinished_rollout(&path)?.filter(|_| options.to.is_none()) {
-        Some(unfinished) if unfinished.is_rollback => rollout::finish(&fleet, &unfinished),
+        Some(unfinished) if unfinished.is_rollback => resume(&fleet, &unfinished, options.json),
         Some(unfinished) => {
+            show(&plan::undoing(&fleet, &unfinished)?, options.json)?;
             let reason = unfinished.failure.as_deref().unwrap_or("it was interrupted");
             rollout::revert(&fleet, &unfinished, reason)?;
             progress::line("The unfinished rollout is undone");
@@ -67,7 +78,7 @@ pub fn rollback(options: &Rollback) -> Result<(), Error> {
         None => {
             let target = Revision::load(&fleet, earlier(&fleet, &path, options.to.as_deref())?)?;
             let plan = plan::make(&fleet, &target, false)?;
-            summary::print(&plan, &plan::describe(&plan), options.json)?;
+            show(&plan, options.json)?;
             carry_out(&fleet, target, &plan, true)
         }
     }

@@ -15,8 +15,9 @@ use crate::fleet::state::{GuestRecord, Observation, State};
 use crate::fleet::trust::Expectation;
 use crate::fleet::{Error, Fleet};
 use crate::hosts::Handle;
-use crate::pipeline::summary;
-use crate::{interrupt, progress};
+use crate::system::interrupt;
+use crate::terminal;
+use crate::terminal::progress;
 
 const GUESTS_AT_ONCE: usize = 32;
 
@@ -33,14 +34,16 @@ pub fn status(options: &Status) -> Result<(), Error> {
     }
     let status = describe(&state, guests)?;
     if options.prometheus {
-        return Ok(summary::print(&status, &metrics::text(&status), false)?);
+        return Ok(terminal::print(&status, &metrics::text(&status), false)?);
     }
     print(&status, options.json)?;
     let failing =
         status.guests.iter().filter(|it| matches!(it.health, Health::Unhealthy | Health::Down));
     match Vec::from_iter(failing.map(|guest| guest.name.as_str())).join(", ") {
         names if names.is_empty() => Ok(()),
-        names => Err(Error::Failed(format!("not healthy: {names}"))),
+        names => Err(Error::Failed(format!(
+            "not healthy: {names}; see `cfxctl logs NAME`, or `cfxctl logs --console NAME` for one that is down"
+        ))),
     }
 }
 
@@ -131,7 +134,7 @@ pub fn describe(state: &State, guests: Vec<GuestRecord>) -> Result<FleetStatus, 
 
 pub fn print(status: &FleetStatus, json: bool) -> io::Result<()> {
     let lines: String = status.guests.iter().map(line).collect();
-    summary::print(status, if lines.is_empty() { "No guests.\n" } else { &lines }, json)
+    terminal::print(status, if lines.is_empty() { "No guests.\n" } else { &lines }, json)
 }
 
 fn line(guest: &GuestStatus) -> String {
@@ -150,5 +153,5 @@ fn line(guest: &GuestStatus) -> String {
         }
     }
     line.extend(guest.registers.map(|registers| format!(", {}", registers.describe())));
-    line + summary::simulation_label(guest.simulated) + "\n"
+    line + terminal::simulation_label(guest.simulated) + "\n"
 }

@@ -2,12 +2,17 @@
 
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use cfx_formats::profile::sha256_hex;
 
 use super::{State, key};
 use crate::fleet::Error;
-use crate::interrupt::{self, POLL_INTERVAL};
+use crate::system::interrupt::{self, POLL_INTERVAL};
+use crate::terminal::progress::Step;
+
+/// Longer than a `status` holds a guest.
+const SILENT_WAIT: Duration = Duration::from_secs(5);
 
 impl State {
     /// For a rollout, which no other change to the workload's guests may overlap.
@@ -26,11 +31,17 @@ impl State {
     }
 
     pub fn wait_for_guest(&self, name: &str) -> Result<File, Error> {
+        let (start, mut step) = (Instant::now(), None);
         loop {
-            match self.try_guest(name)? {
-                Some(lock) => return Ok(lock),
-                None => interrupt::sleep(POLL_INTERVAL)?,
+            if let Some(lock) = self.try_guest(name)? {
+                return Ok(lock);
             }
+            if step.is_none() && start.elapsed() >= SILENT_WAIT {
+                step = Some(Step::start(format_args!(
+                    "Waiting for another cfxctl to finish with {name}"
+                )));
+            }
+            interrupt::sleep(POLL_INTERVAL)?;
         }
     }
 

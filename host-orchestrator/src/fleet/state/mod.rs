@@ -24,7 +24,7 @@ use serde::de::DeserializeOwned;
 pub use self::guests::{GuestRecord, Observation, check_name};
 pub use self::rollouts::{Phase, Rollout, StepState};
 use super::Error;
-use crate::environment;
+use crate::system::environment;
 
 const DATABASE: &str = "fleet.sqlite";
 

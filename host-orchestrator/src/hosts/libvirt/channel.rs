@@ -17,8 +17,8 @@ use cfx_formats::agent::PORT_NAME;
 use super::Uri;
 use super::library::{Connection, Fault, Stream};
 use crate::hosts::Error;
-use crate::interrupt::{self, POLL_INTERVAL};
-use crate::tool::last_lines;
+use crate::system::interrupt::{self, POLL_INTERVAL};
+use crate::system::tool::last_lines;
 
 /// How long another client may keep the channel.
 const TURN_PATIENCE: Duration = Duration::from_secs(60);

@@ -26,7 +26,7 @@ pub(super) use self::tunnel::tunnel;
 pub(super) use self::uri::Uri;
 use super::guest::{Custody, Instance, LONGEST_CONSOLE, Place};
 use super::{Backend, Error, Guest, Handle, Machine, Mode, Survey, network};
-use crate::janitor::{Cleanup, Janitor};
+use crate::system::janitor::{Cleanup, Janitor};
 
 const DESTROY: &str = include_str!("destroy.sh");
 const CONSOLE: &str = "console";

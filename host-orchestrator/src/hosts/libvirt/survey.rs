@@ -7,7 +7,7 @@ use roxmltree::{Document, Node};
 use super::{Uri, virsh};
 use crate::hosts::qemu::{Version, judge_qemu};
 use crate::hosts::{Error, Survey};
-use crate::tool;
+use crate::system::tool;
 
 const FIRST_LIBVIRT_WITH_SNP: Version = Version(10, 5);
 
@@ -51,9 +51,9 @@ fn reason(error: Error) -> String {
 fn storage(uri: &Uri, pool: Option<&str>) -> Finding {
     let Some(pool) = pool else {
         let remedy = format!(
-            "run: virsh --connect '{}' 'pool-define-as cfx dir --target /var/lib/libvirt/images/cfx; \
+            "run: virsh --connect {} 'pool-define-as cfx dir --target /var/lib/libvirt/images/cfx; \
              pool-start cfx --build; pool-autostart cfx'",
-            uri.as_str()
+            crate::terminal::quoted(uri.as_str())
         );
         let found = "no storage pool of files named cfx or default is active";
         return EveryGuest.finding("storage pool", found).lacking(&remedy);

@@ -9,9 +9,9 @@ use cfx_formats::enrollment::PublishedPort;
 
 use super::Uri;
 use crate::hosts::{Error, LocalPorts, network};
-use crate::interrupt::{self, POLL_INTERVAL};
-use crate::janitor::ProcessGroup;
-use crate::tool;
+use crate::system::interrupt::{self, POLL_INTERVAL};
+use crate::system::janitor::ProcessGroup;
+use crate::system::tool;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::Uri;
 use crate::hosts::Error;
-use crate::{interrupt, tool};
+use crate::system::interrupt;
+use crate::system::tool;
 
 pub const PACKAGE: &str = "libvirt-clients";
 

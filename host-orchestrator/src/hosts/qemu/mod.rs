@@ -22,9 +22,9 @@ use self::process::Process;
 pub(super) use self::survey::{Version, judge_qemu};
 use super::guest::{self, Custody, Instance, LONGEST_CONSOLE, Place};
 use super::{Backend, Error, Guest, Handle, Machine, Survey, network};
-use crate::interrupt::{self, POLL_INTERVAL};
-use crate::janitor::{Cleanup, Janitor, ProcessGroup};
-use crate::tool;
+use crate::system::interrupt::{self, POLL_INTERVAL};
+use crate::system::janitor::{Cleanup, Janitor, ProcessGroup};
+use crate::system::tool;
 
 const QEMU: &str = "qemu-system-x86_64";
 const PACKAGE: &str = "qemu-system-x86";

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::guest::persist;
-use crate::interrupt::POLL_INTERVAL;
+use crate::system::interrupt::POLL_INTERVAL;
 
 pub struct Monitor {
     socket: BufReader<UnixStream>,

@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 
 use super::{PACKAGE, QEMU};
-use crate::tool;
+use crate::system::tool;
 
 const FIRST_QEMU_WITH_SNP: Version = Version(9, 1);
 

@@ -11,15 +11,15 @@ use cfx_formats::settings::{Channels, Masking};
 use cfx_formats::tolerance::Tolerance;
 
 use super::fates::Evidence;
-use super::findings::counted;
 use super::root::Root;
 use super::store::Store;
 use super::{learning, sparing};
-use crate::failure::Failure;
 use crate::leaks::Survey;
 use crate::leaks::public::Marks;
-use crate::progress;
 use crate::symbols::Names;
+use crate::terminal::counted;
+use crate::terminal::failure::Failure;
+use crate::terminal::progress;
 
 const MOST_ROUNDS: u32 = 7;
 /// A merged pointer, or a scan that stores, can make most of a program's data secret. Closing all that
@@ -137,7 +137,8 @@ impl<'a> Rounds<'a> {
             progress::line("An earlier round left less open; building that one again");
             round = self.play(best, Some(&round.store), &mut build)?;
         }
-        let Round { profile, store, checked: Checked { mut verification, .. }, after } = round;
+        let Round { profile, mut store, checked: Checked { mut verification, .. }, after } = round;
+        store.name_functions(&mut self.names);
         verification.warnings.extend(self.marks.warnings());
         if self.has_differed && verification.verdict != Verdict::Differs {
             let warning =

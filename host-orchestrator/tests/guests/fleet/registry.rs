@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 
 use cfx_formats::document::Document;
+use cfx_formats::receipts::{PushedDrift, Transfer};
 use cfx_formats::rollout::{Nightly, NightlyOutcome};
 use serde_json::json;
 
@@ -80,8 +81,9 @@ pub fn check_round_trip(project: &Project, settings: &str) {
         ["release.json", "report.json", "profile.json"].map(|it| fs::read(folder.join(it)).unwrap())
     };
     let pushed = records();
-    succeed(&mut project.on_workload(&["release", "push"]));
-    succeed(&mut project.on_workload(&["release", "push-drift"]));
+    let json = |action| succeed(&mut project.on_workload(&["release", action, "--json"]));
+    let sent = Transfer::from_json(&json("push")).unwrap();
+    assert_eq!(PushedDrift::from_json(&json("push-drift")).unwrap().repository, sent.repository);
     fs::remove_dir_all(&folder).unwrap();
     assert_eq!(stateless_nightly(project, &[]).workloads[0].outcome, NightlyOutcome::Unchanged);
 
@@ -91,7 +93,7 @@ pub fn check_round_trip(project: &Project, settings: &str) {
         1,
         &["not signed by"],
     );
-    succeed(&mut project.on_workload(&["release", "pull"]));
+    assert_eq!(Transfer::from_json(&json("pull")).unwrap(), sent);
     assert!(records() == pushed);
     project.workload(settings);
 }

@@ -3,12 +3,14 @@
 //! A block of shared memory has one ciphertext for all who map it, and so one history.
 
 mod private;
+mod samples;
 mod shared;
 mod states;
 
 use cfx_journal::{Id, records};
 
 pub use self::private::{after_fork, replay};
+use self::samples::Sampler;
 pub use self::shared::SharedShards;
 use super::shadow;
 use crate::commons::mix;
@@ -92,6 +94,7 @@ pub fn after(ticket: Ticket, is_ordinary: bool, may_repeat: bool) -> Option<Outc
         if is_ordinary && (repeated || chances > 0) {
             shard.block(key).tally(ticket, repeated, chances);
         }
+        Sampler::for_writes(1).offer(ticket, is_ordinary, repeated);
         Some(Outcome { repeated, chances })
     })
 }

@@ -3,6 +3,7 @@
 use cfx_journal::records::StoreClass;
 use hashbrown::HashTable;
 
+use super::samples::Sampler;
 use super::states::{self, States};
 use super::{Block, Contents, Outcome, SHARD_COUNT, Shard, Ticket, key_of, shard_of, state_of};
 use crate::memory::judge::is_masked;
@@ -85,6 +86,7 @@ pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
     };
     let mut hashes = [[0; 2]; LOOK_AHEAD];
     hashes.iter_mut().zip(writes).for_each(|(slot, write)| *slot = prepare(write, &shards));
+    let mut sampler = Sampler::for_writes(writes.len());
     for (turn, write) in writes.iter().enumerate() {
         let [key, after] = hashes[turn % LOOK_AHEAD];
         if let Some(coming) = writes.get(turn + LOOK_AHEAD) {
@@ -104,10 +106,11 @@ pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
         let chances = if has_chances { block.state_count.into() } else { 0 };
         let repeated = shard.states.add(after);
         block.enter(after, repeated);
+        let ticket = Ticket { address: write.block, shared_address: None, number: 0 };
         if is_ordinary && (repeated || chances > 0) {
-            let ticket = Ticket { address: write.block, shared_address: None, number: 0 };
             block.tally(ticket, repeated, chances);
         }
+        sampler.offer(ticket, is_ordinary, repeated);
         report(write, Outcome { repeated, chances });
     }
 }

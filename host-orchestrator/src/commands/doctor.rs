@@ -1,0 +1,93 @@
+//! `cfxctl doctor`: what a host lacks, and how to get it.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use cfx_formats::doctor::NeededBy::{EveryGuest, Registries, SnpGuests};
+use cfx_formats::doctor::{Diagnosis, Finding};
+use clap::Args;
+
+use crate::guest::{self, Product};
+use crate::hosts::{self, Host};
+use crate::system::interrupt;
+use crate::system::janitor::Scratch;
+use crate::system::tool;
+use crate::terminal;
+use crate::terminal::failure::Failure;
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    /// Examine this libvirt host [default: QEMU on this machine]
+    #[arg(long, value_name = "LIBVIRT_URI")]
+    pub connect: Option<String>,
+    /// The firmware that workloads name in guest.firmware [default: CFX_FIRMWARE, or the installed]
+    #[arg(long, value_name = "FILE")]
+    pub firmware: Option<PathBuf>,
+    /// Print JSON instead of a line for each need
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub fn doctor(options: &Doctor) -> Result<(), Failure> {
+    let host = Host::open(options.connect.as_deref())?;
+    let mut findings = host.findings().to_vec();
+    // These are needed on this machine, whichever host runs the guests.
+    findings.push(firmware(options.firmware.clone()));
+    findings.push(packages("kernel packages", Product::Kernel)?);
+    findings.push(packages("initramfs packages", Product::Initramfs)?);
+    findings.push(skopeo());
+    interrupt::check()?;
+
+    let can_launch = |simulated| !findings.iter().any(|it| it.prevents(simulated));
+    let (can_launch_snp, can_launch_simulated) = (can_launch(false), can_launch(true));
+    let mut text: String = findings.iter().map(lines).collect();
+    if can_launch_snp {
+        text += &format!("SEV-SNP guests can launch on {}.\n", host.name());
+    }
+    let uri = options.connect.clone();
+    let diagnosis = Diagnosis { uri, can_launch_snp, can_launch_simulated, findings };
+    terminal::print(&diagnosis, &text, options.json)?;
+    let simulated = match (can_launch_snp, can_launch_simulated) {
+        (true, _) => return Ok(()),
+        (false, true) => "simulated ones can, with --simulate",
+        (false, false) => "nor can simulated ones",
+    };
+    Err(Failure::check_failed(format_args!(
+        "SEV-SNP guests cannot launch on {}; {simulated}",
+        host.name()
+    )))
+}
+
+fn firmware(named: Option<PathBuf>) -> Finding {
+    match hosts::usable_firmware(named) {
+        Ok(path) => SnpGuests.finding("firmware", path.display()),
+        Err(error) => SnpGuests.finding("firmware", error).lacking(hosts::FIRMWARE_REMEDY),
+    }
+}
+
+fn packages(subject: &str, product: Product) -> Result<Finding, Failure> {
+    match guest::check_packages(product, Scratch::temporary()?.path()) {
+        Ok(()) => Ok(EveryGuest.finding(subject, "installed on this machine")),
+        Err(guest::Error::Tool(tool::Error::Failed(said))) => {
+            let (found, remedy) = said.split_once("; ").unwrap_or((&said, "install them"));
+            Ok(EveryGuest.finding(subject, found).lacking(remedy))
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn skopeo() -> Finding {
+    match tool::run(Command::new("skopeo").arg("--version"), "skopeo", |_| {}) {
+        Ok(version) => Registries.finding("registries", String::from_utf8_lossy(&version).trim()),
+        Err(_) => Registries
+            .finding("registries", "skopeo does not run")
+            .lacking("as root, run: apt-get install skopeo"),
+    }
+}
+
+fn lines(Finding { subject, found, remedy, .. }: &Finding) -> String {
+    match remedy {
+        None => format!("ok       {subject}: {found}\n"),
+        Some(remedy) => format!("lacking  {subject}: {found}\n         -> {remedy}\n"),
+    }
+}

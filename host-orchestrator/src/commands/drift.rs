@@ -1,0 +1,50 @@
+//! `cfxctl drift DIR`
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use cfx_formats::drift::Drift;
+use clap::Args;
+
+use crate::pipeline::drift::Events;
+use crate::terminal;
+use crate::terminal::failure::Failure;
+
+#[derive(Debug, Args)]
+pub struct Show {
+    /// A folder that `cfxctl harden --out` wrote, or a copy of its drift.log
+    #[arg(value_name = "DIR")]
+    pub source: PathBuf,
+    /// Print the events as JSON, which `harden --drift` also takes
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub fn show(options: &Show) -> Result<(), Failure> {
+    let Events { path, drift } = Events::load(&options.source)?;
+    Ok(terminal::print(&drift, &describe(&drift, &path.unwrap_or_default()), options.json)?)
+}
+
+fn describe(drift: &Drift, log: &Path) -> String {
+    let (mut text, log) = (String::new(), terminal::quoted(log));
+    for module in &drift.modules {
+        for address in &module.addresses {
+            let _ = writeln!(text, "{}+{address:#x}", module.path.display());
+        }
+    }
+    if drift.lost > 0 {
+        let _ = writeln!(text, "{} more events found no room in the log", drift.lost);
+    }
+    let _ = match (drift.event_count(), drift.starts) {
+        (0, 0) => {
+            writeln!(text, "Nothing is known: no hardened program that can write {log} has run")
+        }
+        (0, starts) => writeln!(text, "No drift (starts recorded: {starts})"),
+        (count, _) => writeln!(
+            text,
+            "Places where unprofiled code loaded masked data: {count}. They may leak until you \
+             harden again with --drift {log}"
+        ),
+    };
+    text
+}

@@ -1,0 +1,77 @@
+//! The folders of `examples/` that `init` starts from, and what each needs besides its files.
+
+use super::throwaways::Throwaway;
+use crate::system::carried::{File, carried};
+
+#[derive(Debug)]
+pub struct Preset {
+    pub name: &'static str,
+    pub about: &'static str,
+    pub files: &'static [File],
+    pub throwaways: &'static [Throwaway],
+    /// The programs and modules of the image, each with its Debian package.
+    pub programs: &'static [(&'static str, &'static str)],
+}
+
+pub static STARTER: Preset = Preset {
+    name: "starter",
+    about: "a commented workload.toml to fill in",
+    files: &carried!("examples/starter/workload.toml"),
+    throwaways: &[],
+    programs: &[],
+};
+
+pub static PRESETS: [Preset; 5] = [
+    Preset {
+        name: "nginx",
+        about: "files over TLS, from several workers with a shared session cache",
+        files: &carried!(
+            "examples/nginx/workload.toml",
+            "examples/nginx/nginx.conf",
+            "examples/nginx/index.html"
+        ),
+        throwaways: &[Throwaway::Tls],
+        programs: &[("/usr/sbin/nginx", "nginx")],
+    },
+    Preset {
+        name: "haproxy",
+        about: "TLS in front of an application, on four threads",
+        files: &carried!("examples/haproxy/workload.toml", "examples/haproxy/haproxy.cfg"),
+        throwaways: &[Throwaway::Tls],
+        programs: &[("/usr/sbin/haproxy", "haproxy")],
+    },
+    Preset {
+        name: "lighttpd",
+        about: "files over TLS, for the users of a password file",
+        files: &carried!(
+            "examples/lighttpd/workload.toml",
+            "examples/lighttpd/lighttpd.conf",
+            "examples/lighttpd/index.html"
+        ),
+        throwaways: &[Throwaway::Tls, Throwaway::Password],
+        programs: &[
+            ("/usr/sbin/lighttpd", "lighttpd"),
+            ("/usr/lib/lighttpd/mod_auth.so", "lighttpd"),
+            ("/usr/lib/lighttpd/mod_authn_file.so", "lighttpd"),
+            ("/usr/lib/lighttpd/mod_openssl.so", "lighttpd-mod-openssl"),
+        ],
+    },
+    Preset {
+        name: "ssh-agent",
+        about: "an agent whose keys arrive over its socket",
+        files: &carried!("examples/ssh-agent/workload.toml"),
+        throwaways: &[],
+        programs: &[
+            ("/usr/bin/ssh-agent", "openssh-client"),
+            ("/usr/bin/ssh-add", "openssh-client"),
+            ("/usr/bin/ssh-keygen", "openssh-client"),
+        ],
+    },
+    Preset {
+        name: "minisign",
+        about: "a job that signs a file",
+        files: &carried!("examples/minisign/workload.toml", "examples/minisign/message"),
+        throwaways: &[Throwaway::Minisign],
+        programs: &[("/usr/bin/minisign", "minisign")],
+    },
+];
