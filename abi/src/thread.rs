@@ -5,9 +5,9 @@ use crate::layout::THREAD_BLOCK_SIZE;
 /// The most vector registers that the translation of one instruction borrows at once.
 pub const SPILL_SLOTS: usize = 12;
 
-/// How many runs of stores may be under way at once, each with a mask of its own. Nearby runs take
+/// How many groups of stores may be under way at once, each with a mask of its own. Nearby groups take
 /// different slots, so that no draw waits for the one before.
-pub const RUN_SLOTS: usize = 64;
+pub const SHARED_MASKS: usize = 64;
 
 /// How many tables a thread can know to have no masks.
 pub const TABLE_SLOTS: usize = 16;
@@ -61,12 +61,12 @@ pub struct Generators {
     pub aes_key: [u64; 2],
     pub xorshift: [u64; 2],
     pub weyl: u64,
-    /// The masks that optimized code is using, each for a run of stores to different addresses. With Weyl
+    /// The masks that optimized code is using, each for a group of stores to different addresses. With Weyl
     /// masks, each is also the state of a sequence.
-    pub runs: [u64; RUN_SLOTS],
+    pub shared: [u64; SHARED_MASKS],
     /// A vector addition reads 16 bytes here, so a constant follows: beside a spilled secret, the masks
     /// would count as secret to `verify`, and so would all that they are applied to.
-    pub run_step: u64,
+    pub shared_step: u64,
     pub weyl_step: u64,
 }
 

@@ -9,8 +9,8 @@ use cfx_formats::cost::Paired;
 use cfx_formats::settings::{Level, Secrets};
 use cfxctl::terminal::progress::Step;
 
-use crate::catalog::{Target, paper_target_count};
 use crate::crypto::OPERATIONS;
+use crate::crypto::catalog::{Target, paper_target_count};
 use crate::goal::{Goal, Unit, geometric_mean};
 use crate::markdown;
 use crate::results::Section;

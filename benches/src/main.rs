@@ -4,18 +4,14 @@
 //! A row that fails is shown as failed, and the run goes on.
 
 mod analysis;
-mod catalog;
 mod channels;
-mod chart;
 mod commands;
 mod crypto;
-mod crypto_tables;
 mod goal;
 mod markdown;
 mod nginx;
 mod results;
 mod targets;
-mod tls_load;
 mod usage;
 mod workshop;
 
@@ -27,9 +23,9 @@ use cfxctl::system::interrupt;
 use cfxctl::terminal::progress;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use catalog::{Build, TARGETS, Target};
 use channels::{CASES, Case};
 use crypto::Crypto;
+use crypto::catalog::{Build, TARGETS, Target};
 use results::{Results, Sheet};
 use workshop::Workshop;
 
@@ -118,7 +114,7 @@ fn main() -> ExitCode {
     let Cli { out, filters, instead } = Cli::parse();
     let has_failures = match instead {
         Some(Errand::Publish { docs }) => results::publish(&out, &docs).map(|()| false),
-        Some(Errand::Exercise { port }) => tls_load::exercise(port).map(|()| false),
+        Some(Errand::Exercise { port }) => nginx::tls_load::exercise(port).map(|()| false),
         None => measure(&filters, &out),
     };
     ExitCode::from(has_failures.map(u8::from).unwrap_or_else(|error| {

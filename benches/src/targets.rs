@@ -9,7 +9,7 @@ use cfx_formats::cost::Paired;
 use openssl::rand::rand_bytes;
 use openssl::rsa::Rsa;
 
-use crate::catalog::Target;
+use crate::crypto::catalog::Target;
 use crate::workshop::{Workshop, interleave, run};
 
 const LEAST_PAIRS: usize = 3;
@@ -115,7 +115,7 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
-    use crate::catalog::TARGETS;
+    use crate::crypto::catalog::TARGETS;
 
     /// So each does the operation that its name says, on all of its input.
     #[test]

@@ -19,8 +19,8 @@ use crate::fleet::commands::arguments::FleetCommand;
 use crate::hosts::HostOptions;
 use crate::local::Bench;
 use crate::local::exercising::ExerciseOptions;
-use crate::local::keeper::Keep;
-use crate::pipeline::cache::{BadLimit, Cache};
+use crate::local::running::keeper::Keep;
+use crate::pipeline::rewrite::cache::{BadLimit, Cache};
 
 /// Hardens programs and container images against ciphertext, cache and timing side channels.
 #[derive(Debug, Parser)]

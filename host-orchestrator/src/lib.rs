@@ -55,6 +55,6 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
         Command::Completions(arguments) => manual::completions(&arguments),
         Command::Man(arguments) => manual::man(&arguments),
         Command::Licences => manual::licences(),
-        Command::Keep(arguments) => Ok(local::keeper::keep(&arguments)?),
+        Command::Keep(arguments) => Ok(local::running::keeper::keep(&arguments)?),
     }
 }

@@ -1,3 +1,5 @@
+//! The `cfxctl` program.
+
 use std::process::ExitCode;
 
 use clap::Parser;

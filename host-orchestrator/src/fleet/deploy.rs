@@ -39,7 +39,7 @@ impl<'a> Deployment<'a> {
     /// Its reports are held to the demands in its record.
     pub fn update(&self, guest: &mut GuestRecord, hold: Duration) -> Result<(), Error> {
         let outcome = self.reach(guest).and_then(|session| self.install(guest, session, hold));
-        outcome.map_err(|error| explain(&guest.handle, error))
+        outcome.map_err(|error| with_console(&guest.handle, error))
     }
 
     fn reach(&self, guest: &mut GuestRecord) -> Result<Session, Error> {
@@ -78,7 +78,7 @@ impl<'a> Deployment<'a> {
             launch.start(self.fleet, &guest.name, (&host, &mode), files, &guest.handle.ports)?;
         guest.handle = started.handle().clone();
         guest.launch = Launch { demands: guest.launch.demands.clone(), ..launch };
-        let session = self.greet(guest).map_err(|error| explain(&guest.handle, error))?;
+        let session = self.greet(guest).map_err(|error| with_console(&guest.handle, error))?;
         self.fleet.state.save_guest(guest)?;
         started.keep();
         step.finish();
@@ -144,7 +144,7 @@ impl<'a> Deployment<'a> {
 }
 
 /// Adds the end of the console to a failure of the link.
-pub fn explain(guest: &Handle, error: Error) -> Error {
+pub fn with_console(guest: &Handle, error: Error) -> Error {
     match error {
         Error::Link(_) | Error::Host(hosts::Error::Connect(_)) => {
             let cause = if guest.has_ended() { hosts::Error::Down.into() } else { error };

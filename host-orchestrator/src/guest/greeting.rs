@@ -15,12 +15,12 @@ pub fn greet(guest: &Handle, patience: Duration) -> Result<Agent, Error> {
         Err(Error::Link(FrameError::Io(cause))) if cause.kind() == io::ErrorKind::TimedOut => {
             Err(Error::BootTimeout { seconds: patience.as_secs(), console: guest.console_ending() })
         }
-        greeted => greeted.map_err(|error| explain(guest, error)),
+        greeted => greeted.map_err(|error| with_console(guest, error)),
     }
 }
 
 /// Adds the end of the console to a failure of the link.
-pub fn explain(guest: &Handle, error: Error) -> Error {
+pub fn with_console(guest: &Handle, error: Error) -> Error {
     let is_of_link = matches!(
         error,
         Error::Link(_) | Error::Host(hosts::Error::Down | hosts::Error::Connect(_))

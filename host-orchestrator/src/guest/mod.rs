@@ -11,7 +11,7 @@ use cfx_formats::frames::FrameError;
 
 pub use self::agent::Agent;
 pub use self::boot_files::{BootFiles, Flavour, Product, cached_kernel, check_packages};
-pub use self::greeting::{explain, greet};
+pub use self::greeting::{greet, with_console};
 pub use self::link::{Link, PATIENCE, persist};
 use crate::hosts;
 use crate::system::interrupt::Interrupted;

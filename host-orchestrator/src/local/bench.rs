@@ -9,11 +9,12 @@ use cfx_formats::settings::{Channel, Masking};
 use clap::{Args, value_parser};
 
 use super::build::Build;
+use super::command;
 use super::exercising::ExerciseOptions;
 use super::recorded::Recorded;
-use super::usage::Usage;
-use super::{command, profiles};
-use crate::pipeline::cache::Cache;
+use super::running::usage::Usage;
+use crate::pipeline::profiles;
+use crate::pipeline::rewrite::cache::Cache;
 use crate::report::summary::{self, row};
 use crate::system::janitor::Scratch;
 use crate::terminal;

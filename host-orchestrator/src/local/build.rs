@@ -9,13 +9,13 @@ use cfx_formats::tolerance::Tolerance;
 
 use super::secrets;
 use super::trial::{Shipped, Trial};
-use crate::pipeline::cache::Cache;
 use crate::pipeline::drift::Events;
-use crate::pipeline::linking::{Linker, Process};
 use crate::pipeline::plan::Plan;
-use crate::pipeline::refusals;
+use crate::pipeline::plan::linking::{Linker, Process};
+use crate::pipeline::plan::refusals;
+use crate::pipeline::rewrite::cache::Cache;
+use crate::pipeline::rewrite::store::{Job, Store};
 use crate::pipeline::rounds::{Finished, Rounds};
-use crate::pipeline::store::{Job, Store};
 use crate::terminal::failure::Failure;
 
 pub struct Build<'a> {

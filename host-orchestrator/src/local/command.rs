@@ -6,8 +6,8 @@ use std::{env, io};
 
 use cfx_formats::manifest::{Argument, Invocation};
 
-use crate::pipeline::linking::Linker;
-use crate::pipeline::root::Root;
+use crate::pipeline::plan::linking::Linker;
+use crate::system::root::Root;
 
 const DEFAULT_SEARCH_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 

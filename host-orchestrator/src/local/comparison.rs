@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use cfx_formats::report::Comparison;
 
-use super::capture::Fingerprint;
-use super::pass::{Problem, Witnessed};
-use super::written_files::Watch;
+use super::files::written_files::Watch;
+use super::running::capture::Fingerprint;
+use super::running::pass::{Problem, Witnessed};
 
 /// All that one successful run gave.
 pub struct Outcome {

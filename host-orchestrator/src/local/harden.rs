@@ -13,12 +13,14 @@ use cfx_formats::tolerance::Tolerance;
 
 use super::build::Build;
 use super::trial::Trial;
-use super::{command, profiles, secrets};
+use super::{command, secrets};
 use crate::cli::Harden;
 use crate::pipeline::drift::Events;
 use crate::pipeline::plan::named_modules;
+use crate::pipeline::plan::refusals;
+use crate::pipeline::profiles;
 use crate::pipeline::rounds::Finished;
-use crate::pipeline::{findings, refusals};
+use crate::pipeline::verdict::findings;
 use crate::report::{self, summary};
 use crate::system::output_folder::OutputFolder;
 use crate::terminal;

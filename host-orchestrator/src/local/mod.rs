@@ -1,29 +1,18 @@
 //! `harden`, `verify`, `bench` and the run of `audit`, for a program on this machine.
 
-mod arguments;
 mod bench;
 mod build;
-mod capture;
 mod command;
 mod comparison;
 pub mod exercising;
-mod family;
+mod files;
 mod harden;
-mod input;
-pub mod keeper;
-mod pass;
-mod process;
-pub mod profiles;
-mod readiness;
 mod recorded;
+pub mod running;
 mod secrets;
-mod set_aside;
-mod stale_sockets;
 mod trial;
-mod usage;
 mod verify;
 mod watch;
-mod written_files;
 
 pub use bench::{Bench, bench};
 pub use harden::harden;

@@ -11,10 +11,10 @@ use cfx_formats::report::Report;
 use cfx_formats::settings::Secrets;
 
 use super::exercising::ExerciseOptions;
-use super::input::Input;
-use super::profiles::has_hash;
-use super::set_aside::SetAside;
+use super::files::set_aside::SetAside;
+use super::running::input::Input;
 use super::trial::Trial;
+use crate::pipeline::profiles::has_hash;
 use crate::terminal::failure::Failure;
 use crate::terminal::progress;
 

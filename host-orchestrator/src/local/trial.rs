@@ -14,14 +14,15 @@ use cfx_formats::report::{Comparison, ModuleReport};
 use cfx_formats::settings::{Level, Secrets};
 
 use super::comparison::{Attempt, Outcome, compare};
-use super::input::Input;
-use super::pass::{self, Pass, Problem};
-use super::stale_sockets::NewSockets;
-use super::usage::Usage;
-use super::written_files::Watch;
-use super::{arguments, secrets};
+use super::files::named_files;
+use super::files::stale_sockets::NewSockets;
+use super::files::written_files::Watch;
+use super::running::input::Input;
+use super::running::pass::{self, Pass, Problem};
+use super::running::usage::Usage;
+use super::secrets;
 use crate::pipeline::rounds::Checked;
-use crate::pipeline::{findings, origins};
+use crate::pipeline::verdict::{findings, origins};
 use crate::system::interrupt::{self, Interrupted};
 use crate::terminal::progress::{self, Step};
 
@@ -93,7 +94,7 @@ impl<'a> Trial<'a> {
         level: Level,
         timeout_seconds: Option<u64>,
     ) -> Result<Self, Error> {
-        let named = arguments::named_paths(invocation);
+        let named = named_files::named_paths(invocation);
         let named = named.iter().filter_map(|path| secrets::descriptor_at(path));
         let mut inputs = Vec::new();
         for number in named.chain([0]).chain(secrets.descriptors.clone()).collect::<BTreeSet<_>>() {

@@ -5,11 +5,12 @@ use cfx_formats::manifest::{Invocation, Manifest};
 use cfx_formats::report::Verdict;
 use cfx_formats::settings::Secrets;
 
+use super::files::named_files;
 use super::recorded::Recorded;
 use super::trial::Shipped;
-use super::{arguments, command, secrets};
+use super::{command, secrets};
 use crate::cli::Verify;
-use crate::pipeline::recheck;
+use crate::pipeline::verdict::recheck;
 use crate::report::summary;
 use crate::terminal;
 use crate::terminal::failure::Failure;
@@ -61,7 +62,7 @@ fn all_secrets(manifest: &Manifest, invocation: &Invocation, named: &Secrets) ->
     all.sockets.extend_from_slice(&recorded.sockets);
     if count(named) == 0 {
         all.descriptors.extend_from_slice(&recorded.descriptors);
-        for file in arguments::successors(&manifest.invocation, &recorded.files, invocation) {
+        for file in named_files::successors(&manifest.invocation, &recorded.files, invocation) {
             if !all.files.contains(&file) {
                 let shown = file.display();
                 progress::line(format_args!(

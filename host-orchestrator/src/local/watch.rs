@@ -12,9 +12,9 @@ use super::exercising::ExerciseOptions;
 use super::trial::{Shipped, Trial};
 use super::{command, recorded, secrets};
 use crate::cli::SecretSources;
-use crate::pipeline::linking::{self, Linker};
-use crate::pipeline::root::Root;
-use crate::pipeline::store::LAUNCHERS;
+use crate::pipeline::plan::linking::{self, Linker};
+use crate::pipeline::rewrite::store::LAUNCHERS;
+use crate::system::root::Root;
 use crate::terminal::failure::Failure;
 
 #[derive(Debug, thiserror::Error)]

@@ -7,7 +7,7 @@ use cfx_formats::report::{Comparison, OpenItem, Report, Verdict, Verification};
 use cfx_formats::settings::{Channel, Masking, Optimize};
 
 use crate::leaks;
-use crate::pipeline::findings::seen_open;
+use crate::pipeline::verdict::findings::seen_open;
 use crate::terminal::{counted, simulation_label};
 
 /// The summary shows this many open items of one kind. The JSON has them all.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use goblin::elf::note::NT_GNU_BUILD_ID;
 use goblin::elf::{Elf, SectionHeader};
 
-use crate::pipeline::root::Root;
+use crate::system::root::Root;
 
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
 

@@ -12,7 +12,7 @@ use goblin::elf::Elf;
 use goblin::elf::program_header::PT_LOAD;
 
 use self::functions::Functions;
-use crate::pipeline::root::Root;
+use crate::system::root::Root;
 
 /// A module's path as the program sees it, and a virtual address in that file.
 pub type Place = (PathBuf, u64);

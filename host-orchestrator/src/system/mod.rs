@@ -5,5 +5,6 @@ pub(crate) mod environment;
 pub mod interrupt;
 pub mod janitor;
 pub mod output_folder;
+pub mod root;
 pub mod stop_signal;
 pub mod tool;

@@ -7,13 +7,13 @@ use cfx_formats::cost::{Reading, Unit};
 use cfx_formats::report::{Comparison, ModuleReport};
 
 use super::Error;
-use super::compare::compare;
+use super::comparison::compare;
 use super::container::Container;
 use super::exercise::Passed;
 use super::release::STORE;
 use super::staging::Staging;
 use crate::pipeline::rounds::Checked;
-use crate::pipeline::{findings, origins};
+use crate::pipeline::verdict::{findings, origins};
 
 pub struct Baseline {
     /// Plainly, and under the analyzer.

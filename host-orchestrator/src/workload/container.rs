@@ -9,7 +9,7 @@ use cfx_formats::workload::{CommandLine, Workload};
 
 use super::{Error, accounts};
 use crate::oci::{Image, RunConfig};
-use crate::pipeline::root::Root;
+use crate::system::root::Root;
 use crate::system::stop_signal;
 
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

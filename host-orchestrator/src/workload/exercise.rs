@@ -15,7 +15,7 @@ use cfx_formats::workload::{Action, CommandLine, Exercise, Seconds};
 use sha2::{Digest, Sha256};
 
 use super::Error;
-use super::compare::Witnessed;
+use super::comparison::Witnessed;
 use super::container::Container;
 use super::file::WorkloadFile;
 use super::readiness::{self, misbehaved, overdue, quoting};

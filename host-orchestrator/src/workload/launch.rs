@@ -64,7 +64,8 @@ impl<'a> Launcher<'a> {
         };
         let guest = self.host.launch(&machine, folder)?;
         let mut agent = guest::greet(guest.handle(), settings.timeouts.boot.duration())?;
-        self.load(container, &mut agent).map_err(|error| guest::explain(guest.handle(), error))?;
+        self.load(container, &mut agent)
+            .map_err(|error| guest::with_console(guest.handle(), error))?;
         Ok(Loaded { guest, agent })
     }
 
@@ -87,9 +88,9 @@ impl<'a> Launcher<'a> {
 
 impl Loaded {
     /// Adds the end of the console to a failure of the guest.
-    pub fn explain(&self, error: Error) -> Error {
+    pub fn with_console(&self, error: Error) -> Error {
         match error {
-            Error::Guest(error) => guest::explain(self.guest.handle(), error).into(),
+            Error::Guest(error) => guest::with_console(self.guest.handle(), error).into(),
             other => other,
         }
     }

@@ -2,7 +2,7 @@
 
 mod accounts;
 mod baseline;
-mod compare;
+mod comparison;
 pub mod container;
 mod exercise;
 pub mod file;

@@ -8,8 +8,8 @@ use super::container::{Container, overridden};
 use super::file::WorkloadFile;
 use super::release::STORE;
 use super::{Error, readiness};
-use crate::pipeline::linking::Linker;
-use crate::pipeline::refusals;
+use crate::pipeline::plan::linking::Linker;
+use crate::pipeline::plan::refusals;
 use crate::terminal::failure::Failure;
 use crate::terminal::progress::Step;
 

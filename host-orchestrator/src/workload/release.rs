@@ -12,7 +12,7 @@ use super::Error;
 use super::container::Container;
 use super::file::WorkloadFile;
 use crate::oci::{self, Image, Kind, LayerBuilder, Node, Source, Tree};
-use crate::pipeline::store::Store;
+use crate::pipeline::rewrite::store::Store;
 use crate::system::environment;
 use crate::terminal::quoted;
 

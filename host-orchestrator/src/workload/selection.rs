@@ -6,8 +6,8 @@ use cfx_formats::profile::{ModuleProfile, Profile};
 use cfx_formats::report::OpenKind;
 use cfx_formats::settings::Masking;
 
-use crate::pipeline::linking::{Error, Linker};
 use crate::pipeline::plan::Plan;
+use crate::pipeline::plan::linking::{Error, Linker};
 
 /// In an image a launcher takes its program's own path, so a shell or a listener that only starts a
 /// program with secrets can stay as it is. To mask everything is to distrust the profile on that too.

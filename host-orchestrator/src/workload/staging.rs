@@ -88,7 +88,7 @@ impl<'a> Staging<'a> {
             folder.into_iter().try_for_each(|folder| fetch(agent, folder))?;
             Ok(passed)
         };
-        let passed = drive(&mut loaded).map_err(|error| loaded.explain(error))?;
+        let passed = drive(&mut loaded).map_err(|error| loaded.with_console(error))?;
         step.finish();
         Ok(passed)
     }

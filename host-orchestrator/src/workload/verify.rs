@@ -9,7 +9,7 @@ use super::release::{self, Problem};
 use super::staging::Staging;
 use super::{Error, original};
 use crate::cli::{SecretSources, Verify};
-use crate::pipeline::recheck;
+use crate::pipeline::verdict::recheck;
 use crate::report::summary;
 use crate::system::janitor::Scratch;
 use crate::terminal;

@@ -3,7 +3,7 @@
 #![cfg(test)]
 
 #[expect(dead_code, reason = "the tests of local/ use the rest")]
-#[path = "../local/harness.rs"]
+#[path = "../support/harness.rs"]
 mod harness;
 mod neighbours;
 mod program;

@@ -6,7 +6,7 @@ use cfx_formats::document::Document;
 use cfx_formats::leakage::Fate;
 use cfx_formats::report::{Report, Verdict};
 
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 use crate::trace::{self, Step};
 use crate::tracee::Tracee;
 
@@ -24,7 +24,7 @@ pub struct Effort {
 }
 
 pub struct Program {
-    bench: Bench,
+    sandbox: Sandbox,
     name: &'static str,
     targets: &'static [&'static str],
     effort: Effort,
@@ -32,10 +32,10 @@ pub struct Program {
 
 impl Program {
     pub fn new(name: &'static str, targets: &'static [&'static str], effort: Effort) -> Self {
-        let bench = Bench::new();
+        let sandbox = Sandbox::new();
         let source = format!("../../../benches/targets/channels/{name}");
-        bench.compile_with("cc", &source, &format!("-o {name}"));
-        Self { bench, name, targets, effort }
+        sandbox.compile_with("cc", &source, &format!("-o {name}"));
+        Self { sandbox, name, targets, effort }
     }
 
     /// The controls: the original and a build with masking alone show the secret.
@@ -83,7 +83,7 @@ impl Program {
         let (mut files, mut arguments) = (String::new(), String::new());
         for (number, target) in self.targets.iter().enumerate() {
             let secrets = self.secrets(target, ANALYSIS_SEED, self.effort.analysed);
-            self.bench.write(&format!("analysed{number}"), secrets);
+            self.sandbox.write(&format!("analysed{number}"), secrets);
             files += &format!(" --secret-file analysed{number}");
             arguments += &format!(" {target} analysed{number}");
         }
@@ -92,7 +92,7 @@ impl Program {
             self.name
         );
         let started = Instant::now();
-        let report = Report::from_json(&self.bench.run(0, &line).stdout).unwrap();
+        let report = Report::from_json(&self.sandbox.run(0, &line).stdout).unwrap();
         println!("{}: hardened with [{options}] in {:.1?}", self.name, started.elapsed());
         report
     }
@@ -100,17 +100,17 @@ impl Program {
     fn harden_and_compare(&self, options: &str) -> Report {
         let report = self.harden("closed", options);
         for target in self.targets {
-            self.bench.write("many", self.secrets(target, OUTPUT_SEED, self.effort.compared));
+            self.sandbox.write("many", self.secrets(target, OUTPUT_SEED, self.effort.compared));
             let [original, hardened] = [".", "closed/bin"].map(|it| format!("{it}/{}", self.name));
             let output =
-                |program| self.bench.run(0, &format!("{program} run {target} many")).stdout;
+                |program| self.sandbox.run(0, &format!("{program} run {target} many")).stdout;
             assert_eq!(text(&output(hardened)), text(&output(original)), "{target}");
         }
         report
     }
 
     fn secrets(&self, target: &str, seed: u64, count: usize) -> Vec<u8> {
-        self.bench.run(0, &format!("./{} secrets {target} {seed} {count}", self.name)).stdout
+        self.sandbox.run(0, &format!("./{} secrets {target} {seed} {count}", self.name)).stdout
     }
 
     fn difference(&self, folder: &str, target: &str) -> Option<String> {
@@ -129,9 +129,9 @@ impl Program {
         mut secrets: impl Iterator<Item = &'a [u8]>,
     ) -> Option<String> {
         let start = |secret: &[u8]| {
-            self.bench.write("traced", secret);
+            self.sandbox.write("traced", secret);
             Tracee::start(
-                self.bench.command(&format!("{folder}/{} run {target} traced", self.name)),
+                self.sandbox.command(&format!("{folder}/{} run {target} traced", self.name)),
             )
         };
         let (first, started) = (secrets.next().unwrap(), Instant::now());
@@ -157,7 +157,7 @@ impl Program {
         let Some(Step { address, lines }) = step else { return "a marker".into() };
         let original = folder.strip_suffix("/bin").map(|build| {
             let line = format!("cfxctl locate {build} --pid {} {address:#x}", tracee.id());
-            let output = self.bench.command(&line).output().unwrap();
+            let output = self.sandbox.command(&line).output().unwrap();
             text(&[output.stdout, output.stderr].concat())
         });
         format!("{address:#x}, lines {lines:x?} {}", original.unwrap_or_default().trim())

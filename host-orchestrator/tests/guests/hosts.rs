@@ -15,7 +15,8 @@ use cfxctl::hosts::{Error, Handle, Host, Machine, Mode};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::libvirtd::Libvirtd;
-use crate::project::{Project, eventually, stuck_kernel};
+use crate::project::{Project, stuck_kernel};
+use crate::waiting::eventually;
 
 /// Markup, an option of QEMU's and a command, unless it stays text.
 pub const AWKWARD: &str = "a,debug-threads=x </title>&amp; '\"$(é)";

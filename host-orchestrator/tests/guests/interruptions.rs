@@ -6,7 +6,8 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::project::{Project, eventually, stuck_kernel};
+use crate::project::{Project, stuck_kernel};
+use crate::waiting::eventually;
 
 /// Starts `command` as a shell would, and returns once its guest has written to the console.
 pub fn start_with_guest(project: &Project, command: &mut Command) -> Child {

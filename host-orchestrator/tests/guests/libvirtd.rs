@@ -12,7 +12,7 @@ use rustix::process::{getegid, geteuid};
 use tempfile::TempDir;
 
 use crate::image_builder::succeed;
-use crate::project::eventually;
+use crate::waiting::eventually;
 
 const NOBODY: u32 = 65534;
 

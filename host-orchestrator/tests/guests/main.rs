@@ -20,3 +20,5 @@ mod project;
 mod releases;
 mod remote;
 mod snp;
+#[path = "../support/waiting.rs"]
+mod waiting;

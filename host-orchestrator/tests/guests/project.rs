@@ -4,7 +4,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -110,14 +109,6 @@ pub fn assert_fails(command: &mut Command, status: i32, causes: &[&str]) -> Outp
         assert!(messages[0].contains(cause), "no {cause:?} in {said}");
     }
     output
-}
-
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "never happened: {what}");
-        std::thread::sleep(Duration::from_millis(50));
-    }
 }
 
 /// A bzImage whose real-mode part writes `words` to the serial port and halts for good.

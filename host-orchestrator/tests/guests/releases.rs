@@ -16,7 +16,8 @@ use serde_json::json;
 
 use crate::image_builder::{Layer, Layout, open, succeed};
 use crate::interruptions::start_with_guest;
-use crate::project::{Project, assert_fails, eventually};
+use crate::project::{Project, assert_fails};
+use crate::waiting::eventually;
 
 const PRODUCTION_KEY: &str = "the production key, of another length";
 const JOB: &str = "

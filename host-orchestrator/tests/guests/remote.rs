@@ -17,8 +17,9 @@ use crate::exercises::exercise_a_server;
 use crate::hosts::check_life;
 use crate::image_builder::succeed;
 use crate::libvirtd::{Libvirtd, daemons_owner};
-use crate::project::{Project, assert_fails, eventually};
+use crate::project::{Project, assert_fails};
 use crate::snp::backports;
+use crate::waiting::eventually;
 
 struct Sshd {
     _server: ProcessGroup,

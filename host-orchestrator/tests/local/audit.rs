@@ -6,16 +6,16 @@ use cfx_formats::finding::FindingKind::{self, Address, Branch, Latency, Repeat};
 use cfx_formats::finding::{Finding, Frame};
 use serde_json::Value;
 
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 
 const SOURCE: &str = include_str!("programs/steered.c");
 const STEERING: &str = "--channels cache,timing";
 
-impl Bench {
+impl Sandbox {
     pub fn with_steered() -> Self {
-        let bench = Self::new();
-        bench.compile("programs/steered");
-        bench
+        let sandbox = Self::new();
+        sandbox.compile("programs/steered");
+        sandbox
     }
 
     #[track_caller]
@@ -43,8 +43,8 @@ fn names(frames: &[Frame]) -> Vec<&str> {
 
 #[test]
 fn each_kind_is_found_with_its_line_stack_and_count() {
-    let bench = Bench::with_steered();
-    let audit = bench.audit(1, "-- ./steered key1 cipher encode decide divide flip");
+    let sandbox = Sandbox::with_steered();
+    let audit = sandbox.audit(1, "-- ./steered key1 cipher encode decide divide flip");
     for (kind, function, comment, count) in [
         (Address, "substitute", "the look-up", 6),
         (Branch, "decide", "the branch", 2),
@@ -68,38 +68,38 @@ fn each_kind_is_found_with_its_line_stack_and_count() {
     assert_eq!(audit.secret_bits, Some(128));
     assert!(audit.bits.all <= 128.0 && audit.scope.contains("observed paths only"));
 
-    let clean = bench.audit(0, "-- ./steered key1 release cipher decide divide flip");
+    let clean = sandbox.audit(0, "-- ./steered key1 release cipher decide divide flip");
     assert!(clean.passed && clean.findings.is_empty() && clean.bits.all == 0.0, "{clean:#?}");
 }
 
 #[test]
 fn a_stripped_program_is_named_by_its_debug_file_or_else_its_unwind_entries() {
-    let bench = Bench::with_steered();
+    let sandbox = Sandbox::with_steered();
     let command = format!("{STEERING} -- ./steered key1 cipher");
-    let whole = bench.audit(1, &command).findings.remove(0).finding.at;
-    bench.shell(
+    let whole = sandbox.audit(1, &command).findings.remove(0).finding.at;
+    sandbox.shell(
         0,
         "objcopy --only-keep-debug --compress-debug-sections steered steered.debug &&
          strip steered && objcopy --add-gnu-debuglink=steered.debug steered",
     );
-    assert_eq!(bench.audit(1, &command).findings[0].finding.at, whole);
+    assert_eq!(sandbox.audit(1, &command).findings[0].finding.at, whole);
 
-    bench.write("steered.debug", "damaged");
+    sandbox.write("steered.debug", "damaged");
     let bare = Frame { symbol: None, inlined: Vec::new(), file: None, line: None, ..whole };
-    assert_eq!(bench.audit(1, &command).findings[0].finding.at, bare);
+    assert_eq!(sandbox.audit(1, &command).findings[0].finding.at, bare);
     let function = bare.function_name().unwrap();
-    assert_eq!(bench.audit(0, &format!("--public {function} {command}")).public_findings, 1);
+    assert_eq!(sandbox.audit(0, &format!("--public {function} {command}")).public_findings, 1);
 
-    bench.compile_with("cc", "programs/steered", "-static -s -o steered");
-    let Frame { address, function, .. } = bench.audit(1, &command).findings[0].finding.at;
+    sandbox.compile_with("cc", "programs/steered", "-static -s -o steered");
+    let Frame { address, function, .. } = sandbox.audit(1, &command).findings[0].finding.at;
     assert_eq!(address - function.unwrap(), bare.address - bare.function.unwrap());
 }
 
 #[test]
 fn a_public_caller_hides_only_what_it_calls() {
-    let bench = Bench::with_steered();
+    let sandbox = Sandbox::with_steered();
     let audit = |status, options: &str, words: &str| {
-        bench.audit(status, &format!("{STEERING} {options} -- ./steered key1 {words}"))
+        sandbox.audit(status, &format!("{STEERING} {options} -- ./steered key1 {words}"))
     };
     let partly = audit(1, "--public encode --public absent", "cipher encode");
     let finding = only(&partly, Address, "substitute");
@@ -114,14 +114,14 @@ fn a_public_caller_hides_only_what_it_calls() {
 
 #[test]
 fn a_baseline_survives_a_rebuild_and_a_threshold_holds_for_all_new_findings_together() {
-    let bench = Bench::with_steered();
+    let sandbox = Sandbox::with_steered();
     let audit = |status, options: &str, words: &str| {
-        bench.audit(status, &format!("{STEERING} {options} -- ./steered key1 {words}"))
+        sandbox.audit(status, &format!("{STEERING} {options} -- ./steered key1 {words}"))
     };
     let first = audit(0, "--write-baseline known.json", "cipher");
-    let as_edited = format!("\u{feff}{}", text(&bench.read("known.json")).replace('\n', "\r\n"));
-    bench.write("known.json", as_edited);
-    bench.compile_with("cc", "programs/steered", "-DREBUILT -fno-toplevel-reorder -o steered");
+    let as_edited = format!("\u{feff}{}", text(&sandbox.read("known.json")).replace('\n', "\r\n"));
+    sandbox.write("known.json", as_edited);
+    sandbox.compile_with("cc", "programs/steered", "-DREBUILT -fno-toplevel-reorder -o steered");
     let second = audit(0, "--baseline known.json", "cipher");
     assert_ne!(first.findings[0].finding.at.address, second.findings[0].finding.at.address);
     assert!(second.findings[0].in_baseline);
@@ -135,31 +135,31 @@ fn a_baseline_survives_a_rebuild_and_a_threshold_holds_for_all_new_findings_toge
 
 #[test]
 fn a_baseline_accepts_any_repeating_store_of_a_function_that_had_one() {
-    let bench = Bench::with_steered();
-    let mut known = bench.audit(1, "-- ./steered key1 flip");
+    let sandbox = Sandbox::with_steered();
+    let mut known = sandbox.audit(1, "-- ./steered key1 flip");
     for (symbol, status) in [("flip", 0), ("other", 1)] {
         for Audited { finding, .. } in &mut known.findings {
             (finding.fingerprint, finding.at.symbol) = ("another".into(), Some(symbol.into()));
         }
-        bench.write("known.json", known.to_json().unwrap());
-        bench.audit(status, "--baseline known.json -- ./steered key1 flip");
+        sandbox.write("known.json", known.to_json().unwrap());
+        sandbox.audit(status, "--baseline known.json -- ./steered key1 flip");
     }
 }
 
 #[test]
 fn text_and_sarif_say_the_same() {
-    let bench = Bench::with_steered();
+    let sandbox = Sandbox::with_steered();
     let audit = "cfxctl audit --secret-file key1";
-    let printed = bench.run(1, &format!("{audit} -- ./steered key1 cipher")).stdout;
+    let printed = sandbox.run(1, &format!("{audit} -- ./steered key1 cipher")).stdout;
     let line = line_of("the look-up").unwrap();
     for part in ["substitute in /", "secret address, 4 times", &format!("steered.c:{line})")] {
         assert!(text(&printed).contains(part), "{}", text(&printed));
     }
     assert!(text(&printed).contains("from cipher (steered.c:"), "{}", text(&printed));
 
-    bench.run(1, &format!("{audit} --json --output known.json -- ./steered key1 cipher"));
+    sandbox.run(1, &format!("{audit} --json --output known.json -- ./steered key1 cipher"));
     let options = format!("{STEERING} --format sarif --baseline known.json");
-    let printed = bench.run(1, &format!("{audit} {options} -- ./steered key1 cipher decide"));
+    let printed = sandbox.run(1, &format!("{audit} {options} -- ./steered key1 cipher decide"));
     let log: Value = serde_json::from_slice(&printed.stdout).unwrap();
     let (run, results) = (&log["runs"][0], log["runs"][0]["results"].as_array().unwrap());
     assert_eq!((log["version"].as_str(), results.len()), (Some("2.1.0"), 2));
@@ -178,9 +178,9 @@ fn text_and_sarif_say_the_same() {
 
 #[test]
 fn a_run_that_shows_nothing_or_bad_input_is_refused() {
-    let bench = Bench::with_steered();
-    bench.write("kept", "mine");
-    bench.shell(0, "printf '#!/bin/sh\\n' > script; chmod +x script");
+    let sandbox = Sandbox::with_steered();
+    sandbox.write("kept", "mine");
+    sandbox.shell(0, "printf '#!/bin/sh\\n' > script; chmod +x script");
     for (arguments, message) in [
         ("--output kept -- ./steered key1 cipher", "handled no secret"),
         ("--secret-file key2 -- ./steered key1 cipher", "never read the secret"),
@@ -196,9 +196,9 @@ fn a_run_that_shows_nothing_or_bad_input_is_refused() {
         ("-- ./key1", "not an ELF file"),
         ("", "<PROGRAM>"),
     ] {
-        let output = bench.run(2, &format!("cfxctl audit {arguments}"));
+        let output = sandbox.run(2, &format!("cfxctl audit {arguments}"));
         assert!(text(&output.stderr).contains(message), "{arguments}: {}", text(&output.stderr));
         assert!(output.stdout.is_empty());
     }
-    assert_eq!(bench.read("kept"), b"mine");
+    assert_eq!(sandbox.read("kept"), b"mine");
 }

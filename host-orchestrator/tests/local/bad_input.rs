@@ -3,12 +3,11 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Output, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{Bench, expect_status, text};
+use crate::harness::{Sandbox, expect_status, text};
+use crate::waiting::eventually;
 
 #[track_caller]
 fn assert_one_message(output: &Output, causes: &[&str]) {
@@ -20,38 +19,34 @@ fn assert_one_message(output: &Output, causes: &[&str]) {
 }
 
 #[track_caller]
-pub fn assert_refused(bench: &Bench, arguments: &str, causes: &[&str]) {
-    let before = bench.listing(".");
-    assert_one_message(&bench.run(2, &format!("cfxctl harden --out new/out {arguments}")), causes);
-    assert_eq!(bench.listing("."), before);
+pub fn assert_refused(sandbox: &Sandbox, arguments: &str, causes: &[&str]) {
+    let before = sandbox.listing(".");
+    assert_one_message(
+        &sandbox.run(2, &format!("cfxctl harden --out new/out {arguments}")),
+        causes,
+    );
+    assert_eq!(sandbox.listing("."), before);
 }
 
 #[track_caller]
 fn assert_program_refused(contents: &[u8], cause: &str) {
-    let bench = Bench::new();
-    bench.write("program", contents);
-    fs::set_permissions(bench.path("program"), Permissions::from_mode(0o755)).unwrap();
-    assert_refused(&bench, "-- ./program", &["program", cause]);
-}
-
-#[track_caller]
-fn wait_until(condition: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(120), "waited in vain");
-        thread::sleep(Duration::from_millis(10));
-    }
+    let sandbox = Sandbox::new();
+    sandbox.write("program", contents);
+    fs::set_permissions(sandbox.path("program"), Permissions::from_mode(0o755)).unwrap();
+    assert_refused(&sandbox, "-- ./program", &["program", cause]);
 }
 
 /// The child that `hang` started has ended, whether or not anything reaps it.
 #[track_caller]
-fn assert_grandchild_ends(bench: &Bench) {
-    let status = format!("/proc/{}/status", text(&bench.read("pid")).trim());
-    wait_until(|| fs::read_to_string(&status).map_or(true, |status| status.contains("zombie")));
+fn assert_grandchild_ends(sandbox: &Sandbox) {
+    let status = format!("/proc/{}/status", text(&sandbox.read("pid")).trim());
+    eventually("the child ends", || {
+        fs::read_to_string(&status).map_or(true, |status| status.contains("zombie"))
+    });
 }
 
-fn start(bench: &Bench, line: &str) -> Child {
-    bench.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+fn start(sandbox: &Sandbox, line: &str) -> Child {
+    sandbox.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
 }
 
 #[track_caller]
@@ -67,9 +62,9 @@ fn a_script() {
 
 #[test]
 fn a_32_bit_program() {
-    let bench = Bench::new();
-    bench.compile_with("cc", "programs/empty", "-m32 -nostdlib -static -o program");
-    assert_refused(&bench, "-- ./program", &["32-bit"]);
+    let sandbox = Sandbox::new();
+    sandbox.compile_with("cc", "programs/empty", "-m32 -nostdlib -static -o program");
+    assert_refused(&sandbox, "-- ./program", &["32-bit"]);
 }
 
 #[test]
@@ -91,27 +86,27 @@ fn a_truncated_program() {
 
 #[test]
 fn a_program_that_cannot_be_found_or_run() {
-    let bench = Bench::with_mixer();
-    assert_refused(&bench, "-- no-such-program", &["no-such-program", "PATH"]);
-    assert_refused(&bench, "-- ./absent", &["absent", "No such file"]);
-    assert_refused(&bench, "-- /usr", &["/usr", "not a regular file"]);
-    fs::set_permissions(bench.path("mixer"), Permissions::from_mode(0o644)).unwrap();
-    assert_refused(&bench, "-- ./mixer key1", &["mixer is not executable"]);
+    let sandbox = Sandbox::with_mixer();
+    assert_refused(&sandbox, "-- no-such-program", &["no-such-program", "PATH"]);
+    assert_refused(&sandbox, "-- ./absent", &["absent", "No such file"]);
+    assert_refused(&sandbox, "-- /usr", &["/usr", "not a regular file"]);
+    fs::set_permissions(sandbox.path("mixer"), Permissions::from_mode(0o644)).unwrap();
+    assert_refused(&sandbox, "-- ./mixer key1", &["mixer is not executable"]);
 }
 
 #[test]
 fn a_missing_library() {
-    let bench = Bench::new();
-    bench.compile_with("cc", "programs/empty", "-shared -o libgone.so");
-    bench.compile_with("cc", "programs/mixer", "-o mixer -L. -Wl,--no-as-needed -lgone");
-    fs::remove_file(bench.path("libgone.so")).unwrap();
-    assert_refused(&bench, "-- ./mixer key1", &["mixer needs the library libgone.so"]);
+    let sandbox = Sandbox::new();
+    sandbox.compile_with("cc", "programs/empty", "-shared -o libgone.so");
+    sandbox.compile_with("cc", "programs/mixer", "-o mixer -L. -Wl,--no-as-needed -lgone");
+    fs::remove_file(sandbox.path("libgone.so")).unwrap();
+    assert_refused(&sandbox, "-- ./mixer key1", &["mixer needs the library libgone.so"]);
 }
 
 #[test]
 fn a_command_that_fails() {
     assert_refused(
-        &Bench::with_mixer(),
+        &Sandbox::with_mixer(),
         "-- ./mixer absent",
         &["status 3", "absent: No such file"],
     );
@@ -119,92 +114,96 @@ fn a_command_that_fails() {
 
 #[test]
 fn a_command_that_cannot_be_repeated_loses_nothing() {
-    let bench = Bench::new();
-    let message = bench.read("message1");
-    let output = bench.run(2, "cfxctl harden --out out -- mv message1 moved");
+    let sandbox = Sandbox::new();
+    let message = sandbox.read("message1");
+    let output = sandbox.run(2, "cfxctl harden --out out -- mv message1 moved");
     assert_one_message(&output, &["has to repeat it", "message1"]);
-    assert_eq!(bench.read("moved"), message);
-    let left = ["key1", "key2", "message2", "moved"].map(|name| bench.path(name));
-    assert_eq!(bench.listing("."), left);
+    assert_eq!(sandbox.read("moved"), message);
+    let left = ["key1", "key2", "message2", "moved"].map(|name| sandbox.path(name));
+    assert_eq!(sandbox.listing("."), left);
 }
 
 #[test]
 fn a_command_that_hangs() {
-    let bench = Bench::new();
-    bench.compile("programs/hang");
-    bench.write("pid", "");
-    assert_refused(&bench, "--timeout 2 -- ./hang pid", &["did not finish within 2 s"]);
-    assert_grandchild_ends(&bench);
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/hang");
+    sandbox.write("pid", "");
+    assert_refused(&sandbox, "--timeout 2 -- ./hang pid", &["did not finish within 2 s"]);
+    assert_grandchild_ends(&sandbox);
 }
 
 #[test]
 fn a_secret_that_is_missing() {
-    let bench = Bench::with_mixer();
-    assert_refused(&bench, "--secret-file absent -- ./mixer key1", &["secret file absent"]);
-    assert_refused(&bench, "--secret-fd 99 -- ./mixer key1", &["descriptor 99 is not open"]);
-    assert_refused(&bench, "--secret-socket tcp:x -- ./mixer key1", &["tcp:x"]);
+    let sandbox = Sandbox::with_mixer();
+    assert_refused(&sandbox, "--secret-file absent -- ./mixer key1", &["secret file absent"]);
+    assert_refused(&sandbox, "--secret-fd 99 -- ./mixer key1", &["descriptor 99 is not open"]);
+    assert_refused(&sandbox, "--secret-socket tcp:x -- ./mixer key1", &["tcp:x"]);
 }
 
 #[test]
 fn a_secret_that_is_never_read() {
     let arguments = "--secret-file key1 --secret-file key2 -- ./mixer key1";
-    assert_refused(&Bench::with_mixer(), arguments, &["never read", "key2"]);
+    assert_refused(&Sandbox::with_mixer(), arguments, &["never read", "key2"]);
 }
 
 #[test]
 fn a_profile_made_for_other_bytes() {
-    let bench = Bench::with_mixer();
-    bench.harden("--secret-file key1 -- ./mixer key1");
-    assert_refused(&bench, "--profile out/profile.json -- true", &["other bytes", "true"]);
-    assert_refused(&bench, "--profile out/report.json -- ./mixer key1", &["not a cfx profile"]);
-    assert_refused(&bench, "-- out/bin/mixer key1", &["hardened already"]);
-    bench.compile_with("cc", "programs/mixer", "-O1 -o mixer");
-    assert_refused(&bench, "--profile out/profile.json -- ./mixer key1", &["other bytes", "mixer"]);
-    assert_one_message(&bench.run(2, "cfxctl verify out"), &["mixer has changed"]);
+    let sandbox = Sandbox::with_mixer();
+    sandbox.harden("--secret-file key1 -- ./mixer key1");
+    assert_refused(&sandbox, "--profile out/profile.json -- true", &["other bytes", "true"]);
+    assert_refused(&sandbox, "--profile out/report.json -- ./mixer key1", &["not a cfx profile"]);
+    assert_refused(&sandbox, "-- out/bin/mixer key1", &["hardened already"]);
+    sandbox.compile_with("cc", "programs/mixer", "-O1 -o mixer");
+    assert_refused(
+        &sandbox,
+        "--profile out/profile.json -- ./mixer key1",
+        &["other bytes", "mixer"],
+    );
+    assert_one_message(&sandbox.run(2, "cfxctl verify out"), &["mixer has changed"]);
 }
 
 #[test]
 fn an_unknown_channel() {
     for list in ["power", "cache,", "ciphertext,Timing", "''"] {
         let line = format!("cfxctl harden --out out --channels {list} -- true");
-        let stderr = text(&Bench::new().run(2, &line).stderr);
+        let stderr = text(&Sandbox::new().run(2, &line).stderr);
         assert!(stderr.contains("one of `ciphertext`, `cache`, `timing`"), "{stderr}");
     }
 }
 
 #[test]
 fn a_folder_that_is_not_cfxs() {
-    let bench = Bench::new();
-    let before = bench.listing(".");
-    assert_one_message(&bench.run(2, "cfxctl harden --out . -- true"), &["not empty"]);
-    assert_one_message(&bench.run(2, "cfxctl verify ."), &["manifest.json"]);
-    assert_eq!(bench.listing("."), before);
+    let sandbox = Sandbox::new();
+    let before = sandbox.listing(".");
+    assert_one_message(&sandbox.run(2, "cfxctl harden --out . -- true"), &["not empty"]);
+    assert_one_message(&sandbox.run(2, "cfxctl verify ."), &["manifest.json"]);
+    assert_eq!(sandbox.listing("."), before);
 }
 
 #[test]
 fn ctrl_c_while_the_command_runs() {
-    let bench = Bench::new();
-    bench.compile("programs/hang");
-    bench.write("pid", "");
-    let before = bench.listing(".");
-    let cfxctl = start(&bench, "cfxctl harden --out out -- ./hang pid");
-    wait_until(|| !bench.read("pid").is_empty());
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/hang");
+    sandbox.write("pid", "");
+    let before = sandbox.listing(".");
+    let cfxctl = start(&sandbox, "cfxctl harden --out out -- ./hang pid");
+    eventually("the program starts", || !sandbox.read("pid").is_empty());
     interrupt(cfxctl);
-    assert_grandchild_ends(&bench);
-    assert_eq!(bench.listing("."), before);
+    assert_grandchild_ends(&sandbox);
+    assert_eq!(sandbox.listing("."), before);
 }
 
 #[test]
 fn ctrl_c_while_rewriting_keeps_the_earlier_output() {
-    let bench = Bench::with_mixer();
-    let earlier = bench.harden("--secret-file key1 -- ./mixer key1");
-    let before = bench.listing(".");
-    let cfxctl = start(&bench, "cfxctl harden --out out --level max -- ./mixer key1");
-    wait_until(|| {
-        bench.listing(".").iter().any(|it| !before.contains(it) && it.join("lib").exists())
+    let sandbox = Sandbox::with_mixer();
+    let earlier = sandbox.harden("--secret-file key1 -- ./mixer key1");
+    let before = sandbox.listing(".");
+    let cfxctl = start(&sandbox, "cfxctl harden --out out --level max -- ./mixer key1");
+    eventually("the rewriting starts", || {
+        sandbox.listing(".").iter().any(|it| !before.contains(it) && it.join("lib").exists())
     });
     interrupt(cfxctl);
-    assert_eq!(bench.listing("."), before);
-    assert_eq!(bench.report(), earlier);
-    bench.assert_same_output("./mixer", "out/bin/mixer", "key2");
+    assert_eq!(sandbox.listing("."), before);
+    assert_eq!(sandbox.report(), earlier);
+    sandbox.assert_same_output("./mixer", "out/bin/mixer", "key2");
 }

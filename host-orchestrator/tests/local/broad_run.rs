@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 
 const FIXTURE: &str = r#"
     set -e; mkdir -p fixture/tree/inner fixture/empty; cp key1 message1 fixture; cd fixture
@@ -37,10 +37,10 @@ fn commands(name: &str, part: Part) -> Vec<String> {
     wanted.map(|line| line.trim_start_matches('+').to_owned()).collect()
 }
 
-fn compare(bench: &Bench, commands: &[String]) {
-    bench.shell(0, FIXTURE);
+fn compare(sandbox: &Sandbox, commands: &[String]) {
+    sandbox.shell(0, FIXTURE);
     let run = |command: &str, first: &Path| {
-        let mut shell = bench.command("bash -c");
+        let mut shell = sandbox.command("bash -c");
         shell.args([RUNNER, "runner", command]).env("FIRST", first);
         shell.output().unwrap()
     };
@@ -48,7 +48,7 @@ fn compare(bench: &Bench, commands: &[String]) {
     for command in commands {
         let original = run(command, Path::new("/usr/bin"));
         assert!(original.status.success(), "{command}: {}", text(&original.stderr));
-        let hardened = run(command, &bench.path("out/bin"));
+        let hardened = run(command, &sandbox.path("out/bin"));
         if hardened != original {
             let (expected, got) = (text(&original.stdout), text(&hardened.stdout));
             let first = expected.lines().zip(got.lines()).find(|(expected, got)| expected != got);
@@ -61,29 +61,29 @@ fn compare(bench: &Bench, commands: &[String]) {
 }
 
 fn check(trivial_command: &str, list: &str, part: Part) {
-    let bench = Bench::new();
-    bench.harden(&format!("--mask-everything -- /usr/bin/{trivial_command}"));
-    compare(&bench, &commands(list, part));
+    let sandbox = Sandbox::new();
+    sandbox.harden(&format!("--mask-everything -- /usr/bin/{trivial_command}"));
+    compare(&sandbox, &commands(list, part));
 }
 
 /// One run hardens them all: once a child of the shell has read a secret, every child is hardened.
 fn check_coreutils(part: Part) {
-    let (bench, commands) = (Bench::new(), commands("coreutils.txt", part));
-    let package = text(&bench.run(0, "dpkg-query -L coreutils").stdout);
+    let (sandbox, commands) = (Sandbox::new(), commands("coreutils.txt", part));
+    let package = text(&sandbox.run(0, "dpkg-query -L coreutils").stdout);
     let all = package.lines().filter_map(|path| path.rsplit_once("/bin/")).map(|(_, name)| name);
     let words = commands.iter().flat_map(|command| command.split([' ', '(', ')', ';']));
     let words: BTreeSet<_> = words.collect();
     let programs: Vec<_> = all.filter(|name| words.contains(name)).collect();
     let versions = programs.iter().map(|name| format!("/usr/bin/{name} --version"));
     let script = Vec::from_iter(versions).join("; ");
-    bench.harden(&format!(
+    sandbox.harden(&format!(
         "--mask-everything --secret-file key1 -- /bin/sh -c '{script}; /usr/bin/cksum key1'"
     ));
     for name in &programs {
-        assert!(fs::exists(bench.path("out/bin").join(name)).unwrap(), "{name}");
+        assert!(fs::exists(sandbox.path("out/bin").join(name)).unwrap(), "{name}");
     }
     println!("{} programs", programs.len());
-    compare(&bench, &commands);
+    compare(&sandbox, &commands);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use cfx_abi::layout::SHADOW_BASE;
 use serde_json::Value;
 
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 
 const GDB: &str = "gdb -q -nx -batch -iex 'set debuginfod enabled off'";
 const CALLERS: [&str; 5] = ["compare", "lfind", "search", "main", "__libc_start_main"];
@@ -12,8 +12,8 @@ const CALLERS: [&str; 5] = ["compare", "lfind", "search", "main", "__libc_start_
 const WHILE_WAITING: &str = "rm -f waiting; out/bin/crasher key1 wait >/dev/null 2>&1 & pid=$!
     until [ -e waiting ] && ! grep -qv ') S ' /proc/$pid/task/*/stat; do kill -0 $pid || exit; sleep 0.05; done";
 
-fn gdb(bench: &Bench, arguments: &str) -> String {
-    let output = bench.shell(0, &format!("{GDB} {arguments} 2>&1"));
+fn gdb(sandbox: &Sandbox, arguments: &str) -> String {
+    let output = sandbox.shell(0, &format!("{GDB} {arguments} 2>&1"));
     text(&output.stdout)
 }
 
@@ -46,36 +46,39 @@ fn assert_shows(transcript: &str, innermost: &[&str]) {
 /// One test, so that the program is hardened once.
 #[test]
 fn a_crash_can_be_traced() {
-    let bench = Bench::new();
-    bench.compile("programs/crasher");
-    bench.harden("--secret-file key1 --public-randomness -- ./crasher key1 nothing");
-    gdb_runs_it(&bench);
-    gdb_steps_through_it(&bench);
-    gdb_attaches(&bench);
-    gdb_reads_cores(&bench);
-    addresses_lead_to_the_original(&bench);
-    bad_places_are_explained(&bench);
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/crasher");
+    sandbox.harden("--secret-file key1 --public-randomness -- ./crasher key1 nothing");
+    gdb_runs_it(&sandbox);
+    gdb_steps_through_it(&sandbox);
+    gdb_attaches(&sandbox);
+    gdb_reads_cores(&sandbox);
+    addresses_lead_to_the_original(&sandbox);
+    bad_places_are_explained(&sandbox);
 
     // The control: the original's way to unwind stops at a masked frame pointer.
-    bench.run(0, "objcopy --remove-section .debug_frame out/lib/crasher");
-    let transcript = gdb(&bench, "-ex bt out/bin/crasher fault.core");
+    sandbox.run(0, "objcopy --remove-section .debug_frame out/lib/crasher");
+    let transcript = gdb(&sandbox, "-ex bt out/bin/crasher fault.core");
     let frames = backtraces(&transcript).pop().unwrap();
     assert!(frames.contains(&"fault") && !frames.contains(&"main"), "{transcript}");
 }
 
-fn gdb_runs_it(bench: &Bench) {
+fn gdb_runs_it(sandbox: &Sandbox) {
     let commands = "-ex run -ex bt -ex 'gcore fault.core'";
-    assert_shows(&gdb(bench, &format!("{commands} --args out/bin/crasher key1 fault")), &["fault"]);
+    assert_shows(
+        &gdb(sandbox, &format!("{commands} --args out/bin/crasher key1 fault")),
+        &["fault"],
+    );
     let commands = "-ex run -ex continue -ex bt -ex 'gcore abort.core'";
-    let transcript = gdb(bench, &format!("{commands} --args out/bin/crasher key1 handle"));
+    let transcript = gdb(sandbox, &format!("{commands} --args out/bin/crasher key1 handle"));
     assert_shows(&transcript, &["raise", "abort", "on_fault", "fault"]);
 }
 
 /// Through pushes, pops, rare paths, a PLT, lazy binding and the runtime's gate.
-fn gdb_steps_through_it(bench: &Bench) {
+fn gdb_steps_through_it(sandbox: &Sandbox) {
     let steps = "stepi\nbt\n".repeat(400);
-    bench.write("steps", format!("set breakpoint pending on\ntbreak stir\nrun\n{steps}"));
-    let transcript = gdb(bench, "-x steps --args out/bin/crasher key1 stir");
+    sandbox.write("steps", format!("set breakpoint pending on\ntbreak stir\nrun\n{steps}"));
+    let transcript = gdb(sandbox, "-x steps --args out/bin/crasher key1 stir");
     let all = backtraces(&transcript);
     assert_eq!(all.len(), 400, "{transcript}");
     assert!(all.iter().any(|frames| frames[0].contains("cold")), "{all:?}");
@@ -85,42 +88,45 @@ fn gdb_steps_through_it(bench: &Bench) {
     let commands = "-ex 'set breakpoint pending on' -ex 'tbreak stir' -ex run \
         -ex 'rbreak ^cfx_runtime::gate::serve' -ex continue -ex bt";
     assert_shows(
-        &gdb(bench, &format!("{commands} --args out/bin/crasher key1 stir")),
+        &gdb(sandbox, &format!("{commands} --args out/bin/crasher key1 stir")),
         &["getppid"],
     );
 }
 
 /// gdb takes the shell's place, since some kernels let only a parent attach.
-fn gdb_attaches(bench: &Bench) {
+fn gdb_attaches(sandbox: &Sandbox) {
     let script =
         format!("{WHILE_WAITING}\nexec {GDB} -p $pid -ex 'thread apply all bt' -ex kill 2>&1");
-    let transcript = text(&bench.shell(0, &script).stdout);
+    let transcript = text(&sandbox.shell(0, &script).stdout);
     assert_shows(&transcript, &["sleep"]);
     assert!(backtraces(&transcript).iter().any(|it| passes_through(it, &["pause", "rest"])));
 }
 
-fn gdb_reads_cores(bench: &Bench) {
-    assert_shows(&gdb(bench, "-ex bt out/bin/crasher fault.core"), &["fault"]);
-    assert_shows(&gdb(bench, "-ex bt out/bin/crasher abort.core"), &["abort", "on_fault", "fault"]);
+fn gdb_reads_cores(sandbox: &Sandbox) {
+    assert_shows(&gdb(sandbox, "-ex bt out/bin/crasher fault.core"), &["fault"]);
+    assert_shows(
+        &gdb(sandbox, "-ex bt out/bin/crasher abort.core"),
+        &["abort", "on_fault", "fault"],
+    );
 }
 
-fn addresses_lead_to_the_original(bench: &Bench) {
-    let listing = text(&bench.run(0, "objdump -d --disassemble=fault crasher").stdout);
+fn addresses_lead_to_the_original(sandbox: &Sandbox) {
+    let listing = text(&sandbox.run(0, "objdump -d --disassemble=fault crasher").stdout);
     let store = listing.lines().find(|line| line.contains("movl   $0x1,(%rdi)")).unwrap();
     let store = store.split(':').next().unwrap().trim();
     let expected = format!(
         "{}+0x{store} in fault+0x",
-        bench.path("crasher").canonicalize().unwrap().display()
+        sandbox.path("crasher").canonicalize().unwrap().display()
     );
     let locate = |arguments: &str| {
-        let said = text(&bench.shell(0, &format!("$CFXCTL locate out {arguments}")).stdout);
+        let said = text(&sandbox.shell(0, &format!("$CFXCTL locate out {arguments}")).stdout);
         assert!(said.starts_with(&expected), "{arguments}: {said}, not {expected}");
         assert_eq!(said.ends_with(", accessing 0x0\n"), arguments.contains("segfault"), "{said}");
     };
     locate("--core fault.core");
 
     let transcript =
-        gdb(bench, "-ex 'p/x $pc' -ex 'info proc mappings' out/bin/crasher fault.core");
+        gdb(sandbox, "-ex 'p/x $pc' -ex 'info proc mappings' out/bin/crasher fault.core");
     let number = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).unwrap();
     let at = number(transcript.lines().find_map(|line| line.strip_prefix("$1 = ")).unwrap());
     let rows =
@@ -138,7 +144,7 @@ fn addresses_lead_to_the_original(bench: &Bench) {
     locate(&format!("'{line}[{start:x}+{size:x}]'"));
     locate(&format!("<<< 'other\n[1.5] {line}[{offset:x},{start:x}+{size:x}] likely on CPU 0'"));
     let other_build = format!("cfxctl locate out '{line}[{start:x}+{:x}]'", size + 4096);
-    assert!(text(&bench.run(2, &other_build).stderr).contains("is not the one in this folder"));
+    assert!(text(&sandbox.run(2, &other_build).stderr).contains("is not the one in this folder"));
 
     // The same instruction, in another process.
     let script = format!(
@@ -146,16 +152,16 @@ fn addresses_lead_to_the_original(bench: &Bench) {
         $CFXCTL locate out --json --pid $pid $(printf %x $((0x$base + {}))); kill $pid",
         at - rows[0][0]
     );
-    let found: Value = serde_json::from_slice(&bench.shell(0, &script).stdout).unwrap();
+    let found: Value = serde_json::from_slice(&sandbox.shell(0, &script).stdout).unwrap();
     assert_eq!(found["locations"][0]["address"], number(store));
     assert_eq!(found["locations"][0]["symbol"], "fault");
 
-    let aborted = text(&bench.run(0, "cfxctl locate out --core abort.core").stdout);
+    let aborted = text(&sandbox.run(0, "cfxctl locate out --core abort.core").stdout);
     assert!(aborted.contains("/libc.so.6+0x"), "{aborted}");
 }
 
-fn bad_places_are_explained(bench: &Bench) {
-    bench.write("cut.core", &bench.read("fault.core")[..4000]);
+fn bad_places_are_explained(sandbox: &Sandbox) {
+    sandbox.write("cut.core", &sandbox.read("fault.core")[..4000]);
     for (arguments, cause) in [
         ("out main", "cannot understand `main`"),
         ("out 0x1234", "add --core FILE or --pid N"),
@@ -167,21 +173,21 @@ fn bad_places_are_explained(bench: &Bench) {
         ("out", "no line about a crash"),
         ("nowhere 0x10", "nowhere/report.json"),
     ] {
-        let said = text(&bench.run(2, &format!("cfxctl locate {arguments}")).stderr);
+        let said = text(&sandbox.run(2, &format!("cfxctl locate {arguments}")).stderr);
         assert!(said.contains(cause), "{arguments}: {said}");
     }
 }
 
 #[test]
 fn a_stripped_program_is_named_by_its_debug_file() {
-    let bench = Bench::new();
-    bench.compile_with("musl-gcc", "programs/crasher", "-static -o full");
-    bench.run(0, "objcopy --only-keep-debug full crasher.debug");
-    bench.run(0, "objcopy --strip-all --add-gnu-debuglink=crasher.debug full crasher");
-    bench.harden("-- ./crasher key1 nothing");
-    gdb(&bench, "-ex run -ex 'gcore core' --args out/bin/crasher key1 fault");
-    let located = || text(&bench.run(0, "cfxctl locate out --core core").stdout);
+    let sandbox = Sandbox::new();
+    sandbox.compile_with("musl-gcc", "programs/crasher", "-static -o full");
+    sandbox.run(0, "objcopy --only-keep-debug full crasher.debug");
+    sandbox.run(0, "objcopy --strip-all --add-gnu-debuglink=crasher.debug full crasher");
+    sandbox.harden("-- ./crasher key1 nothing");
+    gdb(&sandbox, "-ex run -ex 'gcore core' --args out/bin/crasher key1 fault");
+    let located = || text(&sandbox.run(0, "cfxctl locate out --core core").stdout);
     assert!(located().contains(" in fault+0x"), "{}", located());
-    bench.write("crasher.debug", bench.read("full"));
+    sandbox.write("crasher.debug", sandbox.read("full"));
     assert!(located().contains(" in sub_"), "a file with another checksum counts: {}", located());
 }

@@ -1,16 +1,19 @@
 //! Secrets are followed, in the original and in the hardened run, where control leaves the usual path.
 
-use crate::harness::{Bench, assert_protected, expect_status};
+use crate::harness::{Sandbox, assert_protected, expect_status};
 
 /// The secret stores that each detour ends with. All others together are far fewer.
 const ROUNDS: u64 = 10_000;
 
 fn assert_followed(compiler: &str, source: &str, detours: u64) {
-    let (bench, name) = (Bench::new(), source.split('.').next().unwrap());
+    let (sandbox, name) = (Sandbox::new(), source.split('.').next().unwrap());
     let source = format!("{}/tests/local/programs/{source}", env!("CARGO_MANIFEST_DIR"));
-    expect_status(0, bench.command(&format!("{compiler} -o {name}")).arg(source).output().unwrap());
+    expect_status(
+        0,
+        sandbox.command(&format!("{compiler} -o {name}")).arg(source).output().unwrap(),
+    );
     let arguments = format!("--secret-file key1 --public-randomness -- ./{name}");
-    let verification = bench.harden(&arguments).verification;
+    let verification = sandbox.harden(&arguments).verification;
     assert_protected(&verification);
     assert_eq!(verification.warnings, [""; 0]);
     let runs = [Some(verification.before), verification.after];

@@ -4,25 +4,26 @@ use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
-use cfxctl::pipeline::linking::Linker;
-use cfxctl::pipeline::root::Root;
+use cfxctl::pipeline::plan::linking::Linker;
+use cfxctl::system::root::Root;
 
-use crate::harness::Bench;
+use crate::harness::Sandbox;
 
 fn fuzz(cases: Range<u64>) {
-    let bench = Bench::new();
-    bench.shell(0, "mkdir -p root/etc root/opt root/cached && echo /cached > root/etc/ld.so.conf");
+    let sandbox = Sandbox::new();
+    sandbox
+        .shell(0, "mkdir -p root/etc root/opt root/cached && echo /cached > root/etc/ld.so.conf");
     let small = "-nostdlib -fuse-ld=lld -shared -fPIC -Wl,--no-as-needed,-z,undefs";
     for flags in [
         "-Wl,-soname,libfar.so.1 -o root/cached/libfar.so.1",
         "-Wl,-soname,libnear.so -o root/opt/libnear.so root/cached/libfar.so.1",
         "-Wl,-rpath,$ORIGIN/opt:/nowhere -o root/program root/opt/libnear.so",
     ] {
-        bench.compile_with("cc", "programs/empty", &format!("{small} {flags}"));
+        sandbox.compile_with("cc", "programs/empty", &format!("{small} {flags}"));
     }
-    fs::copy("/etc/ld.so.cache", bench.path("root/etc/ld.so.cache")).unwrap();
+    fs::copy("/etc/ld.so.cache", sandbox.path("root/etc/ld.so.cache")).unwrap();
     let libraries = || {
-        let linker = Linker::new(Root::new(&bench.path("root"), Path::new("/")), None);
+        let linker = Linker::new(Root::new(&sandbox.path("root"), Path::new("/")), None);
         linker.preflight(Path::new("/program")).map(|process| process.libraries.len())
     };
     assert_eq!(libraries().unwrap(), 2);
@@ -32,7 +33,7 @@ fn fuzz(cases: Range<u64>) {
     for case in cases {
         let mut random = fastrand::Rng::with_seed(case);
         let name = files[random.usize(..files.len())];
-        let intact = bench.read(name);
+        let intact = sandbox.read(name);
         let mut damaged = intact.clone();
         let reach = random.choice([64, 2048, usize::MAX]).unwrap().min(damaged.len());
         for _ in 0..random.usize(1..12) {
@@ -42,9 +43,9 @@ fn fuzz(cases: Range<u64>) {
         if random.usize(..10) == 0 {
             damaged.truncate(random.usize(..damaged.len()));
         }
-        bench.write(name, damaged);
+        sandbox.write(name, damaged);
         refused += u64::from(libraries().is_err());
-        bench.write(name, intact);
+        sandbox.write(name, intact);
     }
     assert!((count / 20..count * 9 / 10).contains(&refused), "{refused} of {count} were refused");
 }

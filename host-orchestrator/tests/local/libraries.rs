@@ -2,16 +2,16 @@
 
 use cfx_formats::report::{OpenKind, Verdict};
 
-use crate::harness::{Bench, assert_protected, text};
+use crate::harness::{Sandbox, assert_protected, text};
 
 fn check(case: &str, options: &str) {
-    let bench = Bench::new();
-    bench.compile(&format!("cases/{case}"));
-    let report = bench.harden(&format!("{options} --secret-file key1 -- ./{case} key1 message1"));
+    let sandbox = Sandbox::new();
+    sandbox.compile(&format!("cases/{case}"));
+    let report = sandbox.harden(&format!("{options} --secret-file key1 -- ./{case} key1 message1"));
     assert_protected(&report.verification);
     assert!(report.secret_stores_protected > 0);
-    bench.assert_same_output(&format!("./{case}"), &format!("out/bin/{case}"), "key2 message2");
-    assert_protected(&bench.verify(0, "-- key2 message2"));
+    sandbox.assert_same_output(&format!("./{case}"), &format!("out/bin/{case}"), "key2 message2");
+    assert_protected(&sandbox.verify(0, "-- key2 message2"));
 }
 
 /// One test for each file in `cases/`.
@@ -33,9 +33,9 @@ cases!(byte_swap, secret_paths, moving_neighbour);
 #[test]
 fn a_system_call_unmasks_only_its_own_arguments() {
     let repeats_at_the_boundary = |flags: &str| {
-        let bench = Bench::new();
-        bench.compile_with("cc", "cases/idle_registers", &format!("{flags} -o idle"));
-        let report = bench.harden("--secret-file key1 -- ./idle key1 message1");
+        let sandbox = Sandbox::new();
+        sandbox.compile_with("cc", "cases/idle_registers", &format!("{flags} -o idle"));
+        let report = sandbox.harden("--secret-file key1 -- ./idle key1 message1");
         report.verification.after.unwrap().runtime_copies.repeating_stores
     };
     assert!(repeats_at_the_boundary("-DCALL=SYS_getpid") < 100);
@@ -69,17 +69,17 @@ fn mask_everything() {
 
 #[test]
 fn level_fast_runs_right_but_leaks_single_bytes() {
-    let bench = Bench::new();
-    bench.compile("cases/byte_swap");
+    let sandbox = Sandbox::new();
+    sandbox.compile("cases/byte_swap");
     let line =
         "cfxctl harden --out out --level fast --secret-file key1 -- ./byte_swap key1 message1";
-    assert!(text(&bench.run(0, line).stdout).contains("NOT PROTECTED"));
-    let report = bench.report();
+    assert!(text(&sandbox.run(0, line).stdout).contains("NOT PROTECTED"));
+    let report = sandbox.report();
     let mut repeats = report.open.iter().filter(|item| item.kind == OpenKind::Repeat);
     assert!(repeats.any(|item| item.detail.contains("/byte_swap+0x")), "{:#?}", report.open);
-    bench.assert_same_output("./byte_swap", "out/bin/byte_swap", "key2 message2");
+    sandbox.assert_same_output("./byte_swap", "out/bin/byte_swap", "key2 message2");
 
-    let verification = bench.verify(1, "");
+    let verification = sandbox.verify(1, "");
     assert_eq!(verification.verdict, Verdict::Leaks);
     let worst = &verification.after.unwrap().sites[0];
     let mut originals = verification.before.sites.iter();
@@ -88,24 +88,24 @@ fn level_fast_runs_right_but_leaks_single_bytes() {
 
 #[test]
 fn openssl_signs_another_message_with_another_key() {
-    let bench = Bench::new();
+    let sandbox = Sandbox::new();
     for key in ["one.pem", "other.pem"] {
-        bench.run(0, &format!("openssl genpkey -algorithm ed25519 -out {key}"));
+        sandbox.run(0, &format!("openssl genpkey -algorithm ed25519 -out {key}"));
     }
-    bench.write("letter", "A message of another length.\n");
+    sandbox.write("letter", "A message of another length.\n");
     let sign = "pkeyutl -sign -rawin";
-    let report = bench.harden(&format!(
+    let report = sandbox.harden(&format!(
         "--secret-file one.pem -- /usr/bin/openssl {sign} -inkey one.pem -in message1"
     ));
     assert_protected(&report.verification);
     let other = format!("{sign} -in letter -inkey other.pem");
-    bench.assert_same_output("/usr/bin/openssl", "out/bin/openssl", &other);
-    assert_protected(&bench.verify(0, &format!("-- {other}")));
+    sandbox.assert_same_output("/usr/bin/openssl", "out/bin/openssl", &other);
+    assert_protected(&sandbox.verify(0, &format!("-- {other}")));
 
     // Long enough that malloc grows the heap, on a path that the analysis never saw.
-    bench.write("book", vec![b'x'; 100_003]);
-    assert_protected(&bench.verify(0, &format!("-- {sign} -in book -inkey other.pem")));
+    sandbox.write("book", vec![b'x'; 100_003]);
+    assert_protected(&sandbox.verify(0, &format!("-- {sign} -in book -inkey other.pem")));
 
     // A provider that the analysis never loaded.
-    bench.assert_same_output("openssl", "out/bin/openssl", "dgst -provider legacy -md4 letter");
+    sandbox.assert_same_output("openssl", "out/bin/openssl", "dgst -provider legacy -md4 letter");
 }

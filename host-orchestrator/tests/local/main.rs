@@ -13,6 +13,7 @@ mod debugging;
 mod detours;
 mod drift;
 mod fuzzing;
+#[path = "../support/harness.rs"]
 mod harness;
 mod libraries;
 mod manual;
@@ -25,3 +26,5 @@ mod rounds;
 mod scans;
 mod schedule;
 mod threads;
+#[path = "../support/waiting.rs"]
+mod waiting;

@@ -2,31 +2,31 @@
 
 use std::fs;
 
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 
 #[test]
 fn the_package_has_a_working_program_with_its_manual_completions_and_notices() {
-    let bench = Bench::new();
+    let sandbox = Sandbox::new();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/package.sh");
-    let shell = |script: &str| text(&bench.shell(0, &format!("set -e; {script}")).stdout);
+    let shell = |script: &str| text(&sandbox.shell(0, &format!("set -e; {script}")).stdout);
     shell(&format!(
         "DPKG_DEB_COMPRESSOR_TYPE=none '{script}' \"$CFXCTL\" .; dpkg-deb --extract *.deb root"
     ));
-    assert!(text(&bench.run(0, "root/usr/bin/cfxctl --version").stdout).starts_with("cfxctl "));
+    assert!(text(&sandbox.run(0, "root/usr/bin/cfxctl --version").stdout).starts_with("cfxctl "));
 
     let needs = shell("dpkg-deb --field *.deb Depends");
     for package in ["libssl3", "libsqlite3-0", "qemu-system-x86", "linux-source-6.12"] {
         assert!(needs.contains(package), "{needs}");
     }
     assert!(shell("man -M root/usr/share/man cfxctl-enroll-vm").contains("--workload"));
-    assert!(!bench.path("root/usr/share/man/man1/cfxctl-keep.1.gz").exists());
+    assert!(!sandbox.path("root/usr/share/man/man1/cfxctl-keep.1.gz").exists());
     let completed = shell(
         ". root/usr/share/bash-completion/completions/cfxctl; COMP_WORDS=(cfxctl roll); COMP_CWORD=1; \
          _cfxctl cfxctl roll cfxctl; echo ${COMPREPLY[@]}",
     );
     assert_eq!(completed, "rollout rollback\n");
 
-    let notices = fs::read_to_string(bench.path("root/usr/share/doc/cfxctl/copyright")).unwrap();
+    let notices = fs::read_to_string(sandbox.path("root/usr/share/doc/cfxctl/copyright")).unwrap();
     // One for each program that cfxctl carries, and for each C library that a crate bundles.
     for notice in [
         "dynamorio-sys/dynamorio/License.txt",

@@ -5,7 +5,7 @@ use std::fs;
 use cfx_formats::report::{OpenKind, Report, Verdict};
 
 use crate::bad_input::assert_refused;
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 
 fn warns_of_generated_code(report: &Report) -> bool {
     let mut warnings = report.open.iter().filter(|item| item.kind == OpenKind::AnalyzerWarning);
@@ -14,16 +14,20 @@ fn warns_of_generated_code(report: &Report) -> bool {
 
 #[test]
 fn go_is_recognized_without_symbols_or_sections() {
-    let bench = Bench::new();
+    let sandbox = Sandbox::new();
     // Debian's skopeo is stripped, and uses cgo.
-    assert_refused(&bench, "-- skopeo --version", &["skopeo", "written in Go", "separate program"]);
-    bench.run(0, "llvm-objcopy --strip-sections /usr/bin/skopeo bare");
-    assert_refused(&bench, "-- ./bare --version", &["bare", "written in Go"]);
+    assert_refused(
+        &sandbox,
+        "-- skopeo --version",
+        &["skopeo", "written in Go", "separate program"],
+    );
+    sandbox.run(0, "llvm-objcopy --strip-sections /usr/bin/skopeo bare");
+    assert_refused(&sandbox, "-- ./bare --version", &["bare", "written in Go"]);
 }
 
 #[test]
 fn marks_refuse_a_program_before_it_runs() {
-    let bench = Bench::new();
+    let sandbox = Sandbox::new();
     for (symbol, string, cause) in [
         ("JLI_Launch", "", "Java, which needs a JIT"),
         ("_ZN2v87Isolate10InitializeEPS0_", "", "Node.js), which needs a JIT"),
@@ -33,46 +37,46 @@ fn marks_refuse_a_program_before_it_runs() {
         ("OSSL_provider_init", "module-mac", "OpenSSL's FIPS provider"),
     ] {
         let flags = format!(r#"-DSYMBOL={symbol} '-DTEXT="{string}"' -rdynamic -s -o marked"#);
-        bench.compile_with("cc", "programs/marked", &flags);
-        let said = text(&bench.run(2, "cfxctl harden --out out -- ./marked").stderr);
+        sandbox.compile_with("cc", "programs/marked", &flags);
+        let said = text(&sandbox.run(2, "cfxctl harden --out out -- ./marked").stderr);
         assert!(said.lines().count() == 1 && said.contains(cause), "{said}");
-        assert!(!bench.path("out").exists());
+        assert!(!sandbox.path("out").exists());
     }
-    assert_refused(&bench, "-- luajit -e print(1)", &["LuaJIT", "-joff"]);
+    assert_refused(&sandbox, "-- luajit -e print(1)", &["LuaJIT", "-joff"]);
 }
 
 #[test]
 fn a_fips_provider_is_refused_when_it_is_loaded() {
-    let bench = Bench::new();
-    bench.compile("programs/opener");
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/opener");
     let flags = r#"-DSYMBOL=OSSL_provider_init '-DTEXT="module-mac"' -shared -fPIC -o fips.so"#;
-    bench.compile_with("cc", "programs/marked", flags);
+    sandbox.compile_with("cc", "programs/marked", flags);
     let arguments = "-- ./opener ./fips.so OSSL_provider_init";
-    assert_refused(&bench, arguments, &["fips.so", "FIPS provider", "without FIPS"]);
+    assert_refused(&sandbox, arguments, &["fips.so", "FIPS provider", "without FIPS"]);
 }
 
 #[test]
 fn an_unknown_jit_is_refused_only_if_the_program_fails_without_it() {
-    let bench = Bench::new();
-    bench.compile_with("musl-gcc", "programs/compiler", "-static -o compiler");
-    assert_refused(&bench, "-- ./compiler", &["compiler needs its JIT", "status 3", "switch"]);
-    assert!(warns_of_generated_code(&bench.harden("-- ./compiler or-interpret")));
-    bench.assert_same_output("./compiler", "out/bin/compiler", "or-interpret");
+    let sandbox = Sandbox::new();
+    sandbox.compile_with("musl-gcc", "programs/compiler", "-static -o compiler");
+    assert_refused(&sandbox, "-- ./compiler", &["compiler needs its JIT", "status 3", "switch"]);
+    assert!(warns_of_generated_code(&sandbox.harden("-- ./compiler or-interpret")));
+    sandbox.assert_same_output("./compiler", "out/bin/compiler", "or-interpret");
 }
 
 #[test]
 fn pcre2_falls_back_and_is_accepted() {
-    let bench = Bench::new();
+    let sandbox = Sandbox::new();
     let arguments = r"-P 'ro+t\b' /etc/passwd";
-    let report = bench.harden(&format!("-- grep {arguments}"));
+    let report = sandbox.harden(&format!("-- grep {arguments}"));
     assert!(warns_of_generated_code(&report), "{:#?}", report.open);
-    bench.assert_same_output("grep", "out/bin/grep", arguments);
+    sandbox.assert_same_output("grep", "out/bin/grep", arguments);
 }
 
 #[test]
 fn dormant_fips_code_is_accepted_until_it_is_switched_on() {
-    let bench = Bench::new();
-    bench.compile("programs/opener");
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/opener");
     let gcrypt = "libgcrypt.so.20 gcry_check_version";
     for (variable, command, cause) in [
         ("LIBGCRYPT_FORCE_FIPS_MODE", "gpgv --version", "LIBGCRYPT_FORCE_FIPS_MODE is set"),
@@ -80,10 +84,11 @@ fn dormant_fips_code_is_accepted_until_it_is_switched_on() {
         ("UNRELATED", "./opener libsoftokn3.so FC_GetFunctionList", "libsoftokn3.so"),
     ] {
         let script = format!("{variable}=1 $CFXCTL harden --out out -- {command}");
-        let said = text(&bench.shell(2, &script).stderr);
+        let said = text(&sandbox.shell(2, &script).stderr);
         assert!(said.contains(cause) && said.contains("runs in FIPS mode"), "{said}");
-        assert!(fs::symlink_metadata(bench.path("out")).is_err());
+        assert!(fs::symlink_metadata(sandbox.path("out")).is_err());
     }
-    let report = bench.harden(&format!("-- ./opener {gcrypt} libsoftokn3.so NSC_GetFunctionList"));
+    let report =
+        sandbox.harden(&format!("-- ./opener {gcrypt} libsoftokn3.so NSC_GetFunctionList"));
     assert_ne!(report.verification.verdict, Verdict::Differs);
 }

@@ -8,7 +8,7 @@ use cfx_formats::profile::Profile;
 use cfx_formats::report::{OpenKind, Report, Verdict};
 use cfx_formats::settings::Channel::{self, Cache, Ciphertext, Timing};
 
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 
 #[track_caller]
 fn fate<'a>(report: &'a Report, kind: FindingKind, function: &str) -> &'a Fate {
@@ -20,15 +20,15 @@ fn fate<'a>(report: &'a Report, kind: FindingKind, function: &str) -> &'a Fate {
 
 #[test]
 fn masking_alone_leaves_the_other_findings_open_at_their_original_addresses() {
-    let bench = Bench::with_steered();
+    let sandbox = Sandbox::with_steered();
     let words = "key1 cipher decide divide flip";
-    let report = bench.harden(&format!("--secret-file key1 -- ./steered {words}"));
+    let report = sandbox.harden(&format!("--secret-file key1 -- ./steered {words}"));
     assert_eq!(
         (&report.leakage.closed_channels[..], report.leakage.rounds),
         (&[Ciphertext][..], 1)
     );
     assert!(fate(&report, Repeat, "flip").is_closed);
-    let audit = bench.audit(1, &format!("-- out/bin/steered {words}"));
+    let audit = sandbox.audit(1, &format!("-- out/bin/steered {words}"));
     assert!(audit.is_hardened && audit.findings.iter().all(|it| it.finding.kind != Repeat));
     for (kind, function) in [(Address, "substitute"), (Branch, "decide"), (Latency, "divide")] {
         let Fate { finding, count_after, is_closed, detail, .. } = fate(&report, kind, function);
@@ -43,24 +43,25 @@ fn masking_alone_leaves_the_other_findings_open_at_their_original_addresses() {
 
 #[test]
 fn what_is_public_or_below_the_threshold_is_left_and_the_rest_is_closed() {
-    let bench = Bench::with_steered();
+    let sandbox = Sandbox::with_steered();
     let harden = |options: &str| {
         let command = "./steered key1 cipher divide flip";
-        bench.harden(&format!("--secret-file key1 --channels cache,timing {options} -- {command}"))
+        sandbox
+            .harden(&format!("--secret-file key1 --channels cache,timing {options} -- {command}"))
     };
     // The division gives 10 bits and the look-ups 17, so only one fits.
     let report = harden("--threshold 20");
     assert!(fate(&report, Address, "substitute").is_closed);
     assert_eq!(fate(&report, Latency, "divide").detail, "below the threshold");
     assert_eq!(report.leakage.closed_channels, [Ciphertext, Cache]);
-    let printed = text(&bench.run(0, "cfxctl verify out").stdout);
+    let printed = text(&sandbox.run(0, "cfxctl verify out").stdout);
     assert!(printed.contains("1 finding of other channels NOT CLOSED"), "{printed}");
 
     // A report that claims more than was done does not get past `verify`.
     let mut boastful = report;
     boastful.leakage.findings.iter_mut().for_each(|fate| fate.is_closed = true);
-    bench.write("out/report.json", boastful.to_json().unwrap());
-    assert_eq!(bench.verify(1, "").reopened[0].kind, Latency);
+    sandbox.write("out/report.json", boastful.to_json().unwrap());
+    assert_eq!(sandbox.verify(1, "").reopened[0].kind, Latency);
 
     let report = harden("--public cipher");
     assert_eq!(report.leakage.closed_channels, Channel::ALL);
@@ -73,54 +74,54 @@ fn what_is_public_or_below_the_threshold_is_left_and_the_rest_is_closed() {
             .all(|it| FindingKind::from(it.kind) != Address)
     );
     // Through another caller the look-up is not public.
-    let verification = bench.verify(1, "-- key2 encode flip");
+    let verification = sandbox.verify(1, "-- key2 encode flip");
     assert_eq!(verification.verdict, Verdict::Reopened);
     assert_eq!(verification.reopened[0].at.symbol.as_deref(), Some("substitute"));
 }
 
 #[test]
 fn an_address_that_linearizing_makes_secret_is_closed_in_a_later_round() {
-    let bench = Bench::with_steered();
+    let sandbox = Sandbox::with_steered();
     let command = "--secret-file key1 -- ./steered key1 follow flip";
-    let report = bench.harden(&format!("--channels timing {command}"));
+    let report = sandbox.harden(&format!("--channels timing {command}"));
     assert_eq!(report.leakage.closed_channels, [Ciphertext, Timing]);
     assert_eq!(fate(&report, Address, "follow").detail, "needs --channels cache");
 
-    let report = bench.harden(&format!("--channels cache,timing {command}"));
+    let report = sandbox.harden(&format!("--channels cache,timing {command}"));
     let learned = fate(&report, Address, "follow");
     assert!(learned.is_closed && learned.count_before == 0 && report.leakage.rounds > 1);
     assert_eq!(report.leakage.closed_channels, Channel::ALL);
-    bench.verify(0, "-- key2 follow flip");
-    bench.audit(0, "-- out/bin/steered key1 follow flip");
+    sandbox.verify(0, "-- key2 follow flip");
+    sandbox.audit(0, "-- out/bin/steered key1 follow flip");
 
-    let first = bench.read("out/lib/steered");
-    let profile = Profile::from_json(&bench.read("out/profile.json")).unwrap();
+    let first = sandbox.read("out/lib/steered");
+    let profile = Profile::from_json(&sandbox.read("out/profile.json")).unwrap();
     let module = profile.modules.iter().find(|module| module.program).unwrap();
     let module = module.to_close(report.masking.channels);
-    let again = cfx_rewriter::rewrite(&bench.read("steered"), Some(&module), &report.masking);
+    let again = cfx_rewriter::rewrite(&sandbox.read("steered"), Some(&module), &report.masking);
     assert!(again.unwrap().elf == first);
 }
 
 #[test]
 fn a_branch_over_a_system_call_stays_open_and_says_why() {
-    let bench = Bench::with_steered();
+    let sandbox = Sandbox::with_steered();
     let command = "--secret-file key1 -- ./steered key1 announce decide";
-    let output = bench.run(0, &format!("cfxctl harden --out out --channels timing {command}"));
+    let output = sandbox.run(0, &format!("cfxctl harden --out out --channels timing {command}"));
     assert!(text(&output.stdout).contains("the timing channel is NOT CLOSED"));
-    let report = bench.report();
+    let report = sandbox.report();
     assert!(fate(&report, Branch, "decide").is_closed);
     let open = fate(&report, Branch, "announce");
     assert!(!open.is_closed && open.detail.contains("system call"), "{open:#?}");
     assert_eq!(report.leakage.closed_channels, [Ciphertext]);
-    assert_eq!(bench.verify(0, "").still_open.len(), 1);
+    assert_eq!(sandbox.verify(0, "").still_open.len(), 1);
 }
 
 #[test]
 fn bench_measures_other_channels_without_changing_the_folder() {
-    let bench = Bench::with_steered();
-    let report = bench.harden("--secret-file key1 -- ./steered key1 cipher flip");
-    let printed = bench.run(0, "cfxctl bench out --channels cache --runs 1 --json").stdout;
+    let sandbox = Sandbox::with_steered();
+    let report = sandbox.harden("--secret-file key1 -- ./steered key1 cipher flip");
+    let printed = sandbox.run(0, "cfxctl bench out --channels cache --runs 1 --json").stdout;
     let cost = Cost::from_json(&printed).unwrap();
     assert!(cost.masking.channels.cache && cost.figures.is_some());
-    assert_eq!(bench.report(), report);
+    assert_eq!(sandbox.report(), report);
 }

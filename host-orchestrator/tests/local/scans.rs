@@ -6,16 +6,16 @@ use cfx_formats::leakage::Fate;
 use cfx_formats::report::{Report, Verdict};
 use cfx_formats::settings::Channel;
 
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 
 const SHAPES: &str =
     "constants odd_shapes anywhere shuffle count changing interrupted with_signals=0";
 
-fn harden(build: &str, options: &str, cases: &str) -> (Bench, Report) {
-    let (bench, (compiler, flags)) = (Bench::new(), build.split_once(' ').unwrap());
-    bench.compile_with(compiler, "programs/tables", &format!("{flags} -o tables"));
-    let report = bench.harden(&format!("--secret-file key1 {options} -- ./tables key1 {cases}"));
-    (bench, report)
+fn harden(build: &str, options: &str, cases: &str) -> (Sandbox, Report) {
+    let (sandbox, (compiler, flags)) = (Sandbox::new(), build.split_once(' ').unwrap());
+    sandbox.compile_with(compiler, "programs/tables", &format!("{flags} -o tables"));
+    let report = sandbox.harden(&format!("--secret-file key1 {options} -- ./tables key1 {cases}"));
+    (sandbox, report)
 }
 
 #[track_caller]
@@ -31,12 +31,12 @@ fn assert_closed(report: &Report, context: &str) {
 
 /// Runs `cases` with another key, and names the functions that have raised drift so far.
 #[track_caller]
-fn drift_after(bench: &Bench, cases: &str) -> Vec<String> {
-    bench.assert_same_output("./tables", "out/bin/tables", &format!("key2 {cases}"));
-    let drift = Drift::from_json(&bench.run(0, "cfxctl drift --json out").stdout).unwrap();
+fn drift_after(sandbox: &Sandbox, cases: &str) -> Vec<String> {
+    sandbox.assert_same_output("./tables", "out/bin/tables", &format!("key2 {cases}"));
+    let drift = Drift::from_json(&sandbox.run(0, "cfxctl drift --json out").stdout).unwrap();
     let program = drift.modules.into_iter().filter(|it| it.path.ends_with("tables"));
     let function = |address| {
-        let printed = text(&bench.run(0, &format!("addr2line -f -e tables {address:#x}")).stdout);
+        let printed = text(&sandbox.run(0, &format!("addr2line -f -e tables {address:#x}")).stdout);
         printed.lines().next().unwrap().to_owned()
     };
     let mut functions: Vec<_> = program.flat_map(|it| it.addresses).map(function).collect();
@@ -53,14 +53,18 @@ fn tables_of_every_shape_are_closed_however_they_are_compiled() {
         ("cc -O3 -mavx2 -mbmi2", "--mask-everything"),
     ];
     for (build, options) in builds {
-        let (bench, report) = harden(build, &format!("--channels cache {options}"), SHAPES);
+        let (sandbox, report) = harden(build, &format!("--channels cache {options}"), SHAPES);
         assert_closed(&report, build);
         let in_constants = |fate: &&Fate| fate.finding.at.symbol.as_deref() == Some("constants");
         let fates = report.leakage.of_channel(Channel::Cache).filter(in_constants);
         let details: Vec<_> = fates.map(|fate| &fate.detail).collect();
         let is_bounded = |detail: &&String| detail.contains("the range that the code allows");
         assert!(details.len() >= 4 && details.iter().all(is_bounded), "{build}: {details:#?}");
-        assert_eq!(drift_after(&bench, &format!("{SHAPES} with_signals=3000")), [""; 0], "{build}");
+        assert_eq!(
+            drift_after(&sandbox, &format!("{SHAPES} with_signals=3000")),
+            [""; 0],
+            "{build}"
+        );
     }
     // The control: with masks alone, the same analysis finds the addresses.
     let (_, masked) = harden(builds[0].0, "", SHAPES);
@@ -71,9 +75,9 @@ fn tables_of_every_shape_are_closed_however_they_are_compiled() {
 #[test]
 fn where_a_scan_cannot_serve_the_value_is_right_and_drift_is_raised() {
     let profiled = "unbounded=100 short_table=256 short_counts=16 count beside_a_thread=0";
-    let (bench, report) = harden("musl-gcc -O2 -static", "--channels cache", profiled);
+    let (sandbox, report) = harden("musl-gcc -O2 -static", "--channels cache", profiled);
     assert_closed(&report, profiled);
-    assert_eq!(drift_after(&bench, profiled), [""; 0]);
+    assert_eq!(drift_after(&sandbox, profiled), [""; 0]);
     let surprises = [
         ("unbounded=4096", "scaled"),
         ("short_table=16", "look_up"),
@@ -81,25 +85,25 @@ fn where_a_scan_cannot_serve_the_value_is_right_and_drift_is_raised() {
         ("beside_a_thread=2000", "count_in_others"),
     ];
     for (case, function) in surprises {
-        assert!(!drift_after(&bench, "count").contains(&function.into()));
-        assert!(drift_after(&bench, case).contains(&function.into()), "{case}");
+        assert!(!drift_after(&sandbox, "count").contains(&function.into()));
+        assert!(drift_after(&sandbox, case).contains(&function.into()), "{case}");
     }
 }
 
 #[test]
 fn a_table_that_is_too_large_stays_open_with_its_size() {
-    let (bench, report) = harden("musl-gcc -O2 -static", "--channels cache", "too_large");
+    let (sandbox, report) = harden("musl-gcc -O2 -static", "--channels cache", "too_large");
     let fates: Vec<_> = report.leakage.of_channel(Channel::Cache).collect();
     assert!(fates.len() == 1 && !fates[0].is_closed, "{fates:#?}");
     assert!(fates[0].detail.contains("a scan covers at most 16384"), "{fates:#?}");
-    assert_eq!(drift_after(&bench, "too_large"), [""; 0]);
+    assert_eq!(drift_after(&sandbox, "too_large"), [""; 0]);
 }
 
 #[test]
 fn decoys_scan_too() {
     let options = "--channels cache,timing";
-    let (bench, report) = harden("musl-gcc -O2 -static", options, "under_a_branch");
+    let (sandbox, report) = harden("musl-gcc -O2 -static", options, "under_a_branch");
     assert_closed(&report, options);
     assert!(report.leakage.closed_channels.contains(&Channel::Timing), "{:#?}", report.open);
-    assert_eq!(drift_after(&bench, "under_a_branch"), [""; 0]);
+    assert_eq!(drift_after(&sandbox, "under_a_branch"), [""; 0]);
 }

@@ -4,42 +4,42 @@ use cfx_formats::document::Document;
 use cfx_formats::receipts::Written;
 use serde_json::Value;
 
-use crate::harness::{Bench, expect_status, text};
+use crate::harness::{Sandbox, expect_status, text};
 
 const KUBERNETES: &str =
     "cfxctl schedule kubernetes --image cfx:1 --shards 3 --at 3:05 --workload 'a $b/workload.toml'";
 
 #[test]
 fn systemd_accepts_the_units_and_keeps_odd_paths_as_text() {
-    let bench = Bench::new();
-    bench.run(
+    let sandbox = Sandbox::new();
+    sandbox.run(
         0,
         r#"cfxctl schedule systemd --out units --at 3:05 --workload '/a "b" 50%$c/w.toml'"#,
     );
     let output =
-        bench.run(0, "systemd-analyze verify units/cfx-nightly.timer units/cfx-nightly.service");
+        sandbox.run(0, "systemd-analyze verify units/cfx-nightly.timer units/cfx-nightly.service");
     let complaints = text(&output.stderr);
     assert!(!complaints.contains("cfx-nightly"), "{complaints}");
-    let service = text(&bench.read("units/cfx-nightly.service"));
+    let service = text(&sandbox.read("units/cfx-nightly.service"));
     assert!(service.contains(r#" "nightly" "--workload=/a \"b\" 50%%$$c/w.toml""#), "{service}");
-    assert!(text(&bench.read("units/cfx-nightly.timer")).contains("OnCalendar=03:05\n"));
-    bench.run(2, "cfxctl schedule systemd --out units --at 24:00");
+    assert!(text(&sandbox.read("units/cfx-nightly.timer")).contains("OnCalendar=03:05\n"));
+    sandbox.run(2, "cfxctl schedule systemd --out units --at 24:00");
 }
 
 #[test]
 fn the_job_finds_the_state_that_the_shell_does() {
-    let bench = Bench::new();
-    let mut schedule = bench.command("cfxctl schedule systemd --out units --json");
+    let sandbox = Sandbox::new();
+    let mut schedule = sandbox.command("cfxctl schedule systemd --out units --json");
     let output = expect_status(0, schedule.env("XDG_STATE_HOME", "/var/state").output().unwrap());
     let Written { paths } = Written::from_json(&output.stdout).unwrap();
-    let service = text(&bench.read(paths[0].to_str().unwrap()));
+    let service = text(&sandbox.read(paths[0].to_str().unwrap()));
     assert!(service.contains("Environment=\"XDG_STATE_HOME=/var/state\"\n"), "{service}");
 }
 
 #[test]
 fn each_pod_takes_its_own_shard() {
-    let bench = Bench::new();
-    let job: Value = serde_json::from_slice(&bench.run(0, KUBERNETES).stdout).unwrap();
+    let sandbox = Sandbox::new();
+    let job: Value = serde_json::from_slice(&sandbox.run(0, KUBERNETES).stdout).unwrap();
     let spec = &job["spec"]["jobTemplate"]["spec"];
     assert_eq!(
         (job["spec"]["schedule"].as_str(), spec["completions"].as_u64()),
@@ -47,18 +47,18 @@ fn each_pod_takes_its_own_shard() {
     );
     let arguments = ["nightly", "--workload=/workloads/a $$b/workload.toml", "--shard=$(SHARD)/3"];
     assert_eq!(spec["template"]["spec"]["containers"][0]["args"], serde_json::json!(arguments));
-    bench.run(2, "cfxctl schedule kubernetes --image cfx:1");
+    sandbox.run(2, "cfxctl schedule kubernetes --image cfx:1");
 }
 
 #[test]
 #[ignore = "installs a Python package"]
 fn soak_the_cron_job_fits_the_schema_of_kubernetes() {
-    let bench = Bench::new();
-    let job = text(&bench.run(0, KUBERNETES).stdout);
-    bench.write("job.yaml", &job);
-    bench.write("mistyped.yaml", job.replace("completionMode", "completionMood"));
-    bench.run(0, "python3 -m venv venv");
-    bench.run(0, "venv/bin/pip install kubernetes-validate");
-    println!("{}", text(&bench.run(0, "venv/bin/kubernetes-validate --strict job.yaml").stdout));
-    bench.run(1, "venv/bin/kubernetes-validate --strict mistyped.yaml");
+    let sandbox = Sandbox::new();
+    let job = text(&sandbox.run(0, KUBERNETES).stdout);
+    sandbox.write("job.yaml", &job);
+    sandbox.write("mistyped.yaml", job.replace("completionMode", "completionMood"));
+    sandbox.run(0, "python3 -m venv venv");
+    sandbox.run(0, "venv/bin/pip install kubernetes-validate");
+    println!("{}", text(&sandbox.run(0, "venv/bin/kubernetes-validate --strict job.yaml").stdout));
+    sandbox.run(1, "venv/bin/kubernetes-validate --strict mistyped.yaml");
 }

@@ -9,7 +9,7 @@ use goblin::elf::Elf;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use openssl::base64;
 
-use crate::harness::Bench;
+use crate::harness::Sandbox;
 
 /// A fragment is this many bytes of a form. In the sparsest, hexadecimal, that is 48 bits.
 const TEXT_FRAGMENT: usize = 12;
@@ -18,9 +18,9 @@ const BINARY_FRAGMENT: usize = 8;
 const HARDENED_PROGRAM_END: u64 = 1 << 40;
 const LARGEST_CORE: u64 = 256 << 20;
 
-pub fn take(bench: &Bench, pid: u32) -> Vec<u8> {
-    bench.run(0, &format!("gcore -o core {pid}"));
-    let path = bench.path(&format!("core.{pid}"));
+pub fn take(sandbox: &Sandbox, pid: u32) -> Vec<u8> {
+    sandbox.run(0, &format!("gcore -o core {pid}"));
+    let path = sandbox.path(&format!("core.{pid}"));
     assert!(path.metadata().unwrap().len() < LARGEST_CORE, "the core holds a reservation");
     let core = fs::read(&path).unwrap();
     fs::remove_file(path).unwrap();

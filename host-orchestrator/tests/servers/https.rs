@@ -36,7 +36,7 @@ impl Client {
     /// `cipher` is an OpenSSL name: one of TLS 1.3 if it starts with `TLS_`.
     pub fn with(site: &Site, version: SslVersion, options: SslOptions, cipher: &str) -> Self {
         let mut context = SslContext::builder(SslMethod::tls_client()).unwrap();
-        context.set_ca_file(site.bench.path("staging/tls.crt")).unwrap();
+        context.set_ca_file(site.sandbox.path("staging/tls.crt")).unwrap();
         context.set_verify(SslVerifyMode::PEER);
         context.set_min_proto_version(Some(version)).unwrap();
         context.set_max_proto_version(Some(version)).unwrap();

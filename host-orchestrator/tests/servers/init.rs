@@ -10,37 +10,40 @@ use cfx_formats::workload::Workload;
 use cfxctl::oci::{Image, Source};
 use cfxctl::workload::file::{Stage, WorkloadFile};
 
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
 use crate::site::assert_clean;
 
 const PRESETS: [&str; 5] = ["nginx", "haproxy", "lighttpd", "ssh-agent", "minisign"];
 
 #[test]
 fn each_preset_has_every_file_and_program_that_its_workload_names() {
-    let bench = Bench::new();
+    let sandbox = Sandbox::new();
     for preset in PRESETS {
-        bench.run(0, &format!("cfxctl init --preset {preset} new/{preset}"));
-        let workload = WorkloadFile::load(&bench.path(&format!("new/{preset}"))).unwrap();
+        sandbox.run(0, &format!("cfxctl init --preset {preset} new/{preset}"));
+        let workload = WorkloadFile::load(&sandbox.path(&format!("new/{preset}"))).unwrap();
         workload.mounts(Stage::Staging).unwrap();
         for secret in &workload.settings.secrets.files {
             let staging = workload.locate(secret.staging.as_ref().unwrap());
             assert_eq!(staging.metadata().unwrap().mode() & 0o077, 0, "{staging:?}");
         }
-        let image = workload.open_image(&bench.path(&format!("scratch-{preset}"))).unwrap();
+        let image = workload.open_image(&sandbox.path(&format!("scratch-{preset}"))).unwrap();
         let has = |folder| image.tree.node(&Path::new(folder).join(preset)).is_some();
         assert!(has("/usr/bin") || has("/usr/sbin"));
         let hidden = |path: &std::path::PathBuf| path.to_string_lossy().contains("/.cfx");
-        assert!(!bench.listing(&format!("new/{preset}")).iter().any(hidden));
+        assert!(!sandbox.listing(&format!("new/{preset}")).iter().any(hidden));
     }
-    assert_ne!(bench.read("new/nginx/staging/tls.key"), bench.read("new/haproxy/staging/tls.key"));
+    assert_ne!(
+        sandbox.read("new/nginx/staging/tls.key"),
+        sandbox.read("new/haproxy/staging/tls.key")
+    );
 }
 
 #[test]
 fn the_starter_is_valid_with_and_without_its_commented_settings() {
-    let bench = Bench::new();
-    let written = Written::from_json(&bench.run(0, "cfxctl init --json").stdout).unwrap();
+    let sandbox = Sandbox::new();
+    let written = Written::from_json(&sandbox.run(0, "cfxctl init --json").stdout).unwrap();
     assert!(matches!(&written.paths[..], [path] if path.ends_with("workload.toml")));
-    let starter = text(&bench.read("workload.toml"));
+    let starter = text(&sandbox.read("workload.toml"));
     assert!(!Workload::parse(starter.as_bytes()).unwrap().is_server());
     let filled = starter.replace("\n# ", "\n## ").replace("\n#", "\n");
     assert!(Workload::parse(filled.as_bytes()).unwrap().is_server());
@@ -48,32 +51,32 @@ fn the_starter_is_valid_with_and_without_its_commented_settings() {
 
 #[test]
 fn a_named_image_is_found_from_the_workloads_folder() {
-    let bench = Bench::new();
-    bench.run(0, "cfxctl init --preset minisign 'first \"one\"'");
-    bench.run(0, "cfxctl init --preset minisign --image 'first \"one\"/image' second");
-    assert!(!bench.path("second/image").exists());
-    let first = Source::Local { path: bench.path("first \"one\"/image"), tag: None };
-    let workload = WorkloadFile::load(&bench.path("second")).unwrap();
-    let named = workload.open_image(&bench.path("scratch1")).unwrap();
-    assert_eq!(named.id, Image::open(&first, &bench.path("scratch2")).unwrap().id);
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "cfxctl init --preset minisign 'first \"one\"'");
+    sandbox.run(0, "cfxctl init --preset minisign --image 'first \"one\"/image' second");
+    assert!(!sandbox.path("second/image").exists());
+    let first = Source::Local { path: sandbox.path("first \"one\"/image"), tag: None };
+    let workload = WorkloadFile::load(&sandbox.path("second")).unwrap();
+    let named = workload.open_image(&sandbox.path("scratch1")).unwrap();
+    assert_eq!(named.id, Image::open(&first, &sandbox.path("scratch2")).unwrap().id);
 }
 
 #[test]
 fn a_refusal_writes_nothing() {
-    let bench = Bench::new();
-    bench.write("nginx.conf", "mine");
-    let before = bench.listing("");
+    let sandbox = Sandbox::new();
+    sandbox.write("nginx.conf", "mine");
+    let before = sandbox.listing("");
     for (arguments, causes) in [
         ("--preset nginx", &["nginx.conf exists"][..]),
         ("--preset apache", &PRESETS),
         ("--image missing.tar", &["missing.tar", "does not exist"]),
         ("nginx.conf", &["cannot write to nginx.conf"]),
     ] {
-        let said = text(&bench.run(2, &format!("cfxctl init {arguments}")).stderr);
+        let said = text(&sandbox.run(2, &format!("cfxctl init {arguments}")).stderr);
         assert!(causes.iter().all(|cause| said.contains(cause)), "{said}");
-        assert_eq!(bench.listing(""), before);
+        assert_eq!(sandbox.listing(""), before);
     }
-    assert_eq!(bench.read("nginx.conf"), b"mine");
+    assert_eq!(sandbox.read("nginx.conf"), b"mine");
 }
 
 macro_rules! through_the_staging_guest {
@@ -95,10 +98,10 @@ through_the_staging_guest!(
 );
 
 fn harden_as_it_comes(preset: &str) {
-    let bench = Bench::new();
-    bench.run(0, &format!("cfxctl init --preset {preset}"));
-    let output = bench.run(0, "cfxctl harden --workload workload.toml");
+    let sandbox = Sandbox::new();
+    sandbox.run(0, &format!("cfxctl init --preset {preset}"));
+    let output = sandbox.run(0, "cfxctl harden --workload workload.toml");
     println!("{}{}", text(&output.stderr), text(&output.stdout));
-    let report = Report::from_json(&bench.read("workload.release/report.json")).unwrap();
+    let report = Report::from_json(&sandbox.read("workload.release/report.json")).unwrap();
     assert_clean(&report.verification);
 }

@@ -21,7 +21,7 @@ fn lighttpd_admits_whom_its_password_file_names() {
         &format!("{ORIGINAL} {ARGUMENTS}"),
     );
     site.assert_verified();
-    site.bench.write("large", random_bytes(1, 8 << 20));
+    site.sandbox.write("large", random_bytes(1, 8 << 20));
     let [expected, answers] = [ORIGINAL, "out/bin/lighttpd"].map(|program| {
         let mut server = site.serve(&format!("{program} {ARGUMENTS}"));
         let answers = drive(&site);
@@ -33,8 +33,8 @@ fn lighttpd_admits_whom_its_password_file_names() {
 
 fn drive(site: &Site) -> Vec<String> {
     let long = format!("carol:{}", "long".repeat(50));
-    site.bench.write("staging/passwords", format!("# users\nalice:first\nbob:se:cond\n{long}\n"));
-    let large = site.bench.read("large");
+    site.sandbox.write("staging/passwords", format!("# users\nalice:first\nbob:se:cond\n{long}\n"));
+    let large = site.sandbox.read("large");
     for client in VERSIONS.map(|version| Client::new(site, version)) {
         let get = |path, login: &str| {
             let login = base64::encode_block(login.as_bytes());
@@ -59,7 +59,7 @@ fn drive(site: &Site) -> Vec<String> {
          --output copy --write-out %{{http_version}} https://127.0.0.1:{}/large",
         site.port
     );
-    assert_eq!(text(&site.bench.run(0, &over_http2).stdout), "2");
-    assert!(site.bench.read("copy") == large);
+    assert_eq!(text(&site.sandbox.run(0, &over_http2).stdout), "2");
+    assert!(site.sandbox.read("copy") == large);
     malformed::answers(site)
 }

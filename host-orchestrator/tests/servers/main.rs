@@ -5,7 +5,7 @@
 mod core_dump;
 mod haproxy;
 #[expect(dead_code, reason = "the tests of local/ use the rest")]
-#[path = "../local/harness.rs"]
+#[path = "../support/harness.rs"]
 mod harness;
 mod https;
 mod init;
@@ -16,3 +16,5 @@ mod nginx;
 mod server_mode;
 mod site;
 mod ssh_agent;
+#[path = "../support/waiting.rs"]
+mod waiting;

@@ -7,21 +7,21 @@ const HARDENED: &str = "out/bin/minisign";
 #[test]
 fn minisign_signs_verifies_and_makes_keys() {
     let site = Site::of("minisign");
-    let bench = &site.bench;
+    let sandbox = &site.sandbox;
     let sign = "-S -t comment -x /dev/stdout -s staging/minisign.key -m";
-    bench.harden(&format!("--secret-file staging/minisign.key -- minisign {sign} message"));
+    sandbox.harden(&format!("--secret-file staging/minisign.key -- minisign {sign} message"));
     site.assert_verified();
 
-    bench.write("large", random_bytes(1, 20 << 20));
-    bench.write("empty", "");
+    sandbox.write("large", random_bytes(1, 20 << 20));
+    sandbox.write("empty", "");
     for arguments in ["large", "empty", "large -l", "message -c untrusted"] {
-        bench.assert_same_output("minisign", HARDENED, &format!("{sign} {arguments}"));
+        sandbox.assert_same_output("minisign", HARDENED, &format!("{sign} {arguments}"));
     }
-    bench.run(0, &format!("{HARDENED} -G -W -s new.key -p new.pub"));
-    bench.run(0, &format!("{HARDENED} -S -s new.key -m large"));
-    bench.assert_same_output("minisign", HARDENED, "-V -p new.pub -m large");
-    bench.run(1, &format!("{HARDENED} -V -p staging/minisign.pub -m large"));
-    bench.run(1, &format!("{HARDENED} -V -p new.pub -m message -x large.minisig"));
+    sandbox.run(0, &format!("{HARDENED} -G -W -s new.key -p new.pub"));
+    sandbox.run(0, &format!("{HARDENED} -S -s new.key -m large"));
+    sandbox.assert_same_output("minisign", HARDENED, "-V -p new.pub -m large");
+    sandbox.run(1, &format!("{HARDENED} -V -p staging/minisign.pub -m large"));
+    sandbox.run(1, &format!("{HARDENED} -V -p new.pub -m message -x large.minisig"));
 }
 
 #[test]
@@ -29,11 +29,11 @@ fn minisign_signs_verifies_and_makes_keys() {
 fn soak_minisign_opens_a_key_with_a_password() {
     let site = Site::of("minisign");
     let sign = "-S -t comment -m message";
-    site.bench.harden(&format!(
+    site.sandbox.harden(&format!(
         "--secret-file staging/minisign.key -- minisign {sign} -s staging/minisign.key"
     ));
-    site.bench.shell(0, "printf 'right\\nright\\n' | minisign -G -s new.key -p new.pub");
-    site.bench.shell(2, &format!("echo wrong | {HARDENED} {sign} -s new.key"));
-    site.bench.shell(0, &format!("echo right | {HARDENED} {sign} -s new.key"));
-    site.bench.run(0, "minisign -V -p new.pub -m message");
+    site.sandbox.shell(0, "printf 'right\\nright\\n' | minisign -G -s new.key -p new.pub");
+    site.sandbox.shell(2, &format!("echo wrong | {HARDENED} {sign} -s new.key"));
+    site.sandbox.shell(0, &format!("echo right | {HARDENED} {sign} -s new.key"));
+    site.sandbox.run(0, "minisign -V -p new.pub -m message");
 }

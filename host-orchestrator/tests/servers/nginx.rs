@@ -8,7 +8,8 @@ use openssl::ssl::{SslOptions, SslVersion};
 use rustix::process::{Signal, geteuid};
 
 use crate::https::{Client, Connection, VERSIONS};
-use crate::site::{Server, Site, eventually, process_figure, random_bytes};
+use crate::site::{Server, Site, process_figure, random_bytes};
+use crate::waiting::eventually;
 use crate::{core_dump, malformed};
 
 const ORIGINAL: &str = "/usr/sbin/nginx";
@@ -21,10 +22,10 @@ const NOBODY: u64 = 65534;
 fn nginx_serves_what_was_never_profiled_and_keeps_its_key_out_of_cores() {
     let site = site();
     harden(&site);
-    site.bench.write("large", random_bytes(1, 40 << 20));
-    let configuration = site.bench.read("nginx.conf");
+    site.sandbox.write("large", random_bytes(1, 40 << 20));
+    let configuration = site.sandbox.read("nginx.conf");
     let [expected, answers] = [ORIGINAL, HARDENED].map(|program| {
-        site.bench.write("nginx.conf", &configuration);
+        site.sandbox.write("nginx.conf", &configuration);
         let mut server = site.serve(&format!("{program} {ARGUMENTS}"));
         let answers = drive(&site, &server);
         assert_eq!(server.stop(Signal::QUIT), Some(0));
@@ -32,7 +33,7 @@ fn nginx_serves_what_was_never_profiled_and_keeps_its_key_out_of_cores() {
         answers
     });
     assert_eq!(answers, expected);
-    site.bench.write("nginx.conf", &configuration);
+    site.sandbox.write("nginx.conf", &configuration);
     assert_key_is_masked_at_rest(&site);
     site.assert_verified();
 }
@@ -41,7 +42,7 @@ fn nginx_serves_what_was_never_profiled_and_keeps_its_key_out_of_cores() {
 #[ignore = "RSA takes long under the analyzer"]
 fn soak_nginx_keeps_an_rsa_key_out_of_cores() {
     let site = site();
-    site.bench.run(
+    site.sandbox.run(
         0,
         "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=staging \
          -addext subjectAltName=IP:127.0.0.1 -keyout staging/tls.key -out staging/tls.crt",
@@ -73,7 +74,7 @@ fn drive(site: &Site, server: &Server) -> Vec<String> {
         (tls12, "ECDHE-ECDSA-AES128-SHA"),
     ] {
         let client = Client::with(site, version, SslOptions::empty(), cipher);
-        let (mut connection, large) = (client.connect(), site.bench.read("large"));
+        let (mut connection, large) = (client.connect(), site.sandbox.read("large"));
         connection.get("/large", "").assert_is(200, &large);
         connection.get("/large", "Range: bytes=70001-\r\n").assert_is(206, &large[70_001..]);
         assert_eq!(connection.get("/missing", "").status(), 404);
@@ -124,13 +125,13 @@ fn resume_on_every_worker(site: &Site, client: &Client) -> BTreeSet<u32> {
 
 fn worker(site: &Site, connection: &mut Connection) -> u32 {
     let page = connection.get("/", "");
-    page.assert_is(200, &site.bench.read("index.html"));
+    page.assert_is(200, &site.sandbox.read("index.html"));
     page.header("worker").unwrap().parse().unwrap()
 }
 
 /// The master and every worker, after each worker has signed with the key in both TLS versions.
 fn assert_key_is_masked_at_rest(site: &Site) {
-    let key = PKey::private_key_from_pem(&site.bench.read("staging/tls.key")).unwrap();
+    let key = PKey::private_key_from_pem(&site.sandbox.read("staging/tls.key")).unwrap();
     let secrets = match key.rsa() {
         Ok(it) => [Some(it.d()), it.p(), it.q(), it.dmp1(), it.dmq1(), it.iqmp()]
             .map(|number| number.unwrap().to_vec())
@@ -149,7 +150,7 @@ fn assert_key_is_masked_at_rest(site: &Site) {
             processes.extend(signers);
         }
         for pid in processes {
-            let core = core_dump::take(&site.bench, pid);
+            let core = core_dump::take(&site.sandbox, pid);
             let traces: Vec<_> =
                 secrets.iter().flat_map(|it| core_dump::traces(&core, it)).collect();
             match program {

@@ -9,100 +9,101 @@ use cfx_formats::document::Document;
 use cfx_formats::report::Verdict;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{Bench, assert_protected, text};
-use crate::site::{assert_clean, eventually};
+use crate::harness::{Sandbox, assert_protected, text};
+use crate::site::assert_clean;
+use crate::waiting::eventually;
 
 const FIRST_PATH: &str = "--secret-file key1 --exercise './keyd ask socket 1'";
 const SERVE: &str = "-- ./keyd serve key1 socket";
 const DAEMON: &str = "-- ./keyd daemon key1 socket";
 
-fn bench() -> Bench {
-    let bench = Bench::new();
-    bench.compile_with("musl-gcc -static", "programs/keyd", "-o keyd");
-    bench
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.compile_with("musl-gcc -static", "programs/keyd", "-o keyd");
+    sandbox
 }
 
-fn processes(bench: &Bench) -> usize {
+fn processes(sandbox: &Sandbox) -> usize {
     let folders = fs::read_dir("/proc").unwrap().flatten().map(|it| it.path().join("cwd"));
-    folders.filter(|it| fs::read_link(it).is_ok_and(|it| it.starts_with(bench.path("")))).count()
+    folders.filter(|it| fs::read_link(it).is_ok_and(|it| it.starts_with(sandbox.path("")))).count()
 }
 
-fn assert_nothing_is_left(bench: &Bench) {
-    assert_eq!(processes(bench), 0);
-    assert!(!bench.path("socket").exists());
+fn assert_nothing_is_left(sandbox: &Sandbox) {
+    assert_eq!(processes(sandbox), 0);
+    assert!(!sandbox.path("socket").exists());
 }
 
 #[test]
 fn verify_repeats_the_recorded_exercises_or_takes_others() {
-    let bench = bench();
-    let report = bench.harden(&format!("{FIRST_PATH} --ready socket --stop-signal USR1 {SERVE}"));
+    let sandbox = sandbox();
+    let report = sandbox.harden(&format!("{FIRST_PATH} --ready socket --stop-signal USR1 {SERVE}"));
     assert_protected(&report.verification);
-    fs::remove_file(bench.path("got-usr1")).unwrap();
-    bench.shell(0, "mkdir elsewhere; cd elsewhere; $CFXCTL verify ../out");
-    assert!(bench.path("got-usr1").exists() && !bench.path("got-term").exists());
+    fs::remove_file(sandbox.path("got-usr1")).unwrap();
+    sandbox.shell(0, "mkdir elsewhere; cd elsewhere; $CFXCTL verify ../out");
+    assert!(sandbox.path("got-usr1").exists() && !sandbox.path("got-term").exists());
 
-    assert_eq!(bench.verify(1, "--exercise './keyd ask socket 2'").verdict, Verdict::Leaks);
-    let differing = bench.verify(1, "--exercise './keyd ask socket h'").output.different;
+    assert_eq!(sandbox.verify(1, "--exercise './keyd ask socket 2'").verdict, Verdict::Leaks);
+    let differing = sandbox.verify(1, "--exercise './keyd ask socket h'").output.different;
     assert_eq!(differing, ["the output of exercise 1 (./keyd ask socket h)"]);
-    let failing = bench.verify(1, "--exercise './keyd ask socket h | grep -x 0'");
+    let failing = sandbox.verify(1, "--exercise './keyd ask socket h | grep -x 0'");
     assert!(failing.output.different[0].contains("failed exercise 1"), "{failing:#?}");
-    assert_protected(&bench.verify(0, "-- serve key2 socket"));
-    assert_nothing_is_left(&bench);
+    assert_protected(&sandbox.verify(0, "-- serve key2 socket"));
+    assert_nothing_is_left(&sandbox);
 }
 
 #[test]
 fn a_daemon_is_followed_into_the_background_and_stopped() {
-    let bench = bench();
+    let sandbox = sandbox();
     for ready in ["", "--ready socket", "--ready-run './keyd ask socket 1'"] {
-        assert_protected(&bench.harden(&format!("{FIRST_PATH} {ready} {DAEMON}")).verification);
-        fs::remove_file(bench.path("got-term")).unwrap();
-        assert_nothing_is_left(&bench);
+        assert_protected(&sandbox.harden(&format!("{FIRST_PATH} {ready} {DAEMON}")).verification);
+        fs::remove_file(sandbox.path("got-term")).unwrap();
+        assert_nothing_is_left(&sandbox);
     }
     let stopped_by_an_exercise = "--exercise './keyd ask socket q || true'";
-    let report = bench.harden(&format!("{FIRST_PATH} {stopped_by_an_exercise} {DAEMON}"));
+    let report = sandbox.harden(&format!("{FIRST_PATH} {stopped_by_an_exercise} {DAEMON}"));
     assert_protected(&report.verification);
-    let unexercised = bench.run(0, &format!("cfxctl harden --out out {DAEMON}"));
+    let unexercised = sandbox.run(0, &format!("cfxctl harden --out out {DAEMON}"));
     assert!(text(&unexercised.stderr).contains("drive it with --exercise"));
-    assert_nothing_is_left(&bench);
+    assert_nothing_is_left(&sandbox);
 }
 
 #[test]
 fn bench_counts_the_memory_of_the_server_and_not_of_its_client() {
-    let bench = bench();
-    bench.harden(&format!("{FIRST_PATH} {DAEMON}"));
+    let sandbox = sandbox();
+    sandbox.harden(&format!("{FIRST_PATH} {DAEMON}"));
     let measure = |status, exercise: &str| {
         let line = format!("cfxctl bench --json out --runs 1 --warmup 0 --exercise '{exercise}'");
-        Cost::from_json(&bench.run(status, &line).stdout).unwrap()
+        Cost::from_json(&sandbox.run(status, &line).stdout).unwrap()
     };
     let cost = measure(0, "./keyd ask socket 1; dd if=/dev/zero of=/dev/null bs=64M count=1");
     let memory = cost.figures.unwrap().peak_memory_bytes.original.median;
     assert!(cost.is_server && 0.0 < memory && memory < f64::from(32 << 20), "{cost:?}");
     assert_eq!(measure(1, "./keyd ask socket h").figures, None);
-    assert_nothing_is_left(&bench);
+    assert_nothing_is_left(&sandbox);
 }
 
 #[test]
 fn a_script_may_start_and_drive_the_server_itself() {
-    let bench = bench();
-    bench.write("run", "rm -f socket; ./keyd daemon key1 socket && ./keyd ask socket 1");
-    assert_protected(&bench.harden("--secret-file key1 -- sh run").verification);
-    assert!(bench.path("out/bin/keyd").exists());
-    assert_eq!(processes(&bench), 0);
+    let sandbox = sandbox();
+    sandbox.write("run", "rm -f socket; ./keyd daemon key1 socket && ./keyd ask socket 1");
+    assert_protected(&sandbox.harden("--secret-file key1 -- sh run").verification);
+    assert!(sandbox.path("out/bin/keyd").exists());
+    assert_eq!(processes(&sandbox), 0);
 }
 
 #[test]
 fn ssh_agent_may_run_its_own_command() {
-    let bench = Bench::new();
-    bench.run(0, "ssh-keygen -q -N '' -t ed25519 -f id");
-    let report = bench.harden("--secret-socket socket -- ssh-agent -a socket ssh-add id");
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "ssh-keygen -q -N '' -t ed25519 -f id");
+    let report = sandbox.harden("--secret-socket socket -- ssh-agent -a socket ssh-add id");
     assert_clean(&report.verification);
-    assert_nothing_is_left(&bench);
+    assert_nothing_is_left(&sandbox);
 }
 
 #[test]
 fn a_server_that_misbehaves_is_explained_and_leaves_nothing() {
-    let bench = bench();
-    let _taken = UnixListener::bind(bench.path("taken")).unwrap();
+    let sandbox = sandbox();
+    let _taken = UnixListener::bind(sandbox.path("taken")).unwrap();
     let ask = "--exercise './keyd ask socket 1'";
     for (arguments, causes) in [
         (format!("--ready socket {SERVE}"), &["at least one --exercise"][..]),
@@ -127,22 +128,22 @@ fn a_server_that_misbehaves_is_explained_and_leaves_nothing() {
             &["SIGABRT", "during exercise 1"],
         ),
     ] {
-        let said = text(&bench.run(2, &format!("cfxctl harden --out out {arguments}")).stderr);
+        let said = text(&sandbox.run(2, &format!("cfxctl harden --out out {arguments}")).stderr);
         assert!(causes.iter().all(|cause| said.contains(cause)), "{arguments}: {said}");
-        assert!(!bench.path("out").exists());
-        assert_nothing_is_left(&bench);
+        assert!(!sandbox.path("out").exists());
+        assert_nothing_is_left(&sandbox);
     }
 }
 
 #[test]
 fn a_daemon_goes_when_cfxctl_is_interrupted_or_killed() {
     for signal in [Signal::INT, Signal::KILL] {
-        let bench = bench();
+        let sandbox = sandbox();
         let line = format!("cfxctl harden --out out --exercise 'touch begun; sleep 999' {DAEMON}");
-        let mut cfxctl = bench.command(&line).stderr(Stdio::null()).spawn().unwrap();
-        eventually("the exercise begins", || bench.path("begun").exists());
+        let mut cfxctl = sandbox.command(&line).stderr(Stdio::null()).spawn().unwrap();
+        eventually("the exercise begins", || sandbox.path("begun").exists());
         kill_process(Pid::from_child(&cfxctl), signal).unwrap();
         assert!(!cfxctl.wait().unwrap().success());
-        eventually("every process goes", || processes(&bench) == 0);
+        eventually("every process goes", || processes(&sandbox) == 0);
     }
 }

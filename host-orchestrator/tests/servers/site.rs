@@ -3,7 +3,6 @@
 use std::fs::{self, File, Permissions};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
-use std::time::{Duration, Instant};
 
 use cfx_formats::document::Document;
 use cfx_formats::listeners::Listeners;
@@ -12,10 +11,11 @@ use cfxctl::system::janitor::ProcessGroup;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::core_dump::allow_debugging;
-use crate::harness::{Bench, text};
+use crate::harness::{Sandbox, text};
+use crate::waiting::eventually;
 
 pub struct Site {
-    pub bench: Bench,
+    pub sandbox: Sandbox,
     /// Where the preset has 8443.
     pub port: u16,
 }
@@ -23,29 +23,29 @@ pub struct Site {
 impl Site {
     pub fn of(preset: &str) -> Self {
         // Configuration files would need quotes around the usual name.
-        let bench = Bench::with_prefix("cfx-server-");
-        fs::set_permissions(bench.path(""), Permissions::from_mode(0o755)).unwrap();
-        bench.run(0, &format!("cfxctl init --preset {preset} --image docker://never-fetched"));
-        Self { bench, port: free_port() }
+        let sandbox = Sandbox::with_prefix("cfx-server-");
+        fs::set_permissions(sandbox.path(""), Permissions::from_mode(0o755)).unwrap();
+        sandbox.run(0, &format!("cfxctl init --preset {preset} --image docker://never-fetched"));
+        Self { sandbox, port: free_port() }
     }
 
     /// Points the container's paths in `file` at this folder, and its listener at loopback.
     pub fn localize(&self, file: &str) {
-        let folder = self.bench.path("").display().to_string();
-        let configuration = text(&self.bench.read(file))
+        let folder = self.sandbox.path("").display().to_string();
+        let configuration = text(&self.sandbox.read(file))
             .replace("8443", &self.port.to_string())
             .replace("0.0.0.0", "127.0.0.1")
             .replace("/tmp/", &folder)
             .replace("/run/secrets/", &format!("{folder}staging/"))
             .replace("/srv/www", &folder);
-        self.bench.write(file, configuration);
+        self.sandbox.write(file, configuration);
     }
 
     #[track_caller]
     pub fn edit(&self, file: &str, old: &str, new: &str) {
-        let configuration = text(&self.bench.read(file));
+        let configuration = text(&self.sandbox.read(file));
         assert!(configuration.contains(old), "no {old:?} in {file}");
-        self.bench.write(file, configuration.replacen(old, new, 1));
+        self.sandbox.write(file, configuration.replacen(old, new, 1));
     }
 
     /// Hardens a TLS server from one TLS 1.3 request.
@@ -57,7 +57,7 @@ impl Site {
              --tlsv1.3 --http1.1 {curl_options} https://127.0.0.1:{port}/"
         );
         let exercise = shlex::try_quote(&curl).unwrap();
-        self.bench.harden(&format!(
+        self.sandbox.harden(&format!(
             "--secret-file staging/tls.key {options} --ready tcp:{port} --exercise {exercise} \
              -- {command}"
         ));
@@ -66,11 +66,11 @@ impl Site {
     /// `harden` and `verify` both have to find it protected.
     #[track_caller]
     pub fn assert_verified(&self) {
-        let output = self.bench.command("cfxctl verify --json out").output().unwrap();
+        let output = self.sandbox.command("cfxctl verify --json out").output().unwrap();
         eprint!("{}", text(&output.stderr));
         assert_clean(&Verification::from_json(&output.stdout).unwrap());
         assert!(output.status.success());
-        assert_clean(&self.bench.report().verification);
+        assert_clean(&self.sandbox.report().verification);
     }
 
     /// Starts a TLS server.
@@ -79,8 +79,8 @@ impl Site {
     }
 
     pub fn start(&self, command: &str, is_ready: impl Fn(&Listeners) -> bool) -> Server<'_> {
-        let log = File::create(self.bench.path(LOG)).unwrap();
-        let mut command = self.bench.command(command);
+        let log = File::create(self.sandbox.path(LOG)).unwrap();
+        let mut command = self.sandbox.command(command);
         allow_debugging(command.stdout(log.try_clone().unwrap()).stderr(log));
         let mut server = Server { group: ProcessGroup::spawn(&mut command).unwrap(), site: self };
         eventually("the server is ready", || {
@@ -108,7 +108,7 @@ impl Server<'_> {
     }
 
     pub fn log(&self) -> String {
-        text(&self.site.bench.read(LOG))
+        text(&self.site.sandbox.read(LOG))
     }
 
     /// Returns its exit status. It must have lived until now, and the runtime must have had no complaint.
@@ -134,15 +134,6 @@ impl Drop for Server<'_> {
 pub fn free_port() -> u16 {
     let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..32_000));
     ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
-}
-
-#[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "never happened: {what}");
-        std::thread::sleep(Duration::from_millis(20));
-    }
 }
 
 /// The first word after `name` in `/proc/PID/status`, as a number.

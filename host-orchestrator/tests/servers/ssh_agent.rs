@@ -26,16 +26,16 @@ const KEYS: [(&str, &str); 6] = [
 fn ssh_agent_handles_other_keys_and_requests_and_keeps_its_key_out_of_cores() {
     let site = Site::of("ssh-agent");
     for (name, kind) in KEYS {
-        site.bench.run(0, &format!("ssh-keygen -q -N '' -C {name} -t {kind} -f {name}"));
+        site.sandbox.run(0, &format!("ssh-keygen -q -N '' -C {name} -t {kind} -f {name}"));
     }
-    site.bench.harden(&format!(
+    site.sandbox.harden(&format!(
         "--secret-socket agent --ready agent \
          --exercise 'export SSH_AUTH_SOCK=agent; ssh-add staging && ssh-add -T staging.pub' \
          -- {ORIGINAL} -D -a agent"
     ));
     site.assert_verified();
-    site.bench.write("askpass", "#!/bin/sh\necho \"$PASSWORD\"\n");
-    fs::set_permissions(site.bench.path("askpass"), Permissions::from_mode(0o700)).unwrap();
+    site.sandbox.write("askpass", "#!/bin/sh\necho \"$PASSWORD\"\n");
+    fs::set_permissions(site.sandbox.path("askpass"), Permissions::from_mode(0o700)).unwrap();
     let [expected, transcript] = [ORIGINAL, HARDENED].map(|program| {
         let mut server = start(&site, program);
         (drive(&site), server.stop(Signal::TERM))
@@ -45,14 +45,14 @@ fn ssh_agent_handles_other_keys_and_requests_and_keeps_its_key_out_of_cores() {
 }
 
 fn start<'a>(site: &'a Site, program: &str) -> Server<'a> {
-    let socket = site.bench.path("agent");
+    let socket = site.sandbox.path("agent");
     let command = format!("{program} -D -a {}", socket.display());
     site.start(&command, |listeners| listeners.unix.contains(&socket))
 }
 
 #[track_caller]
 fn client(site: &Site, status: i32, script: &str) -> Output {
-    let mut command = site.bench.command("sh -e -c");
+    let mut command = site.sandbox.command("sh -e -c");
     command.arg(script).env("SSH_AUTH_SOCK", "agent");
     command.env("SSH_ASKPASS", "./askpass").env("SSH_ASKPASS_REQUIRE", "force");
     expect_status(status, command.output().unwrap())
@@ -88,13 +88,13 @@ fn drive(site: &Site) -> Vec<Output> {
 
 /// With a key that the analysis never saw. The original shields it, but with a prekey in the same core.
 fn assert_key_is_masked_at_rest(site: &Site) {
-    let seed = ed25519_seed(&site.bench.read("ed25519"));
+    let seed = ed25519_seed(&site.sandbox.read("ed25519"));
     // Signing works on the two halves of the seed's hash, and the first gives the key away too.
     let expanded = openssl::sha::sha512(&seed);
     for program in [ORIGINAL, HARDENED] {
         let mut server = start(site, program);
         client(site, 0, "ssh-add ed25519; ssh-add -T ed25519.pub");
-        let core = core_dump::take(&site.bench, server.pid());
+        let core = core_dump::take(&site.sandbox, server.pid());
         let unshielded = core_dump::unshielded_ssh_keys(&core).concat();
         if program == ORIGINAL {
             assert!(unshielded.windows(seed.len()).any(|window| window == seed));

@@ -161,8 +161,8 @@ impl Thread {
         linux::fill_random(unsafe {
             core::slice::from_raw_parts_mut((&raw mut *generators).cast(), size_of::<Generators>())
         });
-        let Generators { wide_step, weyl_step, run_step, .. } = generators;
-        for step in wide_step.iter_mut().chain([weyl_step, run_step]) {
+        let Generators { wide_step, weyl_step, shared_step, .. } = generators;
+        for step in wide_step.iter_mut().chain([weyl_step, shared_step]) {
             *step |= 1;
         }
     }

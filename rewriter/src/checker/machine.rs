@@ -227,6 +227,9 @@ macro_rules! with_state {
     };
 }
 
+/// # Safety
+///
+/// The state must be filled in, and its code must end in a jump to [`leave`].
 #[unsafe(naked)]
 unsafe extern "C" fn enter() {
     with_state!(
@@ -246,6 +249,9 @@ unsafe extern "C" fn enter() {
     )
 }
 
+/// # Safety
+///
+/// Only to be jumped to, after [`enter`].
 #[unsafe(naked)]
 unsafe extern "C" fn leave() {
     with_state!(

@@ -1,6 +1,6 @@
 //! Draws a random state in which an instruction's operands fall inside the machine's window.
 
-use cfx_abi::thread::RUN_SLOTS;
+use cfx_abi::thread::SHARED_MASKS;
 use cfx_formats::settings::{Level, MaskGenerator, Masking};
 use fastrand::Rng;
 use iced_x86::{
@@ -10,7 +10,7 @@ use iced_x86::{
 use super::machine::{ORIGINAL, ORIGINAL_TARGET, Registers, WINDOW, WINDOW_SIZE};
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet, Vector};
-use crate::translate::{Class, Hints, RunStore, is_plain_move, stores_in_one_piece};
+use crate::translate::{Class, Hints, MaskShare, is_plain_move, stores_in_one_piece};
 use crate::treatment::{Store, Treatment};
 
 const STATUS_FLAGS: u64 = 0x8d5;
@@ -283,12 +283,13 @@ fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
 
 /// Those that hold for an instruction on its own.
 fn random_hints(instruction: &Instruction, random: &mut Rng) -> Hints {
-    let run = RunStore { slot: random.usize(..RUN_SLOTS), draws: random.bool(), is_aligned: false };
+    let share =
+        MaskShare { slot: random.usize(..SHARED_MASKS), draws: random.bool(), is_aligned: false };
     let is_single = !instruction.is_string_instruction()
         && instruction.op0_kind() == OpKind::Memory
         && !instruction.is_save_restore_instruction()
         && stores_in_one_piece(instruction);
-    Hints { run: is_single.then_some(run), ..Hints::default() }
+    Hints { share: is_single.then_some(share), ..Hints::default() }
 }
 
 /// iced does not count a cache-line flush as an access, but it faults like one.

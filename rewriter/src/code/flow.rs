@@ -130,8 +130,7 @@ fn edges(
     bound_slots: &HashSet<u64>,
 ) -> Edges {
     let at = |address: u64| instructions.at(address).map(|index| index as u32);
-    let is_call = instruction.is_call_near() || instruction.is_call_near_indirect();
-    let goes_on = falls_through(instruction) && !is_call;
+    let goes_on = falls_through(instruction) && !is_call(instruction);
     let next = at(instruction.next_ip());
     let target = direct_target(instruction).map(at);
     let is_bound = instruction.is_ip_rel_memory_operand()
@@ -148,7 +147,11 @@ fn edges(
     Edges {
         next: next.filter(|_| goes_on),
         target: target.flatten(),
-        return_site: next.filter(|_| is_call),
+        return_site: next.filter(|_| is_call(instruction)),
         exit,
     }
+}
+
+pub fn is_call(instruction: &Instruction) -> bool {
+    instruction.is_call_near() || instruction.is_call_near_indirect()
 }

@@ -17,6 +17,7 @@ use crate::elf::input::Module;
 use crate::unwind::input::UnwindEntries;
 pub use discover::{Instructions, direct_target, falls_through};
 use effects::Effects;
+pub use flow::is_call;
 use flow::{Exit, Flow};
 use functions::Functions;
 use registers::RegisterSet;

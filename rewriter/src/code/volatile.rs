@@ -14,7 +14,7 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::discover::Instructions;
 use super::effects::Effects;
-use super::flow::{Exit, Flow};
+use super::flow::{Exit, Flow, is_call};
 use super::functions::Functions;
 use super::idioms::{may_get_thread_local, meant};
 use super::registers::RegisterSet;
@@ -336,10 +336,6 @@ impl<'a> Solver<'a> {
         let setter = earlier.find(|it| it.op0_register() == instruction.op0_register());
         setter.is_some_and(|it| matches!(it.mnemonic(), Mnemonic::Add | Mnemonic::Lea))
     }
-}
-
-fn is_call(instruction: &Instruction) -> bool {
-    instruction.is_call_near() || instruction.is_call_near_indirect()
 }
 
 fn is_padding(instruction: &Instruction) -> bool {

@@ -1,7 +1,7 @@
 //! Names translated code for debuggers and profilers.
 //!
 //! The usual paths of a function, in both copies, get its names, or `sub_ADDRESS` if the original has none. Its other
-//! runs get the first of those with `.cold`.
+//! fragments get the first of those with `.cold`.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use goblin::elf::{SectionHeader, Sym};
 use super::input::Module;
 use super::sections::is_loaded;
 use crate::code::Listing;
-use crate::runs;
+use crate::fragments;
 use crate::translation::Translation;
 
 /// Names may overlap in a file, so copying them could take far more room than they do.
@@ -39,9 +39,10 @@ impl SymbolTable {
 
         let named = named_functions(module);
         let bounds = bounds(listing, &named);
-        for runs in runs::by_part(translation, &bounds).chunk_by(|one, next| one.part == next.part)
+        for fragments in
+            fragments::by_part(translation, &bounds).chunk_by(|one, next| one.part == next.part)
         {
-            let start = bounds[runs[0].part];
+            let start = bounds[fragments[0].part];
             let own = named[named.partition_point(|it| it.code.start < start)..].iter();
             let mut names: Vec<&str> =
                 own.take_while(|it| it.code.start == start).map(|it| it.name).collect();
@@ -57,14 +58,15 @@ impl SymbolTable {
                 ..Sym::default()
             };
             // Of several names for one address, gdb shows the last.
-            let (usual, rare): (Vec<_>, Vec<_>) =
-                runs.iter().partition(|run| run.is_optimized || run.code == runs[0].code);
-            for run in usual {
-                names.iter().rev().for_each(|name| table.add(symbol(&run.code), name));
+            let (usual, rare): (Vec<_>, Vec<_>) = fragments
+                .iter()
+                .partition(|fragment| fragment.is_optimized || fragment.code == fragments[0].code);
+            for fragment in usual {
+                names.iter().rev().for_each(|name| table.add(symbol(&fragment.code), name));
             }
             if !rare.is_empty() {
                 let st_name = table.name(&format!("{}.cold", names[0]));
-                let others = rare.iter().map(|run| Sym { st_name, ..symbol(&run.code) });
+                let others = rare.iter().map(|fragment| Sym { st_name, ..symbol(&fragment.code) });
                 table.symbols.extend(others.flat_map(symbol_bytes));
             }
         }

@@ -6,13 +6,13 @@
 use std::ops::Range;
 
 use cfx_abi::layout::PAGE;
-use cfx_abi::thread::RUN_SLOTS;
+use cfx_abi::thread::SHARED_MASKS;
 use iced_x86::{Code, Register};
 
 use super::step::Step;
 use super::values::{Anchor, Place, Values};
 use crate::code::registers::RegisterSet;
-use crate::translate::{Class, RunStore, is_aligned_move, stores_in_one_piece};
+use crate::translate::{Class, MaskShare, is_aligned_move, stores_in_one_piece};
 
 /// With fewer stores, each tests its own address, so that a misaligned one stays in optimized code.
 const STORES_WORTH_AN_EXIT: usize = 3;
@@ -23,19 +23,19 @@ struct SecretStore {
     size: usize,
 }
 
-struct Run {
+struct Group {
     anchor: Anchor,
     written: Vec<Range<i64>>,
     slot: usize,
 }
 
-/// Deals out the thread's run masks in turn.
+/// Deals out the thread's shared masks in turn.
 #[derive(Default)]
 pub struct Slots(usize);
 
 impl Slots {
     fn take(&mut self) -> usize {
-        self.0 = (self.0 + 1) % RUN_SLOTS;
+        self.0 = (self.0 + 1) % SHARED_MASKS;
         self.0
     }
 }
@@ -70,7 +70,7 @@ impl SecretStore {
 }
 
 fn form_runs(steps: &mut [Step], stores: &[SecretStore], granule: usize, slots: &mut Slots) {
-    let mut runs: Vec<Run> = Vec::new();
+    let mut groups: Vec<Group> = Vec::new();
     for &SecretStore { at, place: Place { anchor, offset }, size } in stores {
         let bytes = offset..offset.saturating_add(size as i64);
         let is_apart = |other: &Range<i64>| {
@@ -78,19 +78,19 @@ fn form_runs(steps: &mut [Step], stores: &[SecretStore], granule: usize, slots: 
                 && other.start.abs_diff(bytes.start) < PAGE / 2
         };
         let may_share = size >= granule;
-        let own = runs.iter().position(|run| may_share && run.anchor == anchor);
+        let own = groups.iter().position(|group| may_share && group.anchor == anchor);
         let joined =
-            own.map(|it| runs.swap_remove(it)).filter(|it| it.written.iter().all(is_apart));
+            own.map(|it| groups.swap_remove(it)).filter(|it| it.written.iter().all(is_apart));
         let draws = joined.is_none();
-        let mut run =
-            joined.unwrap_or_else(|| Run { anchor, written: Vec::new(), slot: slots.take() });
-        steps[at].hints.run = Some(RunStore { slot: run.slot, draws, is_aligned: false });
-        run.written.push(bytes);
-        runs.retain(|other| other.slot != run.slot);
+        let mut group =
+            joined.unwrap_or_else(|| Group { anchor, written: Vec::new(), slot: slots.take() });
+        steps[at].hints.share = Some(MaskShare { slot: group.slot, draws, is_aligned: false });
+        group.written.push(bytes);
+        groups.retain(|other| other.slot != group.slot);
         // Such a store may leave out its draw, so none that follows can count on it.
         let may_not_draw = draws && steps[at].treatment.store_when_shared.is_some();
         if may_share && !may_not_draw {
-            runs.push(run);
+            groups.push(group);
         }
     }
 }
@@ -118,8 +118,8 @@ fn prove_alignment(steps: &mut [Step], values: &[Values], stores: &[SecretStore]
                 settled.push((class(store), is_tested));
                 is_tested
             });
-        if let Some(run) = &mut steps[store.at].hints.run {
-            run.is_aligned = is_aligned;
+        if let Some(group) = &mut steps[store.at].hints.share {
+            group.is_aligned = is_aligned;
         }
     }
 }

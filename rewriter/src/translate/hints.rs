@@ -9,8 +9,8 @@ pub struct Hints {
     pub is_unmasked: bool,
     /// For a push: first clear the masks of this many bytes, for it and the pushes that follow.
     pub clears_below_stack: usize,
-    /// For a secret store. One that is narrower than a granule is alone in its run.
-    pub run: Option<RunStore>,
+    /// For a secret store. One that is narrower than a granule is alone in its group.
+    pub share: Option<MaskShare>,
     /// For a scanned load that may remember that its table has no masks.
     pub table_slot: Option<TableSlot>,
     /// Registers that nearby instructions use.
@@ -19,10 +19,10 @@ pub struct Hints {
 
 /// A store that shares its mask with others, none of which goes to the same address.
 #[derive(Clone, Copy, Debug)]
-pub struct RunStore {
-    /// Which of the thread's run masks it uses.
+pub struct MaskShare {
+    /// Which of the thread's shared masks it uses.
     pub slot: usize,
-    /// Whether it starts its run, and so draws that mask.
+    /// Whether it starts its group, and so draws that mask.
     pub draws: bool,
     /// Whether its address is known to be that of a granule.
     pub is_aligned: bool,

@@ -2,7 +2,7 @@
 
 use cfx_abi::marker::MASK_RDRAND_PREFIX;
 
-use cfx_abi::thread::RUN_SLOTS;
+use cfx_abi::thread::SHARED_MASKS;
 use cfx_formats::settings::MaskGenerator;
 use iced_x86::{Code, ConditionCode};
 
@@ -19,9 +19,9 @@ impl Translator {
             match this.generator {
                 // No draw then waits for the one before. Optimized code has no stores under way here.
                 MaskGenerator::Weyl if this.is_linear() => {
-                    this.last_sequence = (this.last_sequence + 1) % RUN_SLOTS;
-                    let state = thread!(block.generators.runs).plus(8 * this.last_sequence);
-                    this.weyl(mask, state, thread!(block.generators.run_step));
+                    this.last_sequence = (this.last_sequence + 1) % SHARED_MASKS;
+                    let state = thread!(block.generators.shared).plus(8 * this.last_sequence);
+                    this.weyl(mask, state, thread!(block.generators.shared_step));
                 }
                 MaskGenerator::Weyl => this.weyl(
                     mask,

@@ -36,9 +36,9 @@ impl Translator {
             return;
         }
         self.outcome.masks_a_store = true;
-        let run = self.run_for(size);
-        if let Some(run) = run.filter(|run| run.is_aligned) {
-            return self.scoped(|this| this.store_gpr_in_run(run, address, value, size));
+        let share = self.share_for(size);
+        if let Some(share) = share.filter(|share| share.is_aligned) {
+            return self.scoped(|this| this.store_gpr_sharing(share, address, value, size));
         }
         self.scoped(|this| {
             this.borrow_flags();
@@ -59,15 +59,15 @@ impl Translator {
                     emit!(this, Code::Shr_rm64_imm8, into.full(), 8 * offset as i32);
                 }
             };
-            let aligned = |this: &mut Self| match run {
-                Some(run) => this.store_gpr_in_run(run, address, value, size),
+            let aligned = |this: &mut Self| match share {
+                Some(share) => this.store_gpr_sharing(share, address, value, size),
                 None => {
                     let mask = this.borrow_gpr();
                     this.store_masked(address, value, size, mask);
                 }
             };
             this.fork_on_alignment(address, this.granule, aligned, |this| {
-                this.draw_for_others(run);
+                this.draw_for_others(share);
                 this.store_shifted(address, size, unit)
             });
         });
@@ -111,11 +111,11 @@ impl Translator {
 
     fn store_secret_vector(&mut self, address: Address, value: Vector, size: usize) {
         self.outcome.masks_a_store = true;
-        let run = self.run_for(size);
+        let share = self.share_for(size);
         let aligned = |this: &mut Self| {
             let mask = this.borrow_vector();
-            match run {
-                Some(run) => this.run_mask_into(run, mask, size),
+            match share {
+                Some(share) => this.shared_mask_into(share, mask, size),
                 None => this.fresh_vector_mask(mask, size),
             }
             emit!(this, codes::vector_store(size), address.mask(), mask.sized(size));
@@ -129,7 +129,7 @@ impl Translator {
             emit!(this, codes::vector_store(size), address.data(), mask.sized(size));
         };
         let unaligned = |this: &mut Self| {
-            this.draw_for_others(run);
+            this.draw_for_others(share);
             let mut halves = [value; 2];
             if size > 16 {
                 halves[1] = this.borrow_vector();
@@ -152,7 +152,7 @@ impl Translator {
                 );
             });
         };
-        if run.is_some_and(|run| run.is_aligned) {
+        if share.is_some_and(|share| share.is_aligned) {
             self.scoped(aligned);
         } else {
             self.fork_on_alignment(address, self.granule, aligned, unaligned);

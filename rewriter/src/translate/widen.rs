@@ -71,7 +71,7 @@ impl Translator {
             self.start_of_granule(holder, address);
         }
         let mask = if has_third { shift } else { value };
-        match self.hints.and_then(|hints| hints.run) {
+        match self.hints.and_then(|hints| hints.share) {
             Some(run) => self.draw_into_gpr(run, mask, self.granule),
             None => self.fresh_mask(mask, self.granule),
         }

@@ -6,7 +6,7 @@ use cfx_formats::profile::Site;
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::copies::{CopyProver, looks_like_copy};
-use crate::code::{Listing, direct_target};
+use crate::code::{Listing, direct_target, is_call};
 
 #[derive(Clone, Copy, Default)]
 pub struct Function {
@@ -59,7 +59,7 @@ pub fn survey(listing: &Listing<'_>, sites: &BTreeMap<u64, Site>) -> Vec<Functio
     let code = &listing.instructions.all[..listing.instructions.swept];
     for instruction in code {
         let function = &mut functions[number(instruction.ip())];
-        function.calls |= instruction.is_call_near() || instruction.is_call_near_indirect();
+        function.calls |= is_call(instruction);
         function.synchronizes |= synchronizes(instruction);
         if let Some(offset) = frame_address_taken(instruction) {
             function.escaping_frame = Some(function.escaping_frame.unwrap_or(offset).min(offset));

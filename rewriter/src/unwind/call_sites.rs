@@ -1,4 +1,4 @@
-//! A function's exception table (its LSDA), and the same for a run of its translation.
+//! A function's exception table (its LSDA), and the same for a fragment of its translation.
 //!
 //! Only the call sites change. The actions and types stay where they are, and the new table reaches
 //! them by offsets that wrap around.
@@ -9,7 +9,7 @@ use gimli::{DwEhPe, EndianSlice, LittleEndian, Reader, constants as dwarf};
 
 use super::input::Bytes;
 use crate::elf::input::Module;
-use crate::runs::Run;
+use crate::fragments::Fragment;
 
 /// The length of a 64-bit offset that wraps around.
 const LONGEST_ULEB: usize = 10;
@@ -83,15 +83,15 @@ impl CallSites {
         self.sites.get(position)?.code.contains(&address).then_some(position)
     }
 
-    /// The table of `run` as it must be at `address`. `translation_of` finds the landing pads.
+    /// The table of `fragment` as it must be at `address`. `translation_of` finds the landing pads.
     pub fn write(
         &self,
-        run: &Run<'_>,
+        fragment: &Fragment<'_>,
         address: u64,
         translation_of: impl Fn(u64) -> Option<u64>,
     ) -> Option<Vec<u8>> {
         let mut parts: Vec<(Range<u64>, usize)> = Vec::new();
-        for (code, original) in run.pieces() {
+        for (code, original) in fragment.pieces() {
             match (self.position_of(original), parts.last_mut()) {
                 (Some(site), Some((part, same))) if *same == site && part.end == code.start => {
                     part.end = code.end;
@@ -102,9 +102,9 @@ impl CallSites {
         let (mut rows, mut action_fields) = (Vec::new(), Vec::new());
         for (code, site) in parts {
             let Site { landing_pad, action, .. } = self.sites[site];
-            let pad = landing_pad.map_or(Some(run.code.start), &translation_of)?;
-            let offsets = [code.start - run.code.start, code.end - code.start];
-            for field in offsets.into_iter().chain([pad.wrapping_sub(run.code.start)]) {
+            let pad = landing_pad.map_or(Some(fragment.code.start), &translation_of)?;
+            let offsets = [code.start - fragment.code.start, code.end - code.start];
+            for field in offsets.into_iter().chain([pad.wrapping_sub(fragment.code.start)]) {
                 gimli::leb128::write::unsigned(&mut rows, field).ok()?;
             }
             action_fields.extend(action.map(|action| (rows.len(), action)));

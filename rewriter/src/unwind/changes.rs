@@ -8,11 +8,11 @@ use super::expressions::reads_instruction_pointer;
 use super::frames::Change;
 use super::rows::Rows;
 use crate::code::{Listing, falls_through};
-use crate::runs::Run;
+use crate::fragments::Fragment;
 
-/// Each piece of `run` unwinds as the instruction that it stands for.
+/// Each piece of `fragment` unwinds as the instruction that it stands for.
 pub fn over<'a, 'file>(
-    run: &Run<'_>,
+    fragment: &Fragment<'_>,
     rows: &'a Rows<'file>,
     listing: &Listing<'_>,
 ) -> Vec<Change<'a, 'file>> {
@@ -25,14 +25,14 @@ pub fn over<'a, 'file>(
             changes.push(Change { address, row, original });
         }
     };
-    for (code, original) in run.pieces() {
+    for (code, original) in fragment.pieces() {
         let before = rows.position_of(original);
         change(code.start, before, original);
         let Some(index) = listing.instructions.at(original) else { continue };
         let instruction = &listing.instructions.all[index];
         if pushes_or_pops(instruction) {
             let after = rows.position_of(instruction.next_ip());
-            for (address, has_moved) in stack_moves(run.bytes_of(&code), &code) {
+            for (address, has_moved) in stack_moves(fragment.bytes_of(&code), &code) {
                 change(address, if has_moved { after } else { before }, original);
             }
         }

@@ -12,7 +12,7 @@ use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use super::rows::{Frame, Row, Rows, Rule};
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet};
-use crate::code::{Listing, direct_target, falls_through};
+use crate::code::{Listing, direct_target, falls_through, is_call};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Height {
@@ -162,8 +162,4 @@ impl<'a, 'file> Heights<'a, 'file> {
         };
         height.checked_sub(rise)
     }
-}
-
-fn is_call(instruction: &Instruction) -> bool {
-    instruction.is_call_near() || instruction.is_call_near_indirect()
 }

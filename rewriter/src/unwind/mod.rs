@@ -1,6 +1,6 @@
 //! Unwind and exception tables for translated code, whose addresses are the ones on the stack.
 //!
-//! Every run of translated code gets an entry of its own, the rare paths included, made from the rows
+//! Every fragment of translated code gets an entry of its own, the rare paths included, made from the rows
 //! and call sites of the instructions that it stands for.
 
 mod call_sites;
@@ -17,7 +17,7 @@ use gimli::{DW_EH_PE_datarel, DW_EH_PE_pcrel, DW_EH_PE_sdata4, DW_EH_PE_udata4};
 
 use crate::Error;
 use crate::code::Listing;
-use crate::runs::{self, Run};
+use crate::fragments::{self, Fragment};
 use crate::translation::Translation;
 use frames::{Change, Description, Reader, Writer};
 use heights::Heights;
@@ -35,7 +35,7 @@ pub struct UnwindTables {
 struct Stretch<'a, 'file> {
     entry: Option<&'a Entry<'file>>,
     code: Range<u64>,
-    runs: &'a [Run<'a>],
+    fragments: &'a [Fragment<'a>],
 }
 
 pub struct Unwinding<'a, 'file> {
@@ -44,7 +44,7 @@ pub struct Unwinding<'a, 'file> {
     /// The start of the code, the start and end of each entry, and the end of the code.
     bounds: Vec<u64>,
     /// Sorted by their part of `bounds`.
-    runs: Vec<Run<'a>>,
+    fragments: Vec<Fragment<'a>>,
 }
 
 impl<'a, 'file> Unwinding<'a, 'file> {
@@ -53,19 +53,21 @@ impl<'a, 'file> Unwinding<'a, 'file> {
         let (span, inner) =
             (listing.module.code_span(), entries.flat_map(|it| [it.code.start, it.code.end]));
         let bounds: Vec<u64> = [span.start].into_iter().chain(inner).chain([span.end]).collect();
-        Self { listing, translation, runs: runs::by_part(translation, &bounds), bounds }
+        Self { listing, translation, fragments: fragments::by_part(translation, &bounds), bounds }
     }
 
     /// The tables as they must be at `address`, which is a multiple of eight.
     pub fn for_process(&self, address: u64) -> Result<UnwindTables, Error> {
         let unwind = &self.listing.unwind;
-        let described = || self.stretches().filter_map(|it| Some((it.entry?, it.runs)));
+        let described = || self.stretches().filter_map(|it| Some((it.entry?, it.fragments)));
         let (mut call_sites, mut tables) = (Vec::new(), Vec::new());
-        for (entry, run) in described().flat_map(|(it, runs)| runs.iter().map(move |run| (it, run)))
+        for (entry, fragment) in described()
+            .flat_map(|(it, fragments)| fragments.iter().map(move |fragment| (it, fragment)))
         {
             let place = address + call_sites.len() as u64;
             let table = entry.call_sites.as_ref();
-            let table = table.and_then(|it| it.write(run, place, |pad| self.translation_of(pad)));
+            let table =
+                table.and_then(|it| it.write(fragment, place, |pad| self.translation_of(pad)));
             tables.push(table.as_ref().map(|_| place));
             call_sites.extend(table.unwrap_or_default());
         }
@@ -74,16 +76,16 @@ impl<'a, 'file> Unwinding<'a, 'file> {
         let frames_address = address + call_sites.len() as u64;
         let (mut writer, mut tables) =
             (Writer::new(Reader::Process(frames_address)), tables.iter());
-        for (entry, runs) in described() {
+        for (entry, fragments) in described() {
             let rows = Rows::of(unwind, entry);
-            for (run, &call_sites) in runs.iter().zip(&mut tables) {
+            for (fragment, &call_sites) in fragments.iter().zip(&mut tables) {
                 // Without its entry a function cannot be unwound, which stops the program; with the entry
                 // but no call sites its handlers would be skipped in silence.
                 let is_complete = call_sites.is_some() || entry.description.lsda().is_none();
                 if let Some(rows) = rows.as_ref().filter(|_| is_complete) {
-                    let changes = changes::over(run, rows, self.listing);
+                    let changes = changes::over(fragment, rows, self.listing);
                     let personality = entry.description.personality();
-                    let plain = describe(Some(entry), run, &changes);
+                    let plain = describe(Some(entry), fragment, &changes);
                     writer.add(&Description { personality, call_sites, ..plain })?;
                 }
             }
@@ -101,29 +103,33 @@ impl<'a, 'file> Unwinding<'a, 'file> {
     /// `.debug_frame`: the same for a reader to whom the stack is masked.
     pub fn for_debugger(&self) -> Result<Vec<u8>, Error> {
         let (heights, mut writer) = (Heights::of(self.listing), Writer::new(Reader::Debugger));
-        for Stretch { entry, code, runs } in self.stretches() {
+        for Stretch { entry, code, fragments } in self.stretches() {
             let rows = match entry.and_then(|entry| Rows::of(&self.listing.unwind, entry)) {
                 Some(rows) if rows.0.iter().all(|(_, row)| row.frame.height().is_some()) => rows,
                 None if !self.listing.functions.any_starts_in(&code) => continue,
                 rows => heights.refine(code.clone(), rows.as_ref()),
             };
-            for run in runs {
-                writer.add(&describe(entry, run, &changes::over(run, &rows, self.listing)))?;
+            for fragment in fragments {
+                writer.add(&describe(
+                    entry,
+                    fragment,
+                    &changes::over(fragment, &rows, self.listing),
+                ))?;
             }
             // A signal frame holds the original address of the instruction that it interrupted.
             let changes = rows.0.iter();
             let changes: Vec<_> =
                 changes.map(|(at, row)| Change { address: *at, row, original: None }).collect();
-            writer.add(&Description { code, ..describe(entry, &runs[0], &changes) })?;
+            writer.add(&Description { code, ..describe(entry, &fragments[0], &changes) })?;
         }
         writer.finish()
     }
 
     fn stretches(&self) -> impl Iterator<Item = Stretch<'_, 'file>> {
-        self.runs.chunk_by(|one, next| one.part == next.part).map(|runs| {
-            let part = runs[0].part;
+        self.fragments.chunk_by(|one, next| one.part == next.part).map(|fragments| {
+            let part = fragments[0].part;
             let entry = (part % 2 == 1).then(|| &self.listing.unwind.entries[part / 2]);
-            Stretch { entry, code: self.bounds[part]..self.bounds[part + 1], runs }
+            Stretch { entry, code: self.bounds[part]..self.bounds[part + 1], fragments }
         })
     }
 
@@ -135,13 +141,14 @@ impl<'a, 'file> Unwinding<'a, 'file> {
 
 fn describe<'a, 'file>(
     entry: Option<&Entry<'_>>,
-    run: &Run<'_>,
+    fragment: &Fragment<'_>,
     changes: &'a [Change<'a, 'file>],
 ) -> Description<'a, 'file> {
     let trampoline = entry.filter(|entry| entry.is_signal_trampoline());
-    let starts_early = trampoline.is_some_and(|entry| run.original() == entry.first_instruction());
+    let starts_early =
+        trampoline.is_some_and(|entry| fragment.original() == entry.first_instruction());
     Description {
-        code: run.code.start - u64::from(starts_early)..run.code.end,
+        code: fragment.code.start - u64::from(starts_early)..fragment.code.end,
         changes,
         is_signal_trampoline: trampoline.is_some(),
         personality: None,

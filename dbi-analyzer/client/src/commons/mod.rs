@@ -2,15 +2,15 @@
 //!
 //! It starts as zeros, and the launcher never reads it.
 
-pub mod channels;
 mod key_set;
+pub mod pipes;
 pub mod shared_memory;
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cfx_journal::COMMONS_SIZE;
 
-use self::channels::Channels;
+use self::pipes::Channels;
 use self::shared_memory::SharedMemory;
 use crate::memory::history::SharedShards;
 use crate::memory::races::RaceTables;

@@ -20,7 +20,7 @@ use crate::leaks::Survey;
 use crate::leaks::public::Marks;
 use crate::local::exercising::ExerciseOptions;
 use crate::local::{self, Watched};
-use crate::pipeline::findings;
+use crate::pipeline::verdict::findings;
 use crate::symbols::Names;
 use crate::terminal;
 use crate::terminal::failure::Failure;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use cfx_formats::audit::{Audit, Audited};
 use cfx_formats::finding::{FindingKind, Frame, Stack};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::{Value, json};
 
 use crate::leaks;
@@ -159,11 +160,9 @@ impl Places {
 
 /// As the path of a URI.
 fn escaped(path: &Path) -> String {
-    let spelling = |byte: &u8| match byte.is_ascii_alphanumeric() || b"/-._~".contains(byte) {
-        true => char::from(*byte).to_string(),
-        false => format!("%{byte:02X}"),
-    };
-    path.as_os_str().as_bytes().iter().map(spelling).collect()
+    const ESCAPED: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    percent_encode(path.as_os_str().as_bytes(), ESCAPED).to_string()
 }
 
 /// In a message, braces are placeholders and brackets are links.

@@ -12,9 +12,9 @@ use goblin::elf::{Elf, ProgramHeader};
 use super::places::{Mapping, Place, accessed_address};
 use super::process::Process;
 use super::{Error, Location, symbols};
-use crate::pipeline::root::Root;
-use crate::pipeline::store::LAUNCHERS;
+use crate::pipeline::rewrite::store::LAUNCHERS;
 use crate::system::janitor::Scratch;
+use crate::system::root::Root;
 use crate::terminal::failure::Failure;
 use crate::workload::release;
 

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use super::places::hexadecimal;
-use crate::pipeline::root::Root;
 use crate::symbols::debug_files;
 use crate::symbols::functions::{Functions, Symbol};
+use crate::system::root::Root;
 
 pub struct Sources<'a> {
     pub root: &'a Root,

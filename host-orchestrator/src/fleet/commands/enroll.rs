@@ -8,7 +8,7 @@ use cfx_formats::document::Document;
 
 use super::arguments::EnrollVm;
 use super::status;
-use crate::fleet::deploy::{Deployment, explain};
+use crate::fleet::deploy::{Deployment, with_console};
 use crate::fleet::launch::Launch;
 use crate::fleet::revision::Revision;
 use crate::fleet::state::{self, GuestRecord, Observation, State};
@@ -68,7 +68,7 @@ pub fn enroll(options: &EnrollVm) -> Result<(), Error> {
             step.finish();
             deployment.install(&mut guest, session, Duration::ZERO)
         });
-        installed.map_err(|error| explain(&guest.handle, error))?;
+        installed.map_err(|error| with_console(&guest.handle, error))?;
         Ok::<_, Error>(guest)
     };
 

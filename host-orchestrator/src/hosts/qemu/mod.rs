@@ -66,7 +66,7 @@ impl Backend for Qemu {
         let process = Process::of_child(qemu.id()).map_err(Error::Process)?;
         let launched = Launched { folder: folder.into(), process };
         launched.claim_folder().map_err(Error::at(folder))?;
-        let ports = launched.start(machine).map_err(|error| launched.explain(error))?;
+        let ports = launched.start(machine).map_err(|error| launched.with_console(error))?;
         let (simulated, place) = (machine.mode.is_simulated(), Place::Qemu(launched));
         Ok(Guest { handle: Handle { simulated, ports, place }, custody: Box::new((qemu, disk)) })
     }
@@ -137,7 +137,7 @@ impl Launched {
         network::published(machine.ports, &forwards)
     }
 
-    fn explain(&self, error: Error) -> Error {
+    fn with_console(&self, error: Error) -> Error {
         match error {
             Error::Monitor(_) if self.process.ends_within(EXIT_DELAY).unwrap_or(false) => {
                 Error::Ended { console: guest::ending(self.console()) }

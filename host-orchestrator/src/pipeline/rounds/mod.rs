@@ -1,5 +1,8 @@
 //! Hardens, analyses the result, and hardens again with what that showed, until nothing new comes.
 
+mod learning;
+pub(super) mod sparing;
+
 use std::collections::BTreeSet;
 
 use cfx_analyzer::Observation;
@@ -10,13 +13,12 @@ use cfx_formats::report::{Verdict, Verification};
 use cfx_formats::settings::{Channels, Masking};
 use cfx_formats::tolerance::Tolerance;
 
-use super::fates::Evidence;
-use super::root::Root;
-use super::store::Store;
-use super::{learning, sparing};
+use super::rewrite::store::Store;
+use super::verdict::fates::Evidence;
 use crate::leaks::Survey;
 use crate::leaks::public::Marks;
 use crate::symbols::Names;
+use crate::system::root::Root;
 use crate::terminal::counted;
 use crate::terminal::failure::Failure;
 use crate::terminal::progress;

@@ -8,7 +8,7 @@ use cfx_formats::profile::ModuleProfile;
 use cfx_formats::report::Comparison;
 
 use super::*;
-use crate::pipeline::findings;
+use crate::pipeline::verdict::findings;
 
 /// A run with a secret branch at each of the addresses.
 fn run(addresses: &[u64]) -> Observation {

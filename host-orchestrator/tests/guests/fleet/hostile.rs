@@ -19,7 +19,8 @@ use cfxctl::fleet::state::State;
 use super::relay::relay;
 use super::service::{SECRET, SERVER, Service, contains, status};
 use crate::image_builder::succeed;
-use crate::project::{assert_fails, eventually};
+use crate::project::assert_fails;
+use crate::waiting::eventually;
 
 #[test]
 fn a_guest_obeys_only_its_operator_and_shows_its_host_nothing() {

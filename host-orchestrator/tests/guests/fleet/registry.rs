@@ -10,7 +10,8 @@ use cfx_formats::rollout::{Nightly, NightlyOutcome};
 use serde_json::json;
 
 use crate::image_builder::{Layer, Layout, succeed};
-use crate::project::{PROGRAMS, Project, assert_fails, eventually};
+use crate::project::{PROGRAMS, Project, assert_fails};
+use crate::waiting::eventually;
 
 struct Registry {
     server: Child,

@@ -10,7 +10,8 @@ use cfx_formats::rollout::{Action, Plan};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::service::{SERVER, Service, start_until, status};
-use crate::project::{assert_fails, eventually};
+use crate::project::assert_fails;
+use crate::waiting::eventually;
 
 /// One test, because it takes two guests to have a rollout.
 #[test]

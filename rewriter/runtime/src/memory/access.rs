@@ -34,6 +34,10 @@ fn guarded(address: u64, length: usize, mut body: impl FnMut()) -> Result<()> {
 type Body<'a, 'b> = &'a mut &'b mut dyn FnMut();
 
 /// Returns false if the signal handler sent control to [`recover`].
+///
+/// # Safety
+///
+/// FS must hold the thread's block, and `body` must own nothing that needs dropping: a fault abandons it.
 #[unsafe(naked)]
 unsafe extern "C" fn call_with_recovery(
     body: Body<'_, '_>,
@@ -51,6 +55,10 @@ unsafe extern "C" fn call_with_recovery(
 }
 
 /// Returns from [`call_with_recovery`] with the result in RAX.
+///
+/// # Safety
+///
+/// Only to be jumped to, while the thread is inside that call.
 #[unsafe(naked)]
 pub unsafe extern "C" fn recover() {
     naked_asm!(

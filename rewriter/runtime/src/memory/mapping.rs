@@ -81,7 +81,7 @@ pub(super) fn mirrored(result: Result<()>) {
     }
 }
 
-fn explain(error: &Errno) {
+fn explain_shortage(error: &Errno) {
     if *error == Errno(ENOMEM) {
         Shortage::explain_once();
     }
@@ -166,7 +166,7 @@ impl Process {
                 map_in_room(self.memory.find_room(length, alignment)?, request)
             }
         };
-        let address = mapped.inspect_err(explain)?;
+        let address = mapped.inspect_err(explain_shortage)?;
         let range = pages(address, length)?;
         if is_file && flags & MAP_SHARED != 0 {
             self.note_shared_file(&range);
@@ -174,7 +174,7 @@ impl Process {
             self.note_mapped(&range);
             let sharing = if flags & MAP_SHARED != 0 { MAP_SHARED } else { MAP_PRIVATE };
             shadow::reset(&range, protection, sharing)
-                .inspect_err(explain)
+                .inspect_err(explain_shortage)
                 .inspect_err(|_| _ = self.unmap(address, length))?;
             if flags & MAP_STACK != 0 {
                 shadow::hint(&range, MADV_NOHUGEPAGE);
@@ -238,13 +238,13 @@ impl Process {
         }
         // SAFETY: the range is in the arena, and the runtime expects faults there.
         unsafe { program_call!(__NR_mprotect, address, length, protection) }
-            .inspect_err(explain)?;
+            .inspect_err(explain_shortage)?;
         if protection & PROT_WRITE != 0 {
             self.keep_masks_off_constants(&range);
         }
         self.protect_masks(&range, protection).map(|()| 0).inspect_err(|error| {
             // What cannot take masks must not take stores.
-            explain(error);
+            explain_shortage(error);
             // SAFETY: as above.
             let _ = unsafe { syscall!(__NR_mprotect, address, length, protection & !PROT_WRITE) };
             mirrored(self.protect_masks(&range, PROT_READ));
@@ -308,9 +308,9 @@ impl Process {
         let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | extra_flags;
         // SAFETY: the range is in the arena, where the runtime keeps nothing.
         unsafe { syscall!(__NR_mmap, range.start, length, protection, flags, -1, 0) }
-            .inspect_err(explain)?;
+            .inspect_err(explain_shortage)?;
         shadow::reset(range, protection, MAP_PRIVATE)
-            .inspect_err(explain)
+            .inspect_err(explain_shortage)
             .inspect_err(|_| _ = self.unmap_own(range))
     }
 

@@ -70,6 +70,9 @@ pub unsafe fn interruptible_call(number: u32, arguments: &Arguments) -> Result {
     linux::decode(unsafe { call_showing_program(interruptible_start, number.into(), arguments) })
 }
 
+/// # Safety
+///
+/// Only to be returned to from a handler, with RSP at the kernel's signal frame.
 #[unsafe(naked)]
 pub unsafe extern "C" fn return_from_signal() -> ! {
     naked_asm!(

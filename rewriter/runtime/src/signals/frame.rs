@@ -262,7 +262,7 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
     thread.pages.block.unmasked_tables.fill(cfx_abi::thread::NO_TABLE.into());
     // An interrupted run of stores must not go on with a mask that the handler has used.
     let generators = &mut thread.pages.block.generators;
-    generators.runs = generators.runs.map(|mask| mask.wrapping_add(generators.run_step));
+    generators.shared = generators.shared.map(|mask| mask.wrapping_add(generators.shared_step));
     access::read_bytes(field(offset_of!(Frame, staging)), thread.pages.staging.as_bytes_mut())?;
 
     // The kernel has yet to read the copies, so they are wiped at the next call.

@@ -217,7 +217,7 @@ fn check(seeds: std::ops::Range<u64>, tamper: fn(&mut ThreadBlock)) -> Result<()
 
 #[test]
 fn the_checker_rejects_runs_that_keep_their_mask() {
-    let fault = check(0..8, |block| block.generators.run_step = 0).unwrap_err();
+    let fault = check(0..8, |block| block.generators.shared_step = 0).unwrap_err();
     assert!(fault.contains("has no fresh mask"), "{fault}");
 }
 

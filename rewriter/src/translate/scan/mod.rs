@@ -41,7 +41,7 @@ impl Translator {
     pub(super) fn prepare_scan(&mut self, request: &Request<'_>, scan: Scan) -> Scanning {
         scan.registers().for_each(|register| self.pool.take(register));
         if let Some(hints) = &mut self.hints {
-            hints.run = None;
+            hints.share = None;
         }
         let stores = self.effects.stores && !request.instruction.is_stack_instruction();
         Scanning { scan, site: request.drift_site, stores, spent: None }

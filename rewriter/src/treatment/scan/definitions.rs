@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use iced_x86::{Instruction, InstructionInfoFactory, OpKind, Register};
 
-use crate::code::Listing;
 use crate::code::effects::Effects;
 use crate::code::registers::{Gpr, RegisterSet};
+use crate::code::{Listing, is_call};
 
 /// How many instructions may be looked at for one value.
 const BUDGET: usize = 8000;
@@ -88,7 +88,7 @@ impl<'a, 'file> Search<'a, 'file> {
     pub fn writes(&mut self, index: usize, location: Location) -> bool {
         let (instruction, effects) = (self.instruction(index), self.effects(index));
         let register = RegisterSet::gpr(location.register());
-        if instruction.is_call_near() || instruction.is_call_near_indirect() {
+        if is_call(instruction) {
             return !(RegisterSet::CALLEE_SAVED | RegisterSet::gpr(Gpr::RSP)).overlaps(register);
         }
         let stores_there = match (location, Location::of(instruction, 0)) {

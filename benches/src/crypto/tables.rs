@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cfx_formats::cost::Spread;
 
+use super::catalog::{Build, PAPER_MEANS, Paper, TARGETS, Target, paper_target_count};
 use crate::Part;
-use crate::catalog::{Build, PAPER_MEANS, Paper, TARGETS, Target, paper_target_count};
 use crate::crypto::{ANALYSED_OPERATIONS, OPERATIONS, SHORT_RUN, VERIFIED_WORK};
 use crate::goal::{Goal, Unit, geometric_mean};
 use crate::markdown::{self, FAILED, LEAK_MARK, NOT_RUN};

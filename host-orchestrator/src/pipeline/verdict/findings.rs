@@ -9,8 +9,8 @@ use cfx_formats::report::{Comparison, OpenItem, OpenKind, Report, Verdict, Verif
 use cfx_formats::settings::{Level, Masking};
 
 use super::fates;
-use super::store::Store;
 use crate::leaks;
+use crate::pipeline::rewrite::store::Store;
 use crate::terminal::counted;
 
 const SEVERAL_PROGRAMS: &str = "several programs ran: a secret that one passes to another through a \
@@ -25,7 +25,8 @@ pub fn verification(
     let stored_secrets = before.repeats.secret_stores > 0;
     // A program may branch on a secret, or look it up, without ever storing one.
     let has_closed_any = |after: &Observation| {
-        !super::sparing::keys(&before.profile).is_subset(&super::sparing::keys(&after.profile))
+        !crate::pipeline::rounds::sparing::keys(&before.profile)
+            .is_subset(&crate::pipeline::rounds::sparing::keys(&after.profile))
     };
     let verdict = match after {
         _ if !output.different.is_empty() => Verdict::Differs,

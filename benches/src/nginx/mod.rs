@@ -3,6 +3,8 @@
 //! The client shares the machine and may be the slower side. So a rate is taken per second of the
 //! worker's processor time, which is what the worker would reach with a core to itself.
 
+pub mod tls_load;
+
 use std::env;
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::{Duration, Instant};
@@ -11,21 +13,21 @@ use anyhow::{Context, Result, ensure};
 use cfx_formats::cost::{Paired, Spread};
 use cfx_formats::listeners::Listeners;
 use cfx_formats::report::{Report, Verdict};
-use cfxctl::local::keeper::descendants;
+use cfxctl::local::running::keeper::descendants;
 use cfxctl::system::interrupt;
 use cfxctl::system::janitor::ProcessGroup;
 use cfxctl::terminal::progress::Step;
 use rustix::process::Pid;
 
+use self::tls_load::{CONNECTIONS, HANDSHAKING_THREADS, Load};
 use crate::goal::{Goal, Unit};
 use crate::markdown;
 use crate::results::Section;
-use crate::tls_load::{self, CONNECTIONS, HANDSHAKING_THREADS, Load};
 use crate::usage::{self, Memory};
 use crate::workshop::{POLL_INTERVAL, Workshop, document, interleave, run};
 
 const ORIGINAL: &str = "/usr/sbin/nginx";
-const CONFIGURATION: &str = include_str!("../inputs/nginx.conf");
+const CONFIGURATION: &str = include_str!("../../inputs/nginx.conf");
 const NEW_KEY: &str = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
                        -subj /CN=localhost -keyout tls.key -out tls.crt";
 const START_LIMIT: Duration = Duration::from_secs(20);

@@ -8,8 +8,8 @@ use cfx_formats::manifest::{Exercising, Invocation};
 use cfx_formats::settings::Secrets;
 use cfx_formats::workload::Ready;
 
-use super::arguments::named_paths;
-use super::readiness::is_socket;
+use super::named_files::named_paths;
+use crate::local::running::readiness::is_socket;
 
 /// Paths that the user named and that were vacant before a run. Dead sockets there go with this.
 pub struct NewSockets(Vec<PathBuf>);

@@ -9,7 +9,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::linking::{Linker, Object, Process};
-use super::root::Root;
+use crate::system::root::Root;
 
 const LIBRARY_FOLDERS: [&str; 4] =
     ["/usr/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/local/lib"];

@@ -1,6 +1,6 @@
-//! Divides translated code into runs, each of which stands for instructions of one function.
+//! Divides translated code into fragments, each of which stands for instructions of one function.
 //!
-//! A function has one run for its usual paths, one for its rare ones, the same again if it is
+//! A function has one fragment for its usual paths, one for its rare ones, the same again if it is
 //! optimized, and more if its instructions overlap.
 
 use std::ops::Range;
@@ -9,7 +9,7 @@ use cfx_abi::module::Origin;
 
 use crate::translation::Translation;
 
-pub struct Run<'a> {
+pub struct Fragment<'a> {
     /// The original instructions lie between this bound and the next.
     pub part: usize,
     pub code: Range<u64>,
@@ -20,7 +20,7 @@ pub struct Run<'a> {
     origins: &'a [Origin],
 }
 
-impl Run<'_> {
+impl Fragment<'_> {
     /// The address of the first instruction that it stands for.
     pub fn original(&self) -> u64 {
         self.origins[0].original.into()
@@ -39,10 +39,10 @@ impl Run<'_> {
     }
 }
 
-/// The runs of the parts between the sorted `bounds`, by part and then by address.
-pub fn by_part<'a>(translation: &'a Translation, bounds: &[u64]) -> Vec<Run<'a>> {
+/// The fragments of the parts between the sorted `bounds`, by part and then by address.
+pub fn by_part<'a>(translation: &'a Translation, bounds: &[u64]) -> Vec<Fragment<'a>> {
     let base = translation.end - translation.code.len() as u64;
-    let (mut runs, mut rest) = (Vec::new(), &translation.origins[..]);
+    let (mut fragments, mut rest) = (Vec::new(), &translation.origins[..]);
     while let Some(first) = rest.first() {
         let after = bounds.partition_point(|bound| *bound <= first.original.into());
         let Some(&[start, end]) =
@@ -62,8 +62,8 @@ pub fn by_part<'a>(translation: &'a Translation, bounds: &[u64]) -> Vec<Run<'a>>
         let end = rest.first().map_or(translation.end, |next| next.translated.into());
         let code = u64::from(first.translated)..end;
         let bytes = &translation.code[(code.start - base) as usize..(code.end - base) as usize];
-        runs.push(Run { part: after - 1, code, is_optimized, bytes, origins });
+        fragments.push(Fragment { part: after - 1, code, is_optimized, bytes, origins });
     }
-    runs.sort_by_key(|run| run.part);
-    runs
+    fragments.sort_by_key(|fragment| fragment.part);
+    fragments
 }

@@ -15,8 +15,8 @@ use cfx_formats::settings::Masking;
 use cfx_rewriter::{LauncherModule, LauncherSpec};
 
 use super::cache::Cache;
-use super::plan::{Plan, unhardened_module, unhardened_program};
 use super::statistics::{by_function, unmasked_stores};
+use crate::pipeline::plan::{Plan, unhardened_module, unhardened_program};
 use crate::symbols;
 use crate::system::interrupt::{self, Interrupted};
 use crate::terminal::progress::Step;

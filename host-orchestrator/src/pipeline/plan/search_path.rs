@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 
-use super::root::Root;
+use crate::system::root::Root;
 
 const GLIBC_DEFAULTS: [&str; 6] = [
     "/lib/x86_64-linux-gnu",

@@ -6,7 +6,7 @@ use std::{fs, io};
 use cfx_formats::document::{Document, DocumentError};
 use cfx_formats::profile::{ModuleProfile, Profile, sha256_hex};
 
-use crate::pipeline::root::Root;
+use crate::system::root::Root;
 
 pub const FILE_NAME: &str = "profile.json";
 

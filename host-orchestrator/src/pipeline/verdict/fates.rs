@@ -11,8 +11,8 @@ use cfx_formats::report::{ModuleReport, OpenItem, OpenKind, Verdict};
 use cfx_formats::settings::{Channel, Channels};
 use cfx_formats::tolerance::Tolerance;
 
-use super::sparing;
 use crate::leaks::{self, Key, Survey, key};
+use crate::pipeline::rounds::sparing;
 use crate::symbols::Names;
 
 const ABANDONED: &str = "its linearized run was abandoned: a path under it makes a system call, faults, \
@@ -94,7 +94,7 @@ impl Evidence<'_> {
             return Err(format!("needs --channels {}", kind.channel()));
         }
         if !self.modules.iter().any(|module| module.path == *path) {
-            let is_launcher = path.starts_with(super::store::LAUNCHERS);
+            let is_launcher = path.starts_with(crate::pipeline::rewrite::store::LAUNCHERS);
             return open(if is_launcher {
                 "in cfx's runtime"
             } else {

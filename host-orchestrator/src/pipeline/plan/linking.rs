@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use cfx_rewriter::Linkage;
 
-use super::root::Root;
 use super::search_path::{Loader, SystemPaths};
+use crate::system::root::Root;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

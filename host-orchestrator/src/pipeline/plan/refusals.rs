@@ -13,7 +13,7 @@ use cfx_formats::report::{ModuleReport, Verdict, Verification};
 use goblin::elf::Elf;
 
 use super::linking::Process;
-use super::root::Root;
+use crate::system::root::Root;
 
 const KERNEL_SWITCH: &str = "/proc/sys/crypto/fips_enabled";
 

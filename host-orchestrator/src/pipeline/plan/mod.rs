@@ -1,14 +1,18 @@
 //! Decides which files to rewrite and which programs get a launcher.
 
+pub mod linking;
+mod plugins;
+pub mod refusals;
+mod search_path;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use cfx_formats::profile::{ModuleProfile, Profile};
 use cfx_formats::report::{OpenItem, OpenKind};
 
-use super::linking::{Error, Linker, Object, Process};
-use super::plugins;
-use super::root::Root;
+use self::linking::{Error, Linker, Object, Process};
+use crate::system::root::Root;
 
 /// The most bytes of modules to harden on the chance that they are loaded.
 const PLUGIN_BUDGET: u64 = 128 << 20;

@@ -6,11 +6,11 @@ use cfx_formats::finding::FindingKind;
 use cfx_formats::report::{Report, Verdict, Verification};
 use cfx_formats::settings::Channels;
 
-use super::root::Root;
-use super::rounds::Checked;
 use crate::leaks::public::Marks;
 use crate::leaks::{Survey, key};
+use crate::pipeline::rounds::Checked;
 use crate::symbols::Names;
+use crate::system::root::Root;
 
 /// `root` has the original files.
 pub fn against(report: &Report, root: &Root, checked: Checked) -> Verification {

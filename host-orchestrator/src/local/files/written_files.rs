@@ -12,9 +12,9 @@ use std::path::{Path, PathBuf};
 use cfx_formats::manifest::Invocation;
 use sha2::{Digest, Sha256};
 
-use super::arguments::named_paths;
-use super::capture::Fingerprint;
+use super::named_files::named_paths;
 use super::set_aside::SetAside;
+use crate::local::running::capture::Fingerprint;
 
 /// The most entries looked at for one watched folder.
 const MOST_ENTRIES: usize = 10_000;

@@ -9,28 +9,28 @@ use cfx_formats::repeats::Repeats;
 use cfx_formats::report::{Report, Verdict, Verification};
 use tempfile::TempDir;
 
-pub struct Bench {
+pub struct Sandbox {
     folder: TempDir,
 }
 
-impl Bench {
+impl Sandbox {
     pub fn new() -> Self {
         Self::with_prefix("cfx tést ")
     }
 
     pub fn with_prefix(prefix: &str) -> Self {
-        let bench = Self { folder: tempfile::Builder::new().prefix(prefix).tempdir().unwrap() };
+        let sandbox = Self { folder: tempfile::Builder::new().prefix(prefix).tempdir().unwrap() };
         let mut random = fastrand::Rng::with_seed(1);
         for (name, length) in [("key1", 64), ("key2", 64), ("message1", 300), ("message2", 300)] {
-            bench.write(name, (0..length).map(|_| random.u8(..)).collect::<Vec<_>>());
+            sandbox.write(name, (0..length).map(|_| random.u8(..)).collect::<Vec<_>>());
         }
-        bench
+        sandbox
     }
 
     pub fn with_mixer() -> Self {
-        let bench = Self::new();
-        bench.compile("programs/mixer");
-        bench
+        let sandbox = Self::new();
+        sandbox.compile("programs/mixer");
+        sandbox
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

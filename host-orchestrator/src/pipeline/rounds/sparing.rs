@@ -71,7 +71,9 @@ pub fn decide(
 pub fn abandon(profile: &mut Profile, after: &Survey, modules: &[ModuleReport]) {
     for finding in after.findings.iter().filter(|finding| finding.kind == FindingKind::Branch) {
         let key = key(finding);
-        if super::fates::closing(modules, &key).is_some_and(|closing| closing.is_closed) {
+        if crate::pipeline::verdict::fates::closing(modules, &key)
+            .is_some_and(|closing| closing.is_closed)
+        {
             set(profile, &key, Some(Spared::Abandoned));
         }
     }

@@ -1,8 +1,8 @@
 //! The paper's targets as an SVG: one row of dots for each, on a logarithmic axis.
 
+use super::catalog::{Build, PAPER_MEANS, Paper, paper_target_count};
+use super::tables::{Cell, Table};
 use crate::Part;
-use crate::catalog::{Build, PAPER_MEANS, Paper, paper_target_count};
-use crate::crypto_tables::{Cell, Table};
 
 const WIDTH: f64 = 760.0;
 const PLOT_LEFT: f64 = 200.0;

@@ -1,5 +1,9 @@
 //! Hardens, verifies and times the crypto targets, one build at a time.
 
+pub mod catalog;
+pub mod chart;
+pub mod tables;
+
 use std::fs;
 use std::process::Command;
 use std::time::Duration;
@@ -8,12 +12,12 @@ use anyhow::{Context, Result};
 use cfx_formats::report::{Report, Verdict};
 use cfxctl::terminal::progress::Step;
 
-use crate::catalog::{Build, Target};
-use crate::crypto_tables::{Cell, Table};
+use self::catalog::{Build, Target};
+use self::tables::{Cell, Table};
+use crate::Part;
 use crate::results::Results;
 use crate::targets::{Key, Prepared};
 use crate::workshop::{Workshop, document, in_parallel};
-use crate::{Part, chart};
 
 pub const OPERATIONS: u64 = 1000;
 pub const ANALYSED_OPERATIONS: u64 = 10;
