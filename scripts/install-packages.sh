@@ -17,6 +17,25 @@ fail() {
     exit 2
 }
 
+# For a system whose sources lack bookworm-security, as debootstrap's do. They are left as they are.
+install_kernel_source() {
+    local uri folder options status=0
+    uri=$(mirror)
+    folder=$(mktemp -d)
+    chmod 755 "$folder"
+    mkdir -p "$folder"/{none,lists/partial}
+    printf 'deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] %s %s main\n' \
+        "$uri" bookworm "${uri%/}-security" bookworm-security >"$folder/sources.list"
+    options=(-o "Dir::Etc::SourceList=$folder/sources.list" -o "Dir::Etc::SourceParts=$folder/none"
+        -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder")
+    echo "cfx: apt's sources lack bookworm-security; taking $kernel_source from ${uri%/}-security"
+    "${as_root[@]}" "${apt[@]}" "${options[@]}" --error-on=any update &&
+        "${as_root[@]}" "${apt[@]}" "${options[@]}" install -y --no-install-recommends "$kernel_source" ||
+        status=$?
+    "${as_root[@]}" rm -rf "$folder"
+    [ "$status" -eq 0 ] || fail "cannot install $kernel_source; add bookworm-security to apt's sources"
+}
+
 install_packages() {
     local package missing=() services=() as_root=() status=0
     local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q)
@@ -42,6 +61,7 @@ install_packages() {
     done
     "${as_root[@]}" "${apt[@]}" update ||
         echo "cfx: some package lists could not be updated; trying with the others"
+    apt-cache show "$kernel_source" &>/dev/null || install_kernel_source
     [ "${#services[@]}" -eq 0 ] || "${as_root[@]}" systemctl mask --runtime "${services[@]}"
     "${as_root[@]}" "${apt[@]}" install -y --no-install-recommends "${missing[@]}" || status=$?
     if [ "${#services[@]}" -gt 0 ]; then

@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2034 # The scripts that source this use the lists.
-# The Debian 12 packages that cfx needs.
+# The Debian 12 packages that cfx needs, and where they come from.
+
+# Only bookworm-security has it.
+kernel_source=linux-source-6.12
 
 build_packages=(
     # DynamoRIO and its bindings
@@ -11,7 +14,7 @@ build_packages=(
 # Also what the .deb depends on.
 run_packages=(
     # the guest kernel
-    linux-source-6.12 gcc libc6-dev make flex bison bc patch libelf-dev xz-utils
+    "$kernel_source" gcc libc6-dev make flex bison bc patch libelf-dev xz-utils
     # guests and images
     qemu-system-x86 crun skopeo cpio ca-certificates
     # the throwaway keys of presets
@@ -37,3 +40,10 @@ test_packages=(
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
 )
+
+# The mirror from which this system gets Debian 12.
+mirror() {
+    # shellcheck disable=SC2016 # apt expands the field.
+    apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' \
+        'Component: main' 'Identifier: Packages' | sed -n 1p
+}

@@ -4,18 +4,13 @@
 set -euo pipefail
 # shellcheck source=scripts/cache.sh
 . "$(dirname "$0")/cache.sh"
+# shellcheck source=scripts/packages.sh
+. "$(dirname "$0")/packages.sh"
 
 packages=(
     {qemu-system-{x86,common,data},libvirt-common}/bookworm-backports
     {openssh-server,libwrap0,libnss-wrapper}/bookworm
 )
-
-# The mirror from which this system gets Debian 12.
-mirror() {
-    # shellcheck disable=SC2016 # apt expands the field.
-    apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' \
-        'Component: main' 'Identifier: Packages' | sed -n 1p
-}
 
 # With lists of its own, apt needs no root and leaves the system's settings alone.
 unpack() {
