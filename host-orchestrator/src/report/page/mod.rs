@@ -69,7 +69,7 @@ fn verdict(report: &Report) -> Markup {
         (grouped(report.secret_stores_protected), "secret stores protected"),
         (
             change(leakage.bits_before.all.to_string(), bits),
-            "bits leaked at most, on observed paths",
+            "bits leaked at most on observed paths, cache and timing included",
         ),
         (grouped(report.open.len() as u64), "items left open"),
     ];
@@ -77,6 +77,7 @@ fn verdict(report: &Report) -> Markup {
         header {
             div.verdict.(tone) {
                 h1 { (headline) }
+                p { "Channels asked for: " (summary::channels(&report.masking)) }
                 p { code { (report.subject) } " · " (date(report.created_at)) }
             }
             @if report.simulated {
@@ -147,7 +148,6 @@ fn evidence(report: &Report) -> Markup {
     let mut rows = vec![
         ("Verified in", place.to_owned()),
         ("Masking", summary::masks(&report.masking)),
-        ("Channels asked for", summary::channels(&report.masking)),
         ("Same as the original", output.same.join(", ")),
         ("Not comparable", output.not_comparable.join(", ")),
         ("Different", output.different.join(", ")),
@@ -169,9 +169,18 @@ fn list(lines: Vec<&str>) -> Markup {
     const UNFOLDED: usize = 8;
     let (first, rest) = lines.split_at(lines.len().min(UNFOLDED));
     html! {
-        ul { @for line in first { li { (line) } } }
+        ul { @for line in first { li { (with_code(line)) } } }
         @if !rest.is_empty() {
-            details { summary { (rest.len()) " more" } ul { @for line in rest { li { (line) } } } }
+            details { summary { (rest.len()) " more" } ul { @for line in rest { li { (with_code(line)) } } } }
+        }
+    }
+}
+
+/// Messages put commands between backticks.
+fn with_code(line: &str) -> Markup {
+    html! {
+        @for (piece, is_code) in line.split('`').zip([false, true].into_iter().cycle()) {
+            @if is_code { code { (piece) } } @else { (piece) }
         }
     }
 }

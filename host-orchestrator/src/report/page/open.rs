@@ -17,8 +17,10 @@ pub fn findings(report: &Report) -> Markup {
             @if let Some(first) = alike.first() { h3 { (heading(first.kind)) } }
             (list(Vec::from_iter(alike.iter().map(|item| item.detail.as_str()))))
         }
-        (fates("Open", &open))
-        (fates("Closed", &closed))
+        h3 { "Secret branches, addresses and latencies" }
+        (fates("open", &open))
+        (fates("closed", &closed))
+        @if open.is_empty() && closed.is_empty() { p { "None was seen." } }
         p.note { (report.leakage.scope) }
     }
 }
@@ -27,7 +29,7 @@ fn fates(state: &str, fates: &[&Fate]) -> Markup {
     html! {
         @if !fates.is_empty() {
             details {
-                summary { (state) " secret branches, addresses and latencies: " (fates.len()) }
+                summary { (fates.len()) " " (state) }
                 table {
                     tr { th { "Kind" } th { "Place" } th { "Outcome" } }
                     @for Fate { finding, detail, .. } in fates {

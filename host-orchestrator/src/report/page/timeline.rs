@@ -14,8 +14,8 @@ pub fn before_and_after(verification: &Verification) -> Markup {
             (figure("After", verification.after.as_ref()))
         }
         p.note {
-            span.key.repeated {} "a block returned to an earlier state, which the host can see"
-            span.key.fresh {} "only new states"
+            span.legend { span.key.repeated {} "a block returned to an earlier state, which the host can see" }
+            span.legend { span.key.fresh {} "only new states" }
         }
         p.note {
             "Time runs to the right, counted in writes of secrets. Each row is a group of neighbouring "
