@@ -78,3 +78,26 @@ fn encode<D: Document>(
     json.push(b'\n');
     Ok(json)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct Figure {
+        value: f64,
+    }
+
+    impl Document for Figure {
+        const KIND: &'static str = "figure";
+        const VERSION: u32 = 1;
+    }
+
+    #[test]
+    fn a_number_is_read_back_to_its_last_bit() {
+        for value in [1.6298145055770874e-9, 4.423782229423523e-8] {
+            let figure = Figure { value };
+            assert_eq!(Figure::from_json(&figure.to_json().unwrap()).unwrap(), figure);
+        }
+    }
+}

@@ -20,5 +20,9 @@ pub fn of_folder(folder: &Path) -> Option<Report> {
 
 pub fn write(folder: &OutputFolder, report: &Report) -> Result<(), output_folder::Error> {
     folder.write_document(Report::FILE_NAME, report)?;
+    write_page(folder, report)
+}
+
+pub fn write_page(folder: &OutputFolder, report: &Report) -> Result<(), output_folder::Error> {
     folder.write(Report::PAGE_NAME, page::render(report).as_bytes())
 }

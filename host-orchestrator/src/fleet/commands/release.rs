@@ -36,7 +36,7 @@ pub fn pull(options: &ReleaseFolder) -> Result<(), Error> {
         let out = OutputFolder::begin(&folder)?;
         let _janitor = Janitor::for_folder(out.path())?;
         let release = registry.pull(out.path())?;
-        report::write(&out, &release::read(out.path(), Report::FILE_NAME)?)?;
+        report::write_page(&out, &release::read(out.path(), Report::FILE_NAME)?)?;
         out.commit()?;
         announce(
             "Wrote",
