@@ -27,7 +27,8 @@ for pair in bash:bash-completion/completions/cfxctl zsh:zsh/vendor-completions/_
     "$cfxctl" completions "${pair%%:*}" | install -D -m 644 /dev/stdin "$share/${pair#*:}"
 done
 "$cfxctl" licences | install -D -m 644 /dev/stdin "$share/doc/cfxctl/copyright"
-cp -r --no-preserve=mode "$root/README.md" "$root/docs" "$share/doc/cfxctl/"
+cp -r --no-preserve=mode "$root/README.md" "$root/docs" "$root/examples" "$share/doc/cfxctl/"
+install -D -m 644 "$root/kernel-patch/COPYING" "$share/doc/cfxctl/kernel-patch/COPYING"
 install -D -m 644 "$root/include/cfx.h" "$tree/usr/include/cfx.h"
 
 # dpkg-shlibdeps insists on a source package's control file.

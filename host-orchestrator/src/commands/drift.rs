@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use cfx_formats::drift::Drift;
 use clap::Args;
 
+use crate::fleet;
 use crate::pipeline::drift::Events;
 use crate::terminal;
 use crate::terminal::failure::Failure;
@@ -13,15 +14,22 @@ use crate::terminal::failure::Failure;
 #[derive(Debug, Args)]
 pub struct Show {
     /// A folder that `cfxctl harden --out` wrote, or a copy of its drift.log
-    #[arg(value_name = "DIR")]
-    pub source: PathBuf,
+    #[arg(value_name = "DIR", required_unless_present = "workload")]
+    pub source: Option<PathBuf>,
+    /// Instead, ask this workload's guests, and list what its release does not protect yet
+    #[arg(long, value_name = "FILE", conflicts_with = "source")]
+    pub workload: Option<PathBuf>,
     /// Print the events as JSON, which `harden --drift` also takes
     #[arg(long)]
     pub json: bool,
 }
 
 pub fn show(options: &Show) -> Result<(), Failure> {
-    let Events { path, drift } = Events::load(&options.source)?;
+    if let Some(workload) = &options.workload {
+        return fleet::commands::drift::show(workload, options.json)
+            .map_err(fleet::Error::into_failure);
+    }
+    let Events { path, drift } = Events::load(options.source.as_deref().unwrap_or(Path::new(".")))?;
     Ok(terminal::print(&drift, &describe(&drift, &path.unwrap_or_default()), options.json)?)
 }
 

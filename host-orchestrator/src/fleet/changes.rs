@@ -43,16 +43,9 @@ impl Earlier {
         }))
     }
 
-    /// The reasons to analyse again. `drift` is cut down to the release's own modules, and gains the
-    /// places that the release protects already.
-    pub fn changes(
-        &self,
-        workload: &WorkloadFile,
-        drift: &mut Drift,
-    ) -> Result<Vec<String>, Error> {
-        let step = Step::start("Looking for a newer image");
-        let image = workload.open_image(&Scratch::temporary()?.path().join("image"))?.id;
-        step.finish();
+    /// Cuts `drift` down to the release's own modules, and moves to `protected` the places that the
+    /// release protects already.
+    pub fn set_apart_protected(&self, drift: &mut Drift) {
         let protected = self.profile.modules.iter().filter(|module| !module.drift.is_empty());
         drift
             .modules
@@ -67,6 +60,18 @@ impl Earlier {
                 protected: module.drift.clone(),
             });
         }
+    }
+
+    /// The reasons to analyse again. `drift` is left as [`Self::set_apart_protected`] leaves it.
+    pub fn changes(
+        &self,
+        workload: &WorkloadFile,
+        drift: &mut Drift,
+    ) -> Result<Vec<String>, Error> {
+        let step = Step::start("Looking for a newer image");
+        let image = workload.open_image(&Scratch::temporary()?.path().join("image"))?.id;
+        step.finish();
+        self.set_apart_protected(drift);
         let (earlier, events) = (&self.release, drift.event_count());
         let reasons = [
             (image != earlier.original_image_id, format!("the image is now {image}")),

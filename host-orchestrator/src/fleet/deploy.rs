@@ -107,7 +107,10 @@ impl<'a> Deployment<'a> {
         self.push(&mut session)?;
         step.finish();
 
-        let step = Step::start(format_args!("{}: starting it and checking its health", guest.name));
+        let held =
+            if hold.is_zero() { String::new() } else { format!(" for {} s", hold.as_secs()) };
+        let step =
+            Step::start(format_args!("{}: starting it and checking its health{held}", guest.name));
         (guest.revision, guest.observed) = (Some(self.revision.number), Observation::starting());
         state.save_guest(guest)?;
         session

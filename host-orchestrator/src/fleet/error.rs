@@ -67,6 +67,8 @@ pub enum Error {
     Unpublished { repository: String, workload: PathBuf },
     #[error("{0} has no unfinished rollout")]
     NothingToResume(PathBuf),
+    #[error("{0} has no earlier release to go back to, since no rollout has replaced one")]
+    NeverReplaced(PathBuf),
     #[error("{0} has no such earlier release; it has: {1}")]
     NoEarlierRelease(PathBuf, String),
     #[error("{0} has changed since it was stored; roll out the release's folder again")]

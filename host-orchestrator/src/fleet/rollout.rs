@@ -13,7 +13,7 @@ use super::revision::{Revision, short};
 use super::state::{Phase, Rollout, StepState};
 use super::{Error, Fleet};
 use crate::system::interrupt;
-use crate::terminal::progress;
+use crate::terminal::{progress, quoted};
 
 /// The caller holds the workload's lock, here and below.
 pub fn begin(target: &Deployment, plan: &Plan, is_rollback: bool) -> Result<(), Error> {
@@ -121,9 +121,13 @@ pub fn revert(fleet: &Fleet, rollout: &Rollout, reason: &str) -> Result<(), Erro
     }
     if !stuck.is_empty() {
         return Err(Error::Failed(format!(
-            "the rollout failed ({reason}), and these guests could not go back: {}; roll out a \
-             release that works, or stop them and run `cfxctl rollback --workload FILE`",
-            stuck.join(", ")
+            "the rollout failed ({reason}), and these guests could not go back: {}\n  \
+             Going back sends today's production files too. If one is at fault, mend it and run: \
+             cfxctl rollout --force --workload {path}\n  \
+             Otherwise roll out a release that works, or stop those guests and run: \
+             cfxctl rollback --workload {path}",
+            stuck.join(", "),
+            path = quoted(&rollout.workload)
         )));
     }
     fleet.state.end_rollout(rollout, Phase::Reverted)

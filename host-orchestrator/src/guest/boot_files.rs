@@ -65,7 +65,7 @@ pub fn cached_kernel(flavour: Flavour, scratch: &Path) -> Result<PathBuf, Error>
         let said = String::from_utf8_lossy(said);
         let Some((_, folder)) = said.rsplit_once("building kernel once, into ") else { return };
         let step = step.get_or_insert_with(|| {
-            Step::start("Building the guest kernel, once, which takes many minutes")
+            Step::start("Building the guest kernel, once: about 1,350 files")
         });
         if last_update.elapsed() >= UPDATE_INTERVAL {
             let log = fs::read_to_string(format!("{}.log", folder.trim_end())).unwrap_or_default();

@@ -15,7 +15,9 @@ const LARGEST_FILE: u64 = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot read {path}: {cause}; give a hardened folder, or its drift.log")]
+    #[error(
+        "cannot read {path}: {cause}; give a hardened folder, or its drift.log. `cfxctl drift --workload FILE` has the drift of guests"
+    )]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("{0} is too large for a drift log")]
     TooLarge(PathBuf),

@@ -71,8 +71,10 @@ fn dependences(leakage: &Leakage) -> String {
         text += &row("marked public", &counted(leakage.public_findings, "finding"));
     }
     let after = leakage.bits_after.map_or("not measured".into(), |bits| bits.all.to_string());
-    let bits =
-        format!("{} before, {after} after, on the observed paths only", leakage.bits_before.all);
+    let bits = format!(
+        "{} before, {after} after, cache and timing included, on the observed paths only",
+        leakage.bits_before.all
+    );
     text + &row("bits leaked, at most", &bits)
 }
 

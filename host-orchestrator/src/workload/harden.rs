@@ -158,8 +158,11 @@ fn secrets_in_image(workload: &WorkloadFile, container: &Container) -> Vec<OpenI
 
 fn conclude(report: &Report, folder: &Path, json: bool) -> Result<(), Failure> {
     let (image, details) = (folder.join(Release::IMAGE_FOLDER), folder.join(Report::PAGE_NAME));
-    let wrote =
+    let mut wrote =
         format!("Wrote the image {}\nDetails are in {}\n", image.display(), details.display());
+    if report.verification.verdict == Verdict::Protected {
+        wrote += "Next: `cfxctl enroll vm` starts a guest with it, and `cfxctl rollout` updates those that run\n";
+    }
     terminal::print(report, &(summary::of_report(report) + &wrote), json)?;
     match report.verification.verdict {
         Verdict::Differs => Err(Failure::check_failed(

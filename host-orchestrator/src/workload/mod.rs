@@ -8,7 +8,7 @@ mod exercise;
 pub mod file;
 mod harden;
 pub mod launch;
-mod original;
+pub mod original;
 pub mod readiness;
 pub mod release;
 mod selection;
@@ -38,8 +38,8 @@ pub enum Error {
     #[error("{path}: {cause}")]
     Invalid { path: PathBuf, cause: WorkloadError },
     #[error(
-        "cannot read {file}, the {stage} value of {path}: {cause}; create it, or correct `{stage}`, \
-         which starts at the workload's folder"
+        "cannot read {file}, the {stage} value of {path}: {cause}; make it readable there, or \
+         correct `{stage}`, which starts at the workload's folder"
     )]
     Value { path: PathBuf, stage: file::Stage, file: PathBuf, cause: io::Error },
     #[error("the file {0} needs a `production` value")]

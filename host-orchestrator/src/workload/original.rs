@@ -22,7 +22,7 @@ pub fn open(workload: &WorkloadFile, scratch: &Path) -> Result<(Container, Linke
     Ok((container, linker))
 }
 
-fn unpack(workload: &WorkloadFile, scratch: &Path) -> Result<Container, Error> {
+pub fn unpack(workload: &WorkloadFile, scratch: &Path) -> Result<Container, Error> {
     let step = Step::start(format_args!("Reading the image {}", workload.settings.image));
     let image = workload.open_image(scratch)?;
     if image.tree.node(Path::new(STORE)).is_some() {

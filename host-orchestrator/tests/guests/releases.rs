@@ -5,12 +5,14 @@ use std::path::Path;
 use std::process::Command;
 
 use cfx_formats::document::Document;
+use cfx_formats::drift::{Drift, ModuleDrift};
 use cfx_formats::enrollment::{FleetStatus, GuestStatus, Health};
 use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::receipts::{LogPiece, LogStream, Stopped};
 use cfx_formats::report::{Report, Verdict, Verification};
 use cfx_formats::rollout::{Nightly, NightlyOutcome};
+use cfxctl::fleet::state::State;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -53,6 +55,7 @@ fn a_job_behind_a_script_is_hardened_and_then_runs_in_production() {
     check_nightly(&project);
     crate::fleet::registry::check_round_trip(&project, JOB);
     check_production(&project);
+    check_drift(&project);
     check_losses(&project);
     check_unpatched_kernel(&project);
     check_difference(&project);
@@ -77,6 +80,28 @@ fn check_image(project: &Project) {
     for secret in ["a throwaway", PRODUCTION_KEY] {
         assert!(!archive.windows(secret.len()).any(|window| window == secret.as_bytes()));
     }
+}
+
+/// The event is put into the records by hand, at a function that the image's libc exports.
+fn check_drift(project: &Project) {
+    let list = || String::from_utf8(succeed(&mut project.on_workload(&["drift"]))).unwrap();
+    let json = fs::read(project.folder.join("workload.release/report.json")).unwrap();
+    let modules = Report::from_json(&json).unwrap().modules;
+    let libc = modules.into_iter().find(|it| it.path.ends_with("libc.so.6")).unwrap();
+    let bytes = fs::read(&libc.path).unwrap();
+    let elf = goblin::elf::Elf::parse(&bytes).unwrap();
+    let symbol = elf.dynsyms.iter().find(|it| &elf.dynstrtab[it.st_name] == "strfry").unwrap();
+    let address = symbol.st_value;
+    assert!(!list().contains("strfry"));
+
+    let (addresses, protected) = ([address, address + 1].into(), [].into());
+    let modules = vec![ModuleDrift { path: libc.path, sha256: libc.sha256, addresses, protected }];
+    let state = State::open(&project.folder.join("state")).unwrap();
+    let workload = project.folder.join("workload.toml");
+    state.add_drift(&workload, &Drift { modules, ..Drift::default() }).unwrap();
+    assert!(list().contains(&format!("libc.so.6+{address:#x} in strfry and 1 more\n")));
+    let drift = Drift::from_json(&succeed(&mut project.on_workload(&["drift", "--json"]))).unwrap();
+    assert!(drift.modules.iter().any(|it| it.addresses.contains(&address)));
 }
 
 fn check_nightly(project: &Project) {

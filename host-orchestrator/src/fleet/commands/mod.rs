@@ -1,6 +1,7 @@
 //! The commands for production guests.
 
 pub mod arguments;
+pub mod drift;
 mod enroll;
 mod evidence;
 mod logs;

@@ -55,7 +55,11 @@ pub fn nightly(options: &Nightly) -> Result<(), Error> {
     }
     let failures = workloads.iter().filter(|it| it.outcome == NightlyOutcome::Failed).count();
     let text: String = workloads.iter().map(describe).collect();
-    let text = if text.is_empty() { "No workloads.\n" } else { &text };
+    let text = if text.is_empty() {
+        "No workloads. Name one that has no guests with --workload.\n"
+    } else {
+        &text
+    };
     terminal::print(&rollout::Nightly { workloads }, text, options.json)?;
     if failures == 0 {
         Ok(())
@@ -88,6 +92,7 @@ fn renew(options: &Nightly, entry: &mut NightlyWorkload) -> Result<(), Failure> 
         }
         None => Earlier::newest([workload.default_release(), candidate.clone()])?,
     };
+    entry.simulated = earlier.as_ref().is_some_and(|it| it.report.simulated);
     let mut drift = Drift { modules: fleet.state.drift(&workload.path)?, ..Drift::default() };
     entry.reasons = match &earlier {
         Some(earlier) => earlier.changes(&workload, &mut drift)?,

@@ -5,6 +5,7 @@ use std::path::Path;
 use cfx_formats::rollout::Plan;
 
 use super::arguments::{Rollback, Rollout};
+use super::status;
 use crate::fleet::deploy::Deployment;
 use crate::fleet::revision::{Revision, short};
 use crate::fleet::state::{self, Phase};
@@ -23,9 +24,43 @@ pub fn rollout(options: &Rollout) -> Result<(), Error> {
     let workload = WorkloadFile::load(&path)?;
     let folder = options.release.clone().unwrap_or_else(|| workload.default_release());
     let target = Revision::publish(&fleet, &workload, &folder)?;
+    if !options.plan {
+        undo_failed(&fleet, &target)?;
+    }
     let plan = plan::make(&fleet, &target, options.force)?;
     show(&plan, options.json)?;
-    if options.plan { Ok(()) } else { carry_out(&fleet, target, &plan, false) }
+    if options.plan {
+        return Ok(());
+    }
+    carry_out(&fleet, target, &plan, false)?;
+    if plan.steps.is_empty() {
+        progress::line(
+            "Nothing was sent. To send new values of the production files, give --force",
+        );
+    }
+    show_outcome(&fleet, &plan, options.json)
+}
+
+/// Before a second try, the first is undone as far as it can be. Otherwise a guest that was left with
+/// the failed release would have that recorded as its way back.
+fn undo_failed(fleet: &Fleet, target: &Revision) -> Result<(), Error> {
+    let unfinished = fleet.state.unfinished_rollout(&target.workload.path)?;
+    let Some(failed) = unfinished.filter(|it| it.target == target.number) else { return Ok(()) };
+    let (Some(reason), Some(_)) = (&failed.failure, failed.replaced) else { return Ok(()) };
+    progress::line(format_args!("First undoing the last try, which failed: {reason}"));
+    match rollout::revert(fleet, &failed, reason) {
+        Err(Error::Failed(_)) => Ok(()),
+        other => other,
+    }
+}
+
+/// The status line of each guest that was updated. As JSON, the plan stays the only document.
+fn show_outcome(fleet: &Fleet, plan: &Plan, json: bool) -> Result<(), Error> {
+    if json || plan.steps.is_empty() {
+        return Ok(());
+    }
+    let guests = plan.steps.iter().map(|step| fleet.state.guest(&step.guest));
+    Ok(status::print(&status::describe(&fleet.state, guests.collect::<Result<_, _>>()?)?, false)?)
 }
 
 fn resume(fleet: &Fleet, unfinished: &state::Rollout, json: bool) -> Result<(), Error> {
@@ -47,7 +82,9 @@ pub fn carry_out(
 ) -> Result<(), Error> {
     let (path, number) = (target.workload.path.clone(), target.number);
     match fleet.state.unfinished_rollout(&path)? {
-        Some(unfinished) if unfinished.target == number => rollout::finish(fleet, &unfinished),
+        Some(unfinished) if unfinished.target == number && unfinished.failure.is_none() => {
+            rollout::finish(fleet, &unfinished)
+        }
         // One that has failed may be unable to go back, and must not stand in the way of a remedy.
         Some(unfinished) if unfinished.failure.is_none() && !is_rollback => {
             Err(Error::Unfinished(path))
@@ -78,8 +115,10 @@ pub fn rollback(options: &Rollback) -> Result<(), Error> {
         None => {
             let target = Revision::load(&fleet, earlier(&fleet, &path, options.to.as_deref())?)?;
             let plan = plan::make(&fleet, &target, false)?;
+            progress::line(format_args!("Rolling back to release {}", short(&plan.release)));
             show(&plan, options.json)?;
-            carry_out(&fleet, target, &plan, true)
+            carry_out(&fleet, target, &plan, true)?;
+            show_outcome(&fleet, &plan, options.json)
         }
     }
 }
@@ -100,6 +139,8 @@ fn earlier(fleet: &Fleet, workload: &Path, wanted: Option<&str>) -> Result<i64, 
             known.extend(Some(short(id)).filter(|id| !known.contains(id)));
         }
     }
-    let known = if known.is_empty() { "none".into() } else { known.join(", ") };
-    Err(Error::NoEarlierRelease(workload.into(), known))
+    Err(match known.is_empty() {
+        true => Error::NeverReplaced(workload.into()),
+        false => Error::NoEarlierRelease(workload.into(), known.join(", ")),
+    })
 }

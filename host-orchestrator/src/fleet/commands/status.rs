@@ -39,12 +39,10 @@ pub fn status(options: &Status) -> Result<(), Error> {
     print(&status, options.json)?;
     let failing =
         status.guests.iter().filter(|it| matches!(it.health, Health::Unhealthy | Health::Down));
-    match Vec::from_iter(failing.map(|guest| guest.name.as_str())).join(", ") {
-        names if names.is_empty() => Ok(()),
-        names => Err(Error::Failed(format!(
-            "not healthy: {names}; see `cfxctl logs NAME`, or `cfxctl logs --console NAME` for one that is down"
-        ))),
-    }
+    let Some(first) = failing.clone().next() else { return Ok(()) };
+    let names = Vec::from_iter(failing.map(|guest| guest.name.as_str())).join(", ");
+    let console = if first.health == Health::Down { "--console " } else { "" };
+    Err(Error::Failed(format!("not healthy: {names}; see: cfxctl logs {console}{}", first.name)))
 }
 
 /// Asks the guests, and records their health and drift. One that another `cfxctl` is busy with keeps

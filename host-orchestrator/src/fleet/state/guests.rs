@@ -63,7 +63,15 @@ impl Observation {
     }
 
     pub fn reported(condition: &Condition, drift_events: usize) -> Self {
-        let Condition { health, detail, restarts, registers, .. } = condition.clone();
+        let Condition { health, detail, restarts, registers, last_failure, .. } = condition.clone();
+        // A workload that keeps failing spends most of its time starting.
+        let (health, detail) = match (health, last_failure) {
+            (Health::Starting, Some(why)) => {
+                (Health::Unhealthy, Some(format!("starting again: {why}")))
+            }
+            (Health::Healthy, Some(why)) => (health, Some(format!("last restarted because {why}"))),
+            _ => (health, detail),
+        };
         Self {
             health,
             detail,

@@ -11,7 +11,7 @@ use crate::fleet::Error;
 
 pub struct Rollout {
     number: i64,
-    workload: PathBuf,
+    pub workload: PathBuf,
     pub target: i64,
     /// The revision that most of its guests ran before.
     pub replaced: Option<i64>,

@@ -23,7 +23,7 @@ fn rollouts_finish_or_go_back_whatever_happens() {
         service.run(&["enroll", "vm", name]);
     }
     assert!(service.run(&["rollout"]).contains("0 to update, 2 up to date"));
-    assert_fails(&mut service.0.on_workload(&["rollback"]), 2, &["no such earlier release"]);
+    assert_fails(&mut service.0.on_workload(&["rollback"]), 2, &["no earlier release"]);
 
     check_full_disk(&service);
     check_interruptions(&service);
@@ -32,6 +32,7 @@ fn rollouts_finish_or_go_back_whatever_happens() {
     check_lost_guest(&service);
     check_relaunch(&service);
     check_demands_stay(&service);
+    check_bad_secret(&service);
 }
 
 #[track_caller]
@@ -156,6 +157,19 @@ fn check_demands_stay(service: &Service) {
     service.configure("guest.cpus = 2");
     service.run(&["rollout"]);
     assert_versions(service, "4");
+}
+
+/// No release can start with the file, so going back does not help. The next try has to be a real one.
+fn check_bad_secret(service: &Service) {
+    service.release("5", &format!("test -s /run/key || exit 4; {SERVER}"));
+    service.run(&["rollout"]);
+    service.0.write("production.key", "");
+    let causes = ["could not go back: a", "cfxctl rollout --force --workload '/"];
+    assert_fails(&mut service.0.on_workload(&["rollout", "--force"]), 1, &causes);
+    assert_fails(&mut service.0.cfxctl(&["status"]), 1, &["see: cfxctl logs a"]);
+    service.0.write("production.key", "a mended key");
+    assert!(service.run(&["rollout", "--force"]).contains("\na: healthy, release "));
+    assert_eq!(["a", "b"].map(|name| service.ask(name, "cat /run/key")), ["a mended key"; 2]);
 }
 
 fn qemu_of(service: &Service, name: &str) -> Pid {
