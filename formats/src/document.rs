@@ -22,7 +22,7 @@ pub enum DocumentError {
 
 /// A JSON object with a `version` member beside the type's own.
 pub trait Document: Serialize + DeserializeOwned {
-    /// What error messages call it.
+    /// What error messages call it. Signatures cover it, so that of a signed document must never change.
     const KIND: &'static str;
     const VERSION: u32;
 

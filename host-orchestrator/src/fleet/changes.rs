@@ -43,23 +43,32 @@ impl Earlier {
         }))
     }
 
-    /// Cuts `drift` down to the release's own modules, and moves to `protected` the places that the
-    /// release protects already.
+    /// Cuts `drift` down to the places in the release's own modules that it does not cover, and adds
+    /// as `protected` those that it covers because they have drifted.
     pub fn set_apart_protected(&self, drift: &mut Drift) {
-        let protected = self.profile.modules.iter().filter(|module| !module.drift.is_empty());
         drift
             .modules
             .retain(|it| self.report.modules.iter().any(|module| module.sha256 == it.sha256));
-        for module in protected {
-            let same = drift.modules.iter_mut().filter(|events| events.sha256 == module.sha256);
-            same.for_each(|events| events.addresses.retain(|it| !module.drift.contains(it)));
-            drift.modules.push(ModuleDrift {
-                path: module.path.clone(),
-                sha256: module.sha256.clone(),
-                addresses: Default::default(),
-                protected: module.drift.clone(),
-            });
+        for module in &self.profile.modules {
+            // A closed dependence can drift although an exercise reaches it.
+            let is_exercised =
+                |at| module.sites.contains_key(&at) && !module.dependences.contains_key(&at);
+            for events in drift.modules.iter_mut().filter(|it| it.sha256 == module.sha256) {
+                events.addresses.retain(|at| !module.drift.contains(at) && !is_exercised(*at));
+            }
+            let is_it =
+                |it: &&mut ModuleDrift| it.sha256 == module.sha256 && it.path == module.path;
+            match drift.modules.iter_mut().find(is_it) {
+                Some(events) => events.protected = module.drift.clone(),
+                None => drift.modules.push(ModuleDrift {
+                    path: module.path.clone(),
+                    sha256: module.sha256.clone(),
+                    addresses: BTreeSet::new(),
+                    protected: module.drift.clone(),
+                }),
+            }
         }
+        drift.modules.retain(|it| !it.addresses.is_empty() || !it.protected.is_empty());
     }
 
     /// The reasons to analyse again. `drift` is left as [`Self::set_apart_protected`] leaves it.

@@ -131,6 +131,8 @@ impl WorkloadFile {
 
     /// Covers what decides which code runs and what in it is secret. Ports, values of files, exercises,
     /// timeouts and the guest's size may change without a new release.
+    ///
+    /// Releases store it, so a new setting must leave it as it is while that setting has its default.
     pub fn settings_sha256(&self) -> String {
         let it = &self.settings;
         let process = (&it.image, &it.command, &it.args, &it.user, &it.workdir, &it.env);
@@ -192,4 +194,20 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
         return Err(io::Error::other(format!("it is larger than {} MiB", LARGEST_FILE >> 20)));
     }
     Ok(contents)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_releases_keep_matching_their_settings() {
+        let text = "version = 1\nimage = 'image'\ncommand = ['a']\nenv.B = 'c'\n\
+                    [[secrets.files]]\npath = '/key'";
+        let workload = WorkloadFile::parse("/workload.toml".into(), text.into()).unwrap();
+        assert_eq!(
+            workload.settings_sha256(),
+            "3d482da22f2109c6c33df51109238e09868def143ea8b5579fd0057b08b222b1"
+        );
+    }
 }

@@ -8,7 +8,7 @@ use cfx_formats::document::Document;
 use cfx_formats::drift::{Drift, ModuleDrift};
 use cfx_formats::enrollment::{FleetStatus, GuestStatus, Health};
 use cfx_formats::kernel::RegisterProtection;
-use cfx_formats::profile::sha256_hex;
+use cfx_formats::profile::{Profile, sha256_hex};
 use cfx_formats::receipts::{LogPiece, LogStream, Stopped};
 use cfx_formats::report::{Report, Verdict, Verification};
 use cfx_formats::rollout::{Nightly, NightlyOutcome};
@@ -94,7 +94,12 @@ fn check_drift(project: &Project) {
     let address = symbol.st_value;
     assert!(!list().contains("strfry"));
 
-    let (addresses, protected) = ([address, address + 1].into(), [].into());
+    let profile = fs::read(project.folder.join("workload.release/profile.json")).unwrap();
+    let profiled = Profile::from_json(&profile).unwrap().modules;
+    let profiled = profiled.iter().find(|it| it.sha256 == libc.sha256).unwrap();
+    let exercised =
+        *profiled.sites.keys().find(|it| !profiled.dependences.contains_key(it)).unwrap();
+    let (addresses, protected) = ([address, address + 1, exercised].into(), [].into());
     let modules = vec![ModuleDrift { path: libc.path, sha256: libc.sha256, addresses, protected }];
     let state = State::open(&project.folder.join("state")).unwrap();
     let workload = project.folder.join("workload.toml");
@@ -102,6 +107,12 @@ fn check_drift(project: &Project) {
     assert!(list().contains(&format!("libc.so.6+{address:#x} in strfry and 1 more\n")));
     let drift = Drift::from_json(&succeed(&mut project.on_workload(&["drift", "--json"]))).unwrap();
     assert!(drift.modules.iter().any(|it| it.addresses.contains(&address)));
+    assert!(
+        !drift
+            .modules
+            .iter()
+            .any(|it| it.sha256 == profiled.sha256 && it.addresses.contains(&exercised))
+    );
 }
 
 fn check_nightly(project: &Project) {

@@ -9,6 +9,7 @@ use super::status;
 use crate::fleet::changes::Earlier;
 use crate::fleet::{Error, Fleet};
 use crate::symbols::Names;
+use crate::system::interrupt;
 use crate::system::janitor::Scratch;
 use crate::terminal::{self, progress, quoted};
 use crate::workload::file::WorkloadFile;
@@ -18,7 +19,14 @@ use crate::workload::{original, release};
 pub fn show(path: &Path, json: bool) -> Result<(), Error> {
     let (fleet, workload) = (Fleet::of_user()?, WorkloadFile::load(path)?);
     release::require(&workload, &workload.default_release())?;
-    status::refresh(&fleet, &mut fleet.state.guests(Some(&workload.path))?)?;
+    let mut guests = fleet.state.guests(Some(&workload.path))?;
+    status::refresh(&fleet, &mut guests)?;
+    if guests.is_empty() {
+        progress::line("The workload has no guests, so only recorded drift is listed");
+    }
+    for guest in guests.iter().filter(|it| it.observed.registers.is_none()) {
+        progress::line(format_args!("{}: not reached, so its newest drift is unknown", guest.name));
+    }
     let mut drift = Drift { modules: fleet.state.drift(&workload.path)?, ..Drift::default() };
     if let Some(newest) = Earlier::newest([workload.default_release()])? {
         newest.set_apart_protected(&mut drift);
@@ -28,7 +36,8 @@ pub fn show(path: &Path, json: bool) -> Result<(), Error> {
         0 => "No guest has reported drift that the release leaves unprotected\n".into(),
         count => format!(
             "{}Places where unprofiled code loaded masked data, secret or not: {count}. They may leak \
-             until an exercise reaches them, or you run: cfxctl nightly --workload {}\n",
+             until you roll out a release that covers them. Add exercises and harden again, or \
+             get a candidate with: cfxctl nightly --workload {}\n",
             places(&workload, &drift)?,
             quoted(&workload.path)
         ),
@@ -42,6 +51,7 @@ fn places(workload: &WorkloadFile, drift: &Drift) -> Result<String, Error> {
     let image = original::unpack(workload, &scratch.path().join("image"))
         .inspect_err(|error| progress::line(format_args!("Functions are not named: {error}")))
         .ok();
+    interrupt::check()?;
     let mut text = String::new();
     for module in &drift.modules {
         let places = Vec::from_iter(module.addresses.iter().map(|it| (module.path.clone(), *it)));

@@ -24,8 +24,12 @@ pub fn rollout(options: &Rollout) -> Result<(), Error> {
     let workload = WorkloadFile::load(&path)?;
     let folder = options.release.clone().unwrap_or_else(|| workload.default_release());
     let target = Revision::publish(&fleet, &workload, &folder)?;
-    if !options.plan {
-        undo_failed(&fleet, &target)?;
+    let is_interrupted = |it: &state::Rollout| it.target == target.number && it.failure.is_none();
+    match fleet.state.unfinished_rollout(&path)?.filter(|it| !options.plan && is_interrupted(it)) {
+        // The guests that it has done would keep their old files.
+        Some(interrupted) if options.force => rollout::finish(&fleet, &interrupted)?,
+        Some(interrupted) => return resume(&fleet, &interrupted, options.json),
+        None => {}
     }
     let plan = plan::make(&fleet, &target, options.force)?;
     show(&plan, options.json)?;
@@ -41,19 +45,6 @@ pub fn rollout(options: &Rollout) -> Result<(), Error> {
     show_outcome(&fleet, &plan, options.json)
 }
 
-/// Before a second try, the first is undone as far as it can be. Otherwise a guest that was left with
-/// the failed release would have that recorded as its way back.
-fn undo_failed(fleet: &Fleet, target: &Revision) -> Result<(), Error> {
-    let unfinished = fleet.state.unfinished_rollout(&target.workload.path)?;
-    let Some(failed) = unfinished.filter(|it| it.target == target.number) else { return Ok(()) };
-    let (Some(reason), Some(_)) = (&failed.failure, failed.replaced) else { return Ok(()) };
-    progress::line(format_args!("First undoing the last try, which failed: {reason}"));
-    match rollout::revert(fleet, &failed, reason) {
-        Err(Error::Failed(_)) => Ok(()),
-        other => other,
-    }
-}
-
 /// The status line of each guest that was updated. As JSON, the plan stays the only document.
 fn show_outcome(fleet: &Fleet, plan: &Plan, json: bool) -> Result<(), Error> {
     if json || plan.steps.is_empty() {
@@ -65,8 +56,10 @@ fn show_outcome(fleet: &Fleet, plan: &Plan, json: bool) -> Result<(), Error> {
 
 fn resume(fleet: &Fleet, unfinished: &state::Rollout, json: bool) -> Result<(), Error> {
     let plan = if unfinished.failure.is_some() { plan::undoing } else { plan::remaining };
-    show(&plan(fleet, unfinished)?, json)?;
-    rollout::finish(fleet, unfinished)
+    let plan = plan(fleet, unfinished)?;
+    show(&plan, json)?;
+    rollout::finish(fleet, unfinished)?;
+    show_outcome(fleet, &plan, json)
 }
 
 fn show(plan: &Plan, json: bool) -> Result<(), Error> {

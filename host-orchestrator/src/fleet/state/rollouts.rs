@@ -48,7 +48,8 @@ pub enum StepState {
 }
 
 impl State {
-    /// It takes the place of any rollout that is unfinished.
+    /// It takes the place of any rollout that is unfinished. If that one has failed, the guests that it
+    /// has left changed keep their way back.
     pub fn begin_rollout(
         &self,
         workload: &Path,
@@ -57,7 +58,8 @@ impl State {
         is_rollback: bool,
     ) -> Result<Rollout, Error> {
         self.atomically(|| {
-            self.unfinished_rollout(workload)?.map_or(Ok(()), |it| self.set_phase(&it, Phase::Reverted))?;
+            let unfinished = self.unfinished_rollout(workload)?;
+            unfinished.iter().try_for_each(|it| self.set_phase(it, Phase::Reverted))?;
             let query = "INSERT INTO rollouts (workload, target, is_rollback, phase) VALUES (?, ?, ?, ?)";
             self.database.execute(query, params![key(workload), target, is_rollback, json(&Phase::Advancing)?])?;
             let number = self.database.last_insert_rowid();
@@ -66,11 +68,25 @@ impl State {
             for step in &plan.steps {
                 add.execute(params![number, step.canary, json(&StepState::Pending)?, step.guest])?;
             }
+            if let Some(failed) = unfinished.filter(|it| it.failure.is_some()) {
+                self.inherit_steps(number, &failed)?;
+            }
             let query = "UPDATE rollouts SET replaced = (SELECT earlier FROM steps WHERE rollout = ?1 \
                          AND earlier != ?2 GROUP BY earlier ORDER BY count(*) DESC) WHERE number = ?1";
             self.database.execute(query, [number, target])?;
             self.unfinished_rollout(workload)?.ok_or_else(|| Error::NothingToResume(workload.into()))
         })
+    }
+
+    /// A guest that is not in the new plan has the target already. One that is counts as touched.
+    fn inherit_steps(&self, heir: i64, failed: &Rollout) -> Result<(), Error> {
+        let query = "INSERT INTO steps SELECT ?1, guest, earlier, 0, ?3 FROM steps \
+                     WHERE rollout = ?2 AND state != ?4 ON CONFLICT (rollout, guest) \
+                     DO UPDATE SET earlier = coalesce(excluded.earlier, earlier), state = ?5";
+        let [done, pending, reverting] =
+            [StepState::Done, StepState::Pending, StepState::Reverting].map(|it| json(&it));
+        self.database.execute(query, params![heir, failed.number, done?, pending?, reverting?])?;
+        Ok(())
     }
 
     /// The newest first.

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use cfx_formats::document::Document;
 use cfx_formats::enrollment::PublishedPort;
 use serde::{Deserialize, Serialize};
 
@@ -86,7 +87,7 @@ fn remove(path: &Path) -> io::Result<()> {
 }
 
 fn owner(folder: &Path) -> Option<Process> {
-    serde_json::from_slice(&fs::read(folder.join(OWNER)).ok()?).ok()
+    Process::from_json(&fs::read(folder.join(OWNER)).ok()?).ok()
 }
 
 fn blank_disk(path: &Path, bytes: Option<u64>) -> Result<Option<Cleanup>, Error> {
@@ -113,7 +114,7 @@ pub(super) struct Launched {
 
 impl Launched {
     fn claim_folder(&self) -> io::Result<()> {
-        fs::write(self.folder.join(OWNER), serde_json::to_vec(&self.process)?)
+        fs::write(self.folder.join(OWNER), self.process.to_json().map_err(io::Error::other)?)
     }
 
     fn owns_folder(&self) -> bool {

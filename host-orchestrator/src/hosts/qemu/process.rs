@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use cfx_formats::document::Document;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -18,6 +19,11 @@ pub struct Process {
     boot_id: String,
     /// In clock ticks since that boot.
     started: u64,
+}
+
+impl Document for Process {
+    const KIND: &'static str = "QEMU process";
+    const VERSION: u32 = 1;
 }
 
 impl Process {

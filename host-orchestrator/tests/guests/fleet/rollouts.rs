@@ -33,6 +33,7 @@ fn rollouts_finish_or_go_back_whatever_happens() {
     check_relaunch(&service);
     check_demands_stay(&service);
     check_bad_secret(&service);
+    check_way_back_stays(&service);
 }
 
 #[track_caller]
@@ -170,6 +171,19 @@ fn check_bad_secret(service: &Service) {
     service.0.write("production.key", "a mended key");
     assert!(service.run(&["rollout", "--force"]).contains("\na: healthy, release "));
     assert_eq!(["a", "b"].map(|name| service.ask(name, "cat /run/key")), ["a mended key"; 2]);
+}
+
+/// The guest is left with the failed revision, which a second try must not take for its way back.
+fn check_way_back_stays(service: &Service) {
+    let [workload, key, aside] =
+        ["workload.toml", "production.key", "aside"].map(|name| service.0.folder.join(name));
+    let renamed = fs::read_to_string(workload).unwrap().replace("production.key", "empty.key");
+    service.0.write("workload.toml", renamed).write("empty.key", "");
+    fs::rename(&key, &aside).unwrap();
+    assert_fails(&mut service.0.on_workload(&["rollout"]), 1, &["could not go back: a"]);
+    fs::rename(&aside, &key).unwrap();
+    assert_fails(&mut service.0.on_workload(&["rollout"]), 1, &["was rolled back"]);
+    assert_versions(service, "5");
 }
 
 fn qemu_of(service: &Service, name: &str) -> Pid {
