@@ -28,6 +28,13 @@ impl Translator {
             _ => instruction.memory_size().size(),
         };
         let bits = 8 * size as i32;
+        // The load itself comes after spills, and so cannot report.
+        if instruction.op0_kind() == OpKind::Memory && self.can_report_drift() {
+            self.scoped(|this| {
+                let address = this.address_of(instruction);
+                this.watch_for_drift(address, size, None);
+            });
+        }
         let [divisor, high, low, carry, trial, count] = [(); 6].map(|()| self.borrow_gpr());
         self.load_divisor(instruction, divisor, size);
         self.load_dividend(high, low, size);
