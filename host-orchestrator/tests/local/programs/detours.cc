@@ -87,6 +87,22 @@ struct Guard {
     ~Guard() { flicker(secret); }
 };
 
+static volatile long sleeper;
+
+// A cancellation that comes before `pause` takes another way through libc, which the analysis may not have seen.
+static void wait_for_pause()
+{
+    for (long call = -1; call != SYS_pause; usleep(1000)) {
+        char path[64];
+        snprintf(path, sizeof path, "/proc/self/task/%ld/syscall", sleeper);
+        FILE *state = sleeper ? fopen(path, "r") : nullptr;
+        if (state && fscanf(state, "%ld", &call) != 1)
+            call = -1;
+        if (state)
+            fclose(state);
+    }
+}
+
 static void unwinding()
 {
     try {
@@ -97,10 +113,12 @@ static void unwinding()
     pthread_t thread;
     void *result;
     CHECK(pthread_create(&thread, nullptr, [](void *) -> void * {
+        sleeper = gettid();
         Guard guard{key};
         for (;;)
             pause();
     }, nullptr) == 0);
+    wait_for_pause();
     CHECK(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
 }
 
