@@ -92,14 +92,16 @@ static volatile long sleeper;
 // A cancellation that comes before `pause` takes another way through libc, which the analysis may not have seen.
 static void wait_for_pause()
 {
+    while (!sleeper)
+        usleep(1000);
+    char path[64];
+    snprintf(path, sizeof path, "/proc/self/task/%ld/syscall", sleeper);
     for (long call = -1; call != SYS_pause; usleep(1000)) {
-        char path[64];
-        snprintf(path, sizeof path, "/proc/self/task/%ld/syscall", sleeper);
-        FILE *state = sleeper ? fopen(path, "r") : nullptr;
-        if (state && fscanf(state, "%ld", &call) != 1)
+        FILE *state = fopen(path, "r");
+        CHECK(state);
+        if (fscanf(state, "%ld", &call) != 1)
             call = -1;
-        if (state)
-            fclose(state);
+        fclose(state);
     }
 }
 
