@@ -36,16 +36,24 @@ fn run(addresses: &[u64]) -> Observation {
 /// `shows` gets the number of branches that a build is to close, and gives nothing for a broken build.
 /// Returns that number for each build.
 fn builds(channels: Channels, branches: u64, shows: impl Fn(u64) -> Option<Vec<u64>>) -> Vec<u64> {
+    let masking = Masking { channels, ..Masking::default() };
+    builds_with(masking, branches, |count| shows(count).map(|addresses| run(&addresses)))
+}
+
+fn builds_with(
+    masking: Masking,
+    branches: u64,
+    shows: impl Fn(u64) -> Option<Observation>,
+) -> Vec<u64> {
     let (before, tolerance) = (run(&Vec::from_iter(1..=branches)), Tolerance::default());
-    let (root, masking) =
-        (Root::new(Path::new("/"), Path::new("/")), Masking { channels, ..Masking::default() });
+    let root = Root::new(Path::new("/"), Path::new("/"));
     let (rounds, profile) = Rounds::begin(&root, &before, Vec::new(), masking, &tolerance).unwrap();
     let due = |it: &Profile| it.modules[0].to_close(Channels::ALL).dependences.len() as u64;
     let mut known = Vec::new();
     let finished = rounds.run(profile, |profile, _| {
         let count = due(profile);
         known.push(count);
-        let after = shows(count).map(|addresses| run(&addresses));
+        let after = shows(count);
         let verification = findings::verification(&before, after.as_ref(), Comparison::default());
         Ok((Store::default(), Checked { verification, after }))
     });
@@ -77,4 +85,17 @@ fn branches_are_given_up_if_they_break_the_build_or_spread_the_secret() {
         |most| move |known| Some(Vec::from_iter(1..if known > most { 2000 } else { 9 }));
     assert_eq!(builds(Channels::ALL, 16, spreads_above(2)), [16, 2]);
     assert_eq!(builds(Channels::ALL, 16, spreads_above(0)), [16, 2, 0]);
+}
+
+#[test]
+fn repeats_cost_a_channel_unless_the_level_allows_them() {
+    let repeats_while_closed = |closed| {
+        let mut after = run(if closed > 0 { &[] } else { &[1, 2] });
+        after.repeats.repeating_stores = closed;
+        Some(after)
+    };
+    for (level, expected) in [(Level::Enhanced, &[2, 0][..]), (Level::Fast, &[2])] {
+        let masking = Masking { level, channels: Channels::ALL, ..Masking::default() };
+        assert_eq!(builds_with(masking, 2, repeats_while_closed), expected, "{level:?}");
+    }
 }
