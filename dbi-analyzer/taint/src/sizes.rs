@@ -58,7 +58,7 @@ impl SizeCheck {
             registers.last_tested = u64::MAX;
             registers.new_size =
                 Some(Size { value: value(request), taint: registers.get(request) });
-            registers.set(request, 0);
+            registers.publish(request);
         }
     }
 }
@@ -72,8 +72,14 @@ impl Registers {
         for number in 0..16 {
             let cell = Cell::general(number);
             if self.get(cell) == size.taint && value(number) == Some(size.value) {
-                self.set(cell, 0);
+                self.publish(cell);
             }
         }
+    }
+
+    /// Rules pass over public registers, and so would never clear an origin that stayed behind.
+    fn publish(&mut self, cell: Cell) {
+        self.set(cell, 0);
+        self.forget_origins(cell.bit() as u16);
     }
 }

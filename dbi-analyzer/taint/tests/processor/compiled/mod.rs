@@ -29,6 +29,24 @@ fn soak_compiled_rules_do_what_the_interpreter_does() {
     compare(2, 2_000_000);
 }
 
+#[test]
+fn a_size_that_becomes_public_keeps_no_origin() {
+    // and rbx, rax; test rbx, rbx; lea rdx, [rbx + 23]
+    let code: [&[u8]; 3] = [&[0x48, 0x21, 0xc3], &[0x48, 0x85, 0xdb], &[0x48, 0x8d, 0x53, 23]];
+    let (rules, request) = (code.map(Rule::in_hardened_code), Cell::general(3));
+    let (mut rng, mut published) = (Rng::with_seed(3), 0);
+    for _ in 0..1000 {
+        let mut registers = Registers::default();
+        registers.set(request, 0xff);
+        World::new(&mut rng).interpret(&rules, 0, &mut registers);
+        if registers.get(request) == 0 {
+            assert_eq!(registers.lend().origins, 0);
+            published += 1;
+        }
+    }
+    assert!(published > 10);
+}
+
 fn compare(seed: u64, count: usize) {
     let mut rng = Rng::with_seed(seed);
     let (runs, mut page) = (Runs::new(), Executable::new());
