@@ -53,7 +53,9 @@ impl Merge {
                 let output = inputs[0];
                 registers.forget_origins(output.bit() as u16);
                 registers.set(output, taint);
-                registers.offset_pointers |= all_if(is_offset_pointer && taint == 0) & output.bit();
+                // Compiled rules count on the stack pointer having no origin.
+                let is_offset_pointer = is_offset_pointer && taint == 0 && output != Cell::RSP;
+                registers.offset_pointers |= all_if(is_offset_pointer) & output.bit();
                 registers.masked |= all_if(is_masked) & registers.tainted & output.bit();
             }
             Self::Vector { output, inputs, mask, len } => {

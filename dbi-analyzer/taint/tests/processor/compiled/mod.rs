@@ -10,7 +10,7 @@ use cfx_taint::compile::{self, Assembler, Loan, ORIGINS, STATE};
 use cfx_taint::{Cell, Registers, Rule};
 use fastrand::Rng;
 use iced_x86::Code;
-use iced_x86::Register::{EDX, RAX, RBX, RDI, RSI};
+use iced_x86::Register::{EDX, RAX, RBX, RDI, RSI, RSP};
 
 use self::runs::Runs;
 use self::world::{WORLD, World, WorldHost};
@@ -76,6 +76,8 @@ fn compare(seed: u64, count: usize) {
                 world.effects(),
                 expected.effects(),
             );
+            let stack_origins = 0x1_0001 << RSP.number();
+            assert_eq!(registers.lend().origins & stack_origins, 0, "{encodings:02x?}");
             *if stop.is_some() { &mut given_up } else { &mut finished } += 1;
             sighted += world.effects().2.len();
             with_origins += usize::from(stop.is_none() && origins & !loan.origins != 0);
