@@ -1,5 +1,6 @@
 //! Both back ends keep the same promises.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -13,9 +14,11 @@ use cfx_formats::enrollment::PublishedPort;
 use cfxctl::guest::{BootFiles, greet};
 use cfxctl::hosts::{Error, Handle, Host, Machine, Mode};
 use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::{Value, json};
 
 use crate::libvirtd::Libvirtd;
 use crate::project::{Project, stuck_kernel};
+use crate::snp::run_qemu;
 use crate::waiting::eventually;
 
 /// Markup, an option of QEMU's and a command, unless it stays text.
@@ -103,6 +106,22 @@ fn a_guest_of_plain_qemu_is_launched_reached_read_and_destroyed() {
     let project = Project::plain();
     check_life(&Host::open(None).unwrap(), &project, || files_in(&project.folder.join("tmp")));
     assert_eq!(project.remains(), [] as [PathBuf; 0]);
+}
+
+#[test]
+fn simulated_processors_share_one_thread() {
+    let project = Project::plain();
+    let files = stuck_files(&project);
+    let machine = Machine { cpus: 3, ..machine(&files) };
+    let threads = |removed| {
+        let query = [json!({ "execute": "query-cpus-fast" })];
+        let output = run_qemu(&project, &machine, removed, &query).stdout;
+        let mut messages = serde_json::Deserializer::from_slice(&output).into_iter::<Value>();
+        let cpus = messages.find_map(|it| it.unwrap()["return"].as_array().cloned()).unwrap();
+        assert_eq!(cpus.len(), 3);
+        BTreeSet::from_iter(cpus.iter().map(|cpu| cpu["thread-id"].as_u64().unwrap())).len()
+    };
+    assert_eq!([threads(""), threads(",thread=single")], [1, 3]);
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn the_domain_fits_libvirts_schema_and_its_text_stays_text() {
 }
 
 /// Runs QEMU 10 under its emulator, with `from` removed from the arguments, and gives it `commands`.
-fn run_qemu(project: &Project, machine: &Machine, from: &str, commands: &[Value]) -> Output {
+pub fn run_qemu(project: &Project, machine: &Machine, from: &str, commands: &[Value]) -> Output {
     let adapt = |argument: OsString| match argument.into_string().unwrap() {
         accelerator if accelerator == "kvm" => "tcg".into(),
         other => other.replace(from, ""),

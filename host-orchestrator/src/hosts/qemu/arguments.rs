@@ -23,7 +23,9 @@ pub fn arguments(machine: &Machine) -> Result<Vec<OsString>, Error> {
     match &machine.mode {
         Mode::Simulated => {
             add("-machine", "q35".into());
-            add("-accel", "tcg".into());
+            // Processors take turns. At once, QEMU can run a stale `int3` after the kernel has
+            // patched its own code, and the guest then dies as it boots.
+            add("-accel", if machine.cpus > 1 { "tcg,thread=single" } else { "tcg" }.into());
             add("-cpu", "max,la57=off".into());
         }
         Mode::Snp { firmware, vcpu_type } => {
