@@ -74,6 +74,7 @@ build() {
     cd ..
     inputs >inputs.txt
     rm -rf tree
+    sha256sum bzImage System.map config inputs.txt >SHA256SUMS
 }
 
 # Kbuild refuses a tree whose path has spaces or colons, and other signs may reach its shell commands.

@@ -6,7 +6,8 @@ cache_root() {
 }
 
 # cached NAME KEY BUILDER: prints the folder that `BUILDER FOLDER` filled for KEY, building it first
-# if need be. The marker is written last, so an interrupted build is never reused.
+# if need be. The marker is written last, so an interrupted build is never reused. A builder that leaves
+# a SHA256SUMS has it checked at each use, and runs again if a file has changed.
 cached() {
     local name=$1 key=$2 builder=$3 folder
     folder=$(realpath -m "$(cache_root)")/$name-$(printf '%s' "$key" | sha256sum | cut -c1-16)
@@ -15,6 +16,10 @@ cached() {
         if ! flock -n 9; then
             [ -e "$folder/.complete" ] || echo "cfx: another process is building $name once, into $folder" >&2
             flock 9
+        fi
+        if [[ -e $folder/.complete && -e $folder/SHA256SUMS ]] && ! is_intact "$folder"; then
+            echo "cfx: the cached $name in $folder is damaged" >&2
+            rm "$folder/.complete"
         fi
         if [ ! -e "$folder/.complete" ]; then
             echo "cfx: building $name once, into $folder" >&2
@@ -34,6 +39,10 @@ cached() {
         fi
         printf '%s\n' "$folder"
     ) 9>"$folder.lock"
+}
+
+is_intact() {
+    (cd "$1" && sha256sum --check --strict --status SHA256SUMS 2>/dev/null)
 }
 
 # sha256_of FILE: as `sha256sum <FILE`, for a large file that seldom changes. Any change moves its ctime.

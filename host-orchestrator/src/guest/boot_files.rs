@@ -17,7 +17,7 @@ const UPDATE_INTERVAL: Duration = Duration::from_secs(30);
 const AGENT: &[u8] = include_bytes!(env!("CFX_GUEST_AGENT"));
 const INITRAMFS_SOURCES: [File; 3] =
     carried!("images/build-initramfs.sh", "images/copy-programs.sh", "images/require.sh");
-const KERNEL_SOURCES: [File; 11] = carried!(
+const KERNEL_SOURCES: [File; 12] = carried!(
     "images/build-kernel.sh",
     "images/guest.config",
     "images/require.sh",
@@ -27,6 +27,7 @@ const KERNEL_SOURCES: [File; 11] = carried!(
     "kernel-patch/series/0004-x86-fpu-Mask-vector-registers-before-saving-them.patch",
     "kernel-patch/series/0005-x86-Offer-CONFIG_X86_UNIQUE_REGSAVE.patch",
     "kernel-patch/series/0006-ACPI-Add-an-option-to-keep-AML-away-from-memory.patch",
+    "kernel-patch/series/0007-crypto-x86-aes-Register-AES-NI-before-the-drivers-pr.patch",
     "kernel-patch/series/options.config",
     "scripts/cache.sh"
 );
