@@ -15,11 +15,16 @@ pub const ARENA: Range<u64> = 0..1 << 40;
 pub const SHADOW_BASE: u64 = 0x0400_0555_5000;
 
 /// The mask of `[operand]` is at `gs:[operand + MASK_DISPLACEMENT]`. AMD's processors seem to guess which
-/// store a load reads from its registers and displacement, whatever its segment. With equal operands
-/// they take a value for its mask, and then start over.
-pub const MASK_DISPLACEMENT: u64 = 1;
+/// store a load reads from its registers and displacement, whatever its segment. With operands that are
+/// equal or overlap they take a value for its mask, and then start over. This one is clear of the
+/// operand, falls between two slots of 64 bits, and keeps most displacements within a byte.
+pub const MASK_DISPLACEMENT: i64 = -124;
 
-pub const GS_BASE: u64 = SHADOW_BASE - MASK_DISPLACEMENT;
+pub const GS_BASE: u64 = SHADOW_BASE.wrapping_sub(MASK_DISPLACEMENT as u64);
+
+/// One byte for each page of [`ARENA`], which is not zero while the program can write to that page. A page
+/// that can be written may still have a zero. The start is a power of two.
+pub const WRITABLE_PAGES: Range<u64> = 1 << 45..(1 << 45) + ARENA.end / PAGE;
 
 pub const SHADOW: Range<u64> = SHADOW_BASE..SHADOW_BASE + ARENA.end;
 

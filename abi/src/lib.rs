@@ -11,5 +11,6 @@ pub mod linear;
 pub mod manifest;
 pub mod marker;
 pub mod module;
+pub mod tags;
 pub mod thread;
 pub mod xsave;

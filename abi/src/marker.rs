@@ -17,6 +17,10 @@ pub const GUARD_PREFIX: u8 = 0x3e;
 /// paths. A byte that is public and equal on both is public afterwards, whatever the condition.
 pub const MERGE_PREFIX: u8 = 0x3e;
 
+/// The first byte (a DS prefix) of a `lea r64, m` whose result is public by one of the rules in the threat
+/// model, whatever it is computed from.
+pub const PUBLIC_PREFIX: u8 = 0x3e;
+
 /// The first half of an eight-byte `nop` just before the translation of an instruction that has a
 /// linearized copy. The second half is the distance from the one to the other.
 pub const HAS_LINEAR_COPY: [u8; 4] = [0x0f, 0x1f, 0x84, 0xd6];

@@ -1,14 +1,14 @@
 //! How a hardened ELF file describes its translated code.
 
-use crate::layout::{ARENA, SHADOW_BASE};
+use crate::layout::{ARENA, PAGE, SHADOW_BASE};
 
 /// The branch table's entry for address `a` is the `i32` where the mask of
 /// `[4 * a + BRANCH_TABLE_DISPLACEMENT]` would be.
 /// It holds the distance from `a` to its translation, or zero where there is none.
-pub const BRANCH_TABLE_DISPLACEMENT: i64 = i32::MIN as i64;
+pub const BRANCH_TABLE_DISPLACEMENT: i64 = -(LOW_CODE_END as i64) * 4;
 
 /// The entries of code below this address lie before the shadow. Non-PIE programs go here.
-pub const LOW_CODE_END: u64 = 1 << 29;
+pub const LOW_CODE_END: u64 = (1 << 29) - PAGE;
 
 /// The entries of code from this address on lie after the shadow. All other modules go here.
 pub const HIGH_CODE_START: u64 = ARENA.end / 2;
@@ -18,7 +18,7 @@ pub const fn branch_table_entry(address: u64) -> u64 {
 }
 
 /// The last byte is the version of everything in this crate.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x01");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x02");
 
 /// The first bytes of the only executable segment. Addresses are the ELF file's virtual addresses.
 #[repr(C)]
@@ -36,8 +36,6 @@ pub struct Header {
     /// The [`Origin`]s, sorted by translated address.
     pub origins_address: u64,
     pub origin_count: u64,
-    /// The least that a secret store refreshes, in bytes.
-    pub granule: u64,
     /// The dynamic section, by which a debugger checks where the file is loaded. Zero if there is none.
     pub dynamic_address: u64,
     /// Read-only pages that optimized code reads without their masks, so they must never get any.
@@ -59,7 +57,6 @@ impl Header {
             branch_table_offset: words.next()?,
             origins_address: words.next()?,
             origin_count: words.next()?,
-            granule: words.next()?,
             dynamic_address: words.next()?,
             constants_start: words.next()?,
             constants_end: words.next()?,
@@ -77,7 +74,6 @@ impl Header {
             self.branch_table_offset,
             self.origins_address,
             self.origin_count,
-            self.granule,
             self.dynamic_address,
             self.constants_start,
             self.constants_end,
@@ -98,6 +94,10 @@ pub struct Origin {
 
 impl Origin {
     pub const SIZE: usize = 8;
+
+    /// The `original` of a routine that many instructions share. While it runs, the staging page's `link`
+    /// is where it will go back to, in the translation of one of them.
+    pub const ROUTINE: u32 = 0;
 
     pub fn to_bytes(self) -> [u8; Self::SIZE] {
         let high = self.original | u32::from(self.is_boundary) << 31;

@@ -1,6 +1,12 @@
 //! The start of a thread's area, which translated code reaches as `fs:[offset]`.
 
 use crate::layout::THREAD_BLOCK_SIZE;
+use crate::tags::Tags;
+
+/// The vector registers from this number up are *reserved*: translated code uses them as scratch, and the
+/// program's values of them are in [`ThreadBlock::homes`].
+pub const FIRST_RESERVED: usize = 12;
+pub const RESERVED_COUNT: usize = 16 - FIRST_RESERVED;
 
 /// The most vector registers that the translation of one instruction borrows at once.
 pub const SPILL_SLOTS: usize = 12;
@@ -28,6 +34,19 @@ const _: () = assert!(core::mem::offset_of!(ThreadPages, staging) as u64 == THRE
 pub struct ThreadBlock {
     pub generators: Generators,
     pub spills: Spills,
+    /// The program's values of the reserved registers, but for those that are `resident`.
+    pub homes: [Spill; RESERVED_COUNT],
+    /// [`crate::tags::TAG_BITS`] in each word.
+    pub tag_bits: [u64; 4],
+    /// Exact between two instructions of the baseline translation, and wherever the runtime is entered.
+    /// Optimized code knows tags that it has not yet stored here.
+    pub tags: Tags,
+    /// A bit for each reserved register, from the first, in which optimized code holds the program's value.
+    /// Zero wherever the runtime is entered by its gate.
+    pub resident: u32,
+    /// The baseline translation takes one from this for each instruction that it runs. Below zero, it asks
+    /// for [`Service::Drift`].
+    pub slow_budget: i32,
     /// The program's registers while the runtime runs.
     pub saved: SavedRegisters,
     /// The base registers of tables that optimized code scans without their masks.
@@ -36,21 +55,15 @@ pub struct ThreadBlock {
     pub thread_pointer: u64,
     /// Where translated code jumps for a [`Service`].
     pub gate: u64,
-    /// The address of the process's spin lock, held while the runtime unmasks a word for the kernel.
-    pub unmask_lock: u64,
     /// All ones until the process starts a thread or maps writable shared memory, and zero from then on.
     pub alone: u64,
     /// The `MXCSR_MASK` field of this processor's `fxsave` area.
     pub mxcsr_mask: u64,
-    /// How many calls are under way that keep a value in a register which optimized code may borrow. While
-    /// there is one, the thread enters no optimized code. One that never returns costs only speed.
-    pub cautious_calls: u64,
-    /// How many of those keep a vector register. While there is one, the thread starts no linearized run.
-    pub calls_keeping_vectors: u64,
     pub linear: crate::linear::State,
 }
 
-/// Seeded with random bytes, after which the steps are made odd.
+/// Seeded with random bytes. Then the states of Weyl sequences get all their tag bits set, and the steps get
+/// theirs cleared and are made odd. A sum with its tag bits set again is thus the next of 2⁵⁶ masks.
 #[repr(C, align(32))]
 pub struct Generators {
     /// Four Weyl sequences. Unlike the other states this always holds a mask that is still unused, so
@@ -78,6 +91,8 @@ pub struct Spills {
     pub assembled_mask: [u64; 4],
 }
 
+/// A vector register. Each half is `masked` XOR `mask`, and `mask` is stored first.
+#[derive(Clone, Copy)]
 #[repr(C, align(32))]
 pub struct Spill {
     pub masked: [u64; 4],
@@ -96,15 +111,21 @@ pub struct SavedRegisters {
     pub flags: u64,
 }
 
+/// Where in [`Staging::operand`] the operand starts.
+pub const STAGED_OPERAND: usize = 8;
+
 /// Unmasked values on their way to the processor or the runtime. Live only within the translation of
 /// one instruction.
 #[repr(C, align(64))]
 pub struct Staging {
     /// An `xsave` area for the x87 state alone.
     pub x87_state: [u8; 576],
-    /// The operand of an instruction that has no register form.
-    pub operand: [u8; 112],
-    pub flags: u64,
+    /// The operand of an instruction that has no register form, from [`STAGED_OPERAND`] on. Fresh bytes lie
+    /// before it and after it, so that no block repeats in which it takes eight bytes or fewer.
+    pub operand: [u8; 128],
+    /// Where the routine that is running goes back to.
+    pub link: u64,
+    /// Addresses of code. The host sees where control goes in any case.
     pub branch_source: u64,
     pub branch_target: u64,
     /// A [`Service`], and where the program goes on after it.
@@ -114,9 +135,6 @@ pub struct Staging {
     pub on_fault: u64,
     /// For [`Service::Drift`] and [`Service::Deviation`], a position in the origins of the module that `resume` is in.
     pub drift_site: u32,
-    /// Whether the copy routine that is running has loaded masked data. It lives until that returns, and
-    /// is here because a signal handler's copies must not change it.
-    pub copies_masked_data: u32,
 }
 
 /// What translated code asks of the runtime. Arguments and results are in the registers that the
@@ -126,10 +144,10 @@ pub enum Service {
     SystemCall,
     Cpuid,
     Classify,
-    /// Record `drift_site`, set its flag, and go on at its start. The flag of site `n` is the mask of the
-    /// `n`th byte of the module's translated code.
+    /// Count a sample of slow code at `drift_site`, fill `slow_budget` again, and go on at that site's start.
     Drift,
-    /// Record `drift_site`, set its flag, and go on at `resume`.
+    /// Record that a channel was not closed at `drift_site`, set its flag, and go on at `resume`. The flag
+    /// of site `n` is the mask of the `n`th byte of the module's translated code.
     Deviation,
     /// Map the space for linearized runs, and deliver any signal that has waited for one to end.
     BetweenRuns,
