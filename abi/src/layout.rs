@@ -35,7 +35,7 @@ pub const THREAD_AREAS: Range<u64> = 0x3000_0000_0000..0x5000_0000_0000;
 pub const THREAD_AREA_SIZE: u64 = (2 << 30) + (32 << 20);
 
 /// The start of a thread's area, which holds its mask generator and its masked register spills.
-pub const THREAD_BLOCK_SIZE: u64 = PAGE;
+pub const THREAD_BLOCK_SIZE: u64 = 2 * PAGE;
 
 /// Whether `address` is in a thread block. Randomness that lands there seeds a mask generator.
 pub const fn is_thread_block(address: u64) -> bool {

@@ -1,6 +1,6 @@
 //! What translated code, the runtime and the verifier agree on.
 //!
-//! The runtime and the DynamoRIO client link no C library, so this crate has no dependencies.
+//! The runtime and the DynamoRIO client link no C library, so this crate does without `std`.
 
 #![no_std]
 
@@ -11,6 +11,7 @@ pub mod linear;
 pub mod manifest;
 pub mod marker;
 pub mod module;
+pub mod syscalls;
 pub mod tags;
 pub mod thread;
 pub mod xsave;

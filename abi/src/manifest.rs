@@ -21,10 +21,26 @@ pub enum Kind {
     IsInterpreter,
     /// With the program: the path of the file that records drift.
     DriftLog,
+    /// The path of a secret file or folder. This kind and those below describe no module.
+    SecretFile,
+    /// The local address of a socket whose input is secret: a path, `@NAME` or `tcp:PORT`.
+    SecretSocket,
+    /// The number of an inherited descriptor, in decimal.
+    SecretDescriptor,
+    /// The name of an environment variable.
+    SecretVariable,
+    SecretRandomness,
+    /// Keys may lie anywhere, so input is secret unless it is known to be public.
+    SecretUnlessPublic,
+    PublicFile,
+    PublicDescriptor,
+    /// The place of an argument that names a public file: its position in decimal, the option before it if
+    /// there is one, and what comes before the path within it. A NUL follows each but the last.
+    PublicArgument,
 }
 
 impl Kind {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 16] = [
         Self::CpuFeatures,
         Self::Module,
         Self::Original,
@@ -32,6 +48,15 @@ impl Kind {
         Self::IsProgram,
         Self::IsInterpreter,
         Self::DriftLog,
+        Self::SecretFile,
+        Self::SecretSocket,
+        Self::SecretDescriptor,
+        Self::SecretVariable,
+        Self::SecretRandomness,
+        Self::SecretUnlessPublic,
+        Self::PublicFile,
+        Self::PublicDescriptor,
+        Self::PublicArgument,
     ];
 }
 

@@ -26,6 +26,71 @@ pub struct LauncherSpec {
     pub modules: Vec<LauncherModule>,
     /// Absolute, or relative as the store is.
     pub drift_log: Option<PathBuf>,
+    pub sources: Sources,
+}
+
+/// Which input the runtime masks.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    /// Absolute paths of files and folders.
+    pub files: Vec<PathBuf>,
+    /// Local addresses: a path, `@NAME` or `tcp:PORT`.
+    pub sockets: Vec<String>,
+    /// As the first hardened program inherits them.
+    pub descriptors: Vec<u32>,
+    /// Names of environment variables.
+    pub variables: Vec<String>,
+    pub randomness: bool,
+    /// For a program whose keys may lie anywhere: all other files and streams are secret too.
+    pub only_public: Option<PublicInput>,
+}
+
+/// What the analysed run read, and was no secret.
+#[derive(Clone, Debug, Default)]
+pub struct PublicInput {
+    /// Absolute paths.
+    pub files: Vec<PathBuf>,
+    /// Inherited ones.
+    pub descriptors: Vec<u32>,
+    /// The words that this program was started with, its own name first.
+    pub command: Vec<String>,
+    /// The positions in `command` of the words that name a public file, alone or after `=`.
+    pub arguments: Vec<usize>,
+}
+
+impl Sources {
+    fn records(&self) -> Vec<(Kind, Vec<u8>)> {
+        fn paths(kind: Kind, paths: &[PathBuf]) -> impl Iterator<Item = (Kind, Vec<u8>)> {
+            paths.iter().map(move |path| (kind, path.as_os_str().as_bytes().into()))
+        }
+        fn texts(kind: Kind, items: &[impl ToString]) -> impl Iterator<Item = (Kind, Vec<u8>)> {
+            items.iter().map(move |item| (kind, item.to_string().into()))
+        }
+        let mut records: Vec<_> = paths(Kind::SecretFile, &self.files)
+            .chain(texts(Kind::SecretSocket, &self.sockets))
+            .chain(texts(Kind::SecretDescriptor, &self.descriptors))
+            .chain(texts(Kind::SecretVariable, &self.variables))
+            .chain(self.randomness.then_some((Kind::SecretRandomness, Vec::new())))
+            .collect();
+        if let Some(public) = &self.only_public {
+            records.push((Kind::SecretUnlessPublic, Vec::new()));
+            records.extend(paths(Kind::PublicFile, &public.files));
+            records.extend(texts(Kind::PublicDescriptor, &public.descriptors));
+            let places = public.arguments.iter().filter_map(|position| public.place(*position));
+            records.extend(places.map(|place| (Kind::PublicArgument, place.into())));
+        }
+        records
+    }
+}
+
+impl PublicInput {
+    fn place(&self, position: usize) -> Option<String> {
+        let (before, word) =
+            (self.command.get(position.checked_sub(1)?)?, self.command.get(position)?);
+        let option = if position > 1 && before.starts_with('-') { before } else { "" };
+        let prefix = word.find('=').map_or("", |equals| &word[..=equals]);
+        Some(format!("{position}\0{option}\0{prefix}"))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -64,6 +129,9 @@ pub fn launcher(spec: &LauncherSpec) -> Result<Vec<u8>, Error> {
         if Some(index) == spec.interpreter {
             add(Kind::IsInterpreter, &[])?;
         }
+    }
+    for (kind, content) in spec.sources.records() {
+        add(kind, &content)?;
     }
     list.extend(manifest::MAGIC.to_le_bytes());
     with_segment(&list)

@@ -27,7 +27,7 @@ use cfx_formats::settings::Masking;
 pub use elf::linkage::Linkage;
 pub use elf::origins::{original_address, program_address};
 pub use error::Error;
-pub use launcher::{LauncherModule, LauncherSpec, launcher};
+pub use launcher::{LauncherModule, LauncherSpec, PublicInput, Sources, launcher};
 pub use statistics::{OpenReason, OpenSite, Statistics};
 
 use code::Listing;

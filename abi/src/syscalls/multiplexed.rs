@@ -8,56 +8,50 @@ use super::signature::Signature;
 use super::signature::Size::{self, *};
 use super::subsystems::*;
 use super::table::{FILTER, INT, LONG, TIME};
-use crate::gate;
-use crate::thread::Register::{Rdi, Rdx, Rsi};
-use crate::thread::Thread;
+use super::{Caller, Unknown};
 
 const FILE_LOCK: Size = Bytes(32);
 
 /// Each row: a call, its name, how its operation is read, and what that operation takes.
 macro_rules! operations {
-    ($argument:ident, $address:ident; $($number:ident $name:literal $operation:expr => $of:expr;)*) => {
+    ($argument:ident, $caller:ident; $($number:ident $name:literal $operation:expr => $of:expr;)*) => {
         pub const fn has_operations(number: u32) -> bool {
             matches!(number, $(general::$number)|*)
         }
 
-        /// `None` for a call that is not one of these.
-        pub fn signature(thread: &Thread, number: u32) -> Option<Signature> {
-            let $address = |register| gate::arguments(thread, [register])[0];
-            let $argument = |register| $address(register) as u32;
-            let by = |name, operation, of: &dyn Fn(u32) -> _| (name, operation, of(operation));
-            let (name, operation, signature): (&str, u32, Option<Signature>) = match number {
-                $(general::$number => by($name, $operation, &$of),)*
-                _ => return None,
+        pub fn signature(number: u32, $caller: &impl Caller) -> Result<Signature, Unknown> {
+            let $argument = |position| $caller.argument(position) as u32;
+            let by = |call, operation, of: &dyn Fn(u32) -> Option<Signature>| {
+                of(operation).ok_or(Unknown::Operation { call, operation })
             };
-            signature.or_else(|| {
-                let what = format_args!("{name} {operation:#x}, which cfx does not support");
-                gate::stop_here(thread, what)
-            })
+            match number {
+                $(general::$number => by($name, $operation, &$of),)*
+                _ => Err(Unknown::Call),
+            }
         }
     };
 }
 
 operations! {
-    argument, address;
-    __NR_ioctl "ioctl" argument(Rsi) => of_ioctl;
-    __NR_fcntl "fcntl" argument(Rsi) => of_fcntl;
-    __NR_futex "futex" argument(Rsi) & general::FUTEX_CMD_MASK as u32 => of_futex;
-    __NR_prctl "prctl" argument(Rdi) => of_prctl;
-    __NR_setsockopt "setsockopt" argument(Rdx) => |option| of_setsockopt(argument(Rsi), option);
-    __NR_getsockopt "getsockopt" argument(Rdx) => |option| of_getsockopt(argument(Rsi), option);
-    __NR_seccomp "seccomp" argument(Rdi) => of_seccomp;
-    __NR_landlock_add_rule "landlock_add_rule" argument(Rsi) => of_landlock_rule;
-    __NR_keyctl "keyctl" argument(Rdi) => of_keyctl;
-    __NR_shmctl "shmctl" argument(Rsi) => of_shmctl;
-    __NR_msgctl "msgctl" argument(Rsi) => of_msgctl;
-    __NR_semctl "semctl" argument(Rdx) => of_semctl;
-    __NR_mq_notify "mq_notify" notification_kind(address(Rsi)) => of_notification;
-    __NR_syslog "syslog" argument(Rdi) => of_syslog;
-    __NR_fsconfig "fsconfig" argument(Rsi) => of_fsconfig;
-    __NR_sysfs "sysfs" argument(Rdi) => of_sysfs;
-    __NR_quotactl "quotactl" argument(Rdi) >> 8 => of_quotactl;
-    __NR_quotactl_fd "quotactl_fd" argument(Rsi) >> 8 => of_quotactl_fd;
+    argument, caller;
+    __NR_ioctl "ioctl" argument(1) => of_ioctl;
+    __NR_fcntl "fcntl" argument(1) => of_fcntl;
+    __NR_futex "futex" argument(1) & general::FUTEX_CMD_MASK as u32 => of_futex;
+    __NR_prctl "prctl" argument(0) => of_prctl;
+    __NR_setsockopt "setsockopt" argument(2) => |option| of_setsockopt(argument(1), option);
+    __NR_getsockopt "getsockopt" argument(2) => |option| of_getsockopt(argument(1), option);
+    __NR_seccomp "seccomp" argument(0) => of_seccomp;
+    __NR_landlock_add_rule "landlock_add_rule" argument(1) => of_landlock_rule;
+    __NR_keyctl "keyctl" argument(0) => of_keyctl;
+    __NR_shmctl "shmctl" argument(1) => of_shmctl;
+    __NR_msgctl "msgctl" argument(1) => of_msgctl;
+    __NR_semctl "semctl" argument(2) => of_semctl;
+    __NR_mq_notify "mq_notify" notification_kind(caller, caller.argument(1)) => of_notification;
+    __NR_syslog "syslog" argument(0) => of_syslog;
+    __NR_fsconfig "fsconfig" argument(1) => of_fsconfig;
+    __NR_sysfs "sysfs" argument(0) => of_sysfs;
+    __NR_quotactl "quotactl" argument(0) >> 8 => of_quotactl;
+    __NR_quotactl_fd "quotactl_fd" argument(1) >> 8 => of_quotactl_fd;
 }
 
 fn of_ioctl(request: u32) -> Option<Signature> {

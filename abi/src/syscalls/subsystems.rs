@@ -2,18 +2,20 @@
 
 use linux_raw_sys::general;
 
+use super::Caller;
 use super::signature::Argument::*;
 use super::signature::Size::*;
 use super::signature::{Pointer, Signature};
 use super::table::INT;
-use super::{ipc, seccomp};
-use crate::memory::access;
+
+pub const SET_MODE_STRICT: u32 = 0;
+pub const SET_MODE_FILTER: u32 = 1;
 
 pub fn of_seccomp(operation: u32) -> Option<Signature> {
     const GET_ACTION_AVAIL: u32 = 2;
     const GET_NOTIF_SIZES: u32 = 3;
     Some(match operation {
-        seccomp::SET_MODE_STRICT | seccomp::SET_MODE_FILTER => &[Value; 3],
+        SET_MODE_STRICT | SET_MODE_FILTER => &[Value; 3],
         GET_ACTION_AVAIL => &[Value, Value, In(INT)],
         GET_NOTIF_SIZES => &[Value, Value, Out(Bytes(6))],
         _ => return None,
@@ -64,6 +66,7 @@ pub fn of_keyctl(operation: u32) -> Option<Signature> {
 
 const IPC_RMID: u32 = 0;
 const IPC_SET: u32 = 1;
+pub const IPC_STAT: u32 = 2;
 const IPC_INFO: u32 = 3;
 
 pub fn of_shmctl(command: u32) -> Option<Signature> {
@@ -72,7 +75,7 @@ pub fn of_shmctl(command: u32) -> Option<Signature> {
         IPC_RMID | 11 | 12 => &[Value; 2],
         IPC_SET => &[Value, Value, In(Bytes(112))],
         // And SHM_STAT, SHM_STAT_ANY
-        ipc::IPC_STAT | 13 | 15 => &[Value, Value, Out(Bytes(112))],
+        IPC_STAT | 13 | 15 => &[Value, Value, Out(Bytes(112))],
         IPC_INFO => &[Value, Value, Out(Bytes(72))],
         // SHM_INFO
         14 => &[Value, Value, Out(Bytes(48))],
@@ -85,7 +88,7 @@ pub fn of_msgctl(command: u32) -> Option<Signature> {
         IPC_RMID => &[Value; 2],
         IPC_SET => &[Value, Value, In(Bytes(120))],
         // And MSG_STAT, MSG_STAT_ANY
-        ipc::IPC_STAT | 11 | 13 => &[Value, Value, Out(Bytes(120))],
+        IPC_STAT | 11 | 13 => &[Value, Value, Out(Bytes(120))],
         // And MSG_INFO
         IPC_INFO | 12 => &[Value, Value, Out(Bytes(32))],
         _ => return None,
@@ -104,7 +107,7 @@ pub fn of_semctl(command: u32) -> Option<Signature> {
         17 => &[Value, Value, Value, In(Semaphores)],
         IPC_SET => &[Value, Value, Value, In(Bytes(104))],
         // And SEM_STAT, SEM_STAT_ANY
-        ipc::IPC_STAT | 18 | 20 => &[Value, Value, Value, Out(Bytes(104))],
+        IPC_STAT | 18 | 20 => &[Value, Value, Value, Out(Bytes(104))],
         // And SEM_INFO
         IPC_INFO | 19 => &[Value, Value, Value, Out(Bytes(40))],
         _ => return None,
@@ -112,8 +115,8 @@ pub fn of_semctl(command: u32) -> Option<Signature> {
 }
 
 /// `sigev_notify`
-pub fn notification_kind(event: u64) -> u32 {
-    access::read(event.wrapping_add(12)).unwrap_or(general::SIGEV_NONE)
+pub fn notification_kind(caller: &impl Caller, event: u64) -> u32 {
+    caller.read(event.wrapping_add(12), 4).unwrap_or(general::SIGEV_NONE)
 }
 
 pub fn of_notification(kind: u32) -> Option<Signature> {

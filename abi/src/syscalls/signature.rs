@@ -1,11 +1,9 @@
 //! The terms in which the tables describe a system call.
 
-use cfx_abi::layout::PAGE;
 use linux_raw_sys::errno::EINVAL;
 
-use super::ipc;
-use crate::linux::{Arguments, Errno, Result};
-use crate::memory::access;
+use super::Caller;
+use crate::layout::PAGE;
 
 /// Every argument that the call takes. No other register is read.
 pub type Signature = &'static [Argument];
@@ -28,7 +26,7 @@ pub enum Argument {
     Filled(u16, u8),
     /// Bytes to send to the descriptor in the first argument, their count in the next argument.
     Sent,
-    /// Bytes that may be secret, their capacity in the next argument. They are masked as they enter.
+    /// Bytes that may be secret, their capacity in the next argument.
     Received,
     /// The same, after a header of this size that neither the capacity nor the result counts.
     ReceivedAfter(u8),
@@ -81,28 +79,29 @@ pub enum Size {
 }
 
 impl Size {
-    /// `structure` is where the program has what is being measured.
-    pub fn of(self, structure: u64, arguments: &Arguments) -> Result {
+    /// `structure` is where the program has what is being measured. An error is an `errno`.
+    pub fn of(
+        self,
+        structure: u64,
+        arguments: &[u64; 6],
+        caller: &impl Caller,
+    ) -> Result<u64, u32> {
         let count = |position: u8| match arguments[usize::from(position)] as u32 {
             count if i32::try_from(count).is_ok() => Ok(u64::from(count)),
-            _ => Err(Errno(EINVAL)),
+            _ => Err(EINVAL),
         };
         Ok(match self {
             Self::Bytes(size) => size.into(),
             Self::Elements(size, position) => u64::from(size) * count(position)?,
             Self::Headed(header, position) => u64::from(header) + count(position)?,
             Self::Counted { header, at, width, element } => {
-                let field = structure.wrapping_add(at.into());
-                let count = match width {
-                    2 => access::read::<u16>(field)?.into(),
-                    _ => access::read::<u32>(field)?,
-                };
+                let count = caller.read(structure.wrapping_add(at.into()), width)?;
                 u64::from(header) + u64::from(count) * u64::from(element)
             }
             Self::Bits(position) => count(position)?.div_ceil(64) * 8,
             Self::Nodes(position) => count(position)?.saturating_sub(1).div_ceil(64) * 8,
             Self::Pages => arguments[1].div_ceil(PAGE),
-            Self::Semaphores => 2 * ipc::semaphore_count(arguments[0])?,
+            Self::Semaphores => 2 * caller.semaphore_count(arguments[0])?,
         })
     }
 }

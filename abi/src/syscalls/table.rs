@@ -1,11 +1,11 @@
 //! What each system call of Linux 6.12 does with its arguments.
 //!
-//! Where that depends on an operation, [`super::multiplexed`] says. [`super::declined`] has the calls
+//! Where that depends on an operation, [`super::multiplexed`] says. [`super::absent`] has the calls
 //! that are answered as if the kernel lacked them.
 
 use linux_raw_sys::general as numbers;
 
-use super::declined::is_absent;
+use super::absent::is_absent;
 use super::signature::Argument::{self, *};
 use super::signature::Size::{self, *};
 use super::signature::{Pointer, Signature};
