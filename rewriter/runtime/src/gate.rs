@@ -10,7 +10,6 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use cfx_abi::marker;
 use cfx_abi::thread::Service;
 
-use crate::memory::access;
 use crate::process::{PROCESS, settings};
 use crate::thread::{Register, Thread};
 use crate::{drift, syscalls};
@@ -78,6 +77,7 @@ global_asm!(
     "    xor rax, fs:[{mask}]",
     "    mov fs:[{flags}], rax",
     "    vpaddq ymm0, ymm0, fs:[{step}]",
+    "    vpor ymm0, ymm0, fs:[{tag_bits}]",
     "    vmovdqa fs:[{unused_mask}], ymm0",
     "    vzeroall",
     "    .irp r, eax,ecx,edx,ebx,ebp,esi,r8d,r9d,r10d,r11d,r12d,r13d,r14d,r15d",
@@ -110,6 +110,7 @@ global_asm!(
     "    mov byte ptr [0], 0",
     unused_mask = const offset_of!(Thread, pages.block.generators.wide),
     step = const offset_of!(Thread, pages.block.generators.wide_step),
+    tag_bits = const offset_of!(Thread, pages.block.tag_bits),
     mask = const offset_of!(Thread, pages.block.saved.mask),
     vectors = const offset_of!(Thread, pages.block.saved.vectors),
     general = const offset_of!(Thread, pages.block.saved.general),
@@ -125,7 +126,8 @@ global_asm!(
 
 extern "C" fn serve(thread: &mut Thread) -> ! {
     thread.continuation = thread.pages.staging.resume;
-    match Service::from_number(thread.pages.staging.service) {
+    let service = Service::from_number(thread.pages.staging.service);
+    match service {
         Service::SystemCall => syscalls::serve(thread),
         Service::Cpuid => {
             let [leaf, subleaf] = arguments(thread, [Register::Rax, Register::Rcx]);
@@ -138,14 +140,18 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
         }
         Service::Classify => {
             let [address, length] = arguments(thread, [Register::Rdi, Register::Rsi]);
-            access::refresh_masks(thread, address, length);
+            PROCESS.lock().classify(address, length);
         }
-        Service::Drift => thread.continuation = drift::serve(thread),
-        Service::Deviation => _ = drift::serve(thread),
+        Service::Drift => thread.continuation = drift::sample(thread),
+        Service::Deviation => drift::note_deviation(thread),
         Service::BetweenRuns => thread.prepare_for_runs(),
         Service::Untranslated => {
             stop_here(thread, format_args!("an instruction that cfx does not translate"))
         }
+    }
+    // A deviation may be reported with a store half done.
+    if service != Service::Deviation && thread.pages.block.linear.awaited == 0 {
+        thread.turn.pass_if_asked();
     }
     leave(thread)
 }
@@ -167,7 +173,8 @@ pub fn leave(thread: &mut Thread) -> ! {
 
 /// Stops the program, naming the instruction that entered the gate.
 pub fn stop_here(thread: &Thread, what: core::fmt::Arguments<'_>) -> ! {
-    let place = PROCESS.lock().modules.place_of_translated(thread.pages.staging.resume - 1);
+    let staging = &thread.pages.staging;
+    let place = PROCESS.lock().modules.place_of_translated(staging.resume - 1, staging.link);
     match place {
         Some(place) => stop!("stopped at {place}: {what}"),
         None => stop!("stopped: {what}"),
@@ -175,12 +182,26 @@ pub fn stop_here(thread: &Thread, what: core::fmt::Arguments<'_>) -> ! {
 }
 
 pub fn arguments<const N: usize>(thread: &Thread, registers: [Register; N]) -> [u64; N] {
-    declassified(registers.map(|register| thread.register(register)))
+    let saved = &thread.pages.block.saved;
+    registers.map(|register| {
+        let value;
+        // SAFETY: both words are the thread's. They stay out of compiled code, which could spill them.
+        unsafe {
+            asm!(
+                "mov rax, [{masked}]; xor rax, [{mask}]; .byte {public}; lea rax, [rax]",
+                masked = in(reg) &saved.general[register as usize],
+                mask = in(reg) &saved.mask[register as usize % 2],
+                public = const marker::PUBLIC_PREFIX,
+                out("rax") value, options(nostack, readonly),
+            );
+        }
+        value
+    })
 }
 
-/// Tells the verifier that an address, length or number has been handed to the kernel, which sees it in
-/// any case. Otherwise all that the runtime copies by it would count as secret.
-pub fn declassified<T>(mut value: T) -> T {
+/// Tells the verifier that addresses, lengths or a path in the bounce buffer are for the kernel to act on,
+/// which shows them in any case. Otherwise all that the runtime does by them would count as secret.
+pub fn declassify(bytes: &mut [u8]) {
     const MARKER: [u8; 7] = marker::DECLASSIFY;
     // SAFETY: the bytes are a `nop`.
     unsafe {
@@ -188,9 +209,8 @@ pub fn declassified<T>(mut value: T) -> T {
             ".byte {}, {}, {}, {}, {}, {}, {}",
             const MARKER[0], const MARKER[1], const MARKER[2], const MARKER[3],
             const MARKER[4], const MARKER[5], const MARKER[6],
-            in("rdi") &raw mut value, in("rsi") size_of::<T>(),
+            in("rdi") bytes.as_mut_ptr(), in("rsi") bytes.len(),
             options(nostack, preserves_flags),
         );
     }
-    value
 }

@@ -10,15 +10,16 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use linux_raw_sys::general::{self, RLIMIT_AS, RLIMIT_DATA};
 
 use crate::linux::{self, Arguments, File, Result};
-use crate::memory::{access, shadow};
+use crate::memory::{access, shadow, writable};
 use crate::message::say;
 use crate::process::PROCESS;
 use crate::syscalls::is_filtered;
 
 const UNLIMITED: u64 = u64::MAX;
 
-/// The reservation, and room for translated code and the runtime.
-const SPACE_OVERHEAD: u64 = shadow::RESERVED.end - shadow::RESERVED.start + (256 << 20);
+/// The reservations, and room for translated code and the runtime.
+const SPACE_OVERHEAD: u64 =
+    shadow::RESERVED.end - shadow::RESERVED.start + writable::SIZE + (256 << 20);
 
 /// The first thread's stack with its masks, and the runtime. Odd, as `ulimit -d` never is.
 const DATA_OVERHEAD: u64 = (64 << 20) + 1;

@@ -226,3 +226,21 @@ impl Drop for File {
         let _ = unsafe { syscall!(__NR_close, self.0) };
     }
 }
+
+/// Compares without loading the string, whose other bytes may be secret, into a register.
+pub fn starts_with(string: &CStr, start: &[u8]) -> bool {
+    let is_equal = |(byte, wanted): (&u8, &u8)| {
+        let answer: u64;
+        // SAFETY: only the byte is read.
+        unsafe {
+            asm!(
+                "xor eax, eax; cmp [{byte}], {wanted}; sete al; .byte {public}; lea rax, [rax]",
+                byte = in(reg) byte, wanted = in(reg_byte) *wanted,
+                public = const cfx_abi::marker::PUBLIC_PREFIX,
+                out("rax") answer, options(nostack, readonly),
+            );
+        }
+        answer != 0
+    };
+    string.count_bytes() >= start.len() && string.to_bytes().iter().zip(start).all(is_equal)
+}

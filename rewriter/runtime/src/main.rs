@@ -20,10 +20,12 @@ mod modules;
 mod mutex;
 mod process;
 mod signals;
+mod sources;
 mod startup;
 mod syscalls;
 mod thread;
 mod title;
+mod turns;
 
 use cfx_freestanding as _;
 

@@ -1,6 +1,7 @@
 //! The list of modules in the launcher's last segment.
 
 use core::ffi::CStr;
+use core::fmt::Write;
 
 use cfx_abi::cpuid::Features;
 use cfx_abi::manifest::{self, Kind};
@@ -8,6 +9,7 @@ use linux_raw_sys::elf::{Elf_Ehdr, Elf_Phdr, PT_LOAD};
 use linux_raw_sys::errno::{ENAMETOOLONG, ENOEXEC};
 
 use crate::linux::{Errno, PATH_MAX, Result};
+use crate::message::Line;
 
 /// A position in the manifest's list of modules.
 pub type ModuleIndex = usize;
@@ -41,23 +43,37 @@ impl Path {
         CStr::from_bytes_until_nul(&self.bytes).unwrap_or_default()
     }
 
+    fn of_link(link: *const u8) -> Result<Self> {
+        let mut room = [0; PATH_MAX];
+        // SAFETY: the kernel reads the link's name, and writes only within `room`.
+        let length = unsafe { syscall!(__NR_readlink, link, room.as_mut_ptr(), PATH_MAX - 1) }?;
+        // Under DynamoRIO the rest of the room is not left as it was.
+        Self::EMPTY.joined(&room[..length as usize])
+    }
+
+    pub fn of_descriptor(number: u32) -> Result<Self> {
+        let mut link = Line::default();
+        let _ = write!(link, "/proc/self/fd/{number}\0");
+        Self::of_link(link.as_ptr())
+    }
+
+    pub fn absolute(name: &[u8]) -> Result<Self> {
+        let mut path = Self::EMPTY;
+        if !name.starts_with(b"/") {
+            // SAFETY: the kernel writes only within the path.
+            path.length =
+                unsafe { syscall!(__NR_getcwd, path.bytes.as_mut_ptr(), PATH_MAX) }? as usize - 1;
+            if path.length > 1 {
+                path = path.joined(b"/")?;
+            }
+        }
+        path.joined(name.strip_prefix(b"./").unwrap_or(name))
+    }
+
     /// Without `/proc`, the name that the launcher was started by has to do.
     fn of_launcher(started_as: &CStr) -> Result<Self> {
-        let mut path = Self::EMPTY;
-        let room = path.bytes.as_mut_ptr();
-        // SAFETY: the kernel writes only within the path, short of its last byte.
-        let link =
-            unsafe { syscall!(__NR_readlink, c"/proc/self/exe".as_ptr(), room, PATH_MAX - 1) };
-        if let Ok(length) = link {
-            // Under DynamoRIO the rest of the room is not left as it was.
-            return Self::EMPTY.joined(&path.bytes[..length as usize]);
-        }
-        if !started_as.to_bytes().starts_with(b"/") {
-            // SAFETY: the kernel writes only within the path.
-            path.length = unsafe { syscall!(__NR_getcwd, room, PATH_MAX) }? as usize - 1;
-            path = path.joined(b"/")?;
-        }
-        path.joined(started_as.to_bytes())
+        Self::of_link(c"/proc/self/exe".as_ptr().cast())
+            .or_else(|_| Self::absolute(started_as.to_bytes()))
     }
 }
 
@@ -70,6 +86,14 @@ impl Manifest {
         let name_start =
             launcher.bytes.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
         Ok(Self { list: Some(list), folder: Path::EMPTY.joined(&launcher.bytes[..name_start])? })
+    }
+
+    /// The records that name sources, which come last.
+    pub fn sources(&self) -> &'static [u8] {
+        let list = self.list.unwrap_or_default();
+        let others =
+            manifest::records(list).take_while(|(kind, _)| (*kind as u8) < Kind::SecretFile as u8);
+        &list[others.map(|(_, content)| 3 + content.len()).sum::<usize>()..]
     }
 
     pub fn features(&self) -> Features {

@@ -60,6 +60,10 @@ impl Line {
     pub fn as_ptr(&self) -> *const u8 {
         self.bytes.as_ptr()
     }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
 }
 
 impl Write for Line {

@@ -120,6 +120,15 @@ impl Loaded {
         Origin::find(self.origins(), translated - self.bias)
     }
 
+    fn instruction(&self, translated: u64, link: u64) -> Option<u32> {
+        match self.origin(translated)?.original {
+            Origin::ROUTINE if self.translated().contains(&link) => {
+                Some(self.origin(link - 1)?.original)
+            }
+            original => Some(original),
+        }
+    }
+
     pub fn numbered_origin(&self, number: u32) -> Option<Origin> {
         Origin::numbered(self.origins(), number)
     }
@@ -196,16 +205,17 @@ impl Modules {
     }
 
     /// The address of the instruction that this translated code stands for. Any other stays as it is.
-    pub fn original_of(&self, address: u64) -> u64 {
+    /// A shared routine stands for the one that `link` is in.
+    pub fn original_of(&self, address: u64, link: u64) -> u64 {
         let original = |module: &Loaded| {
-            Some(module.bias.wrapping_add(module.origin(address)?.original.into()))
+            Some(module.bias.wrapping_add(module.instruction(address, link)?.into()))
         };
         self.running_at(address).and_then(original).unwrap_or(address)
     }
 
-    pub fn place_of_translated(&self, address: u64) -> Option<Place> {
+    pub fn place_of_translated(&self, address: u64, link: u64) -> Option<Place> {
         let module = self.running_at(address)?;
-        Some(Place { module: module.module, address: module.origin(address)?.original.into() })
+        Some(Place { module: module.module, address: module.instruction(address, link)?.into() })
     }
 
     pub fn place_of_original(&self, address: u64) -> Option<Place> {

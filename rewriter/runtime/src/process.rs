@@ -32,7 +32,6 @@ pub struct Process {
 pub struct Settings {
     pub manifest: Manifest,
     pub features: Features,
-    pub granule: u64,
     /// The loader's translated code.
     pub loader: Range<u64>,
     pub vdso: Vdso,
@@ -44,7 +43,6 @@ pub struct Settings {
 static mut SETTINGS: Settings = Settings {
     manifest: Manifest::EMPTY,
     features: Features([0; WORD_COUNT]),
-    granule: 0,
     loader: 0..0,
     vdso: Vdso::NONE,
     title: Title::NONE,

@@ -6,18 +6,21 @@ use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use cfx_abi::layout::{THREAD_AREA_SIZE, THREAD_AREAS};
 use cfx_abi::linear;
-use cfx_abi::thread::{Generators, ThreadPages};
+use cfx_abi::tags::{TAG_BITS, Tags};
+use cfx_abi::thread::{Generators, NO_TABLE, Spill, ThreadPages};
 use linux_raw_sys::errno::EAGAIN;
 use linux_raw_sys::general::{
     MADV_DONTNEED, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_READ, PROT_WRITE,
 };
 
+use crate::drift::FIRST_BUDGET;
 use crate::linux::{self, Errno, Result};
 use crate::manifest::ModuleIndex;
-use crate::memory::{is_mapped, shadow};
+use crate::memory::{bulk, is_mapped, shadow};
 use crate::message::stop_unless_explained;
 use crate::signals::ThreadSignals;
-use crate::syscalls::ExitWords;
+use crate::syscalls::{ExitWords, Mapped};
+use crate::turns::Turn;
 
 // Offsets in an area. The bounce buffer takes the rest of it, and is mapped as it is needed.
 pub const SIGNAL_STACK_START: u64 = 32 << 10;
@@ -49,14 +52,20 @@ pub struct Thread {
     pub exit_jump: u64,
     /// While the runtime touches the program's memory, the stack pointer to go back to on a fault.
     pub recovery: u64,
-    /// How far the area is mapped.
-    pub mapped_end: u64,
+    pub bounce: Mapped,
+    /// What the block's `slow_budget` last started from.
+    pub budget_given: i32,
+    pub turn: Turn,
+    /// Whether the thread shares memory with the process, but not descriptors.
+    pub has_private_descriptors: bool,
     /// Whether the thread's creator, who waits for it, gives the area back.
     pub is_vfork_child: bool,
     /// The module that the loader is about to map.
     pub last_opened: ModuleIndex,
     pub signals: ThreadSignals,
     pub exit_words: ExitWords,
+    /// Where a new thread is to write its ID, or zero.
+    pub own_id_word: u64,
 }
 
 impl Thread {
@@ -86,10 +95,14 @@ impl Thread {
         let thread = unsafe { &mut *(address as *mut Self) };
         thread.address = address;
         thread.stack_top = address + STACK_END;
-        thread.mapped_end = thread.mapped_end.max(FIRST_MAPPING_END);
         thread.is_vfork_child = false;
-        thread.pages.block.cautious_calls = 0;
-        thread.pages.block.calls_keeping_vectors = 0;
+        thread.has_private_descriptors = false;
+        thread.turn = Turn::default();
+        thread.budget_given = FIRST_BUDGET;
+        thread.pages.block.slow_budget = FIRST_BUDGET;
+        thread.pages.block.tag_bits = [TAG_BITS; 4];
+        thread.pages.block.unmasked_tables.fill(NO_TABLE.into());
+        thread.clear_registers();
         // After `fork`, an area may be that of a thread which was in the middle of a run or a scan.
         let run = &mut thread.pages.block.linear;
         (run.awaited, run.signal_waits, thread.pages.staging.on_fault) = (0, 0, 0);
@@ -98,6 +111,21 @@ impl Thread {
         thread.exit_words = ExitWords::default();
         thread.reseed();
         Ok(thread)
+    }
+
+    /// Makes the reserved registers zero, and all registers public.
+    pub fn clear_registers(&mut self) {
+        let block = &mut self.pages.block;
+        block.homes.fill(Spill { masked: [0; 4], mask: [0; 4] });
+        (block.tags, block.resident) = (Tags::default(), 0);
+    }
+
+    /// Gives a new thread the registers of the current one, which is in the gate.
+    pub fn inherit_registers(&mut self, parent: &Self) {
+        let (from, to) = (&parent.pages.block, &mut self.pages.block);
+        to.tags = from.tags;
+        from.homes.iter().zip(&mut to.homes).for_each(|(from, to)| bulk::copy_spill(from, to));
+        bulk::copy_saved(&from.saved, &mut to.saved);
     }
 
     /// A signal that waits is delivered as the runtime leaves.
@@ -161,29 +189,14 @@ impl Thread {
         linux::fill_random(unsafe {
             core::slice::from_raw_parts_mut((&raw mut *generators).cast(), size_of::<Generators>())
         });
-        let Generators { wide_step, weyl_step, shared_step, .. } = generators;
+        let Generators { wide, weyl, shared, wide_step, weyl_step, shared_step, .. } = generators;
+        wide.iter_mut().chain(shared).chain([weyl]).for_each(|state| *state |= TAG_BITS);
         for step in wide_step.iter_mut().chain([weyl_step, shared_step]) {
-            *step |= 1;
+            *step = *step & !TAG_BITS | 1;
         }
     }
 
-    pub fn fresh_mask(&mut self) -> u64 {
-        self.fresh_masks(1).0
-    }
-
-    /// Uses up `count` masks. Returns the first, and what leads from each to the next.
-    pub fn fresh_masks(&mut self, count: u64) -> (u64, u64) {
-        let generators = &mut self.pages.block.generators;
-        let (last_used, step) = (generators.weyl, generators.weyl_step);
-        generators.weyl = last_used.wrapping_add(step.wrapping_mul(count));
-        (last_used.wrapping_add(step), step)
-    }
-
-    pub fn register(&self, register: Register) -> u64 {
-        let saved = &self.pages.block.saved;
-        saved.general[register as usize] ^ saved.mask[register as usize % 2]
-    }
-
+    /// The value must be public.
     pub fn set_register(&mut self, register: Register, value: u64) {
         let saved = &mut self.pages.block.saved;
         saved.general[register as usize] = value ^ saved.mask[register as usize % 2];

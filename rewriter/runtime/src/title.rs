@@ -1,6 +1,8 @@
 //! What `ps` shows. The kernel reads that from the launcher's stack, while the program changes its own
 //! copy: to say what a process is doing, or to hide a password.
 
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use linux_raw_sys::general as numbers;
 
 use crate::memory::access;
@@ -11,6 +13,9 @@ const OVERRUN: usize = 128;
 
 /// Watching a long list of file names would slow down each `open` of one.
 const MOST_WATCHED: usize = 2048;
+
+/// Of the public bytes that are watched, as they were last published.
+static CHECKSUM: AtomicU64 = AtomicU64::new(0);
 
 /// The strings of the arguments and the environment.
 pub struct Title {
@@ -25,7 +30,8 @@ impl Title {
     pub const NONE: Self = Self { shown: 0, own: 0, arguments_length: 0, length: 0 };
 }
 
-/// Brings the title up to date if this call waits, starts a process or could read the title back.
+/// Brings the title up to date if this call waits, starts a process or could read the title back. Secret
+/// bytes are not published.
 pub fn publish_before(call: u32) {
     let is_due = matches!(
         call,
@@ -52,11 +58,17 @@ pub fn publish_before(call: u32) {
     );
     let title = &settings().title;
     let watched = title.length.min(title.arguments_length + OVERRUN).min(MOST_WATCHED);
-    // SAFETY: the strings are the kernel's, and the runtime is done with them once the program runs.
-    unsafe {
-        if is_due && access::differs(title.own, title.shown as *const u8, watched) {
-            let shown = core::slice::from_raw_parts_mut(title.shown as *mut u8, title.length);
-            let _ = access::read_bytes(title.own, shown);
-        }
+    if !is_due {
+        return;
+    }
+    let mut checksum = 0_u64;
+    let _ = access::for_each_public(title.own, watched, |offset, byte| {
+        checksum = checksum.rotate_left(7).wrapping_add(u64::from(byte) << 16 | offset as u64);
+    });
+    if CHECKSUM.swap(checksum, Relaxed) != checksum {
+        // SAFETY: the strings are the kernel's, and the runtime is done with them once the program runs.
+        let _ = access::for_each_public(title.own, title.length, |offset, byte| unsafe {
+            (title.shown as *mut u8).add(offset).write(byte);
+        });
     }
 }

@@ -1,21 +1,19 @@
 //! Copies between the program's masked memory and the runtime's own.
 //!
 //! The program's pointers may be wild, so each copy runs under [`guarded`] and answers `EFAULT` as the
-//! kernel would.
+//! kernel would. Every write keeps the invariant of [`cfx_abi::tags`], and needs the thread's turn.
 
 use core::arch::naked_asm;
 use core::mem::offset_of;
-use core::ops::BitXor;
+use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
+use cfx_abi::tags::{GRANULE, TAG_BITS};
 use linux_raw_sys::errno::{EFAULT, EINVAL};
 
-use super::bulk::{self, VECTOR, whole_vectors};
-use crate::gate::declassified;
+use super::bulk::{self, whole_vectors};
 use crate::linux::{Errno, Plain, Result};
-use crate::mutex;
-use crate::process::settings;
 use crate::thread::Thread;
 
 /// Runs `body`, which touches `length` bytes at `address`. A fault abandons it, so it must own nothing
@@ -63,6 +61,8 @@ unsafe extern "C" fn call_with_recovery(
 pub unsafe extern "C" fn recover() {
     naked_asm!(
         "mov rsp, fs:[{recovery}]",
+        r".irp r, edx,esi,edi,r8d,r9d,r10d,r11d; xor \r, \r; .endr",
+        "vzeroall",
         "mov qword ptr fs:[{recovery}], 0",
         r".irp r, rcx,r15,r14,r13,r12,rbp,rbx; pop \r; .endr",
         "ret",
@@ -71,76 +71,92 @@ pub unsafe extern "C" fn recover() {
 }
 
 /// # Safety
-/// Must run under [`guarded`], with `address` in the arena or its shadow.
-unsafe fn load<T: Plain>(address: u64) -> T {
+/// Must run under [`guarded`], with `address` in the arena.
+unsafe fn mask_at<T: Plain>(address: u64) -> T {
     // SAFETY: the address is outside Rust's memory, and a fault is recovered from.
-    unsafe { (address as *const T).read_unaligned() }
+    unsafe { ((address + SHADOW_BASE) as *const T).read_unaligned() }
 }
 
-/// One store instruction, in program order. `address` must be aligned.
-///
-/// # Safety
-/// As for [`load`].
-unsafe fn store<T: Plain>(address: u64, value: T) {
-    // SAFETY: the address is outside Rust's memory, and a fault is recovered from.
-    unsafe { (address as *mut T).write_volatile(value) }
+pub fn mask<T: Plain>(address: u64) -> Result<T> {
+    let mut mask = T::zeroed();
+    // SAFETY: this is guarded.
+    guarded(address, size_of::<T>(), || mask = unsafe { mask_at(address) })?;
+    Ok(mask)
 }
 
-/// The program's bytes at `address`, as an integer.
-///
-/// # Safety
-/// As for [`load`].
-unsafe fn value<T: Plain + BitXor<Output = T>>(address: u64) -> T {
-    // SAFETY: the caller vouches for the address.
-    unsafe { load::<T>(address) ^ load::<T>(address + SHADOW_BASE) }
-}
-
+/// `into` must be in the bounce buffer, since the bytes may be secret.
 pub fn read_bytes(address: u64, into: &mut [u8]) -> Result<()> {
-    guarded(address, into.len(), || {
-        let (vectors, rest) = into.split_at_mut(whole_vectors(into.len()));
-        let mut at = address + vectors.len() as u64;
-        let (words, bytes) = rest.as_chunks_mut();
-        // SAFETY: this is guarded.
-        unsafe {
-            bulk::unmask(address, vectors.as_mut_ptr(), vectors.len());
-            for word in words {
-                *word = value::<u64>(at).to_le_bytes();
-                at += 8;
-            }
-            bytes.iter_mut().zip(at..).for_each(|(byte, at)| *byte = value(at));
-        }
-    })
+    // SAFETY: this is guarded.
+    guarded(address, into.len(), || unsafe { bulk::unmask(address, into.as_mut_ptr(), into.len()) })
 }
 
 /// Reads a structure of addresses, lengths or flags that is meant for the kernel.
 pub fn read<T: Plain>(address: u64) -> Result<T> {
     let mut value = T::zeroed();
-    read_bytes(address, value.as_bytes_mut())?;
-    Ok(declassified(value))
+    guarded(address, size_of::<T>(), || {
+        let (words, bytes) = value.as_bytes_mut().as_chunks_mut();
+        let rest = address + size_of_val(words) as u64;
+        // SAFETY: this is guarded.
+        unsafe {
+            for (word, at) in words.iter_mut().zip((address..).step_by(8)) {
+                *word = bulk::public_word(at).to_le_bytes();
+            }
+            bytes.iter_mut().zip(rest..).for_each(|(byte, at)| *byte = bulk::public_byte(at));
+        }
+    })?;
+    Ok(value)
 }
 
-/// Whether the program's bytes can be read, and differ from those at `other`.
-///
-/// # Safety
-/// `other` must point to `length` bytes.
-pub unsafe fn differs(address: u64, other: *const u8, length: usize) -> bool {
-    let mut difference = 0;
-    let compared = guarded(address, length, || {
-        let vectors = whole_vectors(length);
-        // SAFETY: this is guarded, and the caller vouches for `other`.
-        unsafe {
-            let at = |offset| value::<u8>(address + offset as u64) ^ other.add(offset).read();
-            let in_vectors = u8::from(bulk::differs(address, other, vectors));
-            difference = (vectors..length).fold(in_vectors, |so_far, offset| so_far | at(offset));
+/// Calls `visit` with the offset and the value of each public byte.
+pub fn for_each_public(
+    address: u64,
+    length: usize,
+    mut visit: impl FnMut(usize, u8),
+) -> Result<()> {
+    guarded(address, length, || {
+        for (offset, at) in (address..).take(length).enumerate() {
+            // SAFETY: this is guarded.
+            unsafe {
+                if mask_at::<u8>(at) & TAG_BITS as u8 == 0 {
+                    visit(offset, bulk::public_byte(at));
+                }
+            }
         }
-    });
-    compared.is_ok() && declassified(difference) != 0
+    })
+}
+
+/// Whether any of these bytes is secret. Memory that cannot be read has none.
+pub fn has_secret(address: u64, length: u64) -> bool {
+    /// The masks of a wild range would take long to read, and can all be read.
+    const STRETCH: u64 = 1 << 20;
+    let (mut masks, mut done) = (0, 0);
+    while done < length && masks & TAG_BITS == 0 {
+        let (start, part) = (address.wrapping_add(done), STRETCH.min(length - done));
+        let rest = start.wrapping_add(part / 8 * 8);
+        // SAFETY: this is guarded.
+        let scanned = guarded(start, part as usize, || unsafe {
+            masks = (0..part / 8).fold(0, |any, word| any | mask_at::<u64>(start + 8 * word));
+            masks |= (rest..start + part).fold(0, |any, at| any | u64::from(mask_at::<u8>(at)));
+        });
+        done += part;
+        if scanned.is_err() || done < length && readable_length(address + done, 1) == 0 {
+            break;
+        }
+    }
+    masks & TAG_BITS != 0
+}
+
+/// The offsets from the first secret byte to the last.
+pub fn secret_extent(address: u64, length: u64) -> Option<Range<u64>> {
+    let mut secret = (0..length).filter(|offset| has_secret(address + offset, 1));
+    let first = has_secret(address, length).then(|| secret.next())??;
+    Some(first..secret.next_back().unwrap_or(first) + 1)
 }
 
 /// How many of these bytes can be read, counting from the first.
 pub fn readable_length(address: u64, length: u64) -> u64 {
     let mut readable = 0;
-    while readable < length && read_bytes(address.wrapping_add(readable), &mut [0]).is_ok() {
+    while readable < length && read::<u8>(address.wrapping_add(readable)).is_ok() {
         readable += PAGE - (address + readable) % PAGE;
     }
     readable.min(length)
@@ -151,55 +167,53 @@ pub fn string_length(address: u64, limit: usize) -> Result<usize> {
     let mut length = 0;
     guarded(address, 1, || {
         // SAFETY: this is guarded, and the arena's last page is never mapped.
-        let is_end = |at: u64| unsafe { load::<u8>(at) == load::<u8>(at + SHADOW_BASE) };
+        let is_end = |at: u64| unsafe { !bulk::differs(at, &0, false) };
         length = (address..).take(limit).position(is_end).unwrap_or(limit);
     })?;
-    Ok(declassified(length))
+    Ok(length)
 }
 
-/// Writes public bytes. Masks that are zero already are left alone, and their pages clean.
+pub fn write<T: Plain>(address: u64, value: &T) -> Result<()> {
+    write_bytes(address, value.as_bytes())
+}
+
+/// Writes public bytes.
 pub fn write_bytes(address: u64, bytes: &[u8]) -> Result<()> {
-    guarded(address, bytes.len(), || {
-        let (vectors, rest) = bytes.split_at(whole_vectors(bytes.len()));
-        let mut at = address + vectors.len() as u64;
-        let (words, bytes) = rest.as_chunks();
-        // SAFETY: this is guarded.
-        unsafe {
-            bulk::write_public(address, vectors);
-            for word in words {
-                store_public(at, u64::from_le_bytes(*word));
-                at += 8;
-            }
-            bytes.iter().zip(at..).for_each(|(byte, at)| store_public(at, *byte));
+    // SAFETY: this is guarded.
+    guarded(address, bytes.len(), || unsafe { store(address, bytes, false) })
+}
+
+/// Writes secret bytes under fresh masks, where the memory can have masks at all.
+pub fn write_secret(address: u64, bytes: &[u8]) -> Result<()> {
+    // SAFETY: this is guarded.
+    let masked = |at, bytes: &[u8]| guarded(at, bytes.len(), || unsafe { store(at, bytes, true) });
+    masked(address, bytes).or_else(|_| {
+        let (mut at, mut rest) = (address, bytes);
+        while !rest.is_empty() {
+            let (piece, after) = rest.split_at(rest.len().min((PAGE - at % PAGE) as usize));
+            masked(at, piece).or_else(|_| write_bytes(at, piece))?;
+            (at, rest) = (at + piece.len() as u64, after);
         }
+        Ok(())
     })
 }
 
-/// # Safety
-/// As for [`load`].
-unsafe fn store_public<T: Plain + PartialEq>(address: u64, value: T) {
-    // SAFETY: the caller vouches for the address.
-    unsafe {
-        if load::<T>(address + SHADOW_BASE) != T::zeroed() {
-            ((address + SHADOW_BASE) as *mut T).write_unaligned(T::zeroed());
-        }
-        (address as *mut T).write_unaligned(value);
-    }
+pub fn write_as(address: u64, bytes: &[u8], is_secret: bool) -> Result<()> {
+    if is_secret { write_secret(address, bytes) } else { write_bytes(address, bytes) }
 }
 
-/// Writes public bytes where they differ from what is there, and leaves all masks as they are.
+/// Writes public bytes where they differ from what is there. The others stay as secret as they are.
 pub fn write_changes(address: u64, bytes: &[u8]) -> Result<()> {
     guarded(address, bytes.len(), || {
-        for (piece, start) in bytes.chunks(VECTOR).zip((address..).step_by(VECTOR)) {
+        for (piece, start) in bytes.chunks(8).zip((address..).step_by(8)) {
             // SAFETY: this is guarded.
             unsafe {
-                if piece.len() == VECTOR && !bulk::differs(start, piece.as_ptr(), VECTOR) {
+                if piece.len() == 8 && !bulk::differs(start, piece.as_ptr(), true) {
                     continue;
                 }
-                for (byte, at) in piece.iter().zip(start..) {
-                    let mask: u8 = load(at + SHADOW_BASE);
-                    if load::<u8>(at) ^ mask != *byte {
-                        store(at, byte ^ mask);
+                for (byte, at) in piece.chunks(1).zip(start..) {
+                    if bulk::differs(at, byte.as_ptr(), false) {
+                        store(at, byte, false);
                     }
                 }
             }
@@ -207,125 +221,92 @@ pub fn write_changes(address: u64, bytes: &[u8]) -> Result<()> {
     })
 }
 
-pub fn write<T: Plain>(address: u64, value: &T) -> Result<()> {
-    write_bytes(address, value.as_bytes())
+/// The granule that holds `at`, the offsets in it of the bytes from there to `end`, and their masks' bits.
+fn part_of_granule(at: u64, end: u64) -> (u64, Range<u64>, u64) {
+    let granule = at / GRANULE as u64 * GRANULE as u64;
+    let offsets = at - granule..(end - granule).min(GRANULE as u64);
+    let bits = u64::MAX >> (64 - 8 * (offsets.end - offsets.start)) << (8 * offsets.start);
+    (granule, offsets, bits)
 }
 
-/// Writes bytes that may be secret under fresh masks, where the memory can have masks at all.
-pub fn write_masked(thread: &mut Thread, address: u64, bytes: &[u8]) -> Result<()> {
-    mask_range(thread, address, bytes.len(), bytes).or_else(|_| write_bytes(address, bytes))
-}
-
-pub fn refresh_masks(thread: &mut Thread, address: u64, length: u64) {
-    // Memory that cannot be written cannot repeat either.
-    let _ = mask_range(thread, address, length as usize, &[]);
-}
-
-/// Gives every granule that the range touches a fresh mask. Bytes that `new` does not cover keep their values.
-/// Where another thread could be using the bytes beside the range, they are left alone.
-fn mask_range(thread: &mut Thread, address: u64, length: usize, new: &[u8]) -> Result<()> {
-    let (whole, widens) = (settings().granule, thread.pages.block.alone != 0);
-    guarded(address, length, || {
-        let end = address + length as u64;
-        let mut at = if widens { address & !(whole - 1) } else { address };
-        while at < end {
-            let rest = new.get(at.wrapping_sub(address) as usize..).unwrap_or_default();
-            if rest.len() >= VECTOR && at.is_multiple_of(VECTOR as u64) {
-                let vectors = &rest[..whole_vectors(rest.len())];
-                let (first, step) = thread.fresh_masks(vectors.len() as u64 / 8);
-                // SAFETY: this is guarded, and `at` is aligned.
-                unsafe { bulk::mask(at, vectors, first, step) };
-                at += vectors.len() as u64;
-            } else if let Some(word) = rest.first_chunk().filter(|_| at.is_multiple_of(8)) {
-                let mask = thread.fresh_mask();
-                // SAFETY: this is guarded, and `at` is aligned.
-                unsafe {
-                    store(at + SHADOW_BASE, mask);
-                    store(at, u64::from_le_bytes(*word) ^ mask);
-                }
-                at += 8;
+/// # Safety
+/// As for [`mask_at`].
+unsafe fn store(mut at: u64, mut bytes: &[u8], is_secret: bool) {
+    while !bytes.is_empty() {
+        let (granule, offsets, bits) = part_of_granule(at, at + bytes.len() as u64);
+        let vectors = if at == granule { whole_vectors(bytes.len()) } else { 0 };
+        let length = if vectors == 0 { (offsets.end - offsets.start) as usize } else { vectors };
+        let (piece, rest) = bytes.split_at(length);
+        // SAFETY: the caller vouches for the range, and a granule lies within one page.
+        unsafe {
+            let old: u64 = mask_at(granule);
+            if vectors != 0 && is_secret {
+                bulk::write_secret(at, piece);
+            } else if vectors != 0 {
+                bulk::write_public(at, piece);
+            } else if is_secret || old & bits != 0 {
+                let tags = TAG_BITS & if is_secret { old | bits } else { old & !bits };
+                let replaced = u8::MAX >> (8 - length) << offsets.start;
+                bulk::rewrite_granule(
+                    granule,
+                    tags,
+                    replaced,
+                    piece.as_ptr().wrapping_sub(offsets.start as usize),
+                );
             } else {
-                let is_whole = widens || at & (whole - 1) == 0 && at + whole <= end;
-                let (granule, mask) = (if is_whole { whole } else { 1 }, thread.fresh_mask());
-                let new_byte = |at: u64| new.get(at.wrapping_sub(address) as usize).copied();
-                // SAFETY: this is guarded, and `at` is aligned.
-                unsafe { mask_granule(at, granule, mask >> (64 - 8 * granule), new_byte) };
-                at += granule;
+                bulk::write_raw(at, piece);
             }
+        }
+        (at, bytes) = (at + length as u64, rest);
+    }
+}
+
+/// Tags these bytes, and gives their granules fresh masks.
+pub fn make_secret(range: &Range<u64>) -> Result<()> {
+    guarded(range.start, (range.end - range.start) as usize, || {
+        let mut at = range.start;
+        while at < range.end {
+            let (granule, offsets, bits) = part_of_granule(at, range.end);
+            // SAFETY: this is guarded, and no byte is replaced.
+            unsafe {
+                bulk::rewrite_granule(
+                    granule,
+                    TAG_BITS & (mask_at::<u64>(granule) | bits),
+                    0,
+                    core::ptr::null(),
+                )
+            };
+            at = granule + offsets.end;
         }
     })
 }
 
-/// Works a byte at a time, so that the verifier sees no secret spread to a neighbour.
-///
-/// # Safety
-/// As for [`store`].
-unsafe fn mask_granule(start: u64, size: u64, mask: u64, new_byte: impl Fn(u64) -> Option<u8>) {
-    let mut masked = 0_u64;
-    let bytes = (&raw mut masked).cast::<u8>();
-    // SAFETY: `bytes` has room for a granule, and the caller vouches for `start`.
-    unsafe {
-        for (offset, (at, fresh)) in (start..start + size).zip(mask.to_le_bytes()).enumerate() {
-            bytes.add(offset).write_volatile(new_byte(at).unwrap_or_else(|| value(at)) ^ fresh);
-        }
-        for (at, word) in
-            [(start + SHADOW_BASE, mask), (start, (&raw const masked).read_volatile())]
-        {
-            match size {
-                1 => store(at, word as u8),
-                4 => store(at, word as u32),
-                _ => store(at, word),
-            }
-        }
+/// For a word of up to eight bytes that the kernel is to read in place. Beside a secret it keeps a mask.
+pub fn make_public(address: u64, length: usize) {
+    if has_secret(address, length as u64) {
+        let _ = match length {
+            4 => read::<u32>(address).and_then(|word| write(address, &word)),
+            _ => read::<u64>(address).and_then(|word| write(address, &word)),
+        };
     }
 }
 
-pub fn mask_of_word(address: u64) -> u32 {
-    let mut mask = 0;
-    // SAFETY: this is guarded.
-    let _ = guarded(address, 4, || mask = unsafe { load(address + SHADOW_BASE) });
-    mask
-}
-
-/// Replaces the value of a 32-bit word under its mask, if `update` gives a new one. Returns the old
-/// value, and whether it did.
+/// Replaces the value of a 32-bit word, if `update` gives a new one. Returns the old value, and whether it did.
 pub fn update_word(address: u64, update: impl Fn(u32) -> Option<u32>) -> Result<(u32, bool)> {
-    let mut outcome = (0, false);
     if !address.is_multiple_of(4) {
         return Err(Errno(EINVAL));
     }
+    if mask::<u32>(address)? != 0 {
+        let old = read(address)?;
+        return Ok((old, update(old).map(|new| write(address, &new)).transpose()?.is_some()));
+    }
+    // The kernel may change it meanwhile, for an owner that was killed.
+    let mut outcome = (0, false);
     guarded(address, 4, || {
         // SAFETY: this is guarded, and the word is aligned.
-        let (word, mask) = unsafe {
-            (AtomicU32::from_ptr(address as *mut u32), load::<u32>(address + SHADOW_BASE))
-        };
-        let masked = |old: u32| update(old ^ mask).map(|new| new ^ mask);
-        let swapped = word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, masked);
-        outcome = (swapped.unwrap_or_else(|old| old) ^ mask, swapped.is_ok());
+        let word = unsafe { AtomicU32::from_ptr(address as *mut u32) };
+        let swapped = word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, &update);
+        outcome = (swapped.unwrap_or_else(|old| old), swapped.is_ok());
     })?;
     Ok(outcome)
-}
-
-/// For a 32-bit word that the kernel changes in place. The mask is cleared last, so a thread that finds
-/// none finds the data unmasked.
-pub fn unmask_word(thread: &Thread, address: u64) {
-    if mask_of_word(address) == 0 {
-        return;
-    }
-    // SAFETY: the lock's page stays mapped, and is only ever used atomically.
-    let lock = unsafe { AtomicU32::from_ptr(thread.pages.block.unmask_lock as *mut u32) };
-    mutex::acquire(lock);
-    let _ = guarded(address, 4, || {
-        // SAFETY: this is guarded, and the processor takes a word of any alignment.
-        unsafe {
-            core::arch::asm!(
-                "mov {mask:e}, [{shadow}]",
-                "lock xor [{word}], {mask:e}",
-                "mov dword ptr [{shadow}], 0",
-                word = in(reg) address, shadow = in(reg) address + SHADOW_BASE, mask = out(reg) _,
-                options(nostack),
-            );
-        }
-    });
-    mutex::release(lock);
 }

@@ -1,32 +1,50 @@
-//! Loops over many bytes, 32 at a time.
+//! All that touches the program's values.
 //!
-//! They are written in assembly so that an unmasked vector is never spilled, and each clears the vector
-//! registers that it used: the kernel saves those while a call waits, and puts them into core dumps.
-//! Lengths are multiples of [`VECTOR`].
+//! It is written in assembly so that a secret is never spilled, and each piece clears the registers that it
+//! used: compiled code may push any register, and the kernel saves them all while a call waits.
+//!
+//! Unless a function says otherwise, the program's addresses must be in the arena, faults must be recovered
+//! from, and other pointers must be valid for the length.
 
 use core::arch::asm;
+use core::mem::offset_of;
 
 use cfx_abi::layout::SHADOW_BASE;
+use cfx_abi::marker::PUBLIC_PREFIX;
+use cfx_abi::tags::{GRANULE, TAG_BITS};
+use cfx_abi::thread::{SavedRegisters, Spill, ThreadBlock};
 
 pub const VECTOR: usize = 32;
 
 /// Runs `body` with `at` going from `-length` up to zero. The operands point to the ends of their buffers.
-macro_rules! vector_loop {
-    ($length:expr, [$($before:literal),*], [$($body:literal),+], [$($after:literal),*], $($operands:tt)*) => {
-        asm!(
-            $($before,)*
-            "2:", $($body,)+ "add {at}, 32", "jnz 2b",
-            $($after,)*
-            "vpxor xmm0, xmm0, xmm0", "vpxor xmm1, xmm1, xmm1", "vpxor xmm2, xmm2, xmm2", "vzeroupper",
-            at = inout(reg) $length.wrapping_neg() => _,
-            $($operands)*
-            out("xmm0") _, out("xmm1") _, out("xmm2") _,
-            options(nostack),
-        )
+macro_rules! strides {
+    ($stride:literal, $length:expr, [$($body:expr),+], $($operands:tt)*) => {
+        if $length != 0 {
+            asm!(
+                "2:", $($body,)+ concat!("add {at}, ", $stride), "jnz 2b",
+                "xor eax, eax; vpxor xmm0, xmm0, xmm0; vpxor xmm1, xmm1, xmm1; vzeroupper",
+                at = inout(reg) $length.wrapping_neg() => _,
+                $($operands)*
+                out("rax") _, out("xmm0") _, out("xmm1") _,
+                options(nostack),
+            )
+        }
     };
 }
 
-/// The part of `length` that the loops can do.
+/// Leaves four fresh masks in `ymm1`, with all their tags set.
+macro_rules! draw_wide {
+    () => {
+        "vmovdqa ymm1, fs:[{wide}]; vpaddq ymm0, ymm1, fs:[{step}]; vpor ymm0, ymm0, fs:[{tags}]
+         vmovdqa fs:[{wide}], ymm0"
+    };
+}
+
+const WIDE: usize = offset_of!(ThreadBlock, generators.wide);
+const WIDE_STEP: usize = offset_of!(ThreadBlock, generators.wide_step);
+const TAGS: usize = offset_of!(ThreadBlock, tag_bits);
+
+/// The part of `length` that is whole vectors.
 pub fn whole_vectors(length: usize) -> usize {
     length / VECTOR * VECTOR
 }
@@ -34,112 +52,255 @@ pub fn whole_vectors(length: usize) -> usize {
 /// Copies the program's values.
 ///
 /// # Safety
-/// `from` must be in the arena, faults must be recovered from, and `into` must have room.
+/// See the module.
 pub unsafe fn unmask(from: u64, into: *mut u8, length: usize) {
-    if length == 0 {
-        return;
+    let (vectors, words) = (whole_vectors(length), length / 8 * 8);
+    let ends =
+        |end: usize| (from + end as u64, from + end as u64 + SHADOW_BASE, into.wrapping_add(end));
+    macro_rules! copy {
+        ($stride:literal, $part:expr, $($body:literal),+) => {
+            let (data, masks, into) = ends($part.end);
+            // SAFETY: the caller vouches for both ranges.
+            unsafe {
+                strides!($stride, $part.len(), [$($body),+], data = in(reg) data, masks = in(reg) masks, into = in(reg) into,);
+            }
+        };
     }
-    let end = from + length as u64;
-    // SAFETY: the caller vouches for both ranges.
-    unsafe {
-        vector_loop!(
-            length,
-            [],
-            [
-                "vmovdqu ymm0, [{data} + {at}]",
-                "vpxor ymm0, ymm0, [{masks} + {at}]",
-                "vmovdqu [{into} + {at}], ymm0"
-            ],
-            [],
-            data = in(reg) end, masks = in(reg) end + SHADOW_BASE, into = in(reg) into.add(length),
-        );
-    }
+    copy!(
+        32,
+        0..vectors,
+        "vmovdqu ymm0, [{data} + {at}]; vpxor ymm0, ymm0, [{masks} + {at}]",
+        "vmovdqu [{into} + {at}], ymm0"
+    );
+    copy!(
+        8,
+        vectors..words,
+        "mov rax, [{data} + {at}]; xor rax, [{masks} + {at}]",
+        "mov [{into} + {at}], rax"
+    );
+    copy!(
+        1,
+        words..length,
+        "movzx eax, byte ptr [{data} + {at}]; xor al, [{masks} + {at}]",
+        "mov [{into} + {at}], al"
+    );
 }
 
-/// Writes `bytes` to the program. Word `n` gets the mask `first + n * step`.
+/// The program's word, which is about to be handed to the kernel: see [`crate::gate::declassify`].
 ///
 /// # Safety
-/// `to` must be aligned to [`VECTOR`] and in the arena, and faults must be recovered from.
-pub unsafe fn mask(to: u64, bytes: &[u8], first: u64, step: u64) {
-    if bytes.is_empty() {
-        return;
+/// See the module.
+pub unsafe fn public_word(address: u64) -> u64 {
+    let word;
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "mov rax, [{data}]; xor rax, [{masks}]; .byte {public}; lea rax, [rax]",
+            data = in(reg) address, masks = in(reg) address + SHADOW_BASE, public = const PUBLIC_PREFIX,
+            out("rax") word, options(nostack),
+        );
     }
+    word
+}
+
+/// The same for a byte.
+///
+/// # Safety
+/// See the module.
+pub unsafe fn public_byte(address: u64) -> u8 {
+    let byte: u64;
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "movzx eax, byte ptr [{data}]; xor al, [{masks}]; .byte {public}; lea rax, [rax]",
+            data = in(reg) address, masks = in(reg) address + SHADOW_BASE, public = const PUBLIC_PREFIX,
+            out("rax") byte, options(nostack),
+        );
+    }
+    byte as u8
+}
+
+/// Writes secret `bytes`, which are whole vectors, to whole granules.
+///
+/// # Safety
+/// See the module.
+pub unsafe fn write_secret(to: u64, bytes: &[u8]) {
     let end = to + bytes.len() as u64;
     // SAFETY: the caller vouches for the destination.
     unsafe {
-        vector_loop!(
+        strides!(
+            32,
             bytes.len(),
             [
-                "vmovq xmm1, {mask}; add {mask}, {step}; vpinsrq xmm1, xmm1, {mask}, 1",
-                "vmovq xmm2, {step}; vpbroadcastq ymm2, xmm2; vpaddq ymm2, ymm2, ymm2",
-                "vpaddq xmm0, xmm1, xmm2; vinserti128 ymm1, ymm1, xmm0, 1; vpaddq ymm2, ymm2, ymm2"
-            ],
-            [
+                draw_wide!(),
+                "vmovdqu [{masks} + {at}], ymm1",
                 "vpxor ymm0, ymm1, [{from} + {at}]",
-                "vmovdqa [{masks} + {at}], ymm1",
-                "vmovdqa [{data} + {at}], ymm0",
-                "vpaddq ymm1, ymm1, ymm2"
+                "vmovdqu [{data} + {at}], ymm0"
             ],
-            [],
             data = in(reg) end, masks = in(reg) end + SHADOW_BASE, from = in(reg) bytes.as_ptr_range().end,
-            mask = inout(reg) first => _, step = in(reg) step,
+            wide = const WIDE, step = const WIDE_STEP, tags = const TAGS,
         );
     }
 }
 
-/// Writes public `bytes` to the program. Masks that are zero already are left alone, and their pages clean.
+/// The same for public ones. Masks that are zero already are left alone, and their pages clean.
 ///
 /// # Safety
-/// `to` must be in the arena, and faults must be recovered from.
+/// See the module.
 pub unsafe fn write_public(to: u64, bytes: &[u8]) {
-    if bytes.is_empty() {
-        return;
-    }
     let end = to + bytes.len() as u64;
     // SAFETY: the caller vouches for the destination.
     unsafe {
-        vector_loop!(
+        strides!(
+            32,
             bytes.len(),
-            ["vpxor xmm2, xmm2, xmm2"],
             [
-                "vmovdqu ymm0, [{from} + {at}]",
                 "vmovdqu ymm1, [{masks} + {at}]; vptest ymm1, ymm1; jz 3f",
-                "vmovdqu [{masks} + {at}], ymm2",
-                "3: vmovdqu [{data} + {at}], ymm0"
+                "vpxor xmm1, xmm1, xmm1; vmovdqu [{masks} + {at}], ymm1",
+                "3: vmovdqu ymm0, [{from} + {at}]",
+                "vmovdqu [{data} + {at}], ymm0"
             ],
-            [],
             data = in(reg) end, masks = in(reg) end + SHADOW_BASE, from = in(reg) bytes.as_ptr_range().end,
         );
     }
 }
 
-/// Whether the program's values differ from the bytes at `other`.
+/// Copies `bytes` as they are, to memory that has no masks.
 ///
 /// # Safety
-/// `address` must be in the arena, faults must be recovered from, and `other` must point to `length` bytes.
-pub unsafe fn differs(address: u64, other: *const u8, length: usize) -> bool {
-    if length == 0 {
-        return false;
-    }
-    let end = address + length as u64;
-    let differs: u8;
-    // SAFETY: the caller vouches for both ranges.
+/// See the module.
+pub unsafe fn write_raw(to: u64, bytes: &[u8]) {
+    let (from, to) = (bytes.as_ptr_range().end, to + bytes.len() as u64);
+    // SAFETY: the caller vouches for the destination.
     unsafe {
-        vector_loop!(
-            length,
-            ["vpxor xmm1, xmm1, xmm1"],
-            [
-                "vmovdqu ymm0, [{data} + {at}]",
-                "vpxor ymm0, ymm0, [{masks} + {at}]",
-                "vpxor ymm0, ymm0, [{other} + {at}]",
-                "vpor ymm1, ymm1, ymm0"
-            ],
-            ["vptest ymm1, ymm1; setnz {differs}"],
-            data = in(reg) end, masks = in(reg) end + SHADOW_BASE, other = in(reg) other.add(length),
-            differs = out(reg_byte) differs,
+        if bytes.len().is_multiple_of(8) {
+            strides!(8, bytes.len(), ["mov rax, [{from} + {at}]; mov [{to} + {at}], rax"], from = in(reg) from, to = in(reg) to,);
+        } else {
+            strides!(1, bytes.len(), ["mov al, [{from} + {at}]; mov [{to} + {at}], al"], from = in(reg) from, to = in(reg) to,);
+        }
+    }
+}
+
+/// Gives the granule at `address` these `tags`, and a fresh mask if there are any. For each bit `n` of
+/// `replaced`, byte `n` gets the value at `from + n`. Bytes are inserted one by one, so that the verifier
+/// sees no secret spread to a neighbour.
+///
+/// # Safety
+/// See the module.
+pub unsafe fn rewrite_granule(address: u64, tags: u64, replaced: u8, from: *const u8) {
+    debug_assert!(address.is_multiple_of(GRANULE as u64) && tags & !TAG_BITS == 0);
+    // SAFETY: the caller vouches for the granule, and for the bytes that are replaced.
+    unsafe {
+        asm!(
+            "vmovq xmm0, qword ptr [{data}]; vmovq xmm1, qword ptr [{masks}]; vpxor xmm0, xmm0, xmm1",
+            ".irp n, 0,1,2,3,4,5,6,7",
+            r"test {replaced}, 1 << \n; jz 2f; vpinsrb xmm0, xmm0, byte ptr [{from} + \n], \n; 2:",
+            ".endr",
+            "xor eax, eax; test {kept}, {kept}; jz 3f",
+            "mov rax, fs:[{weyl}]; add rax, fs:[{step}]; or rax, fs:[{tags}]; mov fs:[{weyl}], rax",
+            "xor rax, fs:[{tags}]; or rax, {kept}",
+            "3: mov [{masks}], rax",
+            "vmovq {kept}, xmm0; xor {kept}, rax; mov [{data}], {kept}",
+            "xor {kept:e}, {kept:e}; xor eax, eax; vpxor xmm0, xmm0, xmm0; vpxor xmm1, xmm1, xmm1",
+            data = in(reg) address, masks = in(reg) address + SHADOW_BASE, from = in(reg) from,
+            kept = inout(reg) tags => _, replaced = in(reg_byte) replaced,
+            weyl = const offset_of!(ThreadBlock, generators.weyl),
+            step = const offset_of!(ThreadBlock, generators.weyl_step),
+            tags = const TAGS,
+            out("rax") _, out("xmm0") _, out("xmm1") _,
+            options(nostack),
         );
     }
-    differs != 0
+}
+
+/// Whether the program's value differs from the byte or the word at `other`. The answer is public.
+///
+/// # Safety
+/// See the module.
+pub unsafe fn differs(address: u64, other: *const u8, is_word: bool) -> bool {
+    let difference: u64;
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        asm!(
+            "test {is_word}, {is_word}; jnz 2f",
+            "movzx eax, byte ptr [{data}]; xor al, [{masks}]; xor al, [{other}]; jmp 3f",
+            "2: mov rax, [{data}]; xor rax, [{masks}]; xor rax, [{other}]",
+            "3: neg rax; sbb rax, rax; .byte {public}; lea rax, [rax]",
+            data = in(reg) address, masks = in(reg) address + SHADOW_BASE, other = in(reg) other,
+            is_word = in(reg_byte) u8::from(is_word), public = const PUBLIC_PREFIX,
+            out("rax") difference, options(nostack),
+        );
+    }
+    difference != 0
+}
+
+/// Copies a spilled register under a fresh mask.
+pub fn copy_spill(from: &Spill, into: &mut Spill) {
+    // SAFETY: each is one vector, and the runtime sets the FS base before anything is spilled.
+    unsafe {
+        strides!(
+            32,
+            VECTOR,
+            [
+                draw_wide!(),
+                "vmovdqa [{into} + {mask}], ymm1",
+                "vmovdqa ymm0, [{from} + {masked}]; vpxor ymm0, ymm0, [{from} + {mask}]",
+                "vpxor ymm0, ymm0, ymm1; vmovdqa [{into} + {masked}], ymm0"
+            ],
+            from = in(reg) from, into = in(reg) into,
+            mask = const offset_of!(Spill, mask), masked = const offset_of!(Spill, masked),
+            wide = const WIDE, step = const WIDE_STEP, tags = const TAGS,
+        );
+    }
+}
+
+/// The same for the registers that the gate has saved.
+pub fn copy_saved(from: &SavedRegisters, into: &mut SavedRegisters) {
+    // SAFETY: all accesses are within the two, and the gate has been entered, so the FS base is set.
+    unsafe {
+        strides!(
+            32,
+            VECTOR,
+            [
+                draw_wide!(),
+                "vmovdqa [{into} + {mask}], ymm1",
+                ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+                r"vmovdqa ymm0, [{from} + {vectors} + 32 * \n]; vpxor ymm0, ymm0, [{from} + {mask}]",
+                r"vpxor ymm0, ymm0, ymm1; vmovdqa [{into} + {vectors} + 32 * \n], ymm0",
+                ".endr",
+                ".irp n, 0,1,2,3,4,5,6,7",
+                r"vmovdqa xmm0, [{from} + {general} + 16 * \n]; vpxor xmm0, xmm0, [{from} + {mask}]",
+                r"vpxor xmm0, xmm0, xmm1; vmovdqa [{into} + {general} + 16 * \n], xmm0",
+                ".endr",
+                "mov rax, [{from} + {flags}]; xor rax, [{from} + {mask}]",
+                "xor rax, [{into} + {mask}]; mov [{into} + {flags}], rax"
+            ],
+            from = in(reg) from, into = in(reg) into,
+            mask = const offset_of!(SavedRegisters, mask), vectors = const offset_of!(SavedRegisters, vectors),
+            general = const offset_of!(SavedRegisters, general), flags = const offset_of!(SavedRegisters, flags),
+            wide = const WIDE, step = const WIDE_STEP, tags = const TAGS,
+        );
+    }
+}
+
+/// XORs `other` into `bytes`, which are in a kernel's signal frame or the bounce buffer.
+pub fn xor(bytes: &mut [u8], other: &[u8]) {
+    let length = bytes.len().min(other.len());
+    // SAFETY: both have that many bytes.
+    unsafe {
+        strides!(
+            1,
+            length,
+            ["mov al, [{other} + {at}]; xor [{bytes} + {at}], al"],
+            bytes = in(reg) bytes.as_mut_ptr().add(length), other = in(reg) other.as_ptr().add(length),
+        );
+    }
+}
+
+/// The same, copying.
+pub fn copy(bytes: &mut [u8], other: &[u8]) {
+    // SAFETY: both have that many bytes.
+    unsafe { write_raw(bytes.as_mut_ptr() as u64, &other[..bytes.len()]) }
 }
 
 /// Zeroes bytes of any length. The compiler cannot drop the stores.
@@ -148,15 +309,12 @@ pub fn wipe(bytes: &mut [u8]) {
     let (words, rest) = rest.as_chunks_mut::<8>();
     // SAFETY: every store is within `bytes`.
     unsafe {
-        if !vectors.is_empty() {
-            vector_loop!(
-                vectors.len(),
-                ["vpxor xmm0, xmm0, xmm0"],
-                ["vmovdqu [{end} + {at}], ymm0"],
-                [],
-                end = in(reg) vectors.as_mut_ptr_range().end,
-            );
-        }
+        strides!(
+            32,
+            vectors.len(),
+            ["vpxor xmm0, xmm0, xmm0; vmovdqu [{end} + {at}], ymm0"],
+            end = in(reg) vectors.as_mut_ptr_range().end,
+        );
         for word in words {
             asm!("mov qword ptr [{}], 0", in(reg) word, options(nostack, preserves_flags));
         }

@@ -14,7 +14,7 @@ use linux_raw_sys::general::{
 
 use super::ranges::RangeSet;
 use super::segments::Segments;
-use super::shadow;
+use super::{shadow, writable};
 use crate::limits::Shortage;
 use crate::linux::{Errno, Result};
 use crate::manifest::ModuleIndex;
@@ -33,6 +33,10 @@ pub struct AddressSpace {
     placeable: Range<u64>,
     /// What must hold no masks: shared files, and constants that the program has made writable.
     pub shared_files: RangeSet,
+    /// What has masks that other processes may share.
+    pub(super) shared_anonymous: RangeSet,
+    /// Private mappings of secret files.
+    pub(super) secret_files: RangeSet,
     pub(super) segments: Segments,
     /// From the heap's start to the program break.
     heap: Range<u64>,
@@ -117,6 +121,8 @@ impl AddressSpace {
         free: RangeSet::EMPTY,
         placeable: 0..0,
         shared_files: RangeSet::EMPTY,
+        shared_anonymous: RangeSet::EMPTY,
+        secret_files: RangeSet::EMPTY,
         segments: Segments::NONE,
         heap: 0..0,
         stack: 0..0,
@@ -129,6 +135,11 @@ impl AddressSpace {
         self.free.insert(&self.placeable);
         let heap = ARENA.end / 4 + spread(heap);
         self.heap = heap..heap;
+    }
+
+    /// Whether a forked child would share masks with this process.
+    pub fn shares_masks(&self) -> bool {
+        self.shared_anonymous.within(&ARENA).next().is_some()
     }
 
     pub fn find_room(&self, length: u64, alignment: u64) -> Result {
@@ -179,7 +190,13 @@ impl Process {
             if flags & MAP_STACK != 0 {
                 shadow::hint(&range, MADV_NOHUGEPAGE);
             }
+            if sharing == MAP_SHARED {
+                self.memory.shared_anonymous.insert(&range);
+            }
             self.keep_masks_off_constants(&range);
+        }
+        if protection & PROT_WRITE != 0 {
+            writable::set(&range, true);
         }
         if let Some(header) = header {
             let loaded = Loaded { bias: address.wrapping_sub(header.address), header, module };
@@ -208,7 +225,10 @@ impl Process {
     pub(super) fn note_mapped(&mut self, range: &Range<u64>) {
         self.modules.remove(range);
         self.memory.shared_files.remove(range);
+        self.memory.shared_anonymous.remove(range);
+        self.memory.secret_files.remove(range);
         self.memory.free.remove(range);
+        writable::set(range, false);
     }
 
     pub(super) fn note_unmapped(&mut self, range: &Range<u64>) {
@@ -252,6 +272,7 @@ impl Process {
     }
 
     fn protect_masks(&self, range: &Range<u64>, protection: u32) -> Result<()> {
+        writable::set(range, protection & PROT_WRITE != 0);
         self.memory.shared_files.gaps(range).try_for_each(|part| shadow::protect(&part, protection))
     }
 
@@ -297,6 +318,9 @@ impl Process {
                     mirrored(advised.map(drop));
                 }
             }
+            if matches!(advice, MADV_DONTNEED | MADV_DONTNEED_LOCKED) {
+                self.mask_again(&range);
+            }
         }
         result
     }
@@ -311,12 +335,14 @@ impl Process {
             .inspect_err(explain_shortage)?;
         shadow::reset(range, protection, MAP_PRIVATE)
             .inspect_err(explain_shortage)
+            .inspect(|()| writable::set(range, true))
             .inspect_err(|_| _ = self.unmap_own(range))
     }
 
     fn unmap_own(&mut self, range: &Range<u64>) -> Result<()> {
         // SAFETY: the range is in the arena, where the runtime keeps nothing.
         unsafe { syscall!(__NR_munmap, range.start, range.end - range.start) }?;
+        writable::set(range, false);
         mirrored(shadow::reset(range, PROT_NONE, MAP_PRIVATE));
         Ok(())
     }

@@ -5,9 +5,11 @@ pub mod bulk;
 mod mapping;
 mod ranges;
 mod remap;
+mod secret;
 mod segments;
 pub mod shadow;
 mod stack;
+pub mod writable;
 
 pub use mapping::{AddressSpace, Request};
 pub use remap::is_mapped;

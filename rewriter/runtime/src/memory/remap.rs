@@ -7,7 +7,7 @@ use linux_raw_sys::errno::EFAULT;
 use linux_raw_sys::general::{MREMAP_DONTUNMAP, MREMAP_FIXED, MREMAP_MAYMOVE};
 
 use super::mapping::{mirrored, pages};
-use super::shadow;
+use super::{shadow, writable};
 use crate::limits::Shortage;
 use crate::linux::{Errno, Result};
 use crate::process::Process;
@@ -48,11 +48,22 @@ impl Process {
         // SAFETY: both ranges are in the arena, where the runtime keeps nothing.
         unsafe { program_call!(__NR_mremap, address, old_length, length, flags, to) }?;
 
+        let (memory, is_writable) = (&self.memory, writable::contains(address));
+        let is_shared = memory.shared_anonymous.contains(address);
+        let is_secret = memory.secret_files.contains(address);
         if is_shared_file {
             self.note_shared_file(&new);
         } else {
             self.note_mapped(&new);
             mirrored(remap_masks(&old, &new, flags));
+        }
+        writable::set(&new, is_writable);
+        if is_shared {
+            self.memory.shared_anonymous.insert(&new);
+        }
+        if is_secret {
+            self.memory.secret_files.insert(&new);
+            self.mask_again(&((to + old.end - old.start).min(new.end)..new.end));
         }
         if to == address {
             self.note_unmapped(&(new.end..old.end));

@@ -7,6 +7,7 @@ use super::mapping::{HUGE_PAGE, pages};
 use crate::linux::{Errno, Result};
 use crate::process::Process;
 
+const SHM_RDONLY: u32 = 0o10000;
 const SHM_RND: u32 = 0o20000;
 const SHM_EXEC: u32 = 0o100000;
 
@@ -42,6 +43,7 @@ impl Process {
         unsafe { syscall!(__NR_shmat, segment, address, flags) }?;
         self.memory.segments.0[slot] = (address, length);
         self.note_shared_file(&range);
+        super::writable::set(&range, flags & SHM_RDONLY == 0);
         Ok(address)
     }
 

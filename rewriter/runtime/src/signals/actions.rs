@@ -45,8 +45,9 @@ impl Action {
             return *self;
         }
         let kept = self.flags & u64::from(SA_RESTART | SA_NOCLDSTOP | SA_NOCLDWAIT);
+        let kept = if signal == super::TICK { kept | u64::from(SA_RESTART) } else { kept };
         Self {
-            handler: arrival::on_signal as *const () as u64,
+            handler: arrival::enter_handler as *const () as u64,
             flags: kept | u64::from(SA_SIGINFO | SA_ONSTACK | SA_RESTORER | SA_NODEFER),
             restorer: arrival::return_from_signal as *const () as u64,
             // The handler itself may fault on the program's stack, and recovers.

@@ -6,13 +6,14 @@ use core::mem::offset_of;
 use cfx_abi::layout::{SHADOW, SHADOW_BASE};
 use linux_raw_sys::errno::{EINTR, ENOSYS};
 use linux_raw_sys::general::{
-    __NR_rt_sigreturn, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP,
+    __NR_execve, __NR_execveat, __NR_rt_sigreturn, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGFPE,
+    SIGILL, SIGSEGV, SIGTRAP,
 };
 
 use super::context::{Context, Info, TRAP_FLAG};
 use super::frame::Cause;
 use super::masks::SignalSet;
-use super::{Waiting, frame, shared_files};
+use super::{Waiting, frame, returns, shared_files};
 use crate::gate::gate_trap;
 use crate::linux::{self, Arguments, Errno, OWN_CALL_MARK, Result};
 use crate::memory::{self, access};
@@ -20,6 +21,7 @@ use crate::message::say;
 use crate::modules;
 use crate::process::{PROCESS, settings};
 use crate::startup::debugger::call_showing_program;
+use crate::syscalls::is_likely_to_wait;
 use crate::thread::Thread;
 
 /// The answer to a call that a signal came before: deliver the signal, then make the call again.
@@ -61,13 +63,23 @@ global_asm!(
     restart = const RESTART.0,
 );
 
-/// Makes a call for the program, or answers [`RESTART`]. It never blocks while a signal waits.
+/// Makes a call for the program, or answers [`RESTART`]. It never blocks while a signal waits, and other
+/// threads may run meanwhile.
 ///
 /// # Safety
 /// As for [`linux::call`].
 pub unsafe fn interruptible_call(number: u32, arguments: &Arguments) -> Result {
+    // SAFETY: the FS base is set, and the caller holds no reference to the turn.
+    let thread = unsafe { Thread::current() };
+    let likely_to_wait = thread.turn.has_waiters() && is_likely_to_wait(number, arguments);
+    thread.turn.lend(likely_to_wait);
+    if number == __NR_execve || number == __NR_execveat {
+        thread.turn.drop_ticks();
+    }
     // SAFETY: the caller vouches for the call.
-    linux::decode(unsafe { call_showing_program(interruptible_start, number.into(), arguments) })
+    let answer = unsafe { call_showing_program(interruptible_start, number.into(), arguments) };
+    thread.turn.take();
+    linux::decode(answer)
 }
 
 /// # Safety
@@ -88,9 +100,24 @@ fn address_of(label: unsafe extern "C" fn()) -> u64 {
     label as *const () as u64
 }
 
+/// Clears what the kernel has left of the program's registers, since compiled code would push them.
+///
 /// # Safety
+///
 /// Only the kernel may call this.
-pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Context) {
+#[unsafe(naked)]
+pub unsafe extern "C" fn enter_handler() {
+    naked_asm!(
+        r".irp r, eax,ecx,ebx,ebp,r8d,r9d,r10d,r11d,r12d,r13d,r14d,r15d; xor \r, \r; .endr",
+        "vzeroall",
+        "jmp {}",
+        sym on_signal,
+    )
+}
+
+/// # Safety
+/// Only [`enter_handler`] may call this.
+unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Context) {
     // SAFETY: every thread has its FS base before it unblocks a signal. In the runtime, only `defer` and
     // `recovery` touch the thread.
     let thread = unsafe { Thread::current() };
@@ -102,7 +129,18 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
 
     if is_fault && context.rip == address_of(gate_trap) {
         context.rip = thread.continuation;
-        deliver_waiting(thread, context);
+        deliver_waiting(thread, context, true);
+    } else if info.is_tick()
+        && (in_runtime || thread.signals.is_waiting() || !thread.turn.is_asked_for())
+    {
+        // The gate passes the turn on by itself. A tick that was blocked may end a later wait.
+        if context.rip == address_of(interruptible_end)
+            && linux::decode(context.rax) == Err(Errno(EINTR))
+            && !thread.signals.is_waiting()
+        {
+            context.rip = address_of(interruptible_cancel);
+        }
+        frame::note_stale(thread, context);
     } else if is_fault && is_stepping && signal == SIGTRAP {
         thread.signals.steps_left -= 1;
         step_or_deliver(thread, context, in_runtime);
@@ -114,6 +152,7 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
             );
         }
         (context.rip, context.rax) = (address_of(access::recover), 0);
+        frame::note_stale(thread, context);
     } else if is_fault && thread.pages.staging.on_fault != 0 {
         frame::note_stale(thread, context);
         context.rip = core::mem::take(&mut thread.pages.staging.on_fault);
@@ -133,6 +172,7 @@ pub unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut C
         if in_runtime {
             defer(thread, context);
         } else {
+            thread.turn.regain_if_lost();
             thread.signals.steps_left = if settings().is_emulated { 0 } else { MOST_STEPS };
             step_or_deliver(thread, context, false);
         }
@@ -170,7 +210,7 @@ fn step_or_deliver(thread: &mut Thread, context: &mut Context, in_runtime: bool)
     thread.signals.steps_left = 0;
     context.rflags &= !TRAP_FLAG;
     if !in_runtime {
-        deliver_waiting(thread, context);
+        deliver_waiting(thread, context, false);
     }
 }
 
@@ -182,14 +222,25 @@ fn moves_flags(translated: u64) -> bool {
     matches!(byte(u64::from(byte(0) == 0x66)), 0x9c | 0x9d)
 }
 
-fn deliver_waiting(thread: &mut Thread, context: &mut Context) {
+fn deliver_waiting(thread: &mut Thread, context: &mut Context, is_from_gate: bool) {
     let Waiting { info, mask, wait_mask } = thread.signals.waiting;
     thread.signals.has_waiting = false;
     context.mask = mask;
-    frame::deliver(thread, &info, context, Cause::Sent { wait_mask });
+    if !info.is_tick() {
+        return frame::deliver(thread, &info, context, Cause::Sent { wait_mask, is_from_gate });
+    }
+    // If the tick has found no boundary, another will come.
+    frame::note_stale(thread, context);
+    if PROCESS.lock().modules.is_between_instructions(context.rip) {
+        thread.turn.pass_if_asked();
+    }
 }
 
 fn on_fault(thread: &mut Thread, info: &mut Info, context: &mut Context) {
+    frame::note_stale(thread, context);
+    if info.signal == SIGSEGV && returns::mend(context) {
+        return;
+    }
     if info.signal == SIGSEGV && info.address == context.rip {
         // Only `ret` can reach original code, with an address that the program pushed itself.
         let translated = modules::translation_of(context.rip);

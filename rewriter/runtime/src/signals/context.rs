@@ -5,7 +5,6 @@ use linux_raw_sys::general::{SIGSYS, SYS_SECCOMP};
 use super::masks::SignalSet;
 
 pub const TRAP_FLAG: u64 = 0x100;
-pub const DIRECTION_FLAG: u64 = 0x400;
 
 /// Where in the `xsave` area of a frame the kernel puts a magic number and the area's size.
 pub const SIZE_WORDS: u64 = 464;

@@ -1,10 +1,15 @@
 //! Signal frames on the program's stack. They have the kernel's layout, but are masked.
+//!
+//! Optimized code keeps no tags, so every register in a frame counts as secret. Their values pass only
+//! through the kernel's frame and the bounce buffer, never through compiled code.
 
 use core::arch::asm;
 use core::mem::offset_of;
+use core::ops::Range;
 
-use cfx_abi::thread::{Spills, Staging};
-use cfx_abi::xsave::MXCSR;
+use cfx_abi::tags::{TAG_BITS, Tags};
+use cfx_abi::thread::{FIRST_RESERVED, NO_TABLE, RESERVED_COUNT, Spill, Spills, Staging};
+use cfx_abi::xsave::{AVX, HEADER, HIGH_HALVES, LOW_HALVES, MXCSR, SSE};
 use linux_raw_sys::errno::{EINVAL, ENOMEM, EPERM};
 use linux_raw_sys::general::{
     MINSIGSTKSZ, SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SIGSEGV, SIGTRAP, SS_AUTODISARM, SS_DISABLE,
@@ -13,14 +18,12 @@ use linux_raw_sys::general::{
 
 use super::actions::{Action, Actions, IGNORING_HANDLER};
 use super::arrival::{RESTART, return_from_signal};
-use super::context::{
-    Context, DIRECTION_FLAG, Info, SIZE_WORDS, Stack, TRAP_FLAG, vector_state_size,
-};
+use super::context::{Context, Info, SIZE_WORDS, Stack, vector_state_size};
 use super::masks::{SignalSet, block_all};
 use super::own_stack;
 use crate::gate;
 use crate::linux::{Arguments, Errno, Plain, Result};
-use crate::memory::access;
+use crate::memory::{access, bulk};
 use crate::modules::translation_of;
 use crate::process::PROCESS;
 use crate::syscalls::Bounce;
@@ -28,13 +31,22 @@ use crate::thread::{Register, Thread};
 
 const RED_ZONE: u64 = 128;
 
+/// The interrupt flag, and the bit that is always set.
+const FIRST_FLAGS: u64 = 0x202;
+
 /// More than the runtime's handler uses below the kernel's frame.
 const HANDLER_STACK: u64 = 8 << 10;
 
 /// How much larger a frame is than the kernel's.
 pub const FRAME_GROWTH: u64 = (size_of::<Frame>() - offset_of!(Frame, interrupted)) as u64;
 
-plain!(Spills, Staging, Interrupted);
+/// In a frame's vector state, from the kernel's own words to the end of the header, nothing is secret.
+const STATE_DESCRIPTION: Range<usize> = SIZE_WORDS as usize..HIGH_HALVES;
+
+/// The part of a context that holds general registers, without the stack pointer.
+const GENERAL: Range<usize> = offset_of!(Context, r8_to_r15)..offset_of!(Context, rsp);
+
+plain!(Spills, Staging, Interrupted, Tags);
 
 #[derive(Clone, Copy)]
 pub enum Cause {
@@ -42,6 +54,7 @@ pub enum Cause {
     Fault,
     Sent {
         wait_mask: Option<SignalSet>,
+        is_from_gate: bool,
     },
 }
 
@@ -52,6 +65,12 @@ pub enum Cause {
 struct Interrupted {
     original: u64,
     translated: u64,
+    /// Not zero if the translation of an instruction is under way, and may have put something aside.
+    is_within: u32,
+    resident: u32,
+    /// Of the masks of the registers in the frame. Any store to them changes it.
+    checksum: u64,
+    tags: [u8; size_of::<Tags>()],
 }
 
 #[repr(C)]
@@ -60,6 +79,8 @@ struct Frame {
     context: Context,
     info: Info,
     interrupted: Interrupted,
+    /// What translated code had in the reserved registers: all the low halves, then all the high ones.
+    scratch: [[u8; 16 * RESERVED_COUNT]; 2],
     /// What the interrupted translation, or the system call that it is about to restart, has put aside.
     spills: [u8; size_of::<Spills>()],
     staging: [u8; size_of::<Staging>()],
@@ -109,17 +130,19 @@ pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, cause: C
         }
         return;
     }
-    let Ok(frame) = push_frame(thread, &action, info, context, believed_mask) else {
+    let Ok(frame) = push_frame(thread, &action, info, context, believed_mask, cause) else {
         return take_default_action(SIGSEGV, context);
     };
+    thread.clear_registers();
+    bulk::wipe(&mut context.as_bytes_mut()[GENERAL]);
     context.rip = translation_of(action.handler);
     context.rsp = frame;
-    (context.rdi, context.rax) = (signal.into(), 0);
+    context.rdi = signal.into();
     context.rsi = frame + offset_of!(Frame, info) as u64;
     context.rdx = frame + offset_of!(Frame, context) as u64;
-    context.rflags &= !(TRAP_FLAG | DIRECTION_FLAG);
+    context.rflags = FIRST_FLAGS;
     let in_force = match cause {
-        Cause::Sent { wait_mask: Some(mask) } => mask,
+        Cause::Sent { wait_mask: Some(mask), .. } => mask,
         _ => believed_mask,
     };
     let mask = SignalSet(in_force.0 | action.mask.0);
@@ -149,10 +172,16 @@ fn take_default_action(signal: u32, context: &mut Context) {
     };
 }
 
-/// A handler starts with an empty x87 stack and the default control words.
+/// A handler starts with zeros in all registers, an empty x87 stack and the default control words.
 fn reset_floating_point(state: &mut [u8]) {
     const CONTROL_STATUS_AND_TAGS: [u8; 5] = [0x7f, 0x03, 0, 0, 0];
     const DEFAULT_MXCSR: u32 = 0x1f80;
+    bulk::wipe(&mut state[..MXCSR]);
+    bulk::wipe(&mut state[cfx_abi::xsave::X87_REGISTERS..STATE_DESCRIPTION.start]);
+    if let Some(high_halves) = state.get_mut(HIGH_HALVES..HIGH_HALVES + 256) {
+        bulk::wipe(high_halves);
+        state[HEADER] &= !AVX;
+    }
     state[..5].copy_from_slice(&CONTROL_STATUS_AND_TAGS);
     state[MXCSR..][..4].copy_from_slice(&DEFAULT_MXCSR.to_le_bytes());
 }
@@ -163,6 +192,7 @@ fn push_frame(
     info: &Info,
     context: &mut Context,
     mask: SignalSet,
+    cause: Cause,
 ) -> Result {
     let alternate = thread.signals.alternate_stack;
     let switches = action.has(SA_ONSTACK) && alternate.size != 0 && !alternate.holds(context.rsp);
@@ -171,46 +201,117 @@ fn push_frame(
     } else {
         context.rsp.wrapping_sub(RED_ZONE)
     };
-    let original = PROCESS.lock().modules.original_of(context.rip);
-    let interrupted = Interrupted { original, translated: context.rip };
-    let (mut saved, mut info) = (*context, *info);
-    saved.rip = original;
+    let (translated, stack_pointer) = (context.rip, context.rsp);
+    let (original, is_boundary) = {
+        let modules = &PROCESS.lock().modules;
+        (
+            modules.original_of(translated, thread.pages.staging.link),
+            modules.is_between_instructions(translated),
+        )
+    };
+    let is_within = !is_boundary && !matches!(cause, Cause::Sent { is_from_gate: true, .. });
+    let mut info = *info;
     if info.is_from_seccomp() {
-        (info.address, saved.rax) = (original, info.system_call.into());
-    } else if info.code > 0 && info.address == context.rip {
+        (info.address, context.rax) = (original, info.system_call.into());
+    } else if info.code > 0 && info.address == translated {
         info.address = original;
     }
     // SAFETY: the kernel made the context.
-    let vector_state = unsafe { context.vector_state() };
-    saved.vector_state = top.wrapping_sub(vector_state.len() as u64) / 64 * 64;
-    (saved.stack, saved.mask) = (alternate.seen_from(saved.rsp), mask);
+    let state = unsafe { context.vector_state() };
+    let state_address = top.wrapping_sub(state.len() as u64) / 64 * 64;
     // As if just called: the stack pointer is eight short of aligned.
-    let frame =
-        (saved.vector_state.wrapping_sub(size_of::<Frame>() as u64) / 16 * 16).wrapping_sub(8);
+    let frame = (state_address.wrapping_sub(size_of::<Frame>() as u64) / 16 * 16).wrapping_sub(8);
     let field = |offset: usize| frame.wrapping_add(offset as u64);
-    if (switches || alternate.holds(saved.rsp)) && !alternate.holds(frame) {
+    if (switches || alternate.holds(stack_pointer)) && !alternate.holds(frame) {
         stop!(
             "stopped: the alternate signal stack is too small; hardened frames take {FRAME_GROWTH} bytes more"
         );
     }
 
-    access::write_masked(thread, saved.vector_state, vector_state)?;
+    let block = &thread.pages.block;
+    mark_vectors_in_use(state);
+    for (half, start) in RESERVED_HALVES.into_iter().enumerate() {
+        let Some(registers) = state.get_mut(start..start + 16 * RESERVED_COUNT) else { continue };
+        access::write_secret(
+            field(offset_of!(Frame, scratch) + half * registers.len()),
+            registers,
+        )?;
+        for (number, (register, home)) in registers.chunks_mut(16).zip(&block.homes).enumerate() {
+            if block.resident >> number & 1 == 0 {
+                bulk::copy(register, &home.masked.as_bytes()[16 * half..]);
+                bulk::xor(register, &home.mask.as_bytes()[16 * half..]);
+            }
+        }
+    }
+    access::write_secret(state_address, state)?;
+    let description = STATE_DESCRIPTION.start..STATE_DESCRIPTION.end.min(state.len());
+    access::write_bytes(state_address + description.start as u64, &state[description])?;
+
     access::write(frame, &translation_of(action.restorer))?;
-    access::write_masked(thread, field(offset_of!(Frame, context)), saved.as_bytes())?;
+    let (saved, bytes) = (offset_of!(Frame, context), context.as_bytes());
+    let flags = offset_of!(Context, rflags)..offset_of!(Context, rflags) + 8;
+    access::write_bytes(field(saved), &bytes[..GENERAL.start])?;
+    access::write_secret(field(saved + GENERAL.start), &bytes[GENERAL])?;
     // These are public, and let a debugger unwind through the handler in a core dump.
-    access::write(field(offset_of!(Frame, context.rsp)), &[saved.rsp, saved.rip])?;
+    access::write(field(saved + GENERAL.end), &[stack_pointer, original])?;
+    access::write_secret(field(saved + flags.start), &bytes[flags.clone()])?;
+    access::write_bytes(field(saved + flags.end), &bytes[flags.end..])?;
+    access::write(field(offset_of!(Frame, context.stack)), &alternate.seen_from(stack_pointer))?;
+    access::write(field(offset_of!(Frame, context.vector_state)), &state_address)?;
+    access::write(field(offset_of!(Frame, context.mask)), &mask)?;
     access::write(field(offset_of!(Frame, info)), &info)?;
+
+    let mut interrupted = Interrupted {
+        original,
+        translated,
+        is_within: is_within.into(),
+        resident: block.resident,
+        checksum: checksum(field(saved), state_address)?,
+        tags: Plain::zeroed(),
+    };
+    interrupted.tags.copy_from_slice(block.tags.as_bytes());
     access::write(field(offset_of!(Frame, interrupted)), &interrupted)?;
-    let (mut spills, mut staging) = ([0; size_of::<Spills>()], [0; size_of::<Staging>()]);
-    spills.copy_from_slice(thread.pages.block.spills.as_bytes());
-    staging.copy_from_slice(thread.pages.staging.as_bytes());
+    if is_within {
+        access::write_secret(field(offset_of!(Frame, spills)), block.spills.as_bytes())?;
+    }
+    let staged = staged_part(is_within);
+    access::write_secret(
+        field(offset_of!(Frame, staging) + staged),
+        &thread.pages.staging.as_bytes()[staged..],
+    )?;
     thread.pages.staging.on_fault = 0;
-    access::write_masked(thread, field(offset_of!(Frame, spills)), &spills)?;
-    access::write_masked(thread, field(offset_of!(Frame, staging)), &staging)?;
     if alternate.flags & u64::from(SS_AUTODISARM) != 0 {
         thread.signals.alternate_stack = Stack::default();
     }
     Ok(frame)
+}
+
+/// Where the low halves of the reserved registers are in a vector state, and the high ones.
+const RESERVED_HALVES: [usize; 2] =
+    [LOW_HALVES + 16 * FIRST_RESERVED, HIGH_HALVES + 16 * FIRST_RESERVED];
+
+/// From where on the staging page is live.
+fn staged_part(is_within: bool) -> usize {
+    if is_within { 0 } else { offset_of!(Staging, link) }
+}
+
+/// Makes a vector state hold the zeros that its header may only imply.
+fn mark_vectors_in_use(state: &mut [u8]) {
+    for (component, start) in [(SSE, LOW_HALVES), (AVX, HIGH_HALVES)] {
+        if state.len() >= HIGH_HALVES + 256 && state[HEADER] & component == 0 {
+            bulk::wipe(&mut state[start..start + 256]);
+            state[HEADER] |= component;
+        }
+    }
+}
+
+/// Sums up the masks of the registers in a frame.
+fn checksum(context: u64, state: u64) -> Result {
+    let general: [u64; 18] = access::mask(context.wrapping_add(GENERAL.start as u64))?;
+    let legacy: [u64; 52] = access::mask(state)?;
+    let high: [u64; 32] = access::mask(state.wrapping_add(HIGH_HALVES as u64))?;
+    let masks = general.iter().chain(&legacy).chain(&high);
+    Ok(masks.fold(0, |sum: u64, mask| sum.rotate_left(1).wrapping_add(*mask)))
 }
 
 /// `rt_sigreturn`: hands the kernel an unmasked copy of the frame.
@@ -233,40 +334,102 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
     let field = |offset: usize| frame.wrapping_add(offset as u64);
     // The registers go nowhere but into the bounce buffer, which is wiped.
     let mut bounce = Bounce::of(thread);
-    let copy = bounce.allocate(size_of::<Frame>() as u64)?;
-    // SAFETY: the buffer is an aligned `Frame` of this call's own, and any bytes are a `Context`.
-    let context = unsafe { &mut (*(copy.address as *mut Frame)).context };
+    let copy = bounce.for_secrets(size_of::<Frame>() as u64)?;
+    // SAFETY: the buffer is an aligned `Frame` of this call's own, and any bytes are a `Frame`.
+    let Frame { context, scratch, .. } = unsafe { &mut *(copy.address as *mut Frame) };
     access::read_bytes(field(offset_of!(Frame, context)), context.as_bytes_mut())?;
-    if context.vector_state != 0 {
-        let size = vector_state_size(access::read(context.vector_state.wrapping_add(SIZE_WORDS))?);
-        context.vector_state = bounce.copy_in(context.vector_state, size as u64)?.address;
-    }
+    // A handler may have computed these from a secret. They are addresses, or for the kernel.
+    gate::declassify(&mut context.as_bytes_mut()[..GENERAL.start]);
+    gate::declassify(&mut context.as_bytes_mut()[GENERAL.end..offset_of!(Context, rflags)]);
+    gate::declassify(&mut context.as_bytes_mut()[offset_of!(Context, vector_state)..]);
     let _ = change_alternate_stack(thread, context.stack, context.rsp);
     thread.signals.blocks_faults = context.mask.contains(SIGSEGV);
     context.mask = context.mask.for_kernel();
     context.stack = own_stack(thread);
-    let Interrupted { original, translated } = access::read(field(offset_of!(Frame, interrupted)))?;
-    context.rip = if context.rip == original { translated } else { translation_of(context.rip) };
 
-    // The slots get new masks: the same bytes must not be stored there twice.
-    let mut spills = Spills::zeroed();
-    access::read_bytes(field(offset_of!(Frame, spills)), spills.as_bytes_mut())?;
-    for (index, slot) in spills.slots.iter().enumerate() {
-        let change: [u64; 4] = core::array::from_fn(|_| thread.fresh_mask());
-        let kept = &mut thread.pages.block.spills.slots[index];
-        kept.masked = core::array::from_fn(|lane| slot.masked[lane] ^ change[lane]);
-        kept.mask = core::array::from_fn(|lane| slot.mask[lane] ^ change[lane]);
+    // A frame that the program has built itself has nothing of the runtime's after it.
+    let interrupted =
+        access::read(field(offset_of!(Frame, interrupted))).unwrap_or(Interrupted::zeroed());
+    let is_unchanged = checksum(field(offset_of!(Frame, context)), context.vector_state)
+        == Ok(interrupted.checksum);
+    // Optimized code relies on what it knows of the registers. The branch table's entry is right for any.
+    let entry = translation_of(context.rip);
+    let resumes = context.rip == interrupted.original
+        && (is_unchanged
+            || entry == context.rip
+            || !PROCESS.lock().modules.is_between_instructions(interrupted.translated));
+    context.rip = if resumes { interrupted.translated } else { entry };
+    thread.clear_registers();
+    let block = &mut thread.pages.block;
+    block.resident = if resumes { interrupted.resident } else { 0 };
+    block.tags = Tags::ALL_SECRET;
+    if resumes && is_unchanged {
+        block.tags.as_bytes_mut().copy_from_slice(&interrupted.tags);
     }
-    thread.pages.block.spills.assembled_mask = spills.assembled_mask;
+    if resumes {
+        access::read_bytes(field(offset_of!(Frame, scratch)), scratch.as_bytes_mut())?;
+    }
+
+    if context.vector_state != 0 {
+        let size = vector_state_size(access::read(context.vector_state.wrapping_add(SIZE_WORDS))?);
+        let mut state = bounce.for_secrets(size as u64)?;
+        access::read_bytes(
+            core::mem::replace(&mut context.vector_state, state.address),
+            state.bytes(),
+        )?;
+        let state = state.bytes();
+        mark_vectors_in_use(state);
+        let mut value = bounce.for_secrets(size_of::<Spill>() as u64)?;
+        for number in (0..RESERVED_COUNT).filter(|number| block.resident >> number & 1 == 0) {
+            value.wipe();
+            for (half, start) in RESERVED_HALVES.into_iter().enumerate() {
+                let Some(register) = state.get_mut(start + 16 * number..start + 16 * (number + 1))
+                else {
+                    continue;
+                };
+                bulk::copy(&mut value.bytes()[16 * half..][..16], register);
+                if resumes {
+                    bulk::copy(register, &scratch[half][16 * number..]);
+                }
+            }
+            // SAFETY: the buffer is an aligned `Spill`, whose mask is zero.
+            bulk::copy_spill(
+                unsafe { &*(value.address as *const Spill) },
+                &mut block.homes[number],
+            );
+        }
+    }
+
+    let is_within = resumes && interrupted.is_within != 0;
+    if is_within {
+        let mut spills = bounce.for_secrets(size_of::<Spills>() as u64)?;
+        access::read_bytes(field(offset_of!(Frame, spills)), spills.bytes())?;
+        // SAFETY: the buffer is aligned, and any bytes are `Spills`.
+        let spills = unsafe { &*(spills.address as *const Spills) };
+        // The slots get new masks: the same bytes must not be stored there twice.
+        spills
+            .slots
+            .iter()
+            .zip(&mut block.spills.slots)
+            .for_each(|(from, to)| bulk::copy_spill(from, to));
+        bulk::copy(block.spills.assembled_mask.as_bytes_mut(), spills.assembled_mask.as_bytes());
+    }
     // The handler may have stored to any table.
-    thread.pages.block.unmasked_tables.fill(cfx_abi::thread::NO_TABLE.into());
+    block.unmasked_tables.fill(NO_TABLE.into());
     // An interrupted run of stores must not go on with a mask that the handler has used.
-    let generators = &mut thread.pages.block.generators;
-    generators.shared = generators.shared.map(|mask| mask.wrapping_add(generators.shared_step));
-    access::read_bytes(field(offset_of!(Frame, staging)), thread.pages.staging.as_bytes_mut())?;
+    let generators = &mut block.generators;
+    let step = generators.shared_step;
+    generators.shared.iter_mut().for_each(|mask| *mask = mask.wrapping_add(step) | TAG_BITS);
+    if resumes {
+        let staged = staged_part(is_within);
+        access::read_bytes(
+            field(offset_of!(Frame, staging) + staged),
+            &mut thread.pages.staging.as_bytes_mut()[staged..],
+        )?;
+    }
 
     // The kernel has yet to read the copies, so they are wiped at the next call.
-    thread.signals.stale_copy = bounce.leave_unwiped();
+    thread.signals.stale_copy = bounce.leave_secrets_unwiped();
     Ok(copy.address + offset_of!(Frame, context) as u64)
 }
 

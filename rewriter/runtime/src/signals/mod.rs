@@ -2,14 +2,16 @@
 //!
 //! The kernel delivers each handled signal to the runtime, on a stack of the runtime's. The runtime
 //! waits until the program is between two instructions, and then builds a masked frame on the
-//! program's stack. SIGSEGV, SIGBUS and SIGTRAP always come to the runtime, which needs them itself.
+//! program's stack. SIGSEGV, SIGBUS, SIGTRAP and [`TICK`] always come to the runtime, which needs them itself.
 
 mod actions;
 mod arrival;
 mod context;
 mod frame;
 mod masks;
+mod returns;
 mod shared_files;
+mod ticks;
 
 use core::mem::take;
 
@@ -19,12 +21,13 @@ pub use actions::{Actions, set_action};
 pub use arrival::{RESTART, interruptible_call};
 pub use frame::{FRAME_GROWTH, return_from_handler, set_alternate_stack};
 pub use masks::{SignalSet, block_all, change_mask, restore_mask};
+pub use ticks::{TICK, TICK_MARK, drop_pending_ticks, send_tick};
 
 use crate::syscalls::Buffer;
-use crate::thread::{BOUNCE_START, SIGNAL_STACK_END, SIGNAL_STACK_START, Thread};
+use crate::thread::{SIGNAL_STACK_END, SIGNAL_STACK_START, Thread};
 use context::{Info, Stack};
 
-const OWNED: [u32; 3] = [SIGSEGV, SIGBUS, SIGTRAP];
+const OWNED: [u32; 4] = [SIGSEGV, SIGBUS, SIGTRAP, TICK];
 
 #[derive(Default)]
 #[repr(C)]
@@ -43,10 +46,10 @@ pub struct ThreadSignals {
     pub private_actions: Actions,
     /// What the current call blocks while it waits, in place of the thread's mask.
     pub wait_mask: Option<SignalSet>,
-    /// How many bytes of unmasked registers the latest signals left on the runtime's signal stack, and
-    /// the latest return from a handler in the bounce buffer.
+    /// How many bytes of unmasked registers the latest signals left on the runtime's signal stack.
     stale_frame: u64,
-    stale_copy: u64,
+    /// What the latest return from a handler left in the bounce buffer.
+    stale_copy: Buffer,
     /// The mask that a new thread starts with.
     pub initial_mask: SignalSet,
 }
@@ -80,11 +83,11 @@ pub fn take_over(thread: &mut Thread) {
 pub fn prepare_for_call(thread: &mut Thread) {
     let signals = &mut thread.signals;
     signals.wait_mask = None;
-    if signals.stale_frame | signals.stale_copy != 0 {
+    if signals.stale_frame | signals.stale_copy.length != 0 {
         let (frame, copy) = (take(&mut signals.stale_frame), take(&mut signals.stale_copy));
         // A signal that comes meanwhile is done with its frame before this goes on.
         Buffer { address: thread.address + SIGNAL_STACK_END - frame, length: frame }.wipe();
-        Buffer { address: thread.address + BOUNCE_START, length: copy }.wipe();
+        copy.wipe();
     }
 }
 

@@ -152,6 +152,7 @@ pub unsafe fn call_showing_program(
             "mov r14, fs:[{general} + 5 * 8]; xor r14, fs:[{mask} + 8]",
             "mov r11, r14; sub r11, r12; cmp r11, {largest}; mov r11d, 0; cmovae r14, r11",
             "call rax",
+            "xor r14d, r14d",
             general = const offset_of!(Thread, pages.block.saved.general),
             mask = const offset_of!(Thread, pages.block.saved.mask),
             resume = const offset_of!(Thread, pages.staging.resume),

@@ -13,16 +13,16 @@ use cfx_abi::cpuid::Features;
 use cfx_abi::layout::{GS_BASE, PAGE};
 use cfx_abi::manifest::Kind;
 use cfx_abi::marker::GS_BASE_EMULATED;
-use linux_raw_sys::general::{ARCH_SET_FS, MAP_ANONYMOUS, MAP_SHARED, PROT_READ, PROT_WRITE};
+use linux_raw_sys::general::ARCH_SET_FS;
 
 use crate::limits::Shortage;
 use crate::linux::{Plain, Result};
 use crate::manifest::Manifest;
-use crate::memory::shadow;
+use crate::memory::{shadow, writable};
 use crate::message::{Shown, stop_unless_explained};
 use crate::process::{self, PROCESS, Settings};
 use crate::thread::{FIRST_AREA, Register, Thread};
-use crate::{gate, modules, signals};
+use crate::{gate, modules, signals, sources};
 use stack::KernelStack;
 
 const ARCH_SET_GS: u32 = 0x1001;
@@ -84,6 +84,11 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
     if let Some(log) = manifest.path(program.code.module, Kind::DriftLog) {
         crate::drift::open_log(log.as_c_str());
     }
+    sources::start(
+        manifest.sources(),
+        |position| kernel_stack.argument(position),
+        kernel_stack.environment(),
+    );
     let (stack_pointer, title) = stack::build(&kernel_stack, &program, interpreter.as_ref())
         .unwrap_or_else(|error| {
             stop_unless_explained(format_args!("cannot map the program's stack: {error}"))
@@ -91,7 +96,6 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
     let settings = Settings {
         features: manifest.features(),
         manifest,
-        granule: program.code.header.granule,
         loader: interpreter.as_ref().map_or(0..0, |loader| loader.code.translated()),
         vdso: kernel_stack.vdso(),
         title,
@@ -107,7 +111,7 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
     gate::leave(thread)
 }
 
-/// Without a profiled feature, libraries would pick code that was not profiled and so is not protected.
+/// Without a profiled feature, libraries would pick code that was not profiled and so is slow.
 fn check_processor(profiled: &Features) {
     let here = Features::of_this_processor();
     if !here.has_avx2_and_bmi2() {
@@ -124,11 +128,12 @@ fn check_processor(profiled: &Features) {
 /// Returns the first thread, and whether the verifier is watching.
 fn set_up_address_space() -> Result<(&'static mut Thread, bool)> {
     shadow::reserve()?;
+    writable::reserve()?;
     // The verifier takes randomness for a secret unless it lands in a thread block, and there is none
     // before this choice. The kernel's own placement of the launcher is random enough for it.
     FIRST_AREA.store((start as *const () as u64 / PAGE) as usize, Ordering::Relaxed);
     let thread = Thread::allocate()?;
-    PROCESS.lock().memory.randomize([thread.fresh_mask(), thread.fresh_mask()]);
+    PROCESS.lock().memory.randomize(thread.pages.block.generators.aes);
     // Addresses are no secret from the host, so they must say nothing about masks.
     thread.reseed();
 
@@ -137,18 +142,8 @@ fn set_up_address_space() -> Result<(&'static mut Thread, bool)> {
     block.gate = gate::gate_entry as *const () as u64;
     block.alone = u64::MAX;
     block.mxcsr_mask = mxcsr_mask();
-    // SAFETY: the kernel picks a free address, and nothing in the runtime relies on the segment bases so far.
+    // SAFETY: nothing in the runtime relies on the segment bases so far.
     let answer = unsafe {
-        // Shared with forked children, as memory that holds atomic words may be.
-        block.unmask_lock = syscall!(
-            __NR_mmap,
-            0,
-            PAGE,
-            PROT_READ | PROT_WRITE,
-            MAP_SHARED | MAP_ANONYMOUS,
-            -1,
-            0
-        )?;
         syscall!(__NR_arch_prctl, ARCH_SET_FS, thread.address)?;
         syscall!(__NR_arch_prctl, ARCH_SET_GS, GS_BASE)?
     };

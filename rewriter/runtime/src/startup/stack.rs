@@ -1,6 +1,7 @@
 //! The program's first stack: the kernel's, rebuilt inside the arena.
 
 use core::ffi::CStr;
+use core::ops::Range;
 
 use linux_raw_sys::auxvec::{
     AT_BASE, AT_ENTRY, AT_EXECFN, AT_IGNORE, AT_MINSIGSTKSZ, AT_NULL, AT_PHDR, AT_PHNUM,
@@ -12,6 +13,7 @@ use crate::linux::Result;
 use crate::memory::access;
 use crate::process::PROCESS;
 use crate::signals::FRAME_GROWTH;
+use crate::sources::handover::{self, Slot};
 use crate::syscalls::Vdso;
 use crate::title::Title;
 
@@ -41,6 +43,34 @@ impl KernelStack {
         }
     }
 
+    fn arguments(&self) -> &'static [u64] {
+        &self.vectors[1..][..self.vectors[0] as usize]
+    }
+
+    pub fn argument(&self, position: usize) -> Option<&'static CStr> {
+        self.arguments().get(position).map(|pointer| self.string_at(*pointer))
+    }
+
+    /// With the handover.
+    pub fn environment(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = &'static CStr> + ExactSizeIterator + Clone {
+        let pointers = &self.vectors[self.arguments().len() + 2..self.vectors.len() - 1];
+        pointers.iter().map(|pointer| self.string_at(*pointer))
+    }
+
+    /// The strings that the program gets.
+    fn strings(&self) -> impl DoubleEndedIterator<Item = (Slot, &'static CStr)> + Clone {
+        let count = self.vectors[0];
+        let arguments = self.arguments().iter().enumerate().map(move |(position, pointer)| {
+            (Slot::ArgumentFromLast(count - 1 - position as u64), self.string_at(*pointer))
+        });
+        let variables =
+            self.environment().enumerate().filter(|(_, string)| !handover::is_part(string));
+        arguments
+            .chain(variables.map(|(position, string)| (Slot::Variable(position as u64), string)))
+    }
+
     pub fn started_as(&self) -> &'static CStr {
         let entry = self.auxiliary.iter().find(|[key, _]| *key == AT_EXECFN.into());
         entry.map_or(c"", |[_, address]| self.string_at(*address))
@@ -57,19 +87,22 @@ impl KernelStack {
     /// The strings as far as they are adjacent. The program has them at `own`.
     fn title(&self, own: u64) -> Title {
         let shown = self.vectors[1];
-        let length_of = |pointers: &[u64]| {
+        let length_of = |count: usize| {
             let mut end = shown;
-            for pointer in pointers.iter().filter(|pointer| **pointer != 0) {
-                if *pointer == end {
-                    end += self.string_at(end).count_bytes() as u64 + 1;
-                } else {
+            for (_, string) in self.strings().take(count) {
+                if string.as_ptr() as u64 != end {
                     break;
                 }
+                end += string.count_bytes() as u64 + 1;
             }
             (end - shown) as usize
         };
-        let arguments_length = length_of(&self.vectors[1..][..self.vectors[0] as usize]);
-        Title { shown, own, arguments_length, length: length_of(&self.vectors[1..]) }
+        Title {
+            shown,
+            own,
+            arguments_length: length_of(self.arguments().len()),
+            length: length_of(usize::MAX),
+        }
     }
 
     fn string_at(&self, address: u64) -> &'static CStr {
@@ -85,37 +118,37 @@ pub fn build(
     interpreter: Option<&Image>,
 ) -> Result<(u64, Title)> {
     let mut top = PROCESS.lock().map_stack()?;
-    let mut push = |bytes: &[u8]| {
+    let mut push = |bytes: &[u8], secret: Range<usize>| {
         top -= bytes.len() as u64;
-        access::write_bytes(top, bytes).map(|()| top)
+        access::write_bytes(top, &bytes[..secret.start])?;
+        access::write_secret(top + secret.start as u64, &bytes[secret.clone()])?;
+        access::write_bytes(top + secret.end as u64, &bytes[secret.end..]).map(|()| top)
     };
-    let started_as = push(kernel.started_as().to_bytes_with_nul())?;
+    let started_as = push(kernel.started_as().to_bytes_with_nul(), 0..0)?;
 
     // Strings keep their order and stay adjacent, which programs that set their own title rely on.
-    let strings = || {
-        kernel.vectors[1..]
-            .iter()
-            .filter(|pointer| **pointer != 0)
-            .map(|pointer| kernel.string_at(*pointer))
-    };
+    let before_handover = kernel.environment().position(handover::is_part).unwrap_or(usize::MAX);
+    let handed_over = kernel.environment().skip(before_handover);
     let mut next_string = started_as;
-    for string in strings().rev() {
-        next_string = push(string.to_bytes_with_nul())?;
+    for (slot, string) in kernel.strings().rev() {
+        next_string = push(
+            string.to_bytes_with_nul(),
+            handover::secret_part(slot, string, handed_over.clone()),
+        )?;
     }
     let title = kernel.title(next_string);
-    let platform = push(b"x86_64\0")?;
-    let random = push(&[0; 16])?;
+    let platform = push(b"x86_64\0", 0..0)?;
+    // These seed the stack's canary and the pointer guard. As secrets, they would put masks in every frame.
+    let random = push(&[0; 16], 0..0)?;
 
-    let words = kernel.vectors.len() + 2 * kernel.auxiliary.len();
+    let count = kernel.arguments().len();
+    let words = kernel.strings().count() + 3 + 2 * kernel.auxiliary.len();
     let stack_pointer = (random - 8 * words as u64) / 16 * 16;
-    let vectors = kernel.vectors.iter().enumerate().map(|(index, &word)| {
-        if index == 0 || word == 0 {
-            return word;
-        }
-        let length = kernel.string_at(word).count_bytes() as u64 + 1;
-        next_string += length;
-        next_string - length
+    let pointers = kernel.strings().scan(next_string, |next, (_, string)| {
+        Some(core::mem::replace(next, *next + string.count_bytes() as u64 + 1))
     });
+    let vectors = [count as u64].into_iter().chain(pointers.clone().take(count)).chain([0]);
+    let vectors = vectors.chain(pointers.skip(count)).chain([0]);
     let auxiliary = kernel.auxiliary.iter().flat_map(|&[key, value]| match key as u32 {
         AT_PHDR => [key, program.program_headers],
         AT_PHNUM => [key, program.program_header_count],

@@ -1,22 +1,26 @@
 //! New threads and processes. Each gets a mask generator of its own.
 
 use core::arch::asm;
-use core::sync::atomic::Ordering;
+use core::sync::atomic::{AtomicU32, Ordering};
 
 use linux_raw_sys::general::{
-    __NR_clone, __NR_exit, CLONE_CHILD_CLEARTID, CLONE_CHILD_SETTID, CLONE_PARENT_SETTID,
-    CLONE_PIDFD, CLONE_SETTLS, CLONE_SIGHAND, CLONE_VFORK, CLONE_VM, SIGCHLD,
+    __NR_clone, __NR_exit, CLONE_CHILD_CLEARTID, CLONE_CHILD_SETTID, CLONE_FILES,
+    CLONE_PARENT_SETTID, CLONE_PIDFD, CLONE_SETTLS, CLONE_SIGHAND, CLONE_VFORK, CLONE_VM, SIGCHLD,
 };
 
-use crate::gate;
+use super::futex;
 use crate::linux::{self, Arguments, Result};
 use crate::memory::access;
 use crate::process::PROCESS;
 use crate::signals::{self, Actions, RESTART, SignalSet};
 use crate::thread::{REUSABLE, Register, Thread};
+use crate::{gate, sources};
 
 pub const FORK: Arguments = [SIGCHLD as u64, 0, 0, 0, 0, 0];
 pub const VFORK: Arguments = [(CLONE_VM | CLONE_VFORK | SIGCHLD) as u64, 0, 0, 0, 0, 0];
+
+/// Takes what the kernel would write to a child's ID word, which may have a mask.
+static UNUSED_WORD: AtomicU32 = AtomicU32::new(0);
 
 struct Request {
     flags: u32,
@@ -43,6 +47,18 @@ impl Request {
             child.pages.block.thread_pointer = self.thread_pointer;
         }
     }
+
+    /// Writes what the kernel has put in the runtime's word, if the parent asked for it.
+    fn tell_parent(&self, word: u32) {
+        if self.has(CLONE_PARENT_SETTID | CLONE_PIDFD) {
+            let _ = access::write(self.parent_word, &word);
+        }
+    }
+
+    /// Where the child is to write its ID, or zero.
+    fn own_id_word(&self) -> u64 {
+        if self.has(CLONE_CHILD_SETTID) { self.child_word } else { 0 }
+    }
 }
 
 pub fn clone(
@@ -54,12 +70,6 @@ pub fn clone(
     if thread.signals.is_waiting() {
         return Err(RESTART);
     }
-    if request.has(CLONE_PARENT_SETTID | CLONE_PIDFD) {
-        access::unmask_word(thread, parent_word);
-    }
-    if request.has(CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID) {
-        access::unmask_word(thread, child_word);
-    }
     let result = if request.has(CLONE_VM) {
         start_thread(thread, &request, mask)
     } else {
@@ -69,38 +79,57 @@ pub fn clone(
     result
 }
 
+fn write_own_id(address: u64) {
+    if address != 0 {
+        // SAFETY: touches no memory.
+        let _ =
+            unsafe { syscall!(__NR_gettid) }.and_then(|id| access::write(address, &(id as u32)));
+    }
+}
+
 fn fork(thread: &mut Thread, request: &Request) -> Result {
-    let unchanging = PROCESS.lock();
-    // SAFETY: the child has its own copy of all memory, with no other thread half-way through changing it.
-    let child = unsafe {
-        syscall!(
-            __NR_clone,
-            request.flags & !CLONE_SETTLS,
-            0,
-            request.parent_word,
-            request.child_word
-        )
-    }?;
-    drop(unchanging);
-    if child == 0 {
+    let shares_masks = PROCESS.lock().memory.shares_masks();
+    if shares_masks {
+        thread.turn.expect_company()?;
+    }
+    if request.has(CLONE_FILES) {
+        sources::stop_caching_descriptors();
+    }
+    // The parent then waits for a child that needs the turn.
+    let waits = shares_masks && request.has(CLONE_VFORK);
+    if waits {
+        thread.turn.lend(true);
+    }
+    let (flags, mut word) = (request.flags & !CLONE_SETTLS, 0_u32);
+    // SAFETY: the child has its own copy of all memory, which no other thread changes without the turn.
+    let result = unsafe { syscall!(__NR_clone, flags, 0, &raw mut word, UNUSED_WORD.as_ptr()) };
+    if result == Ok(0) {
         thread.reseed();
         thread.release_others();
         request.apply_to(thread);
+        thread.turn.after_fork(shares_masks);
+        write_own_id(request.own_id_word());
+        return result;
     }
-    Ok(child)
+    if waits {
+        thread.turn.take();
+    }
+    result.inspect(|_| request.tell_parent(word))
 }
 
 fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Result {
-    let child = Thread::allocate()?;
     // A `vfork` child runs only while its parent waits.
     if !request.has(CLONE_VFORK) {
+        parent.turn.expect_company()?;
         parent.pages.block.alone = 0;
     }
-    child.pages.block.alone = parent.pages.block.alone;
+    let child = Thread::allocate()?;
     let (from, to) = (&parent.pages.block, &mut child.pages.block);
-    (to.thread_pointer, to.gate, to.unmask_lock, to.mxcsr_mask) =
-        (from.thread_pointer, from.gate, from.unmask_lock, from.mxcsr_mask);
-    to.saved = from.saved.clone();
+    (to.thread_pointer, to.gate, to.alone, to.mxcsr_mask) =
+        (from.thread_pointer, from.gate, from.alone, from.mxcsr_mask);
+    child.inherit_registers(parent);
+    child.own_id_word = request.own_id_word();
+    child.has_private_descriptors = parent.has_private_descriptors || !request.has(CLONE_FILES);
     child.continuation = parent.continuation;
     request.apply_to(child);
     child.is_vfork_child = request.has(CLONE_VFORK);
@@ -113,6 +142,10 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
 
     let (area, area_state) = (child.address, child.area_state());
     let answer: u64;
+    let mut word = 0_u32;
+    if request.has(CLONE_VFORK) {
+        parent.turn.lend(true);
+    }
     // SAFETY: the child runs on its own stack with its own area, which the parent does not touch again.
     unsafe {
         asm!(
@@ -124,11 +157,14 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
             run = sym run_new_thread,
             inlateout("rax") u64::from(__NR_clone) => answer,
             in("rdi") u64::from(request.flags | CLONE_SETTLS), in("rsi") child.stack_top,
-            in("rdx") request.parent_word, in("r10") request.child_word, in("r8") child.address,
+            in("rdx") &raw mut word, in("r10") UNUSED_WORD.as_ptr(), in("r8") child.address,
             lateout("rcx") _, lateout("r11") _,
         );
     }
-    let result = linux::decode(answer);
+    if request.has(CLONE_VFORK) {
+        parent.turn.take();
+    }
+    let result = linux::decode(answer).inspect(|_| request.tell_parent(word));
     if result.is_err() || request.has(CLONE_VFORK) {
         Thread::forget_copies(area);
         area_state.store(REUSABLE, Ordering::Release);
@@ -141,6 +177,8 @@ extern "C" fn run_new_thread() -> ! {
     let thread = unsafe { Thread::current() };
     signals::use_own_stack(thread);
     signals::restore_mask(thread.signals.initial_mask);
+    thread.turn.take();
+    write_own_id(thread.own_id_word);
     gate::leave(thread)
 }
 
@@ -150,6 +188,8 @@ pub fn exit_thread(thread: &mut Thread, status: u64) -> Result {
     if thread.signals.is_waiting() {
         return Err(RESTART);
     }
+    futex::end_thread(thread);
+    thread.turn.leave();
     let mut unused = 0;
     let state = if thread.is_vfork_child { &raw mut unused } else { thread.area_state().as_ptr() };
     // SAFETY: once the area is given back, nothing here touches it, and signals are blocked.

@@ -9,7 +9,6 @@ use linux_raw_sys::errno::E2BIG;
 use linux_raw_sys::general::{__NR_execve, AT_FDCWD, S_IFMT, S_IFREG, X_OK};
 
 use super::bounce::{Bounce, Buffer};
-use crate::gate::declassified;
 use crate::limits::Widened;
 use crate::linux::{self, Arguments, Errno, File, FileIdentity, Plain, Result};
 use crate::manifest::Path;
@@ -18,6 +17,7 @@ use crate::message::{Shown, say};
 use crate::modules::program_for;
 use crate::process::settings;
 use crate::signals::interruptible_call;
+use crate::sources::handover;
 use crate::thread::Thread;
 
 /// More pointers than fit the kernel's limit on arguments and environment.
@@ -31,8 +31,9 @@ pub fn execute(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Re
     let (folder, flags) =
         if position == 0 { (AT_FDCWD, 0) } else { (arguments[0] as i32, arguments[4]) };
     let mut bounce = Bounce::of(thread);
-    let mut path = bounce.copy_in_string(arguments[position])?;
+    let mut path = bounce.copy_in_path(arguments[position])?;
     arguments[position] = path.address;
+    let lists = [arguments[position + 1], arguments[position + 2]];
     let mut words = copy_in_strings(&mut bounce, arguments[position + 1])?;
     let environment = copy_in_strings(&mut bounce, arguments[position + 2])?;
     (arguments[position + 1], arguments[position + 2]) = (words.address, environment.address);
@@ -57,13 +58,18 @@ pub fn execute(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Re
     }
     if let Some(launcher) = &launcher {
         drop(file);
+        let environment = handover::append(&mut bounce, environment, lists)?;
         let path = launcher.as_c_str().as_ptr() as u64;
         let arguments = [path, words.address, environment.address, 0, 0, 0];
         // SAFETY: the kernel only reads the copies.
         return unsafe { interruptible_call(__NR_execve, &arguments) };
     }
-    let limits = Widened::find().filter(|_| can_run && !file.as_ref().is_some_and(is_launcher));
+    let starts_launcher = file.as_ref().is_some_and(is_launcher);
     drop(file);
+    if starts_launcher {
+        arguments[position + 2] = handover::append(&mut bounce, environment, lists)?.address;
+    }
+    let limits = Widened::find().filter(|_| can_run && !starts_launcher);
     // SAFETY: the kernel only reads the copies.
     let execute = || unsafe { interruptible_call(number, &arguments) };
     limits.map_or_else(execute, |limits| limits.narrowed_for(execute))
@@ -127,12 +133,9 @@ fn copy_in_strings(bounce: &mut Bounce, list: u64) -> Result<Buffer> {
     while access::read::<u64>(list.wrapping_add(8 * count))? != 0 {
         count = Some(count + 1).filter(|count| *count < MOST_STRINGS).ok_or(Errno(E2BIG))?;
     }
-    let mut pointers = bounce.copy_in(list, 8 * (count + 1))?;
-    for pointer in pointers.bytes().as_chunks_mut().0 {
-        *pointer = bounce
-            .copy_in_string(declassified(u64::from_le_bytes(*pointer)))?
-            .address
-            .to_le_bytes();
+    let mut pointers = bounce.zeroed(8 * (count + 1))?;
+    for offset in (0..8 * count).step_by(8) {
+        pointers.put(offset as usize, bounce.copy_in_string(access::read(list + offset)?)?.address);
     }
     Ok(pointers)
 }

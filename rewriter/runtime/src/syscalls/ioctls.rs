@@ -30,10 +30,9 @@ pub fn call_by_size(thread: &mut Thread, [file, request, argument, ..]: Argument
     let mut bounce = Bounce::of(thread);
     let mut copy = bounce.before_a_gap(size);
     access::read_bytes(argument, copy.bytes())?;
+    gate::declassify(copy.bytes());
     let mut words = copy.bytes().as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-    if request & KERNEL_READS != 0
-        && words.any(|word| access::readable_length(gate::declassified(word), 1) != 0)
-    {
+    if request & KERNEL_READS != 0 && words.any(|word| access::readable_length(word, 1) != 0) {
         unsupported(thread, "its argument holds a pointer");
     }
     // SAFETY: the kernel can reach nothing of the runtime's beyond the copy.

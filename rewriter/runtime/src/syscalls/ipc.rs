@@ -1,9 +1,9 @@
 //! System V shared memory and semaphores, whose sizes only the kernel knows.
 
+use cfx_abi::syscalls::IPC_STAT;
+
 use crate::linux::Result;
 use crate::process::PROCESS;
-
-pub const IPC_STAT: u32 = 2;
 
 pub fn semaphore_count(set: u64) -> Result {
     const SEM_NSEMS: usize = 10;

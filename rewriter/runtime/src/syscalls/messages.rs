@@ -4,10 +4,11 @@ use core::mem::offset_of;
 
 use linux_raw_sys::general::{__NR_recvmsg, __NR_sendmsg, UIO_MAXIOV};
 
-use super::bounce::{Bounce, Buffer};
+use super::bounce::{Bounce, Buffer, Target};
 use crate::linux::{Arguments, Plain, Result};
 use crate::memory::access;
 use crate::signals::interruptible_call;
+use crate::sources::Input;
 use crate::thread::Thread;
 
 const MSG_DONTWAIT: u64 = 0x40;
@@ -61,7 +62,11 @@ pub fn send(thread: &mut Thread, socket: u64, address: u64, flags: u64) -> Resul
     let mut bounce = Bounce::of(thread);
     let name = bounce.copy_in(message.name, message.name_length.min(LONGEST_NAME).into())?;
     let control = bounce.copy_in(message.control.address, message.control.length)?;
-    let data = bounce.gather(socket, message.vector, message.count)?;
+    let data = bounce.gather(
+        Target { descriptor: socket, position: None },
+        message.vector,
+        message.count,
+    )?;
     exchange(__NR_sendmsg, socket, flags, message, [name, data, control]).map(|(count, _)| count)
 }
 
@@ -73,10 +78,11 @@ pub fn receive(thread: &mut Thread, socket: u64, address: u64, flags: u64) -> Re
     };
     let name = room(message.name, message.name_length.min(LONGEST_NAME).into())?;
     let control = room(message.control.address, message.control.length)?;
-    let data = bounce.room_for_parts(message.vector, message.count)?;
+    let input = Input::from_descriptor(socket, None);
+    let data = bounce.room_for_parts(message.vector, message.count, input)?;
     let (count, filled) = exchange(__NR_recvmsg, socket, flags, message, [name, data, control])?;
 
-    data.first(count).scatter(thread, message.vector, message.count)?;
+    data.first(count).scatter(message.vector, message.count, input)?;
     access::write_bytes(message.name, name.first(filled.name_length.into()).bytes())?;
     access::write_bytes(message.control.address, control.first(filled.control.length).bytes())?;
     let field = |offset: usize| address + offset as u64;

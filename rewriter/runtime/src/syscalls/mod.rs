@@ -3,30 +3,27 @@
 mod bounce;
 mod clone;
 mod declined;
+mod descriptors;
 mod exec;
 mod futex;
 mod ioctls;
 mod ipc;
 mod marshal;
 mod messages;
-mod multiplexed;
 mod paths;
 mod seccomp;
-mod signature;
-mod subsystems;
-mod table;
 mod vdso;
 
-use cfx_abi::layout::ARENA;
+use cfx_abi::layout::{ARENA, PAGE};
+use cfx_abi::syscalls::{self, Caller, Signature, Unknown};
 use cfx_abi::thread::GATE_JUMP_LENGTH;
 use linux_raw_sys::errno::{EACCES, EINVAL};
 use linux_raw_sys::general as numbers;
-use linux_raw_sys::prctl::{PR_GET_AUXV, PR_SET_SECCOMP};
+use linux_raw_sys::prctl::{PR_GET_AUXV, PR_GET_TID_ADDRESS, PR_SET_SECCOMP};
 
-pub use bounce::{Bounce, Buffer};
+pub use bounce::{Bounce, Buffer, Mapped};
 pub use futex::ExitWords;
 pub use seccomp::is_filtered;
-use signature::Signature;
 pub use vdso::Vdso;
 
 use crate::linux::{self, Arguments, Errno, Result};
@@ -34,7 +31,7 @@ use crate::memory::{Request, access, shadow};
 use crate::process::PROCESS;
 use crate::signals::{self, RESTART};
 use crate::thread::{Register, Thread};
-use crate::{gate, limits, title};
+use crate::{gate, limits, sources, title};
 
 pub fn serve(thread: &mut Thread) {
     let number = gate::arguments(thread, [Register::Rax])[0] as u32;
@@ -44,13 +41,22 @@ pub fn serve(thread: &mut Thread) {
         result
     } else if let Some(error) = declined::answer(thread, number) {
         Err(error)
-    } else if let Some(signature) =
-        multiplexed::signature(thread, number).or_else(|| table::signature(number))
-    {
-        let arguments = futex::prepare(thread, number, first_arguments(thread, signature.len()));
-        dispatch(thread, number, arguments, signature)
     } else {
-        gate::stop_here(thread, format_args!("system call {number}, which cfx does not support"))
+        let signature =
+            syscalls::signature(number, &Program(thread)).unwrap_or_else(|unknown| match unknown {
+                Unknown::Call => gate::stop_here(
+                    thread,
+                    format_args!("system call {number}, which cfx does not support"),
+                ),
+                Unknown::Operation { call, operation } => gate::stop_here(
+                    thread,
+                    format_args!("{call} {operation:#x}, which cfx does not support"),
+                ),
+            });
+        let arguments = first_arguments(thread, signature.len());
+        descriptors::before(number, arguments);
+        dispatch(thread, number, arguments, signature)
+            .inspect(|result| descriptors::after(number, arguments, *result))
     };
     match result {
         Err(RESTART) => thread.continuation -= GATE_JUMP_LENGTH,
@@ -58,14 +64,83 @@ pub fn serve(thread: &mut Thread) {
     }
 }
 
+struct Program<'a>(&'a Thread);
+
+impl Caller for Program<'_> {
+    fn argument(&self, position: usize) -> u64 {
+        use Register::{R8, R9, R10, Rdi, Rdx, Rsi};
+        gate::arguments(self.0, [[Rdi, Rsi, Rdx, R10, R8, R9][position]])[0]
+    }
+
+    fn read(&self, address: u64, width: u8) -> core::result::Result<u32, u32> {
+        if width == 2 { access::read::<u16>(address).map(u32::from) } else { access::read(address) }
+            .map_err(|error| error.0)
+    }
+
+    fn semaphore_count(&self, set: u64) -> core::result::Result<u64, u32> {
+        ipc::semaphore_count(set).map_err(|error| error.0)
+    }
+}
+
 /// The rest are zero. Their registers may hold a secret, which must not be unmasked.
 fn first_arguments(thread: &Thread, count: usize) -> Arguments {
-    use Register::{R8, R9, R10, Rdi, Rdx, Rsi};
-    let mut arguments = [0; 6];
-    for (argument, register) in arguments.iter_mut().zip([Rdi, Rsi, Rdx, R10, R8, R9]).take(count) {
-        [*argument] = gate::arguments(thread, [register]);
+    core::array::from_fn(
+        |position| if position < count { Program(thread).argument(position) } else { 0 },
+    )
+}
+
+/// Whether other threads should run at once, and not only if the call takes long.
+pub fn is_likely_to_wait(number: u32, arguments: &Arguments) -> bool {
+    use numbers::*;
+    #[expect(non_upper_case_globals, reason = "the kernel's names")]
+    match number {
+        __NR_futex => {
+            !matches!(arguments[1] as u32 & FUTEX_CMD_MASK as u32, FUTEX_WAKE | FUTEX_WAKE_BITSET)
+        }
+        __NR_read | __NR_readv => !sources::is_regular_file(arguments[0]),
+        __NR_recvfrom | __NR_recvmsg | __NR_accept | __NR_accept4 | __NR_connect | __NR_poll
+        | __NR_ppoll | __NR_select | __NR_pselect6 | __NR_epoll_wait | __NR_epoll_pwait
+        | __NR_epoll_pwait2 | __NR_nanosleep | __NR_clock_nanosleep | __NR_sched_yield
+        | __NR_pause | __NR_rt_sigsuspend | __NR_rt_sigtimedwait | __NR_wait4 | __NR_waitid
+        | __NR_semop | __NR_semtimedop | __NR_msgrcv | __NR_mq_timedreceive | __NR_flock
+        | __NR_fsync | __NR_fdatasync | __NR_execve | __NR_execveat | __NR_exit_group => true,
+        _ => false,
     }
-    arguments
+}
+
+/// `mmap`
+fn map(
+    thread: &mut Thread,
+    [address, length, protection, flags, descriptor, offset]: Arguments,
+) -> Result {
+    let (protection, mut flags) = (protection as u32, flags as u32);
+    let (is_file, is_shared) =
+        (flags & numbers::MAP_ANONYMOUS == 0, flags & numbers::MAP_SHARED != 0);
+    let is_writable = protection & numbers::PROT_WRITE != 0;
+    let is_secret = is_file
+        && protection & numbers::PROT_EXEC == 0
+        && !(is_shared && is_writable)
+        && sources::is_mapped_as_secret(descriptor, is_shared);
+    if is_secret {
+        flags = flags & !numbers::MAP_SHARED_VALIDATE | numbers::MAP_PRIVATE;
+    } else if is_shared && (!is_file || is_writable) {
+        thread.pages.block.alone = 0;
+    }
+    let mut process = PROCESS.lock();
+    let result = process.map(
+        &Request { address, length, protection, flags, descriptor, offset },
+        thread.last_opened,
+    );
+    if let (true, Ok(start)) = (is_secret, result) {
+        let masked =
+            process.mask_mapped_file(&(start..start + length.next_multiple_of(PAGE)), protection);
+        masked.inspect_err(|_| _ = process.unmap(start, length))?;
+    }
+    drop(process);
+    if result == Err(Errno(EACCES)) && protection & numbers::PROT_EXEC != 0 {
+        paths::explain_refused_library(thread, descriptor);
+    }
+    result
 }
 
 fn dispatch(
@@ -74,28 +149,9 @@ fn dispatch(
     arguments: Arguments,
     signature: Signature,
 ) -> Result {
-    let [a, b, c, d, e, f] = arguments;
+    let [a, b, c, d, e, _] = arguments;
     match number {
-        numbers::__NR_mmap => {
-            let request = Request {
-                address: a,
-                length: b,
-                protection: c as u32,
-                flags: d as u32,
-                descriptor: e,
-                offset: f,
-            };
-            let may_be_written = request.flags & numbers::MAP_ANONYMOUS != 0
-                || request.protection & numbers::PROT_WRITE != 0;
-            if request.flags & numbers::MAP_SHARED != 0 && may_be_written {
-                thread.pages.block.alone = 0;
-            }
-            let result = PROCESS.lock().map(&request, thread.last_opened);
-            if result == Err(Errno(EACCES)) && request.protection & numbers::PROT_EXEC != 0 {
-                paths::explain_refused_library(thread, request.descriptor);
-            }
-            result
-        }
+        numbers::__NR_mmap => map(thread, arguments),
         numbers::__NR_munmap => PROCESS.lock().unmap(a, b),
         numbers::__NR_mprotect => {
             let mut process = PROCESS.lock();
@@ -135,10 +191,10 @@ fn dispatch(
         numbers::__NR_prctl if a as u32 == PR_SET_SECCOMP => {
             seccomp::install(thread, number, arguments)
         }
-        numbers::__NR_seccomp if a as u32 <= seccomp::SET_MODE_FILTER => {
+        numbers::__NR_seccomp if a as u32 <= syscalls::SET_MODE_FILTER => {
             seccomp::install(thread, number, arguments)
         }
-        numbers::__NR_ioctl if ioctls::signature(b as u32).is_none() => {
+        numbers::__NR_ioctl if syscalls::ioctls::signature(b as u32).is_none() => {
             ioctls::call_by_size(thread, arguments)
         }
 
@@ -147,8 +203,28 @@ fn dispatch(
         numbers::__NR_rt_sigreturn => signals::return_from_handler(thread),
         numbers::__NR_sigaltstack => signals::set_alternate_stack(thread, arguments),
 
-        numbers::__NR_futex if futex::locks_masked_word(arguments) => {
-            futex::lock_masked_word(thread, arguments)
+        numbers::__NR_futex => futex::call(thread, arguments, signature),
+        numbers::__NR_set_tid_address => {
+            thread.exit_words.thread_id = a;
+            // SAFETY: the kernel gets no address.
+            unsafe { program_call!(__NR_set_tid_address, 0) }
+        }
+        numbers::__NR_prctl if a as u32 == PR_GET_TID_ADDRESS => {
+            access::write(b, &thread.exit_words.thread_id).map(|()| 0)
+        }
+        numbers::__NR_set_robust_list => {
+            // Now, because a thread that is killed makes no last call.
+            futex::show_robust_list(a);
+            marshal::call(thread, number, arguments, signature)
+                .inspect(|_| thread.exit_words.robust_list = a)
+        }
+        numbers::__NR_exit_group => {
+            futex::show_robust_list(thread.exit_words.robust_list);
+            marshal::call(thread, number, arguments, signature)
+        }
+        numbers::__NR_setuid | numbers::__NR_setreuid | numbers::__NR_setresuid => {
+            thread.turn.expect_other_user(PROCESS.lock().memory.shares_masks());
+            marshal::call(thread, number, arguments, signature)
         }
         numbers::__NR_clone => clone::clone(thread, arguments),
         numbers::__NR_fork => clone::clone(thread, clone::FORK),
@@ -157,10 +233,14 @@ fn dispatch(
         numbers::__NR_arch_prctl => segment_base(thread, a as u32, b),
 
         numbers::__NR_open | numbers::__NR_openat => paths::open(thread, number, arguments),
+        numbers::__NR_openat2 => paths::open_with_rules(thread, arguments, signature),
         numbers::__NR_readlink | numbers::__NR_readlinkat => {
             paths::read_link(thread, number, arguments, signature)
         }
-        numbers::__NR_execve | numbers::__NR_execveat => exec::execute(thread, number, arguments),
+        numbers::__NR_execve | numbers::__NR_execveat => {
+            futex::show_robust_list(thread.exit_words.robust_list);
+            exec::execute(thread, number, arguments)
+        }
 
         numbers::__NR_sendmsg => messages::send(thread, a, b, c),
         numbers::__NR_recvmsg => messages::receive(thread, a, b, c),

@@ -1,22 +1,24 @@
 //! Calls in which a hardened file stands in for an original, or the original for the launcher.
 
 use core::ffi::CStr;
-use core::fmt::Write;
 
 use cfx_abi::manifest::Kind;
+use cfx_abi::syscalls::Signature;
 use linux_raw_sys::errno::{EACCES, ENOENT};
-use linux_raw_sys::general::{__NR_open, __NR_readlink, AT_FDCWD, O_CLOEXEC, O_LARGEFILE};
+use linux_raw_sys::general::{
+    __NR_open, __NR_openat2, __NR_readlink, AT_FDCWD, O_CLOEXEC, O_LARGEFILE,
+};
 
 use super::bounce::Bounce;
 use super::marshal;
-use super::signature::Signature;
-use crate::linux::{self, Arguments, Errno, PATH_MAX, Result};
+use crate::linux::{self, Arguments, Errno, Result};
 use crate::manifest::Path;
 use crate::memory::access;
-use crate::message::{Line, Shown, say};
+use crate::message::{Shown, say};
 use crate::modules::module_for;
 use crate::process::settings;
 use crate::signals::interruptible_call;
+use crate::sources;
 use crate::thread::Thread;
 
 const OWN_EXECUTABLE: &CStr = c"/proc/self/exe";
@@ -25,7 +27,7 @@ const OWN_EXECUTABLE: &CStr = c"/proc/self/exe";
 pub fn open(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Result {
     let position = usize::from(number != __NR_open);
     let (manifest, mut bounce) = (&settings().manifest, Bounce::of(thread));
-    let mut copy = bounce.copy_in_string(arguments[position])?;
+    let mut copy = bounce.copy_in_path(arguments[position])?;
     let (address, path) = (copy.address, copy.text());
     let is_loading = arguments[position + 1] as u32 & !O_LARGEFILE == O_CLOEXEC
         && (position == 0 || arguments[0] as i32 == AT_FDCWD)
@@ -45,7 +47,20 @@ pub fn open(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Resul
         let (path, hardened) = (Shown(path), Shown(hardened.as_c_str()));
         say(format_args!("{path} cannot be loaded, since {hardened} is out of reach: {error}"));
     }
-    result
+    let folder = if position == 0 { AT_FDCWD } else { arguments[0] as i32 };
+    result.inspect(|descriptor| match module {
+        Some(_) => sources::created(*descriptor),
+        None => sources::opened(*descriptor, folder, path),
+    })
+}
+
+/// `openat2`
+pub fn open_with_rules(thread: &mut Thread, arguments: Arguments, signature: Signature) -> Result {
+    let descriptor = marshal::call(thread, __NR_openat2, arguments, signature)?;
+    let mut bounce = Bounce::of(thread);
+    let mut path = bounce.copy_in_path(arguments[1]).unwrap_or_default();
+    sources::opened(descriptor, arguments[0] as i32, path.text());
+    Ok(descriptor)
 }
 
 /// A static program is its own loader, so there only the name tells that a library is being loaded.
@@ -68,12 +83,8 @@ pub fn explain_refused_library(thread: &Thread, descriptor: u64) {
     {
         return;
     }
-    let (mut link, mut path) = (Line::default(), [0_u8; PATH_MAX]);
-    let _ = write!(link, "/proc/self/fd/{}\0", descriptor as i32);
-    // SAFETY: the kernel reads the link's name, and writes only within `path`, short of its last byte.
-    let named = unsafe { syscall!(__NR_readlink, link.as_ptr(), path.as_mut_ptr(), PATH_MAX - 1) };
-    let path =
-        named.ok().and_then(|_| CStr::from_bytes_until_nul(&path).ok()).unwrap_or(c"a library");
+    let path = Path::of_descriptor(descriptor as u32);
+    let path = path.as_ref().map_or(c"a library", Path::as_c_str);
     say(format_args!(
         "{} was not hardened and cannot be loaded; harden again with --module and its path",
         Shown(path)
@@ -100,7 +111,7 @@ pub fn read_link(
     let [path, into, capacity] = [0, 1, 2].map(|offset| arguments[position + offset]);
     let manifest = &settings().manifest;
     if capacity as i32 > 0
-        && names_launcher(Bounce::of(thread).copy_in_string(path)?.text())
+        && names_launcher(Bounce::of(thread).copy_in_path(path)?.text())
         && let Some(program) = manifest.module_marked(Kind::IsProgram)
     {
         let original = manifest.original(program).to_bytes();

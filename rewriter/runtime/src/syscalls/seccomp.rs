@@ -1,11 +1,12 @@
 //! Installs the program's seccomp filters so that the runtime can go on working under them.
 //!
 //! Each filter gets a preamble that allows a few calls when they carry the runtime's mark. None of them
-//! opens, writes, starts or signals anything, or makes memory executable. All else, the program's own
+//! opens, writes or starts anything, makes memory executable, or sends a signal but the tick. All else, the program's own
 //! uses of the same calls included, is left to its filter.
 
 use core::sync::atomic::{AtomicBool, Ordering};
 
+use cfx_abi::syscalls::SET_MODE_STRICT;
 use linux_raw_sys::errno::{EFAULT, EINVAL};
 use linux_raw_sys::general::{self as numbers, PROT_EXEC};
 use linux_raw_sys::prctl::{PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP};
@@ -13,14 +14,13 @@ use linux_raw_sys::prctl::{PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP};
 use super::bounce::{Bounce, Buffer};
 use crate::linux::{self, Arguments, Errno, OWN_CALL_MARK, Plain, Result};
 use crate::memory::access;
+use crate::signals::TICK;
 use crate::thread::Thread;
 
-pub const SET_MODE_STRICT: u32 = 0;
-pub const SET_MODE_FILTER: u32 = 1;
 /// `prctl` numbers the same modes from one.
 const PRCTL_MODE_FILTER: u64 = 2;
 
-const OWN_CALLS: [u32; 13] = [
+const OWN_CALLS: [u32; 23] = [
     numbers::__NR_mmap,
     numbers::__NR_mprotect,
     numbers::__NR_munmap,
@@ -34,6 +34,16 @@ const OWN_CALLS: [u32; 13] = [
     numbers::__NR_getrlimit,
     numbers::__NR_sched_yield,
     numbers::__NR_pread64,
+    numbers::__NR_statx,
+    numbers::__NR_getsockname,
+    numbers::__NR_futex,
+    numbers::__NR_getpid,
+    numbers::__NR_getppid,
+    numbers::__NR_gettid,
+    numbers::__NR_clock_gettime,
+    numbers::__NR_set_robust_list,
+    numbers::__NR_rt_sigtimedwait,
+    numbers::__NR_rt_tgsigqueueinfo,
 ];
 
 const STRICT_CALLS: [u32; 4] =
@@ -94,7 +104,14 @@ impl Step {
 }
 
 fn allow_if_marked(number: u32) -> [Step; 9] {
-    let sets_protection = matches!(number, numbers::__NR_mmap | numbers::__NR_mprotect);
+    let forbidden = match number {
+        numbers::__NR_mmap | numbers::__NR_mprotect => PROT_EXEC,
+        _ => 0,
+    };
+    let check = match number {
+        numbers::__NR_rt_tgsigqueueinfo => Step::skip_unless_equal(TICK, 1),
+        _ => Step::skip_if_any(forbidden, 1),
+    };
     [
         Step::load(ARCHITECTURE),
         Step::skip_unless_equal(X86_64, 7),
@@ -103,7 +120,7 @@ fn allow_if_marked(number: u32) -> [Step; 9] {
         Step::load(ARGUMENTS + 8 * linux::marked_argument(number) as u32 + 4),
         Step::skip_unless_equal(OWN_CALL_MARK, 3),
         Step::load(ARGUMENTS + 8 * 2),
-        Step::skip_if_any(if sets_protection { PROT_EXEC } else { 0 }, 1),
+        check,
         Step::answer(ALLOW),
     ]
 }

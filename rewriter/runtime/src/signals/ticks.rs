@@ -1,0 +1,41 @@
+//! The signal by which a thread is asked for its [turn](crate::turns).
+
+use linux_raw_sys::general::{SI_QUEUE, SI_TIMER};
+
+use super::context::Info;
+use super::masks::SignalSet;
+use crate::linux::{Plain, Result};
+
+/// glibc and musl keep this signal for themselves, so programs cannot block it, and debuggers pass it on.
+pub const TICK: u32 = 33;
+
+/// The value by which a tick is told from the C library's uses of the signal.
+pub const TICK_MARK: u64 = u64::from_le_bytes(*b"cfx turn");
+
+/// Where in a `siginfo` the value is.
+const VALUE: usize = 24;
+
+impl Info {
+    pub fn is_tick(&self) -> bool {
+        self.signal == TICK
+            && matches!(self.code, SI_QUEUE | SI_TIMER)
+            && self.as_bytes()[VALUE..][..8] == TICK_MARK.to_le_bytes()
+    }
+}
+
+/// `owner` is a process and a thread.
+pub fn send_tick(owner: u64) -> Result {
+    let mut info = Info::default();
+    (info.signal, info.code) = (TICK, SI_QUEUE);
+    info.as_bytes_mut()[VALUE..][..8].copy_from_slice(&TICK_MARK.to_le_bytes());
+    // SAFETY: the kernel only reads `info`.
+    unsafe { syscall!(__NR_rt_tgsigqueueinfo, owner >> 32, owner as u32, TICK, &raw const info) }
+}
+
+pub fn drop_pending_ticks() {
+    let (set, at_once) = (SignalSet::NONE.with(TICK, true), [0_u64; 2]);
+    // SAFETY: the kernel only reads the two.
+    while unsafe { syscall!(__NR_rt_sigtimedwait, &raw const set, 0, &raw const at_once, 8) }
+        .is_ok()
+    {}
+}

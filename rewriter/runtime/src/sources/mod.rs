@@ -1,0 +1,112 @@
+//! Which input is secret: what the operator has named, randomness, and what comes back from a file, pipe or
+//! socket pair to which a hardened process has written a secret.
+
+mod descriptors;
+pub mod handover;
+mod ledger;
+mod memory_file;
+mod rules;
+
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cfx_abi::manifest::Kind;
+use linux_raw_sys::general::GRND_NONBLOCK;
+
+use descriptors::{Descriptor, Object};
+pub use descriptors::{
+    copied, created, forget, is_regular_file, opened, paired, stop_caching_descriptors,
+};
+use rules::RULES;
+pub use rules::start;
+
+use crate::linux::Result;
+use crate::syscalls::Buffer;
+
+/// Where a call's bytes come from.
+#[derive(Clone, Copy)]
+pub enum Input {
+    Public,
+    Secret,
+    /// It may turn out secret while the call waits. `position` is `None` for the descriptor's own.
+    Undecided {
+        number: u32,
+        descriptor: Descriptor,
+        position: Option<u64>,
+    },
+}
+
+impl Input {
+    pub fn from_descriptor(number: u64, position: Option<u64>) -> Self {
+        let descriptor = Descriptor::of(number as u32);
+        match descriptor.object {
+            Object::Memory => Self::Undecided { number: number as u32, descriptor, position },
+            _ if descriptor.yields_secrets() => Self::Secret,
+            Object::Other => Self::Public,
+            _ => Self::Undecided { number: number as u32, descriptor, position },
+        }
+    }
+
+    /// `getrandom`
+    pub fn from_randomness(address: u64, length: u64, flags: u64, stack_pointer: u64) -> Self {
+        /// A buffer this close to the stack pointer is a local variable.
+        const STACK_REACH: u64 = 1 << 20;
+        static MALLOC_HAS_KEY: AtomicBool = AtomicBool::new(false);
+        // glibc's malloc draws eight bytes without blocking, once, into a static variable. It stores them
+        // in every freed chunk, which would make the whole heap secret.
+        let is_for_malloc = (length, flags as u32) == (8, GRND_NONBLOCK)
+            && address.abs_diff(stack_pointer) > STACK_REACH
+            && !MALLOC_HAS_KEY.swap(true, Relaxed);
+        if !is_for_malloc && RULES.lock().has(Kind::SecretRandomness) {
+            Self::Secret
+        } else {
+            Self::Public
+        }
+    }
+
+    /// After the call: whether these bytes, which it has read, are secret.
+    pub fn settle(self, read: Buffer) -> Result<bool> {
+        Ok(match self {
+            Self::Public => false,
+            Self::Secret => true,
+            Self::Undecided { number, descriptor, position } => {
+                descriptor.object == Object::Memory && memory_file::unmask(number, position, read)?
+                    || descriptor.yields_secrets()
+            }
+        })
+    }
+}
+
+/// Must come before bytes are written to a descriptor, since a reader may run at once.
+pub fn before_writing(
+    number: u64,
+    position: Option<u64>,
+    length: u64,
+    is_secret: bool,
+) -> Result<()> {
+    let descriptor = Descriptor::of(number as u32);
+    if descriptor.object == Object::Memory {
+        memory_file::check_write(number as u32, position, length, is_secret)?;
+    }
+    if is_secret {
+        descriptor.note_secret();
+    }
+    Ok(())
+}
+
+/// For a call in which the kernel copies from one descriptor to another.
+pub fn note_transfer(from: u64, to: u64) {
+    if Descriptor::of(from as u32).yields_secrets() {
+        Descriptor::of(to as u32).note_secret();
+    }
+}
+
+/// Whether a mapping of this file must be a private copy under masks.
+pub fn is_mapped_as_secret(number: u64, is_shared: bool) -> bool {
+    let descriptor = Descriptor::of(number as u32);
+    descriptor.object == Object::File
+        && if is_shared {
+            descriptor.is_source && descriptors::may_be_key(number as u32)
+        } else {
+            descriptor.yields_secrets()
+        }
+}
