@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what building and testing cfx needs on Debian 12: the missing packages, and a Rust
 # toolchain if rustup is there to fetch one. With --no-tests, only what cfxctl itself needs.
+# With --soak, also what the long runs need.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 
@@ -8,9 +9,11 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 . "$root/scripts/packages.sh"
 packages=("${build_packages[@]}" "${run_packages[@]}")
 [ "${1:-}" = --no-tests ] || packages+=("${test_packages[@]}")
+[ "${1:-}" != --soak ] || packages+=("${soak_packages[@]}")
 
 # Debian starts these as it installs them, on public ports. The tests start their own, on loopback.
-servers=(docker-registry nginx haproxy lighttpd)
+# A colon comes before the name of the service where that differs.
+servers=(docker-registry nginx haproxy lighttpd postgresql-15:postgresql openssh-server:ssh)
 
 fail() {
     echo "cfx: $*" >&2
@@ -55,8 +58,8 @@ install_packages() {
         as_root=(sudo)
     fi
     for package in "${servers[@]}"; do
-        if [[ " ${missing[*]} " == *" $package "* && -d /run/systemd/system ]]; then
-            services+=("$package.service")
+        if [[ " ${missing[*]} " == *" ${package%:*} "* && -d /run/systemd/system ]]; then
+            services+=("${package#*:}.service")
         fi
     done
     "${as_root[@]}" "${apt[@]}" update ||

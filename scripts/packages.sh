@@ -40,6 +40,8 @@ test_packages=(
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
 )
+# Only for the long runs of `make soak`.
+soak_packages=(postgresql-15 gpg openssh-server ripgrep)
 
 # The mirror from which this system gets Debian 12.
 mirror() {

@@ -37,19 +37,22 @@ pub const THREAD_AREA_SIZE: u64 = (2 << 30) + (32 << 20);
 /// The start of a thread's area, which holds its mask generator and its masked register spills.
 pub const THREAD_BLOCK_SIZE: u64 = 2 * PAGE;
 
+/// The offsets in a thread's area where the kernel puts signal frames.
+pub const SIGNAL_STACK: Range<u64> = 32 << 10..128 << 10;
+
+/// The offsets of the unmasked copies that system calls read and fill.
+pub const BOUNCE: Range<u64> = 256 << 10..crate::linear::SPACE.start;
+
+/// Where `address` lies in a thread's area, if it does.
+pub const fn offset_in_area(address: u64) -> Option<u64> {
+    if THREAD_AREAS.start <= address && address < THREAD_AREAS.end {
+        Some((address - THREAD_AREAS.start) % THREAD_AREA_SIZE)
+    } else {
+        None
+    }
+}
+
 /// Whether `address` is in a thread block. Randomness that lands there seeds a mask generator.
 pub const fn is_thread_block(address: u64) -> bool {
-    is_thread_area(address) && (address - THREAD_AREAS.start) % THREAD_AREA_SIZE < THREAD_BLOCK_SIZE
-}
-
-/// Whether `address` is where the runtime keeps unmasked copies for the kernel or the processor:
-/// system-call arguments and buffers, signal frames and x87 operands.
-pub const fn is_boundary(address: u64) -> bool {
-    is_thread_area(address)
-        && !is_thread_block(address)
-        && (address - THREAD_AREAS.start) % THREAD_AREA_SIZE < crate::linear::SPACE.start
-}
-
-const fn is_thread_area(address: u64) -> bool {
-    THREAD_AREAS.start <= address && address < THREAD_AREAS.end
+    matches!(offset_in_area(address), Some(..THREAD_BLOCK_SIZE))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use cfx_analyzer::{Session, Subject};
 use cfx_formats::cost::Paired;
-use cfx_formats::settings::{Level, Secrets};
+use cfx_formats::settings::Secrets;
 use cfxctl::terminal::progress::Step;
 
 use crate::crypto::OPERATIONS;
@@ -47,7 +47,7 @@ fn time(workshop: &Workshop, target: &'static Target) -> Result<Paired> {
     let files = vec![workshop.path(&target.key_file(Key::Production))];
     let (secrets, folder) = (Secrets { files, ..Secrets::default() }, workshop.path("session"));
     let _ = fs::remove_dir_all(&folder);
-    let session = Session::create(&folder, &folder, &secrets, Level::default(), Subject::Original)?;
+    let session = Session::create(&folder, &folder, &secrets, &[], Subject::Original)?;
     let (program, operations) =
         (workshop.path(target.program), prepared.operations_in(WORK, 1, OPERATIONS));
     let seconds = prepared.race(operations, Duration::ZERO, || session.command(&program))?;

@@ -60,7 +60,7 @@ impl Workshop {
     pub fn verify(&self, hardened: Verdict, folder: &str, arguments: &str) -> Result<Verdict> {
         let verified: Verification =
             document(&mut self.cfxctl(&format!("verify --json {folder} {arguments}"))?)?;
-        ensure!(verified.before.exceeds_chance(), "the control fails: the original does not leak");
+        ensure!(verified.before.leaks(), "the control fails: the original does not leak");
         match [hardened, verified.verdict] {
             [Verdict::Protected, Verdict::Protected] => Ok(Verdict::Protected),
             [Verdict::Protected | Verdict::Leaks, Verdict::Protected | Verdict::Leaks] => {

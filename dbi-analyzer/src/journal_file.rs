@@ -5,7 +5,7 @@ use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use cfx_formats::settings::{Level, Secrets};
+use cfx_formats::settings::Secrets;
 use cfx_journal::records::{Header, Source, SourceKind};
 use cfx_journal::{COMMONS_SIZE, FILE_SIZE, Journal, Word};
 
@@ -15,31 +15,31 @@ use crate::{Error, Subject};
 const LONGEST_GAP_WORDS: usize = 1 << 20;
 
 pub struct NamedSource<'a> {
-    /// What messages call it.
-    pub name: String,
     kind: SourceKind,
     number: u32,
     path: &'a [u8],
 }
 
-pub fn sources(secrets: &Secrets) -> Result<Vec<NamedSource<'_>>, Error> {
+/// In the order of [`Secrets::names`], and then the suspects.
+pub fn sources<'a>(
+    secrets: &'a Secrets,
+    suspects: &'a [String],
+) -> Result<Vec<NamedSource<'a>>, Error> {
     let mut sources = Vec::new();
-    let mut add = |name, kind, number, path| sources.push(NamedSource { name, kind, number, path });
+    let mut add = |kind, number, path| sources.push(NamedSource { kind, number, path });
     for file in &secrets.files {
-        add(file.display().to_string(), SourceKind::File, 0, file.as_os_str().as_encoded_bytes());
+        add(SourceKind::File, 0, file.as_os_str().as_encoded_bytes());
     }
     for socket in &secrets.sockets {
         match socket.strip_prefix("tcp:").map(str::parse::<u16>) {
-            Some(Ok(port @ 1..)) => add(socket.clone(), SourceKind::TcpPort, port.into(), &[]),
-            None if !socket.is_empty() => {
-                add(socket.clone(), SourceKind::UnixSocket, 0, socket.as_bytes());
-            }
+            Some(Ok(port @ 1..)) => add(SourceKind::TcpPort, port.into(), &[]),
+            None if !socket.is_empty() => add(SourceKind::UnixSocket, 0, socket.as_bytes()),
             _ => return Err(Error::BadSocket(socket.clone())),
         }
     }
-    for &descriptor in &secrets.descriptors {
-        add(format!("descriptor {descriptor}"), SourceKind::Descriptor, descriptor, &[]);
-    }
+    secrets.descriptors.iter().for_each(|&number| add(SourceKind::Descriptor, number, &[]));
+    secrets.variables.iter().for_each(|name| add(SourceKind::Variable, 0, name.as_bytes()));
+    suspects.iter().for_each(|name| add(SourceKind::Suspect, 0, name.as_bytes()));
     Ok(sources)
 }
 
@@ -47,7 +47,6 @@ pub fn create(
     path: &Path,
     sources: &[NamedSource],
     secret_randomness: bool,
-    level: Level,
     subject: Subject,
 ) -> io::Result<()> {
     let entry_size = |source: &NamedSource| size_of::<Source>() + source.path.len() + 16;
@@ -56,7 +55,6 @@ pub fn create(
     let journal = Journal::create(&words).ok_or(io::ErrorKind::StorageFull)?;
     let header = journal.header;
     header.hardened.set((subject == Subject::Hardened).into());
-    header.granule.set(level.granule().into());
     header.secret_randomness.set(secret_randomness.into());
     header.sources.set(sources.len() as u64);
     for source in sources {

@@ -7,7 +7,7 @@ use cfx_formats::exposure::Exposures;
 use cfx_formats::profile::{self, Profile};
 use cfx_formats::repeats::{BoundaryStores, RepeatSite, Repeats, Tally};
 use cfx_journal::records::{
-    Block, CHANCE_UNIT, Exec, Failure, Process, Run, Site, Source, StoreClass,
+    Block, Exec, Failure, Process, PublicFile, Run, Site, Source, SourceKind, StoreClass,
 };
 use cfx_journal::{Journal, Word};
 use serde::{Deserialize, Serialize};
@@ -15,10 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::modules::Modules;
 
-/// How many instructions of a module a warning names.
-const PLACES_NAMED: usize = 8;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Observation {
     pub profile: Profile,
     pub repeats: Repeats,
@@ -26,6 +23,14 @@ pub struct Observation {
     pub exposures: Exposures,
     /// The named sources that yielded no byte.
     pub unread_secrets: Vec<String>,
+    /// Whether every secret came from randomness.
+    pub has_only_randomness: bool,
+    /// The files that an original program read and that held no secret, as it saw them.
+    pub public_files: BTreeSet<PathBuf>,
+    /// The suspect variables that the program read.
+    pub read_suspects: Vec<String>,
+    /// What escaped the analyzer, in words. Nothing is known of the secrets there.
+    pub unfollowed: Vec<String>,
     /// The programs whose processes ran code that is in no ELF file.
     pub generated_code: Vec<PathBuf>,
     pub warnings: Vec<String>,
@@ -45,16 +50,43 @@ impl Observation {
         }
         let mut warnings = Vec::new();
         let mut modules = Modules::read(journal, root, &mut warnings);
-        warnings.extend(blind_spots(journal, &mut modules));
+        let unfollowed = unfollowed(journal, &mut modules);
         let repeats = repeats(journal, &mut modules);
         let unread_secrets = (journal.entries::<Source>().zip(source_names))
             .filter(|(source, _)| !source.bytes_read.is_set())
             .map(|(_, name)| name.clone())
             .collect();
         let generated_code = programs(journal, &mut modules, |it| &it.ran_code_outside_files);
+        warnings.extend(generated_code.iter().map(|program| {
+            format!(
+                "{} ran code that is in no ELF file, as a JIT does; that code cannot be hardened",
+                program.display()
+            )
+        }));
+        let read_suspects = (journal.entries::<Source>())
+            .filter(|source| source.is(SourceKind::Suspect) && source.bytes_read.is_set())
+            .map(|source| String::from_utf8_lossy(&source.tail()).into_owned())
+            .collect();
+        let has_only_randomness =
+            journal.header.secret_bytes.get() == journal.header.random_bytes.get();
+        let public_files = (journal.entries::<PublicFile>())
+            .filter_map(|file| String::from_utf8(file.tail()).ok().map(PathBuf::from))
+            .filter(|path| path.is_absolute() && !path.starts_with("/proc"))
+            .collect();
         let exposures = crate::exposures::sum_up(journal, &mut modules);
         let profile = profile(journal, modules);
-        Ok(Self { profile, repeats, exposures, unread_secrets, generated_code, warnings })
+        Ok(Self {
+            profile,
+            repeats,
+            exposures,
+            unread_secrets,
+            has_only_randomness,
+            public_files,
+            read_suspects,
+            unfollowed,
+            generated_code,
+            warnings,
+        })
     }
 }
 
@@ -95,7 +127,7 @@ fn profile(journal: Journal, mut modules: Modules) -> Profile {
 
 fn repeats(journal: Journal, modules: &mut Modules) -> Repeats {
     let mut repeats = Repeats::default();
-    let mut ordinary = BoundaryStores::default();
+    let mut all = BoundaryStores::default();
     let mut sites = Vec::new();
     for site in journal.entries::<Site>() {
         let stores = |class: StoreClass| BoundaryStores {
@@ -103,35 +135,35 @@ fn repeats(journal: Journal, modules: &mut Modules) -> Repeats {
             repeating_stores: site.repeating[class as usize].get(),
         };
         repeats.atomic_words.merge(stores(StoreClass::Atomic));
-        repeats.runtime_copies.merge(stores(StoreClass::RuntimeCopy));
-        ordinary.merge(stores(StoreClass::Ordinary));
-        let expected_by_chance = site.chances.get() as f64 * CHANCE_UNIT;
-        repeats.expected_by_chance += expected_by_chance;
-        let repeating_stores = stores(StoreClass::Ordinary).repeating_stores;
-        if repeating_stores > 0 || expected_by_chance > 0.0 {
-            let (module, address) = locate(&site, modules);
-            sites.push(RepeatSite { module, address, repeating_stores, expected_by_chance });
+        repeats.runtime_copies.merge(stores(StoreClass::KernelCopy));
+        let mut own = stores(StoreClass::Ordinary);
+        own.merge(stores(StoreClass::Atomic));
+        all.merge(own);
+        let (unmasked_stores, repeating_stores) = (site.unmasked.get(), own.repeating_stores);
+        repeats.unmasked_stores = repeats.unmasked_stores.saturating_add(unmasked_stores);
+        if unmasked_stores > 0 || repeating_stores > 0 {
+            let (module, address) = modules.locate(site.file.get(), site.offset.get());
+            let place = RepeatSite { module, address, ..RepeatSite::default() };
+            sites.push(RepeatSite { unmasked_stores, repeating_stores, ..place });
         }
     }
-    let mut blocks = BTreeMap::<_, Tally>::new();
+    let mut blocks = BTreeMap::<_, u64>::new();
     for block in journal.entries::<Block>() {
-        let tally = blocks.entry((block.pid.get(), block.address.get())).or_default();
-        tally.repeating_stores = tally.repeating_stores.saturating_add(block.repeating.get());
-        tally.expected_by_chance += block.chances.get() as f64 * CHANCE_UNIT;
+        let sum = blocks.entry((block.pid.get(), block.address.get())).or_default();
+        *sum = sum.saturating_add(block.repeating.get());
     }
+    let most = blocks.values().copied().max().unwrap_or(0);
     Repeats {
-        secret_stores: ordinary.secret_stores,
-        repeating_stores: ordinary.repeating_stores,
+        secret_stores: all.secret_stores,
+        repeating_stores: all.repeating_stores,
         repeating_blocks: blocks.len() as u64,
-        worst_block: blocks.into_values().fold(Tally::default(), Tally::worse),
+        worst_block: Tally { repeating_stores: most, ..Tally::default() },
         sites: RepeatSite::ranked(sites),
+        secret_buffers: journal.header.secret_buffers.get(),
+        secret_frames: journal.header.secret_frames.get(),
         timeline: crate::timeline::draw(journal),
         ..repeats
     }
-}
-
-fn locate(site: &Site, modules: &mut Modules) -> (PathBuf, u64) {
-    modules.locate(site.file.get(), site.offset.get())
 }
 
 /// The programs of the processes that have a flag set.
@@ -145,42 +177,17 @@ fn programs(journal: Journal, modules: &mut Modules, flag: fn(&Process) -> &Word
     paths.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// What the analysis did not follow, and what masking cannot keep correct.
-fn blind_spots(journal: Journal, modules: &mut Modules) -> BTreeSet<String> {
-    let mut warnings = BTreeSet::new();
+fn unfollowed(journal: Journal, modules: &mut Modules) -> Vec<String> {
+    let mut escapes = BTreeSet::new();
     for exec in journal.entries::<Exec>().filter(|exec| exec.awaited_pid.is_set()) {
         let program = String::from_utf8_lossy(&exec.tail()).into_owned();
-        warnings.insert(format!("the analyzer could not follow a process into {program}"));
-    }
-    for program in programs(journal, modules, |it| &it.ran_code_outside_files) {
-        warnings.insert(format!(
-            "{} ran code that is in no ELF file, as a JIT does; that code cannot be hardened",
-            program.display()
-        ));
+        escapes.insert(format!("the analyzer could not follow a process into {program}"));
     }
     for program in programs(journal, modules, |it| &it.shared_too_much) {
-        warnings.insert(format!(
+        escapes.insert(format!(
             "{} shared more memory or pipes than the analyzer can follow between processes",
             program.display()
         ));
     }
-    let mut racing = BTreeMap::<PathBuf, BTreeSet<u64>>::new();
-    for site in journal.entries::<Site>().filter(|site| site.raced.is_set()) {
-        let (module, address) = locate(&site, modules);
-        racing.entry(module).or_default().insert(address);
-    }
-    for (module, addresses) in racing {
-        let mut places: Vec<_> =
-            addresses.iter().take(PLACES_NAMED).map(|address| format!("{address:#x}")).collect();
-        if addresses.len() > PLACES_NAMED {
-            places.push(format!("{} more", addresses.len() - PLACES_NAMED));
-        }
-        warnings.insert(format!(
-            "threads or processes race on masked memory with plain instructions in {} ({}); \
-             the hardened program can compute wrong values there",
-            module.display(),
-            places.join(", ")
-        ));
-    }
-    warnings
+    escapes.into_iter().collect()
 }

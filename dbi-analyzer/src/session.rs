@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cfx_formats::settings::{Level, Secrets};
+use cfx_formats::settings::Secrets;
 use cfx_journal::CODE_CACHE_BASE;
 
 use crate::{Error, Observation, journal_file};
@@ -54,15 +54,17 @@ pub struct Session {
 
 impl Session {
     /// Fills `folder`, creating it if need be. The program will find it at `seen_as`.
+    ///
+    /// `suspects` are variables that stay public: the observation only says which of them were read.
     pub fn create(
         folder: &Path,
         seen_as: &Path,
         secrets: &Secrets,
-        level: Level,
+        suspects: &[String],
         subject: Subject,
     ) -> Result<Self, Error> {
         let options = options(seen_as).ok_or_else(|| Error::UnusableFolder(seen_as.into()))?;
-        let sources = journal_file::sources(secrets)?;
+        let sources = journal_file::sources(secrets, suspects)?;
         fs::create_dir_all(folder).map_err(Error::at(folder))?;
         set_mode(folder, 0o755)?;
         for (name, bytes) in [
@@ -74,10 +76,10 @@ impl Session {
             set_mode(&path, 0o755)?;
         }
         let journal = folder.join(cfx_journal::FILE_NAME);
-        journal_file::create(&journal, &sources, secrets.randomness, level, subject)
+        journal_file::create(&journal, &sources, secrets.randomness, subject)
             .map_err(Error::at(&journal))?;
         set_mode(&journal, 0o666)?;
-        let source_names = sources.into_iter().map(|source| source.name).collect();
+        let source_names = secrets.names();
         Ok(Self { journal, dynamorio: seen_as.join(DYNAMORIO), options, source_names })
     }
 

@@ -18,7 +18,7 @@ pub enum MergeError {
     OtherBytes(PathBuf),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
     /// The `cfx_abi::cpuid::Features` that the program was shown.
     pub cpu_features: [u32; WORD_COUNT],
@@ -60,7 +60,7 @@ pub struct ModuleProfile {
     pub program_held_secrets: bool,
     /// Every executed instruction that touches memory, by its virtual address in the ELF file.
     pub sites: BTreeMap<u64, Site>,
-    /// Unprofiled instructions that loaded masked data in a hardened run.
+    /// Instructions at which a hardened run was in slow code. Their functions get optimized code.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub drift: BTreeSet<u64>,
     /// The instructions whose branch, address or latency depended on a secret.
@@ -103,10 +103,10 @@ pub struct Site {
     /// Stores that replaced at least one secret byte, whatever they stored.
     #[serde(skip_serializing_if = "is_zero")]
     pub secret_overwrites: u64,
-    /// Stores that covered part of an aligned 32-bit granule whose other bytes held a secret.
+    /// Stores that covered part of an aligned 32-bit word whose other bytes held a secret.
     #[serde(skip_serializing_if = "is_zero")]
     pub splits32: u64,
-    /// The same for 64-bit granules.
+    /// The same for 64 bits.
     #[serde(skip_serializing_if = "is_zero")]
     pub splits64: u64,
 }

@@ -72,12 +72,12 @@ pub struct ModuleReport {
     pub original_bytes: u64,
     pub hardened_bytes: u64,
     pub instructions: u64,
-    /// Masked instructions that the analysis saw store or split a secret.
+    /// Instructions that the analysis saw store or split a secret.
     pub secret_stores: u64,
     /// Where those are, the function with the most first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub functions: Vec<FunctionReport>,
-    /// Instructions masked though the analysis did not see them do so.
+    /// Zero, except in the reports of builds whose profile decided what was masked.
     pub precautionary_stores: u64,
     /// What the rewriter did about each secret branch, address and latency that it was to close.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -102,6 +102,9 @@ pub struct Verification {
     /// Absent if the hardened program did not run to its end. Sites are in the original modules.
     pub after: Option<Repeats>,
     pub warnings: Vec<String>,
+    /// What looks like a secret and was read, although no source but randomness was named.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unnamed_secrets: Vec<String>,
     /// From the runs without the analyzer.
     pub cost: Vec<Reading>,
     /// From `verify`: the findings of the hardened run that the report calls closed, singly or by their
@@ -121,15 +124,15 @@ impl Document for Verification {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
-    /// Secrets were used, no block repeated beyond chance, and no difference was found.
+    /// Secrets were used, each store of one had a fresh mask, and no difference was found.
     Protected,
     Leaks,
     /// `verify` saw a secret branch, address or latency that the report calls closed.
     Reopened,
     Differs,
-    /// The run handled no secret, so it proves nothing.
+    /// The run handled no secret, or missed one that was not named, so it proves nothing.
     NoSecret,
-    /// The hardened program worked, but not under the analyzer.
+    /// The hardened program worked, but the analyzer could not follow all of it.
     Unobserved,
 }
 
@@ -164,6 +167,7 @@ pub enum OpenKind {
     AnalyzerWarning,
     UncomparedOutput,
     Boundary,
+    /// This and the next are found only in the reports of builds whose profile decided what was masked.
     UnprofiledPaths,
     Level,
 }

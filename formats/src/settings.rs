@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct Masking {
     pub level: Level,
     pub masks: MaskGenerator,
-    /// Treat every store as secret, whatever the profile says.
+    /// Treat every store as secret, whatever its tags say.
     pub mask_everything: bool,
     pub optimize: Optimize,
     pub channels: Channels,
@@ -64,24 +64,14 @@ impl Channel {
     pub const ALL: [Self; 3] = [Self::Ciphertext, Self::Cache, Self::Timing];
 }
 
+/// Both refresh the aligned 64 bits around a secret store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
-    Fast,
     #[default]
+    #[serde(alias = "fast")]
     Enhanced,
     Max,
-}
-
-impl Level {
-    /// The size in bytes of the least aligned unit that a secret store refreshes.
-    pub const fn granule(self) -> u8 {
-        match self {
-            Self::Fast => 1,
-            Self::Enhanced => 4,
-            Self::Max => 8,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,18 +119,32 @@ named_by_serde!(Channel, Level, MaskGenerator, Optimize);
 /// Where a program's secrets come from, besides `cfx_classify`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Secrets {
-    /// Absolute paths, as the program sees them.
+    /// Absolute paths of files and folders, as the program sees them.
     pub files: Vec<PathBuf>,
     /// Local addresses of sockets whose input is secret: a Unix socket's path, or `tcp:PORT`.
     pub sockets: Vec<String>,
     /// Inherited descriptors whose input is secret.
     pub descriptors: Vec<u32>,
+    /// The names of environment variables.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub variables: Vec<String>,
     /// Whether `getrandom`, the random devices, `rdrand` and `rdseed` yield secrets.
     pub randomness: bool,
 }
 
 impl Default for Secrets {
     fn default() -> Self {
-        Self { files: Vec::new(), sockets: Vec::new(), descriptors: Vec::new(), randomness: true }
+        let (files, sockets, descriptors, variables) = Default::default();
+        Self { files, sockets, descriptors, variables, randomness: true }
+    }
+}
+
+impl Secrets {
+    /// What messages call each source but randomness, in the order of the fields.
+    pub fn names(&self) -> Vec<String> {
+        let files = self.files.iter().map(|file| file.display().to_string());
+        let descriptors = self.descriptors.iter().map(|number| format!("descriptor {number}"));
+        let variables = self.variables.iter().map(|name| format!("variable {name}"));
+        files.chain(self.sockets.iter().cloned()).chain(descriptors).chain(variables).collect()
     }
 }

@@ -54,7 +54,10 @@ fn time(case: &Case, builds: &Builds, report: &Report) -> Result<Measured> {
 /// A finding that drifted is open: there the build ran as the original does, and as cheaply.
 fn findings(report: &Report, drift: &Drift) -> Findings {
     let has_drifted = |at: &Frame| {
-        drift.modules.iter().any(|it| it.path == at.module && it.addresses.contains(&at.address))
+        drift
+            .modules
+            .iter()
+            .any(|it| it.path == at.module && it.deviations().any(|it| it == at.address))
     };
     let mut findings = Findings {
         rounds: report.leakage.rounds,

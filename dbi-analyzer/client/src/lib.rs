@@ -30,7 +30,6 @@ static _USES_DR_VERSION_: c_int = dr::_USES_DR_VERSION_;
 #[unsafe(no_mangle)]
 extern "C" fn dr_client_main(id: dr::client_id_t, _: c_int, _: *const *const c_char) {
     process::start(id);
-    memory::races::start();
     findings::start();
     thread::reserve_slots();
     code::start();
@@ -56,6 +55,5 @@ extern "C" fn on_fork(context: *mut c_void) {
     memory::after_fork();
     // SAFETY: this is the event's context.
     let thread = unsafe { thread::Thread::of(context) };
-    thread.racer = memory::races::Racer::new();
     thread.become_alone();
 }

@@ -23,7 +23,6 @@ pub struct Process {
     pub is_hardened: bool,
     /// No rule is compiled, and every store is judged at once.
     pub is_reference: bool,
-    pub granule: u64,
     pub secret_randomness: bool,
     pub features: Features,
     /// Until this is set nothing is tainted, and no rule needs to be applied.
@@ -49,7 +48,6 @@ pub fn start(client: dr::client_id_t) {
         record: record.fields,
         is_hardened: header.hardened.is_set(),
         is_reference: header.reference.is_set(),
-        granule: header.granule.get().clamp(1, 8),
         secret_randomness: header.secret_randomness.is_set(),
         features,
         may_hold_secrets: AtomicBool::new(false),
@@ -118,6 +116,11 @@ impl Process {
     /// Secrets have come from a source.
     pub fn count_entered(&self, bytes: u64) {
         self.journal.header.secret_bytes.add(bytes);
+    }
+
+    pub fn count_drawn(&self, bytes: u64) {
+        self.count_entered(bytes);
+        self.journal.header.random_bytes.add(bytes);
     }
 
     pub fn meet_secret(&self) {

@@ -19,7 +19,6 @@ use crate::findings::calls::Calls;
 use crate::findings::sightings::Sightings;
 use crate::kernel::{self, SystemCall};
 use crate::memory::judge::Judge;
-use crate::memory::races::{self, Racer};
 use crate::process::{give_up, process};
 
 pub const CAPTURE_SLOTS: usize = 16;
@@ -75,7 +74,6 @@ pub struct Thread {
     pub judge: Judge,
     pub calls: Calls,
     pub sightings: Sightings,
-    pub racer: Racer,
     pub view: ThreadView,
     pub system_call: SystemCall,
     /// The segment whose rules were applied last.
@@ -146,7 +144,7 @@ pub extern "C" fn on_start(context: *mut c_void) {
     view.gs_base.set(gs_base());
     let is_first = !HAS_STARTED.swap(true, Relaxed);
     if !is_first {
-        races::expect_company();
+        crate::execution::expect_company();
     }
     let mut stack = Box::<Stack>::new_uninit();
     let top = stack.as_mut_ptr().wrapping_byte_add(offset_of!(Stack, thread)).cast::<*mut Thread>();
@@ -158,7 +156,6 @@ pub extern "C" fn on_start(context: *mut c_void) {
         judge: Judge::default(),
         calls: Calls::new(),
         sightings: Sightings::default(),
-        racer: Racer::new(),
         view,
         system_call: SystemCall::none(),
         last_segment: None,
@@ -209,7 +206,7 @@ impl Thread {
     pub fn lend(&mut self) {
         let Some(cache) = &mut self.page_cache else { return };
         cache.catch_up();
-        let is_due = self.judge.is_waiting() || self.racer.atomic.is_some();
+        let is_due = self.judge.is_waiting();
         // Without secrets, refused code only counts that it ran.
         let refuses_all = is_due || !process().may_hold_secrets();
         let loan = self.registers.lend();

@@ -40,8 +40,6 @@ records! {
         magic,
         used_words,
         hardened,
-        /// The granule of the masking level, in bytes.
-        granule,
         secret_randomness,
         /// The bits of `cfx_abi::cpuid::Features` that some process was not shown.
         absent_features[WORD_COUNT],
@@ -53,13 +51,18 @@ records! {
         reference,
         /// How many came from sources.
         secret_bytes,
+        /// How many of those were random.
+        random_bytes,
         /// How many writes to blocks have been judged.
         writes,
-        /// How many of those were ordinary, and repeated.
+        /// How many of those repeated, outside the copies for the kernel.
         repeats,
+        /// How many times the kernel put secrets into a buffer of a hardened program, and into a signal frame.
+        secret_buffers,
+        secret_frames,
     }
 
-    /// A named source of secrets. The tail is its path, if it has one.
+    /// A named source of secrets. The tail is its path, or its name as a variable.
     Source = 2 {
         /// A [`SourceKind`].
         kind,
@@ -103,19 +106,16 @@ records! {
         /// Indexed by [`StoreClass`].
         judged[3],
         repeating[3],
-        /// The ordinary repeats to expect by chance, in units of [`CHANCE_UNIT`].
-        chances,
-        /// Set on a masked store, and on another thread's access, that raced.
-        raced,
+        /// The judged stores of a hardened program that had no fresh mask.
+        unmasked,
     }
 
-    /// A 16-byte block that an ordinary store made repeat.
+    /// A 16-byte block that a store made repeat.
     Block = 7 {
         /// 0 for shared memory, whose blocks are numbered alike in all processes.
         pid,
         address,
         repeating,
-        chances,
     }
 
     /// A call of `execve`. The tail is the path.
@@ -187,7 +187,7 @@ records! {
         counts[4],
     }
 
-    /// An ordinary write to a block, which [`crate::sampling`] has picked.
+    /// A write to a block, which [`crate::sampling`] has picked.
     Sample = 15 {
         /// How many writes came before it.
         moment,
@@ -196,10 +196,10 @@ records! {
         address,
         repeated,
     }
-}
 
-/// The probability that a fresh 32-bit mask reproduces one given state.
-pub const CHANCE_UNIT: f64 = 1.0 / (1u64 << 32) as f64;
+    /// A file from which an original program read public bytes. The tail is its path.
+    PublicFile = 16 {}
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SourceKind {
@@ -207,6 +207,9 @@ pub enum SourceKind {
     UnixSocket,
     TcpPort,
     Descriptor,
+    Variable,
+    /// A variable that stays public, and is only watched for whether it is read.
+    Suspect,
 }
 
 impl Source {
@@ -228,5 +231,6 @@ pub enum Finding {
 pub enum StoreClass {
     Ordinary,
     Atomic,
-    RuntimeCopy,
+    /// To a buffer or a signal frame that the kernel reads.
+    KernelCopy,
 }

@@ -73,10 +73,6 @@ impl Rule {
         {
             self.report_operands(loaded, registers, machine);
         }
-        // The instruction may overwrite a register that its store's address came from.
-        let secret_address = (self.store.as_ref()).is_some_and(|to| {
-            registers.any(to.registers) && !to.is_offset_pointer(registers, machine)
-        });
         if registers.any(self.size_registers)
             && let Some(check) = self.size_check
         {
@@ -109,7 +105,7 @@ impl Rule {
             self.correct(outcome, registers, &mut stored);
         }
         if let Some(to) = &self.store {
-            store(to, stored, secret_address, machine);
+            store(to, stored, machine);
         }
     }
 
@@ -144,11 +140,11 @@ fn load(from: &Address, registers: &Registers, machine: &mut impl Machine) -> u6
 }
 
 #[inline]
-fn store(to: &Address, taint: u64, secret_address: bool, machine: &mut impl Machine) {
+fn store(to: &Address, taint: u64, machine: &mut impl Machine) {
     let (mut address, mut left) = (to.resolve(machine), to.len);
     while left > 0 {
         let len = left.min(64);
-        machine.store(Store { address, len, taint: taint & ones(len), secret_address });
+        machine.store(Store { address, len, taint: taint & ones(len) });
         (address, left) = (address.wrapping_add(64), left - len);
     }
 }

@@ -9,8 +9,6 @@ pub struct Store {
     pub len: u32,
     /// Has no bits beyond `len`.
     pub taint: u64,
-    /// Not set for a pointer that a secret has only offset.
-    pub secret_address: bool,
 }
 
 pub trait Memory {

@@ -81,7 +81,7 @@ impl MaskedMove {
             let address = at.resolve_plus(machine, offset.into());
             if self.is_store {
                 let taint = registers.get(self.data) >> offset | all_if(secretly_selected);
-                machine.store(Store { address, len, taint: taint & ones(len), secret_address });
+                machine.store(Store { address, len, taint: taint & ones(len) });
             } else {
                 loaded |= machine.load(address, len, secret_address || secretly_selected) << offset;
             }

@@ -140,10 +140,9 @@ impl StringOperation {
     fn write(&self, count: u64, registers: &Registers, machine: &mut impl Machine) {
         let total = count.saturating_mul(self.element_len.into());
         let start = self.target.resolve(machine);
-        let secret_address = registers.any(self.target.registers);
         let reads_own_output =
             self.source.is_some_and(|source| start.wrapping_sub(source.resolve(machine)) < total);
-        let by_element = machine.direction_flag() || secret_address || reads_own_output;
+        let by_element = machine.direction_flag() || reads_own_output;
         let (mut done, mut readable_page) = (0, None);
         while done < total {
             let distance = if machine.direction_flag() { done.wrapping_neg() } else { done };
@@ -157,7 +156,7 @@ impl StringOperation {
             let to_line_end = (64 - address % 64).min(total - done) as u32;
             let len = if by_element { self.element_len } else { to_line_end };
             let taint = self.source_taint(distance, len, registers, machine);
-            machine.store(Store { address, len, taint, secret_address });
+            machine.store(Store { address, len, taint });
             done += u64::from(len);
         }
     }

@@ -41,8 +41,7 @@ impl Area {
 /// MXCSR and the header keep their taint: the processor does not always overwrite them.
 pub fn save(area: &Area, registers: &Registers, memory: &mut impl Memory) {
     let mut store = |offset: usize, len, taint| {
-        let (address, secret_address) = (area.at(offset), area.secret_address);
-        memory.store(Store { address, len, taint: taint & ones(len), secret_address });
+        memory.store(Store { address: area.at(offset), len, taint: taint & ones(len) });
     };
     if area.components() & X87 != 0 {
         let x87 = all_if(registers.get(Cell::X87) != 0);

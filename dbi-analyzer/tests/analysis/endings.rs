@@ -28,7 +28,7 @@ fn exec_and_confinement_lose_nothing() {
     for case in ["replaced", "confined", "filtered", "watched"] {
         let seen = Run::of("endings").observe(&[case]);
         seen.assert_probes(1);
-        assert_eq!(seen.observation.warnings, [""; 0]);
+        assert_eq!([seen.observation.warnings, seen.observation.unfollowed].concat(), [""; 0]);
     }
 }
 
@@ -37,11 +37,14 @@ fn code_that_cannot_be_followed_or_hardened_is_named() {
     for (case, text) in [("generated_code", "no ELF file"), ("unfollowed", "into /memfd:nameless")]
     {
         let run = Run::of("endings");
-        let Observation { warnings, generated_code, .. } = run.observe(&[case]).observation;
+        let Observation { warnings, unfollowed, generated_code, .. } =
+            run.observe(&[case]).observation;
         assert_eq!(
             generated_code,
             Vec::from_iter((case == "generated_code").then_some(run.program))
         );
+        assert_eq!(unfollowed.is_empty(), case == "generated_code");
+        let warnings = [warnings, unfollowed].concat();
         assert!(matches!(&warnings[..], [only] if only.contains(text)), "{warnings:?}");
     }
 }
@@ -50,6 +53,6 @@ fn code_that_cannot_be_followed_or_hardened_is_named() {
 fn a_program_in_a_jail_without_the_analyzer_runs_and_is_named() {
     let run = Run::of_file(build_with("endings", "cc -static"));
     std::fs::copy(&run.program, run.path("copy")).unwrap();
-    let warnings = run.observe(&["jailed"]).observation.warnings;
-    assert_eq!(warnings, ["the analyzer could not follow a process into /copy"]);
+    let unfollowed = run.observe(&["jailed"]).observation.unfollowed;
+    assert_eq!(unfollowed, ["the analyzer could not follow a process into /copy"]);
 }

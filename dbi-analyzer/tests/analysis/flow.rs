@@ -48,14 +48,14 @@ fn a_signal_reaches_a_busy_loop() {
 fn threads_keep_neighbouring_words_apart() {
     let seen = Run::of("flow").observe(&["threads"]);
     seen.assert_probes(3);
-    assert_eq!(seen.observation.warnings, [""; 0]);
+    assert_eq!([seen.observation.warnings, seen.observation.unfollowed].concat(), [""; 0]);
 }
 
 #[test]
 fn secrets_follow_fork_and_exec() {
     let seen = Run::of("flow").observe(&["children"]);
     seen.assert_probes(6);
-    assert_eq!(seen.observation.warnings, [""; 0]);
+    assert_eq!([seen.observation.warnings, seen.observation.unfollowed].concat(), [""; 0]);
 }
 
 #[test]

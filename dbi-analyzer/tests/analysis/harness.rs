@@ -12,7 +12,8 @@ use cfx_analyzer::{Observation, Session, Subject};
 use cfx_formats::dependence::Dependence;
 use cfx_formats::exposure::Exposure;
 use cfx_formats::profile::{ModuleProfile, Site};
-use cfx_formats::settings::{Level, Secrets};
+use cfx_formats::repeats::RepeatSite;
+use cfx_formats::settings::Secrets;
 use goblin::elf::Elf;
 use tempfile::TempDir;
 
@@ -48,7 +49,7 @@ pub struct Run {
     pub program: PathBuf,
     pub folder: TempDir,
     pub secrets: Secrets,
-    pub level: Level,
+    pub suspects: Vec<String>,
     pub subject: Subject,
     pub is_reference: bool,
 }
@@ -67,7 +68,7 @@ impl Run {
             program,
             folder,
             secrets,
-            level: Level::Enhanced,
+            suspects: Vec::new(),
             subject: Subject::Original,
             is_reference: false,
         }
@@ -80,7 +81,7 @@ impl Run {
     pub fn session(&self) -> Session {
         let folder = self.path("session");
         let session =
-            Session::create(&folder, &folder, &self.secrets, self.level, self.subject).unwrap();
+            Session::create(&folder, &folder, &self.secrets, &self.suspects, self.subject).unwrap();
         if self.is_reference {
             session.use_reference().unwrap();
         }
@@ -167,9 +168,17 @@ impl Seen {
     }
 
     pub fn repeats_at(&self, label: &str) -> u64 {
+        self.sum_at(label, |site| site.repeating_stores)
+    }
+
+    pub fn unmasked_at(&self, label: &str) -> u64 {
+        self.sum_at(label, |site| site.unmasked_stores)
+    }
+
+    fn sum_at(&self, label: &str, count: fn(&RepeatSite) -> u64) -> u64 {
         let sites = self.observation.repeats.sites.iter();
         let here = sites.filter(|it| it.module == self.program && it.address == self.labels[label]);
-        here.map(|site| site.repeating_stores).sum()
+        here.map(count).sum()
     }
 
     /// Checks the program's `SECRET` and `PUBLIC` probes, of which `count` must have run.

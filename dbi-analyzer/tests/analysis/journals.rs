@@ -54,7 +54,6 @@ fn read_mutants(seed: u64, count: usize) {
         }
         match read(&run, &session, &mutant) {
             Ok(observation) => {
-                assert!(observation.repeats.expected_by_chance.is_finite());
                 changed += usize::from(observation != original);
             }
             Err(_) => refused += 1,

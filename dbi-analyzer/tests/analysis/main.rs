@@ -13,8 +13,6 @@ mod journals;
 #[cfg(test)]
 mod pointers;
 #[cfg(test)]
-mod races;
-#[cfg(test)]
 mod reference;
 #[cfg(test)]
 mod repeats;

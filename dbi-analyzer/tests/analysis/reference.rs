@@ -6,7 +6,6 @@ use std::path::Path;
 use cfx_abi::layout::SHADOW_BASE;
 use cfx_analyzer::Subject;
 use cfx_formats::profile::Site;
-use cfx_formats::settings::Level;
 
 use crate::harness::{Run, Seen, build_with};
 
@@ -17,11 +16,11 @@ fn sites_of(seen: &Seen, program: &Path) -> BTreeMap<u64, Site> {
 }
 
 /// Returns the sums of the counts in the program.
-fn compare(case: &str, level: Level, subject: Subject) -> Site {
+fn compare(case: &str, subject: Subject) -> Site {
     let compiler = format!("cc -no-pie -DSHADOW_BASE={SHADOW_BASE} -l:libsodium.a -znow");
     let program = build_with("traffic", &compiler);
     let [expected, actual] = [true, false].map(|is_reference| {
-        Run { level, subject, is_reference, ..Run::of_file(program.clone()) }.observe(&[case])
+        Run { subject, is_reference, ..Run::of_file(program.clone()) }.observe(&[case])
     });
     let [expected_sites, actual_sites] = [&expected, &actual].map(|seen| sites_of(seen, &program));
     for (address, site) in &expected_sites {
@@ -33,7 +32,7 @@ fn compare(case: &str, level: Level, subject: Subject) -> Site {
         let repeats = seen.observation.repeats;
         let mut sites: Vec<_> = (repeats.sites.iter())
             .filter(|site| site.module == program)
-            .map(|site| (site.address, site.repeating_stores, site.expected_by_chance))
+            .map(|site| (site.address, site.repeating_stores, site.unmasked_stores))
             .collect();
         sites.sort_by_key(|site| site.0);
         (sites, repeats.secret_stores, repeats.atomic_words)
@@ -47,17 +46,14 @@ fn compare(case: &str, level: Level, subject: Subject) -> Site {
 
 #[test]
 fn random_accesses_between_faults_forks_and_threads_are_counted_and_judged_alike() {
-    for level in [Level::Fast, Level::Enhanced, Level::Max] {
-        for (case, subject) in [("random", Subject::Original), ("masked", Subject::Hardened)] {
-            let sums = compare(case, level, subject);
-            let counts =
-                [sums.secret_loads, sums.secret_stores, sums.secret_overwrites, sums.splits32];
-            assert!(counts.iter().all(|&count| count > 5000), "{sums:?}");
-        }
+    for (case, subject) in [("random", Subject::Original), ("masked", Subject::Hardened)] {
+        let sums = compare(case, subject);
+        let counts = [sums.secret_loads, sums.secret_stores, sums.secret_overwrites, sums.splits32];
+        assert!(counts.iter().all(|&count| count > 5000), "{sums:?}");
     }
 }
 
 #[test]
 fn libsodium_is_counted_and_judged_alike() {
-    assert!(compare("sodium", Level::Enhanced, Subject::Original).secret_stores > 100_000);
+    assert!(compare("sodium", Subject::Original).secret_stores > 100_000);
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use cfx_analyzer::{Error, Session, Subject};
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::settings::{Level, Secrets};
+use cfx_formats::settings::Secrets;
 
 use crate::harness::{KEY, Run};
 
@@ -69,7 +69,7 @@ fn unusable_settings_are_refused_before_anything_is_written() {
     let folder = parent.path().join("session");
     let create = |seen_as: &str, socket: &str| {
         let secrets = Secrets { sockets: vec![socket.into()], ..Secrets::default() };
-        Session::create(&folder, seen_as.as_ref(), &secrets, Level::Fast, Subject::Original)
+        Session::create(&folder, seen_as.as_ref(), &secrets, &[], Subject::Original)
     };
     for seen_as in ["relative", "/a;b", "/'\"`"] {
         assert!(matches!(create(seen_as, "tcp:1"), Err(Error::UnusableFolder(_))));

@@ -8,7 +8,7 @@ fn shared_mappings_share_their_taint() {
     for (case, probes) in [("mappings", 4), ("named_file", 2)] {
         let seen = run.observe(&[case]);
         seen.assert_probes(probes);
-        assert_eq!(seen.observation.warnings, [""; 0]);
+        assert_eq!([seen.observation.warnings, seen.observation.unfollowed].concat(), [""; 0]);
     }
 }
 
@@ -22,14 +22,14 @@ fn a_shared_block_has_one_history_and_a_private_one_has_one_for_each_process() {
 }
 
 #[test]
-fn pipes_socket_pairs_and_nameless_files_yield_secrets_once_they_were_given_one() {
-    Run::of("sharing").observe(&["channels"]).assert_probes(7);
+fn pipes_socket_pairs_and_files_yield_secrets_once_they_were_given_one() {
+    Run::of("sharing").observe(&["channels"]).assert_probes(10);
 }
 
 #[test]
 fn every_way_to_start_a_program_is_followed() {
     let seen = Run::of("sharing").observe(&["starts"]);
-    assert_eq!(seen.observation.warnings, [""; 0]);
+    assert_eq!(seen.observation.unfollowed, [""; 0]);
     let programs = seen.observation.profile.modules.iter().filter(|module| module.program);
     let secret_loads =
         programs.map(|it| it.sites.get(&seen.address("started_with")).unwrap().secret_loads);

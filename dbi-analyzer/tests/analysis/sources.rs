@@ -21,6 +21,31 @@ fn a_secret_file_may_be_replaced_and_unlinked() {
 }
 
 #[test]
+fn a_secret_folder_covers_what_lies_in_it_or_is_opened_through_it() {
+    let mut run = Run::of("sources");
+    std::fs::create_dir(run.path("keys")).unwrap();
+    run.secrets.files = vec![run.path("keys")];
+    let seen = run.observe(&["folder"]);
+    seen.assert_probes(3);
+    assert_eq!(seen.observation.unread_secrets, [""; 0]);
+}
+
+#[test]
+fn a_variable_is_secret_by_its_whole_name_and_is_known_to_be_read_or_not() {
+    let mut run = Run::of("sources");
+    run.secrets.files.clear();
+    run.secrets.variables = ["PASSWORD", "UNREAD", "UNSET"].map(String::from).into();
+    run.suspects = ["PASSWORD_FILE", "TOKEN"].map(String::from).into();
+    let session = run.session();
+    let values = ["PASSWORD", "PASSWORD_FILE", "TOKEN", "UNREAD"].map(|name| (name, "hunter2"));
+    let output = run.command(&session, &["variables"]).envs(values).output();
+    let seen = run.finish(session, output.unwrap());
+    seen.assert_probes(4);
+    assert_eq!(seen.observation.unread_secrets, ["variable UNREAD", "variable UNSET"]);
+    assert_eq!(seen.observation.read_suspects, ["PASSWORD_FILE"]);
+}
+
+#[test]
 fn connections_to_a_secret_socket_bring_secrets() {
     let mut run = Run::of("sources");
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -77,6 +77,7 @@ impl Workload {
             files: self.secrets.files.iter().map(|file| file.path.0.clone()).collect(),
             sockets: self.secrets.sockets.iter().map(|socket| socket.0.clone()).collect(),
             descriptors: Vec::new(),
+            variables: Vec::new(),
             randomness: self.secrets.randomness,
         }
     }

@@ -8,6 +8,8 @@ use clap::Args;
 
 use crate::fleet;
 use crate::pipeline::drift::Events;
+use crate::report::drift::{places, totals};
+use crate::system::root::Root;
 use crate::terminal;
 use crate::terminal::failure::Failure;
 
@@ -16,7 +18,7 @@ pub struct Show {
     /// A folder that `cfxctl harden --out` wrote, or a copy of its drift.log
     #[arg(value_name = "DIR", required_unless_present = "workload")]
     pub source: Option<PathBuf>,
-    /// Instead, ask this workload's guests, and list what its release does not protect yet
+    /// Instead, ask this workload's guests, and list what its release does not cover yet
     #[arg(long, value_name = "FILE", conflicts_with = "source")]
     pub workload: Option<PathBuf>,
     /// Print the events as JSON, which `harden --drift` also takes
@@ -34,12 +36,8 @@ pub fn show(options: &Show) -> Result<(), Failure> {
 }
 
 fn describe(drift: &Drift, log: &Path) -> String {
-    let (mut text, log) = (String::new(), terminal::quoted(log));
-    for module in &drift.modules {
-        for address in &module.addresses {
-            let _ = writeln!(text, "{}+{address:#x}", module.path.display());
-        }
-    }
+    let (mut text, log) =
+        (places(drift, Some(&Root::new(Path::new("/"), Path::new("/")))), terminal::quoted(log));
     if drift.lost > 0 {
         let _ = writeln!(text, "{} more events found no room in the log", drift.lost);
     }
@@ -48,10 +46,10 @@ fn describe(drift: &Drift, log: &Path) -> String {
             writeln!(text, "Nothing is known: no hardened program that can write {log} has run")
         }
         (0, starts) => writeln!(text, "No drift (starts recorded: {starts})"),
-        (count, _) => writeln!(
+        _ => writeln!(
             text,
-            "Places where unprofiled code loaded masked data: {count}. They may leak until you \
-             harden again with --drift {log}"
+            "{} To cover these places, harden again with --drift {log}",
+            totals(drift)
         ),
     };
     text

@@ -8,12 +8,13 @@ use cfx_formats::drift::{Drift, ModuleDrift};
 use cfx_formats::profile::Profile;
 use cfx_formats::release::Release;
 use cfx_formats::report::Report;
-use cfx_formats::settings::Masking;
+use cfx_formats::settings::{Masking, Optimize};
 use cfx_formats::tolerance::Tolerance;
 
 use super::revision::Revision;
 use super::state::GuestRecord;
 use super::{Error, Fleet};
+use crate::report::drift::totals;
 use crate::system::janitor::Scratch;
 use crate::terminal::progress::Step;
 use crate::workload::file::WorkloadFile;
@@ -45,16 +46,20 @@ impl Earlier {
 
     /// Cuts `drift` down to the places in the release's own modules that it does not cover, and adds
     /// as `protected` those that it covers because they have drifted.
-    pub fn set_apart_protected(&self, drift: &mut Drift) {
+    pub fn set_apart_covered(&self, drift: &mut Drift) {
         drift
             .modules
             .retain(|it| self.report.modules.iter().any(|module| module.sha256 == it.sha256));
         for module in &self.profile.modules {
-            // A closed dependence can drift although an exercise reaches it.
-            let is_exercised =
-                |at| module.sites.contains_key(&at) && !module.dependences.contains_key(&at);
             for events in drift.modules.iter_mut().filter(|it| it.sha256 == module.sha256) {
-                events.addresses.retain(|at| !module.drift.contains(at) && !is_exercised(*at));
+                let ModuleDrift { addresses, instructions, .. } = events;
+                // Without optimized code all is slow, and only a dependence can leave a channel open.
+                let can_gain = |at: &u64| match instructions.contains_key(at) {
+                    true => self.report.masking.optimize != Optimize::None,
+                    false => !module.sites.contains_key(at) || module.dependences.contains_key(at),
+                };
+                addresses.retain(|at| !module.drift.contains(at) && can_gain(at));
+                instructions.retain(|at, _| addresses.contains(at));
             }
             let is_it =
                 |it: &&mut ModuleDrift| it.sha256 == module.sha256 && it.path == module.path;
@@ -63,15 +68,15 @@ impl Earlier {
                 None => drift.modules.push(ModuleDrift {
                     path: module.path.clone(),
                     sha256: module.sha256.clone(),
-                    addresses: BTreeSet::new(),
                     protected: module.drift.clone(),
+                    ..ModuleDrift::default()
                 }),
             }
         }
         drift.modules.retain(|it| !it.addresses.is_empty() || !it.protected.is_empty());
     }
 
-    /// The reasons to analyse again. `drift` is left as [`Self::set_apart_protected`] leaves it.
+    /// The reasons to analyse again. `drift` is left as [`Self::set_apart_covered`] leaves it.
     pub fn changes(
         &self,
         workload: &WorkloadFile,
@@ -80,8 +85,8 @@ impl Earlier {
         let step = Step::start("Looking for a newer image");
         let image = workload.open_image(&Scratch::temporary()?.path().join("image"))?.id;
         step.finish();
-        self.set_apart_protected(drift);
-        let (earlier, events) = (&self.release, drift.event_count());
+        self.set_apart_covered(drift);
+        let earlier = &self.release;
         let reasons = [
             (image != earlier.original_image_id, format!("the image is now {image}")),
             (
@@ -93,7 +98,7 @@ impl Earlier {
                 "its exercises have changed".into(),
             ),
             (release::cfx_sha256()? != earlier.cfx_sha256, "cfx has changed".into()),
-            (events > 0, format!("new drift events from production: {events}")),
+            (drift.matters(), format!("production has drifted. {}", totals(drift))),
         ];
         Ok(reasons.into_iter().filter_map(|(applies, reason)| applies.then_some(reason)).collect())
     }

@@ -1,11 +1,11 @@
 //! Sorts what the analyzer saw by instruction and kind, and says how many outcomes each had.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use cfx_analyzer::Observation;
 use cfx_formats::exposure::{Counts, Exposure, Footprint, LINE_BYTES, PAGE_BYTES};
 use cfx_formats::finding::{FindingKind, Outcomes};
-use cfx_formats::repeats::{RepeatSite, Repeats};
+use cfx_formats::repeats::Repeats;
 
 use super::Key;
 use crate::symbols::Place;
@@ -22,15 +22,12 @@ pub struct Sighting {
 
 /// In a hardened run, several instructions stand for one of the original.
 pub fn of(Observation { exposures, repeats, .. }: &Observation) -> BTreeMap<Key, Sighting> {
-    let leaking_stores = beyond_chance(repeats);
     let mut sightings = BTreeMap::<Key, Sighting>::new();
     for (exposure, kind) in
         exposures.sites.iter().flat_map(|it| FindingKind::ALL.map(|kind| (it, kind)))
     {
         let place = (exposure.module.clone(), exposure.address);
-        if count(exposure.counts(), kind) == 0
-            || kind == FindingKind::Repeat && !leaking_stores.contains(&place)
-        {
+        if count(exposure.counts(), kind) == 0 {
             continue;
         }
         let outcomes = outcomes(exposure, kind, repeats);
@@ -50,14 +47,6 @@ pub fn of(Observation { exposures, repeats, .. }: &Observation) -> BTreeMap<Key,
         }
     }
     sightings
-}
-
-/// Where only the run as a whole or a block repeats too often, every repeating store is suspect.
-fn beyond_chance(repeats: &Repeats) -> BTreeSet<Place> {
-    let is_diffuse =
-        repeats.exceeds_chance() && !repeats.sites.iter().any(RepeatSite::exceeds_chance);
-    let sites = repeats.sites.iter().filter(|site| is_diffuse || site.exceeds_chance());
-    sites.map(|site| (site.module.clone(), site.address)).collect()
 }
 
 fn count(counts: Counts, kind: FindingKind) -> u64 {

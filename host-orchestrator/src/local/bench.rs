@@ -8,11 +8,12 @@ use cfx_formats::report::Verdict;
 use cfx_formats::settings::{Channel, Masking};
 use clap::{Args, value_parser};
 
-use super::build::Build;
+use super::build;
 use super::command;
 use super::exercising::ExerciseOptions;
 use super::recorded::Recorded;
 use super::running::usage::Usage;
+use crate::pipeline::build::Build;
 use crate::pipeline::profiles;
 use crate::pipeline::rewrite::cache::Cache;
 use crate::report::summary::{self, row};
@@ -113,7 +114,6 @@ fn rebuild(
     let cache = Cache::of_user()?;
     let build = Build {
         linker: &linker,
-        process: &process,
         masking,
         tolerance: &recorded.report.leakage.tolerance,
         earlier: vec![profiles::load(&profile, &process.program.path)?],
@@ -122,7 +122,11 @@ fn rebuild(
         cache: cache.as_ref(),
         folder,
     };
-    let built = build.run(&mut recorded.trial(&recorded.manifest.secrets, options.timeout)?)?;
+    let built = build::run(
+        build,
+        &process,
+        &mut recorded.trial(&recorded.manifest.secrets, options.timeout)?,
+    )?;
     let is_open = |it: &Channel| !built.leakage.closed_channels.contains(it);
     for channel in Vec::from(masking.channels).into_iter().filter(is_open) {
         progress::line(format_args!("In this build the {channel} channel is not closed"));

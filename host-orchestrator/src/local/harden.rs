@@ -8,13 +8,13 @@ use std::{env, fs};
 use cfx_formats::manifest::Manifest;
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::report::{Report, Verdict};
-use cfx_formats::settings::{Masking, Secrets};
+use cfx_formats::settings::Masking;
 use cfx_formats::tolerance::Tolerance;
 
-use super::build::Build;
 use super::trial::Trial;
-use super::{command, secrets};
+use super::{build, command, secrets};
 use crate::cli::Harden;
+use crate::pipeline::build::Build;
 use crate::pipeline::drift::Events;
 use crate::pipeline::plan::named_modules;
 use crate::pipeline::plan::refusals;
@@ -55,11 +55,9 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
     let output = OutputFolder::begin(options.out.as_deref().ok_or(Error::Usage)?)?;
     let folder = output.path().canonicalize().map_err(Error::Output)?;
 
-    let mut trial =
-        Trial::new(&invocation, exercising.as_ref(), &secrets, masking.level, options.timeout)?;
+    let mut trial = Trial::new(&invocation, exercising.as_ref(), &secrets, options.timeout)?;
     let build = Build {
         linker: &linker,
-        process: &process,
         masking,
         tolerance: &options.tolerance.over(Tolerance::default()),
         earlier,
@@ -68,11 +66,12 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
         cache: cache.as_ref(),
         folder: &folder,
     };
-    let Finished { profile, store, verification, leakage } = build.run(&mut trial)?;
+    let Finished { profile, store, verification, leakage } =
+        build::run(build, &process, &mut trial)?;
 
     let hash = |file: &PathBuf| Ok((file.clone(), sha256_hex(&fs::read(folder.join(file))?)));
     let manifest = Manifest {
-        input: keep_input(&mut trial, &secrets, &folder).map_err(Error::Output)?,
+        input: keep_input(&trial.public_input()?, &folder).map_err(Error::Output)?,
         created_files: trial.watch().created().iter().cloned().collect(),
         files: store.files().map(hash).collect::<io::Result<_>>().map_err(Error::Output)?,
         invocation: invocation.clone(),
@@ -94,9 +93,8 @@ pub fn harden(options: &Harden) -> Result<(), Failure> {
 }
 
 /// Saves the public standard input that the command read, for `verify` to replay.
-fn keep_input(trial: &mut Trial, secrets: &Secrets, folder: &Path) -> io::Result<Option<PathBuf>> {
-    let bytes = trial.standard_input().map_or(Ok(Vec::new()), |input| input.consumed())?;
-    if bytes.is_empty() || secrets::is_secret_input(secrets, &bytes) {
+fn keep_input(bytes: &[u8], folder: &Path) -> io::Result<Option<PathBuf>> {
+    if bytes.is_empty() {
         return Ok(None);
     }
     let mut options = fs::File::options();
@@ -105,7 +103,7 @@ fn keep_input(trial: &mut Trial, secrets: &Secrets, folder: &Path) -> io::Result
         .create_new(true)
         .mode(0o600)
         .open(folder.join(INPUT_FILE))?
-        .write_all(&bytes)?;
+        .write_all(bytes)?;
     Ok(Some(INPUT_FILE.into()))
 }
 

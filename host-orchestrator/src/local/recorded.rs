@@ -87,8 +87,8 @@ impl Recorded {
         secrets: &'a Secrets,
         timeout_seconds: Option<u64>,
     ) -> Result<Trial<'a>, Failure> {
-        let (exercising, level) = (self.exercising.as_ref(), self.report.masking.level);
-        let mut trial = Trial::new(&self.invocation, exercising, secrets, level, timeout_seconds)?;
+        let exercising = self.exercising.as_ref();
+        let mut trial = Trial::new(&self.invocation, exercising, secrets, timeout_seconds)?;
         if let (Some(recorded), Some(input)) = (&self.manifest.input, trial.standard_input()) {
             let path = self.folder.join(recorded);
             replay_unless_given(input, &path).map_err(|cause| Error::Replay { path, cause })?;

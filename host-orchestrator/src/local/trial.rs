@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
+use std::{env, io};
 
 use cfx_analyzer::{Observation, Session, Subject};
+use cfx_formats::cost::Reading;
 use cfx_formats::manifest::{Exercising, Invocation};
 use cfx_formats::report::{Comparison, ModuleReport};
-use cfx_formats::settings::{Level, Secrets};
+use cfx_formats::settings::{Masking, Secrets};
 
 use super::comparison::{Attempt, Outcome, compare};
 use super::files::named_files;
@@ -21,9 +22,11 @@ use super::running::input::Input;
 use super::running::pass::{self, Pass, Problem};
 use super::running::usage::Usage;
 use super::secrets;
-use crate::pipeline::rounds::Checked;
-use crate::pipeline::verdict::{findings, origins};
+use crate::pipeline::stage::{Baseline, RUNS_TO_CONFIRM, Stage, Tried};
+use crate::pipeline::verdict::origins;
 use crate::system::interrupt::{self, Interrupted};
+use crate::system::root::Root;
+use crate::terminal::failure::Failure;
 use crate::terminal::progress::{self, Step};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,8 +35,6 @@ const SLOWDOWN_ALLOWED: u32 = 30;
 /// How much longer than the first verification a run of a later round may take, and the least that it gets.
 const LATER_SLOWDOWN_ALLOWED: u32 = 10;
 const LEAST_LATER_LIMIT: Duration = Duration::from_secs(60);
-/// Runs of the original that have to agree before an output counts as different.
-const RUNS_TO_CONFIRM: usize = 5;
 /// File times move in ticks of up to 10 ms, and a rewritten file has to get a new one.
 const FILE_CLOCK_TICK: Duration = Duration::from_millis(20);
 
@@ -58,10 +59,9 @@ pub enum Error {
 }
 
 pub struct Trial<'a> {
-    invocation: &'a Invocation,
+    pub invocation: &'a Invocation,
     exercising: Option<&'a Exercising>,
-    secrets: &'a Secrets,
-    level: Level,
+    pub secrets: &'a Secrets,
     /// The user's limit.
     timeout: Option<Duration>,
     first_verification: Option<Duration>,
@@ -91,7 +91,6 @@ impl<'a> Trial<'a> {
         invocation: &'a Invocation,
         exercising: Option<&'a Exercising>,
         secrets: &'a Secrets,
-        level: Level,
         timeout_seconds: Option<u64>,
     ) -> Result<Self, Error> {
         let named = named_files::named_paths(invocation);
@@ -112,7 +111,6 @@ impl<'a> Trial<'a> {
             invocation,
             exercising,
             secrets,
-            level,
             timeout,
             first_verification: None,
             inputs,
@@ -129,19 +127,19 @@ impl<'a> Trial<'a> {
         &self.watch
     }
 
-    /// Runs the original as it is, then under the analyzer.
-    pub fn observe_original(&mut self) -> Result<Observation, Error> {
-        let step = Step::start("Running the original");
-        self.run_original()?;
-        step.finish();
-        let step = Step::start("Analysing the original");
-        let observation = match self.observe(&self.invocation.program, Subject::Original) {
-            // A command that cannot be repeated is not the analyzer's fault.
-            Err(error @ Error::FailedUnderAnalysis(_)) => self.run_original().and(Err(error)),
-            result => result,
-        }?;
-        step.finish();
-        Ok(observation)
+    /// What the command has read of its standard input, unless that may be secret.
+    pub fn public_input(&mut self) -> Result<Vec<u8>, Error> {
+        let bytes = self.standard_input().map_or(Ok(Vec::new()), |input| input.consumed())?;
+        Ok(if secrets::is_secret_input(self.secrets, &bytes) { Vec::new() } else { bytes })
+    }
+
+    pub fn baseline(&mut self, root: &Root, masking: Masking) -> Result<Baseline, Failure> {
+        let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
+        // Whoever names one secret is taken to know the others.
+        let is_unnamed = self.secrets.names().is_empty();
+        let environment = env::vars_os().filter(|_| is_unnamed);
+        let environment = environment.map(|(name, value)| (text(name), text(value)));
+        Baseline::take(self, root, environment, masking.mask_everything)
     }
 
     /// Runs the command under the analyzer, and no more unless that fails. `shipped` says what a
@@ -152,40 +150,12 @@ impl<'a> Trial<'a> {
             Some(shipped) => (shipped.folder.join(shipped.launcher), Subject::Hardened),
             None => (self.invocation.program.clone(), Subject::Original),
         };
-        let mut observation = match self.observe(&program, subject) {
-            // A command that fails anyway is not the analyzer's fault.
-            Err(error @ Error::FailedUnderAnalysis(_)) => self.run_original().and(Err(error)),
-            result => result,
-        }?;
+        let mut observation = self.analyse(&program, subject, &[])?;
         if let Some(Shipped { folder, modules, .. }) = shipped {
             origins::attribute(&mut observation, modules, folder, folder);
         }
         step.finish();
         Ok(observation)
-    }
-
-    /// Runs the hardened program as it is, then under the analyzer. The original runs last, so any
-    /// file that the command overwrites ends up as the original writes it.
-    pub fn verify(&mut self, before: &Observation, shipped: &Shipped) -> Result<Checked, Error> {
-        let launcher = shipped.folder.join(shipped.launcher);
-        let (step, started) = (Step::start("Running the hardened program"), Instant::now());
-        let hardened = self.run(Command::new(&launcher), self.slow_timeout())?;
-        step.finish();
-        let after = match &hardened {
-            Ok(_) => self.observe_hardened(&launcher, shipped)?,
-            Err(problem) => {
-                progress::line(format_args!("The hardened program {problem}"));
-                None
-            }
-        };
-        self.first_verification.get_or_insert(started.elapsed());
-        let usage = hardened.as_ref().ok().map(|outcome| outcome.witnessed.usage);
-        let output = self.compare_all(&[hardened])?;
-        let mut verification = findings::verification(before, after.as_ref(), output);
-        if let (Some(Outcome { witnessed, .. }), Some(usage)) = (self.originals.last(), usage) {
-            verification.cost = Usage::readings(witnessed.usage, usage, !witnessed.has_results);
-        }
-        Ok(Checked { verification, after })
     }
 
     /// Each program goes first in every other pair, so that neither gains from what the other leaves
@@ -225,25 +195,16 @@ impl<'a> Trial<'a> {
         }
     }
 
-    fn observe_hardened(
+    fn analyse(
         &mut self,
-        launcher: &Path,
-        shipped: &Shipped,
-    ) -> Result<Option<Observation>, Error> {
-        let step = Step::start("Watching the hardened program's memory blocks");
-        match self.observe(launcher, Subject::Hardened) {
-            Ok(mut after) => {
-                step.finish();
-                let Shipped { folder, modules, .. } = shipped;
-                origins::attribute(&mut after, modules, folder, folder);
-                Ok(Some(after))
-            }
-            Err(Error::FailedUnderAnalysis(problem)) => {
-                drop(step);
-                progress::line(format_args!("Under the analyzer it {problem}"));
-                Ok(None)
-            }
-            Err(error) => Err(error),
+        program: &Path,
+        subject: Subject,
+        suspects: &[String],
+    ) -> Result<Observation, Error> {
+        match self.observe(program, subject, suspects) {
+            // A command that fails anyway, or cannot be repeated, is not the analyzer's fault.
+            Err(error @ Error::FailedUnderAnalysis(_)) => self.run_original().and(Err(error)),
+            result => result,
         }
     }
 
@@ -264,12 +225,17 @@ impl<'a> Trial<'a> {
         Ok(usage)
     }
 
-    fn observe(&mut self, program: &Path, subject: Subject) -> Result<Observation, Error> {
+    fn observe(
+        &mut self,
+        program: &Path,
+        subject: Subject,
+        suspects: &[String],
+    ) -> Result<Observation, Error> {
         let scratch = tempfile::Builder::new().prefix("cfx-analysis-").tempdir()?;
         // The program may drop its privileges, and still has to reach the session.
         fs::set_permissions(scratch.path(), Permissions::from_mode(0o711))?;
         let folder = scratch.path().canonicalize()?.join("session");
-        let session = Session::create(&folder, &folder, self.secrets, self.level, subject)?;
+        let session = Session::create(&folder, &folder, self.secrets, suspects, subject)?;
         self.run(session.command(program), self.slow_timeout())?
             .map_err(Error::FailedUnderAnalysis)?;
         Ok(session.finish(Path::new("/"))?)
@@ -301,5 +267,68 @@ impl<'a> Trial<'a> {
             (None, Some(first)) => (first * LATER_SLOWDOWN_ALLOWED).clamp(LEAST_LATER_LIMIT, limit),
             _ => limit,
         }
+    }
+}
+
+impl Stage for Trial<'_> {
+    type Hardened<'a> = Shipped<'a>;
+    type Run = Attempt;
+
+    fn observe_original(&mut self, suspects: &[String]) -> Result<Observation, Failure> {
+        let step = Step::start("Running the original");
+        self.run_original()?;
+        step.finish();
+        let step = Step::start("Analysing the original");
+        let observation = self.analyse(&self.invocation.program, Subject::Original, suspects)?;
+        step.finish();
+        Ok(observation)
+    }
+
+    fn repeat_original(&mut self) -> Result<(), Failure> {
+        Ok(self.run_original().map(drop)?)
+    }
+
+    fn run_hardened(&mut self, shipped: &Shipped) -> Tried<Attempt> {
+        let step = Step::start("Running the hardened program");
+        let launcher = shipped.folder.join(shipped.launcher);
+        let attempt = self.run(Command::new(launcher), self.slow_timeout())?;
+        step.finish();
+        if let Err(problem) = &attempt {
+            progress::line(format_args!("The hardened program {problem}"));
+            return Ok(Err(self.compare(&attempt).0.different.concat()));
+        }
+        Ok(Ok(attempt))
+    }
+
+    fn observe_hardened(&mut self, shipped: &Shipped, _: &mut Attempt) -> Tried<Observation> {
+        let Shipped { folder, launcher, modules } = shipped;
+        let step = Step::start("Watching the hardened program's memory blocks");
+        let started = Instant::now();
+        let observed = self.observe(&folder.join(launcher), Subject::Hardened, &[]);
+        self.first_verification.get_or_insert(started.elapsed());
+        let mut after = match observed {
+            Err(Error::FailedUnderAnalysis(problem)) => return Ok(Err(format!("it {problem}"))),
+            observed => observed?,
+        };
+        step.finish();
+        origins::attribute(&mut after, modules, folder, folder);
+        Ok(Ok(after))
+    }
+
+    /// The original runs last, so any file that the command overwrites ends up as the original writes it.
+    fn tidy_up(&mut self) -> Result<(), Failure> {
+        self.repeat_original()
+    }
+
+    fn compare(&self, attempt: &Attempt) -> (Comparison, usize) {
+        (compare(&self.originals, attempt, &self.watch), self.originals.len())
+    }
+
+    fn cost(&self, attempt: &Attempt) -> Vec<Reading> {
+        let (Some(Outcome { witnessed, .. }), Ok(hardened)) = (self.originals.last(), attempt)
+        else {
+            return Vec::new();
+        };
+        Usage::readings(witnessed.usage, hardened.witnessed.usage, !witnessed.has_results)
     }
 }

@@ -10,6 +10,7 @@ use super::recorded::Recorded;
 use super::trial::Shipped;
 use super::{command, secrets};
 use crate::cli::Verify;
+use crate::pipeline::stage;
 use crate::pipeline::verdict::recheck;
 use crate::report::summary;
 use crate::terminal;
@@ -17,7 +18,9 @@ use crate::terminal::failure::Failure;
 use crate::terminal::progress;
 
 #[derive(Debug, thiserror::Error)]
-#[error("the run read no secret, so it proves nothing; see --secret-file and --secret-fd")]
+#[error(
+    "the run read no secret, so it proves nothing; see --secret-file, --secret-env and --secret-fd"
+)]
 struct NoSecret;
 
 pub fn verify(options: &Verify) -> Result<(), Failure> {
@@ -33,22 +36,19 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
     recorded.make_room()?;
     let Recorded { manifest, report, folder, .. } = &recorded;
     let mut trial = recorded.trial(&secrets, options.timeout)?;
-    let before = trial.observe_original()?;
-    check_secrets_were_read(&before, &named, &secrets, &manifest.secrets)?;
-    let shipped = Shipped { folder, launcher: &manifest.launcher, modules: &report.modules };
     let linker = command::linker(&recorded.invocation);
-    let verification = recheck::against(report, linker.root(), trial.verify(&before, &shipped)?);
+    let baseline = trial.baseline(linker.root(), report.masking)?;
+    check_secrets_were_read(&baseline.observation, &named, &secrets, &manifest.secrets)?;
+    let shipped = Shipped { folder, launcher: &manifest.launcher, modules: &report.modules };
+    let verification =
+        recheck::against(report, linker.root(), baseline.check(&mut trial, &shipped)?);
     let text = summary::of_verification(&report.subject, &verification);
     terminal::print(&verification, &text, options.json)?;
     match verification.verdict {
-        Verdict::Protected => Ok(()),
-        Verdict::Unobserved => Err(Failure::refused(summary::verdict(&verification))),
         // With every store masked, protection does not depend on finding secrets.
         Verdict::NoSecret if report.masking.mask_everything && count(&secrets) == 0 => Ok(()),
-        Verdict::NoSecret => Err(NoSecret.into()),
-        Verdict::Leaks | Verdict::Reopened | Verdict::Differs => {
-            Err(Failure::check_failed(summary::verdict(&verification)))
-        }
+        Verdict::NoSecret if verification.unnamed_secrets.is_empty() => Err(NoSecret.into()),
+        _ => stage::conclude(&verification),
     }
 }
 
@@ -58,7 +58,8 @@ fn all_secrets(manifest: &Manifest, invocation: &Invocation, named: &Secrets) ->
     let recorded = &manifest.secrets;
     let mut all = named.clone();
     all.randomness &= recorded.randomness;
-    all.files.extend(recorded.files.iter().filter(|file| file.is_file()).cloned());
+    all.files.extend(recorded.files.iter().filter(|file| file.exists()).cloned());
+    all.variables.extend_from_slice(&recorded.variables);
     all.sockets.extend_from_slice(&recorded.sockets);
     if count(named) == 0 {
         all.descriptors.extend_from_slice(&recorded.descriptors);
@@ -83,7 +84,7 @@ fn check_secrets_were_read(
     recorded: &Secrets,
 ) -> Result<(), Failure> {
     let unread = &before.unread_secrets;
-    if let Some(source) = names(named).find(|source| unread.contains(source)) {
+    if let Some(source) = named.names().into_iter().find(|source| unread.contains(source)) {
         return Err(secrets::Error::NeverRead(source).into());
     }
     if count(recorded) > 0 && unread.len() >= count(all) {
@@ -92,12 +93,6 @@ fn check_secrets_were_read(
     Ok(())
 }
 
-fn names(secrets: &Secrets) -> impl Iterator<Item = String> {
-    let files = secrets.files.iter().map(|file| file.display().to_string());
-    let descriptors = secrets.descriptors.iter().map(|number| format!("descriptor {number}"));
-    files.chain(secrets.sockets.iter().cloned()).chain(descriptors)
-}
-
 fn count(secrets: &Secrets) -> usize {
-    names(secrets).count()
+    secrets.names().len()
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use cfx_analyzer::Observation;
 use cfx_formats::report::Report;
-use cfx_formats::settings::Level;
 use cfx_rewriter::Error::{AlreadyHardened, Script};
 
 use super::exercising::ExerciseOptions;
@@ -48,8 +47,7 @@ pub fn watch(
     let hardened = launcher_in_folder(&linker, &invocation.program)?;
     command::check_executable(linker.root(), &invocation.program)?;
     let (secrets, exercising) = (secrets::resolve(sources)?, exercising.over(None)?);
-    let level = hardened.as_ref().map_or(Level::default(), |(.., report)| report.masking.level);
-    let mut trial = Trial::new(&invocation, exercising.as_ref(), &secrets, level, timeout)?;
+    let mut trial = Trial::new(&invocation, exercising.as_ref(), &secrets, timeout)?;
     let shipped = hardened.as_ref().map(|(folder, launcher, report)| Shipped {
         folder,
         launcher,

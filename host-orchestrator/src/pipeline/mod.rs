@@ -1,11 +1,13 @@
 //! From a profile to hardened files and a report, for this machine and for unpacked images alike.
 //!
-//! [`profiles`] and [`drift`] add to the analysis, and [`plan`] chooses the files. Each of the [`rounds`]
-//! then goes through [`rewrite`] to a [`verdict`].
+//! A [`stage`] runs the programs. In a [`build`], [`profiles`] and [`drift`] add to the analysis, and [`plan`]
+//! chooses the files. Each of the [`rounds`] then goes through [`rewrite`] to a [`verdict`].
 
+pub mod build;
 pub mod drift;
 pub mod plan;
 pub mod profiles;
 pub mod rewrite;
 pub mod rounds;
+pub mod stage;
 pub mod verdict;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cfx_formats::report::{Changes, ModuleReport, OpenItem, OpenKind, Report};
+use cfx_formats::report::{Changes, OpenItem, OpenKind, Report};
 
 use super::summary;
 use crate::terminal::counted;
@@ -29,12 +29,10 @@ fn headlines(old: &Report, new: &Report) -> Vec<String> {
 }
 
 fn modules(old: &Report, new: &Report) -> Vec<String> {
-    let masked =
-        |module: &ModuleReport| module.secret_stores.saturating_add(module.precautionary_stores);
     let mut old = BTreeMap::from_iter(old.modules.iter().map(|module| (&module.path, module)));
     let mut lines = Vec::new();
     for module in &new.modules {
-        let (path, stores) = (module.path.display(), counted(masked(module), "masked store"));
+        let (path, stores) = (module.path.display(), counted(module.secret_stores, "secret store"));
         let Some(before) = old.remove(&module.path) else {
             lines.push(format!("{path} is new, with {stores}"));
             continue;
@@ -42,8 +40,8 @@ fn modules(old: &Report, new: &Report) -> Vec<String> {
         if before.sha256 != module.sha256 {
             lines.push(format!("{path} is another version"));
         }
-        if masked(before) != masked(module) {
-            lines.push(format!("{path} has {stores}, and had {}", masked(before)));
+        if before.secret_stores != module.secret_stores {
+            lines.push(format!("{path} has {stores}, and had {}", before.secret_stores));
         }
     }
     lines.extend(old.into_keys().map(|path| format!("{} is gone", path.display())));

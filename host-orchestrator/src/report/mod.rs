@@ -1,6 +1,7 @@
 //! A report, for people: a few lines for the terminal, and a page for the browser.
 
 mod changes;
+pub mod drift;
 pub mod page;
 pub mod summary;
 

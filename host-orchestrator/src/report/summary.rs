@@ -14,19 +14,19 @@ use crate::terminal::{counted, simulation_label};
 const MOST_OF_A_KIND: usize = 5;
 
 /// The verdict without any reservation.
-pub const PROTECTED: &str = "protected";
+const PROTECTED: &str = "protected";
 
 pub fn of_report(report: &Report) -> String {
     let Report { subject, modules, verification, .. } = report;
     let simulated = simulation_label(report.simulated);
     let profiled = modules.iter().filter(|module| module.profiled).count();
-    let precautions: u64 = modules.iter().map(|module| module.precautionary_stores).sum();
     let protected = report.secret_stores_protected;
     [
         format!("{subject}: {}{simulated}\n", headline(report)),
+        beyond_verdict(verification),
         masking(&report.masking),
         row("modules", &format!("{} hardened, {profiled} of them seen to run", modules.len())),
-        row("secret stores protected", &format!("{protected}, and {precautions} as a precaution")),
+        row("secret stores protected", &protected.to_string()),
         measurements(verification),
         dependences(&report.leakage),
         left_open(&report.open),
@@ -37,6 +37,19 @@ pub fn of_report(report: &Report) -> String {
 
 pub fn headline(report: &Report) -> String {
     verdict(&report.verification).to_owned() + &reservation(report)
+}
+
+pub fn is_unreserved(report: &Report) -> bool {
+    headline(report) == PROTECTED
+}
+
+/// The verdict covers the program's own stores, and must not be taken for the kernel's.
+pub fn kernel_copies(verification: &Verification) -> Option<String> {
+    let after = verification.after.as_ref()?;
+    let has_buffers = after.secret_buffers > 0 || after.runtime_copies.secret_stores > 0;
+    let places = [(has_buffers, "system-call buffers"), (after.secret_frames > 0, "signal frames")];
+    let places = Vec::from_iter(places.iter().filter(|it| it.0).map(|it| it.1)).join(" and ");
+    (!places.is_empty()).then(|| format!("secrets passed unmasked through {places}"))
 }
 
 /// The verdict is that of the ciphertext channel, and must not be taken for the others'.
@@ -102,19 +115,38 @@ pub fn of_verification(subject: &str, verification: &Verification) -> String {
         count => format!("; {} of other channels NOT CLOSED", counted(count as u64, "finding")),
     };
     let heading = format!("{subject}: {}{open}\n", verdict(verification));
-    [heading, measurements(verification), left_open(&seen_open(verification))].concat()
+    [
+        heading,
+        beyond_verdict(verification),
+        measurements(verification),
+        left_open(&seen_open(verification)),
+    ]
+    .concat()
+}
+
+fn beyond_verdict(verification: &Verification) -> String {
+    kernel_copies(verification).map_or(String::new(), |open| row("STILL OPEN", &open))
 }
 
 pub fn verdict(verification: &Verification) -> &'static str {
     match verification.verdict {
         Verdict::Protected if verification.output.not_comparable.is_empty() => PROTECTED,
         Verdict::Protected => "protected, but its output is not comparable",
+        Verdict::Leaks if verification.after.as_ref().is_some_and(|it| it.unmasked_stores > 0) => {
+            "NOT PROTECTED: secrets were stored without a fresh mask"
+        }
         Verdict::Leaks => "NOT PROTECTED: secret blocks still repeat",
         Verdict::Reopened => {
             "NOT PROTECTED: what the report calls closed depends on a secret again"
         }
         Verdict::Differs => "FAILED: the hardened program does not behave like the original",
+        Verdict::Unobserved if verification.after.is_some() => {
+            "NOT VERIFIED: the analyzer could not follow every process"
+        }
         Verdict::Unobserved => "NOT VERIFIED: the hardened program fails under the analyzer",
+        Verdict::NoSecret if !verification.unnamed_secrets.is_empty() => {
+            "NOT VERIFIED: the run read what looks like a secret, and none was named"
+        }
         Verdict::NoSecret => "NOT VERIFIED: the run stored no secret, so it proves nothing",
     }
 }
@@ -131,10 +163,10 @@ fn measurements(verification: &Verification) -> String {
     let text = match after {
         Some(after) => {
             let blocks = (before.repeating_blocks, after.repeating_blocks);
-            let chance = format!("chance gives {:.2}", after.expected_by_chance);
             row("repeating secret blocks", &format!("{} before, {} after", blocks.0, blocks.1))
                 + &row("repeating stores before", &stores(before))
-                + &row("repeating stores after", &format!("{} ({chance})", stores(after)))
+                + &row("repeating stores after", &stores(after))
+                + &row("without a fresh mask", &counted(after.unmasked_stores, "store"))
         }
         None => {
             let blocks = before.repeating_blocks;

@@ -27,14 +27,13 @@ impl Witnessed {
     }
 }
 
-/// Each image was run twice, plainly and under the analyzer. What varies between the original's two
-/// passes, such as a randomized signature, proves nothing either way.
-pub fn compare(original: [&[Witnessed]; 2], hardened: [&[Witnessed]; 2]) -> Comparison {
+/// What varies between the original's passes, such as a randomized signature, proves nothing either way.
+pub fn compare(original: &[&[Witnessed]], hardened: &[&[Witnessed]]) -> Comparison {
     let mut comparison = Comparison::default();
-    for expected in original[0] {
+    for expected in original.first().copied().unwrap_or_default() {
         let waived = expected.clone().waived();
         let agrees = |pass: &[Witnessed]| pass.contains(expected) || pass.contains(&waived);
-        let list = if expected.value.is_none() || !agrees(original[1]) {
+        let list = if expected.value.is_none() || !original.iter().all(|pass| agrees(pass)) {
             &mut comparison.not_comparable
         } else if hardened.iter().all(|pass| agrees(pass)) {
             &mut comparison.same
@@ -59,7 +58,7 @@ mod tests {
         };
         let [plain, analysed, hardened, verified]: [Vec<_>; 4] =
             [[0, 0, 0, 0], [0, 1, 0, 0], [0, 2, 1, 0], [0, 3, 0, 1]].map(pass);
-        let comparison = compare([&plain, &analysed], [&hardened, &verified]);
+        let comparison = compare(&[&plain, &analysed], &[&hardened, &verified]);
         let letters =
             |names: &[String]| names.iter().flat_map(|it| it.chars().last()).collect::<String>();
         assert_eq!(letters(&comparison.same), "a");
@@ -71,7 +70,7 @@ mod tests {
     fn a_value_that_one_pass_waives_is_judged_by_the_other() {
         let [zero, one] = [0, 1].map(|status| [Witnessed::status("a", status)]);
         let waived = zero.clone().map(Witnessed::waived);
-        assert_eq!(compare([&zero, &waived], [&zero, &waived]).same.len(), 1);
-        assert_eq!(compare([&zero, &waived], [&one, &waived]).different.len(), 1);
+        assert_eq!(compare(&[&zero, &waived], &[&zero, &waived]).same.len(), 1);
+        assert_eq!(compare(&[&zero, &waived], &[&one, &waived]).different.len(), 1);
     }
 }

@@ -7,20 +7,20 @@ use cfx_formats::report::{Images, OpenItem, OpenKind, Report, Verdict};
 use cfx_formats::settings::Masking;
 use cfx_formats::tolerance::Tolerance;
 
-use super::baseline::Baseline;
 use super::container::Container;
 use super::file::WorkloadFile;
+use super::original;
 use super::release::{self, STORE};
 use super::staging::Staging;
-use super::{original, selection};
+use super::trial::{Shipped, Trial};
 use crate::cli::Harden;
 use crate::hosts::HostOptions;
+use crate::pipeline::build::{Build, Subject};
 use crate::pipeline::drift::Events;
-use crate::pipeline::plan::refusals;
 use crate::pipeline::profiles::load_for_image;
 use crate::pipeline::rewrite::cache::Cache;
-use crate::pipeline::rewrite::store::{Job, Store};
-use crate::pipeline::rounds::{Finished, Rounds};
+use crate::pipeline::rounds::Finished;
+use crate::pipeline::stage::Baseline;
 use crate::pipeline::verdict::findings;
 use crate::report::{self, summary};
 use crate::system::janitor::{Janitor, Scratch};
@@ -86,35 +86,35 @@ pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf
     let (original, linker) = original::open(workload, &within("original"))?;
     let earlier = profiles.iter().map(|path| load_for_image(path, &original.root));
     let earlier = earlier.collect::<Result<_, _>>()?;
-    let staging = Staging::new(workload, host, masking.level, &within("boot"))?;
+    let staging = Staging::new(workload, host, &within("boot"))?;
     let exercises_sha256 = workload.exercises_sha256()?;
     let simulated = staging.is_simulated();
-    let baseline = Baseline::take(&staging, &original)?;
-    let environment = |name: &str| original.environment.get(name).cloned();
-    refusals::after_analysis(&original.root, &baseline.observation, &environment)?;
+    let (mut trial, baseline) = Trial::begin(&staging, &original, masking)?;
 
-    let (rounds, mut profile) =
-        Rounds::begin(&original.root, &baseline.observation, earlier, masking, tolerance)?;
+    let keepers = baseline.observation.profile.modules.iter().filter(|it| it.program_held_secrets);
+    let subject = Subject {
+        programs: &keepers.map(|it| linker.preflight(&it.path)).collect::<Result<Vec<_>, _>>()?,
+        secrets: &workload.settings.secret_sources(),
+        only_public: None,
+        seen_as: Some(Path::new(STORE)),
+        environment: &|name| original.environment.get(name).cloned(),
+    };
     let named = workload.settings.modules.iter().map(|path| &path.0).chain(modules);
-    let plan = selection::plan(&linker, &profile, &masking, &Vec::from_iter(named.cloned()))?;
-    drift.iter().try_for_each(|events| events.add_to(&mut profile, &plan))?;
-    let (folder, mut image_id) = (&within("store"), String::new());
-    let finished = rounds.run(profile, |profile, last| {
-        let (seen_as, cache) = (Some(Path::new(STORE)), cache.as_ref());
-        let job = Job { plan: &plan, profile, masking: &masking, folder, seen_as, cache, last };
-        let store = Store::write(&job)?;
+    let (modules, folder) = (&Vec::from_iter(named.cloned()), &within("store"));
+    let (linker, cache) = (&linker, cache.as_ref());
+    let build = Build { linker, masking, tolerance, earlier, modules, drift, cache, folder };
+    let mut image_id = String::new();
+    let finished = build.run(subject, &baseline, |store| {
         let step = Step::start("Writing the hardened image");
-        release::write_image(&original, &store, folder, output.path())?;
+        release::write_image(&original, store, folder, output.path())?;
         let unpacked = Scratch::temporary()?;
         let hardened = release::open_image(output.path(), &unpacked.path().join("hardened"))?;
         step.finish();
-        let checked = baseline.verify(&staging, &hardened, &store.modules)?;
-        refusals::after_trial(&baseline.observation, &store.modules, &checked.verification)?;
-        image_id = hardened.image.id;
-        Ok((store, checked))
+        image_id = hardened.image.id.clone();
+        baseline.check(&mut trial, &Shipped { image: &hardened, modules: &store.modules })
     });
     let Finished { profile, mut store, verification, leakage } = finished?;
-    store.open.extend(secrets_in_image(workload, &original));
+    store.open.extend(secrets_in_image(workload, &original, &baseline));
     store.open.push(OpenKind::Boundary.item(
         "the guest's agent is not hardened: a host that watches its ciphertext may recover the key of \
          the session that delivers the secrets",
@@ -146,14 +146,23 @@ pub fn harden_into(hardening: &Hardening, out: &Path) -> Result<(Report, PathBuf
     Ok((report, destination))
 }
 
-fn secrets_in_image(workload: &WorkloadFile, container: &Container) -> Vec<OpenItem> {
+fn secrets_in_image(
+    workload: &WorkloadFile,
+    container: &Container,
+    baseline: &Baseline,
+) -> Vec<OpenItem> {
     let unmounted = workload.settings.secrets.files.iter().filter(|file| file.staging.is_none());
     let baked = unmounted.map(|file| &file.path.0).filter(|it| container.root.open(it).is_ok());
     let item = |path: &Path| {
         let detail = format!("the secret {} is in the image, which the host reads", path.display());
         OpenKind::ExposedSecret.item(detail)
     };
-    baked.map(|path| item(path)).collect()
+    let variables = baseline.observation.read_suspects.iter().map(|name| {
+        OpenKind::ExposedSecret.item(format!(
+            "the variable {name} is in the image, which the host reads; if it is secret, move it to [[secrets.env]]"
+        ))
+    });
+    baked.map(|path| item(path)).chain(variables).collect()
 }
 
 fn conclude(report: &Report, folder: &Path, json: bool) -> Result<(), Failure> {

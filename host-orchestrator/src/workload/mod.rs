@@ -1,7 +1,6 @@
 //! Workloads: from `workload.toml` through the staging guest to a release.
 
 mod accounts;
-mod baseline;
 mod comparison;
 pub mod container;
 mod exercise;
@@ -11,8 +10,8 @@ pub mod launch;
 pub mod original;
 pub mod readiness;
 pub mod release;
-mod selection;
 pub mod staging;
+mod trial;
 mod verify;
 
 use std::io;

@@ -6,7 +6,6 @@ use std::path::Path;
 
 use cfx_analyzer::{Observation, Session, Subject};
 use cfx_formats::agent::{ANALYSIS_FOLDER, Request};
-use cfx_formats::settings::Level;
 use cfx_formats::workload::Action;
 
 use super::Error;
@@ -21,7 +20,6 @@ use crate::terminal::progress::Step;
 
 pub struct Staging<'a> {
     pub launcher: Launcher<'a>,
-    pub level: Level,
 }
 
 impl<'a> Staging<'a> {
@@ -29,13 +27,12 @@ impl<'a> Staging<'a> {
     pub fn new(
         workload: &'a WorkloadFile,
         options: &HostOptions,
-        level: Level,
         scratch: &Path,
     ) -> Result<Self, Error> {
         if needs_ports_here(workload) {
             Host::open(options.connect.as_deref())?.check_ports_in_reach()?;
         }
-        Ok(Self { launcher: Launcher::new(workload, options, scratch)?, level })
+        Ok(Self { launcher: Launcher::new(workload, options, scratch)? })
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -53,13 +50,14 @@ impl<'a> Staging<'a> {
         &self,
         title: &str,
         container: &Container,
+        suspects: &[String],
         subject: Subject,
     ) -> Result<(Passed, Observation), Error> {
         let scratch = Scratch::temporary().map_err(guest::Error::Prepare)?;
         let folder = scratch.path().join("analysis");
         let secrets = self.launcher.workload.settings.secret_sources();
         let session =
-            Session::create(&folder, Path::new(ANALYSIS_FOLDER), &secrets, self.level, subject)?;
+            Session::create(&folder, Path::new(ANALYSIS_FOLDER), &secrets, suspects, subject)?;
         let passed = self.pass(title, container, scratch.path(), Some((&session, &folder)))?;
         Ok((passed, session.finish(&container.folder)?))
     }

@@ -1,14 +1,15 @@
 //! `cfxctl verify DIR`, for a release.
 
 use cfx_formats::release::Release;
-use cfx_formats::report::{Report, Verdict};
+use cfx_formats::report::Report;
 
-use super::baseline::Baseline;
 use super::file::WorkloadFile;
 use super::release::{self, Problem};
 use super::staging::Staging;
+use super::trial::{Shipped, Trial};
 use super::{Error, original};
-use crate::cli::{SecretSources, Verify};
+use crate::cli::Verify;
+use crate::pipeline::stage;
 use crate::pipeline::verdict::recheck;
 use crate::report::summary;
 use crate::system::janitor::Scratch;
@@ -21,9 +22,8 @@ const SIMULATION: &str = "simulated: no SEV-SNP hardware";
 /// Uses the workload's present exercises and staging values, which the analysis need not have seen.
 pub fn verify(options: &Verify) -> Result<(), Failure> {
     let Verify { folder, secrets, exercising, arguments, .. } = options;
-    let SecretSources { files, sockets, descriptors, public_randomness } = secrets;
-    let named = files.len() + sockets.len() + descriptors.len() + arguments.len();
-    if named > 0 || *public_randomness || *exercising != Default::default() {
+    if *secrets != Default::default() || *exercising != Default::default() || !arguments.is_empty()
+    {
         return Err(Error::VerifyOptions.into());
     }
     let release: Release = release::read(folder, Release::FILE_NAME)?;
@@ -43,17 +43,15 @@ pub fn verify(options: &Verify) -> Result<(), Failure> {
         return Err(Error::Release(Problem::Stale(folder.clone())).into());
     }
 
-    let staging = Staging::new(&workload, &options.host, report.masking.level, &within("boot"))?;
+    let staging = Staging::new(&workload, &options.host, &within("boot"))?;
+    let (mut trial, baseline) = Trial::begin(&staging, &original, report.masking)?;
     let checked =
-        Baseline::take(&staging, &original)?.verify(&staging, &hardened, &report.modules)?;
+        baseline.check(&mut trial, &Shipped { image: &hardened, modules: &report.modules })?;
     let mut verification = recheck::against(&report, &original.root, checked);
     let simulation = staging.is_simulated().then_some(SIMULATION);
     let label = simulation.map(|it| format!(" [{it}]")).unwrap_or_default();
     let text = summary::of_verification(&format!("{}{label}", report.subject), &verification);
     verification.warnings.extend(simulation.map(String::from));
     terminal::print(&verification, &text, options.json)?;
-    match verification.verdict {
-        Verdict::Protected => Ok(()),
-        _ => Err(Failure::check_failed(summary::verdict(&verification))),
-    }
+    stage::conclude(&verification)
 }

@@ -1,12 +1,14 @@
-//! The cache and timing channels, judged by tracing the benchmark's programs on the processor.
+//! The three channels, judged by tracing programs on the processor.
 
 #![cfg(test)]
 
+mod ciphertext;
 #[expect(dead_code, reason = "the tests of local/ use the rest")]
 #[path = "../support/harness.rs"]
 mod harness;
 mod neighbours;
 mod program;
+mod repeats;
 mod trace;
 mod tracee;
 

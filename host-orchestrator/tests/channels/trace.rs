@@ -5,7 +5,8 @@
 use std::collections::HashMap;
 
 use iced_x86::{
-    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
+    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
+    Register,
 };
 use libc::user_regs_struct;
 
@@ -33,21 +34,30 @@ pub fn first_departure(tracee: &Tracee, expected: &[Step]) -> Option<(usize, Opt
     numbered.find(|(number, step)| step.as_ref() != expected.get(*number))
 }
 
-/// Up to the next marker.
 fn steps(tracee: &Tracee) -> impl Iterator<Item = Step> {
+    let mut factory = InstructionInfoFactory::new();
+    instructions(tracee).map(move |(instruction, registers)| Step {
+        address: registers.rip,
+        lines: lines(&instruction, &registers, &mut factory),
+    })
+}
+
+/// Each is about to run, with these registers. They end at the next marker.
+pub fn instructions(tracee: &Tracee) -> impl Iterator<Item = (Instruction, user_regs_struct)> {
     let neighbours = Neighbours::with(tracee.id());
-    let (mut decoded, mut factory) = (HashMap::new(), InstructionInfoFactory::new());
+    let mut decoded = HashMap::new();
     std::iter::from_fn(move || {
         let _while_stepping = &neighbours;
-        let registers = tracee.registers();
-        let address = registers.rip;
-        let instruction = decoded.entry(address).or_insert_with(|| decode(tracee, address));
-        if instruction.mnemonic() == Mnemonic::Syscall && registers.rax == MARKER {
-            return None;
+        if !decoded.is_empty() {
+            tracee.step();
         }
-        tracee.step();
-        Some(Step { address, lines: lines(instruction, &registers, &mut factory) })
+        let registers = tracee.registers();
+        let instruction =
+            *decoded.entry(registers.rip).or_insert_with(|| decode(tracee, registers.rip));
+        let is_marker = instruction.mnemonic() == Mnemonic::Syscall && registers.rax == MARKER;
+        (!is_marker).then_some((instruction, registers))
     })
+    .fuse()
 }
 
 fn decode(tracee: &Tracee, address: u64) -> Instruction {
@@ -78,18 +88,32 @@ fn lines(
     {
         return vec![instruction.virtual_address(0, 0, value).unwrap() & !(LINE_BYTES - 1)];
     }
-    let mut lines = Vec::new();
-    for operand in factory.info(instruction).used_memory() {
+    units(instruction, registers, factory, LINE_BYTES, |_| true)
+}
+
+/// The aligned units of `bytes` that the wanted accesses reach, each by its first byte.
+pub fn units(
+    instruction: &Instruction,
+    registers: &user_regs_struct,
+    factory: &mut InstructionInfoFactory,
+    bytes: u64,
+    is_wanted: fn(OpAccess) -> bool,
+) -> Vec<u64> {
+    let value = |register, _, _| Some(value_of(register, registers));
+    let mut units = Vec::new();
+    for operand in
+        factory.info(instruction).used_memory().iter().filter(|it| is_wanted(it.access()))
+    {
         // A repeated string instruction has no size, and each of its elements is a step.
         let size = match operand.memory_size().size() {
             0 => instruction.memory_size().size().max(1),
             size => size,
         };
         let first = operand.virtual_address(0, value).unwrap();
-        let numbers = first / LINE_BYTES..=(first + size as u64 - 1) / LINE_BYTES;
-        lines.extend(numbers.map(|number| number * LINE_BYTES));
+        let numbers = first / bytes..=(first + size as u64 - 1) / bytes;
+        units.extend(numbers.map(|number| number * bytes));
     }
-    lines
+    units
 }
 
 /// For a segment register, its base.

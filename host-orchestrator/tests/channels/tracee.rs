@@ -58,7 +58,7 @@ impl Tracee {
     /// Fewer than `length` where the mapping ends.
     pub fn bytes_at(&self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
-        let read = self.memory.read_at(&mut bytes, address).unwrap();
+        let read = self.memory.read_at(&mut bytes, address).unwrap_or(0);
         bytes.truncate(read);
         bytes
     }

@@ -1,7 +1,6 @@
 //! What a workload finds in its guest, and the ways to drive it.
 
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::settings::Level;
 use cfxctl::hosts::HostOptions;
 use cfxctl::workload::container::{Container, overridden};
 use cfxctl::workload::file::WorkloadFile;
@@ -68,8 +67,7 @@ pub fn exercise_a_server(connect: Option<String>) {
     let run = overridden(image.run_config(), &workload.settings);
     let container = Container::new(image, run, project.folder.join("root")).unwrap();
     let host = HostOptions { connect, simulate: true };
-    let staging =
-        Staging::new(&workload, &host, Level::Enhanced, &project.folder.join("boot")).unwrap();
+    let staging = Staging::new(&workload, &host, &project.folder.join("boot")).unwrap();
     let seen = staging.rehearse("Testing", &container).unwrap().witnessed;
 
     let output = |text: &str| sha256_hex(text.as_bytes());

@@ -47,7 +47,7 @@ fn a_job_behind_a_script_is_hardened_and_then_runs_in_production() {
     let verification = &report.verification;
     assert!(report.simulated);
     assert_eq!(verification.verdict, Verdict::Protected, "{verification:?}");
-    assert!(verification.before.exceeds_chance());
+    assert!(verification.before.leaks());
     assert_eq!(verification.output.same.len(), 2);
     assert_eq!(project.remains(), [project.folder.join("workload.release")]);
 
@@ -99,8 +99,13 @@ fn check_drift(project: &Project) {
     let profiled = profiled.iter().find(|it| it.sha256 == libc.sha256).unwrap();
     let exercised =
         *profiled.sites.keys().find(|it| !profiled.dependences.contains_key(it)).unwrap();
-    let (addresses, protected) = ([address, address + 1, exercised].into(), [].into());
-    let modules = vec![ModuleDrift { path: libc.path, sha256: libc.sha256, addresses, protected }];
+    let addresses = [address, address + 1, exercised].into();
+    let modules = vec![ModuleDrift {
+        path: libc.path,
+        sha256: libc.sha256,
+        addresses,
+        ..ModuleDrift::default()
+    }];
     let state = State::open(&project.folder.join("state")).unwrap();
     let workload = project.folder.join("workload.toml");
     state.add_drift(&workload, &Drift { modules, ..Drift::default() }).unwrap();

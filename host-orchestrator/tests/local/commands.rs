@@ -12,7 +12,14 @@ fn the_folder_moves_and_verify_checks_what_is_in_it() {
     let sandbox = Sandbox::with_mixer();
     let summary =
         sandbox.run(0, "cfxctl harden --out first --secret-file key1 -- ./mixer key1").stdout;
-    for part in [": protected\n", "modules", "secret stores protected", " 0 after", "Left open"] {
+    for part in [
+        ": protected\n",
+        "modules",
+        "secret stores protected",
+        " 0 after",
+        "STILL OPEN",
+        "Left open",
+    ] {
         assert!(text(&summary).contains(part), "{}", text(&summary));
     }
     fs::rename(sandbox.path("first"), sandbox.path("out")).unwrap();
@@ -56,27 +63,22 @@ fn a_longer_copy_of_a_secret_takes_another_path_through_memcpy_and_is_masked() {
 }
 
 #[test]
-fn a_secret_is_followed_through_a_pipe_but_not_through_a_file() {
+fn a_secret_is_followed_through_a_pipe_and_a_file() {
     let sandbox = Sandbox::new();
     let report = sandbox.harden("--secret-file key1 -- sh -c 'cat key1 | sha256sum'");
     assert_protected(&report.verification);
     assert!(sandbox.path("out/bin/sha256sum").exists());
 
     let report = sandbox.harden("--secret-file key1 -- sh -c 'cat key1 > copy; sha256sum copy'");
-    assert_eq!(report.verification.verdict, Verdict::NoSecret);
-    assert!(
-        report.open.iter().any(|item| item.detail.contains("through a named file")),
-        "{:#?}",
-        report.open
-    );
+    assert_protected(&report.verification);
 }
 
 #[test]
-fn a_missed_path_leaks_until_its_profile_is_merged() {
+fn a_missed_path_is_protected_with_its_profile_and_without() {
     let sandbox = Sandbox::with_mixer();
     sandbox.harden("--secret-file key1 -- ./mixer key1");
     sandbox.assert_same_output("./mixer", "out/bin/mixer", "key2 stir");
-    assert_eq!(sandbox.verify(1, "-- key2 stir").verdict, Verdict::Leaks);
+    assert_protected(&sandbox.verify(0, "-- key2 stir"));
 
     sandbox.harden("--secret-file key1 -- ./mixer key1 stir");
     sandbox.harden("--secret-file key1 --profile out/profile.json -- ./mixer key1");

@@ -1,11 +1,9 @@
-//! The loop from a missed path, through its events, to a build that protects it.
+//! The loop from a missed path, through its events, to a build that has optimized code for it.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use cfx_formats::document::Document;
 use cfx_formats::drift::Drift;
-use cfx_formats::report::Verdict;
 
 use crate::harness::{Sandbox, assert_protected, text};
 
@@ -22,11 +20,6 @@ fn drift(sandbox: &Sandbox) -> Drift {
     Drift::from_json(&sandbox.run(0, "cfxctl drift --json out").stdout).unwrap()
 }
 
-fn events_in_program(sandbox: &Sandbox) -> BTreeSet<u64> {
-    let mut modules = drift(sandbox).modules.into_iter();
-    modules.find(|it| it.path.ends_with("bypaths")).map(|it| it.addresses).unwrap_or_default()
-}
-
 fn function(sandbox: &Sandbox, name: &str) -> Range<u64> {
     let symbols = text(&sandbox.run(0, "nm --print-size bypaths").stdout);
     let line = symbols.lines().find(|line| line.ends_with(&format!(" {name}"))).unwrap();
@@ -35,46 +28,52 @@ fn function(sandbox: &Sandbox, name: &str) -> Range<u64> {
     start..start + numbers.next().unwrap()
 }
 
-#[track_caller]
-fn assert_one_event_in(sandbox: &Sandbox, name: &str) {
-    let (events, function) = (events_in_program(sandbox), function(sandbox, name));
-    assert!(events.len() == 1 && events.iter().all(|it| function.contains(it)), "{events:x?}");
+fn slow_instructions_in(sandbox: &Sandbox, name: &str) -> u64 {
+    let program = drift(sandbox).modules.into_iter().filter(|it| it.path.ends_with("bypaths"));
+    let function = function(sandbox, name);
+    program
+        .flat_map(|it| it.instructions)
+        .filter(|it| function.contains(&it.0))
+        .map(|it| it.1)
+        .sum()
 }
 
 #[test]
-fn a_missed_path_is_recorded_and_then_protected() {
+fn a_missed_path_is_protected_at_once_and_measured_until_it_is_optimized() {
     let sandbox = hardened();
-    sandbox.assert_same_output("./bypaths", "out/bin/bypaths", "key2 direct");
-    let quiet = drift(&sandbox);
-    assert!(quiet.starts > 0 && quiet.event_count() == 0, "{quiet:#x?}");
-
-    let paths =
-        [("stores", "loads_and_stores"), ("callees", "through_callees"), ("result", "only_loads")];
-    for (action, loader) in paths {
-        for _ in 0..2 {
-            sandbox.assert_same_output("./bypaths", "out/bin/bypaths", &format!("key2 {action}"));
-        }
-        assert_one_event_in(&sandbox, loader);
+    let paths = [("stores", "loads_and_stores"), ("callees", "passes_on")];
+    for (action, name) in paths {
+        assert_protected(&sandbox.verify(0, &format!("-- key2 {action}")));
+        let arguments = format!("key2 {action} long");
+        sandbox.assert_same_output("./bypaths", "out/bin/bypaths", &arguments);
+        // A million rounds, of a few instructions each.
+        let slow = slow_instructions_in(&sandbox, name);
+        assert!((1_000_000..40_000_000).contains(&slow), "{name}: {slow}");
         let log = sandbox.read("out/drift.log");
         assert!(!log.windows(8).any(|word| sandbox.read("key2").starts_with(word)));
         let listing = text(&sandbox.run(0, "cfxctl drift out").stdout);
-        assert!(listing.contains("bypaths+0x") && listing.contains("--drift"), "{listing}");
-        assert_eq!(sandbox.verify(1, &format!("-- key2 {action}")).verdict, Verdict::Leaks);
+        for part in ["bypaths+0x", name, "instructions ran in slow code", "--drift"] {
+            assert!(listing.contains(part), "{listing}");
+        }
 
         sandbox.harden(&format!("--drift out {PROFILED}"));
+        sandbox.assert_same_output("./bypaths", "out/bin/bypaths", &arguments);
+        assert_eq!(slow_instructions_in(&sandbox, name), 0);
         assert_protected(&sandbox.verify(0, &format!("-- key2 {action}")));
-        assert_eq!(events_in_program(&sandbox), BTreeSet::new());
     }
     // Each build has kept what the ones before it learnt.
-    assert_protected(&sandbox.verify(0, "-- key2 stores"));
+    sandbox.run(0, "out/bin/bypaths key2 stores long");
+    assert_eq!(slow_instructions_in(&sandbox, "loads_and_stores"), 0);
+    assert_eq!(drift(&sandbox).deviation_count(), 0);
 }
 
 #[test]
 fn drift_is_recorded_by_daemons_and_threads_and_never_stops_a_program() {
     let sandbox = hardened();
     sandbox.assert_same_output("./bypaths", "out/bin/bypaths", "key2 stores daemon");
-    assert_one_event_in(&sandbox, "loads_and_stores");
+    assert!(slow_instructions_in(&sandbox, "loads_and_stores") > 0);
     sandbox.assert_same_output("./bypaths", "out/bin/bypaths", "key2 callees thread");
+    assert!(slow_instructions_in(&sandbox, "passes_on") > 0);
     sandbox.write("events.json", sandbox.run(0, "cfxctl drift --json out").stdout);
 
     let expected = sandbox.run(0, "./bypaths key2 result");
@@ -85,13 +84,14 @@ fn drift_is_recorded_by_daemons_and_threads_and_never_stops_a_program() {
     );
 
     sandbox.harden(&format!("--drift events.json {PROFILED}"));
-    assert_protected(&sandbox.verify(0, "-- key2 callees thread"));
+    sandbox.run(0, "out/bin/bypaths key2 callees thread");
+    assert_eq!(slow_instructions_in(&sandbox, "passes_on"), 0);
 }
 
 #[test]
 fn drift_for_other_bytes_is_refused_and_the_folder_stays() {
     let sandbox = hardened();
-    sandbox.run(0, "out/bin/bypaths key2 stores");
+    sandbox.run(0, "out/bin/bypaths key2 stores long");
     let log = sandbox.read("out/drift.log");
     sandbox.compile_with("cc", "programs/bypaths", "-O1 -o bypaths");
     for (source, message) in [("out", "is for other files"), ("missing", "cannot read missing")] {

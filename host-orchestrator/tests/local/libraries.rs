@@ -1,8 +1,6 @@
 //! Debian's own crypto libraries, hardened with one key and message and then given others.
 
-use cfx_formats::report::{OpenKind, Verdict};
-
-use crate::harness::{Sandbox, assert_protected, text};
+use crate::harness::{Sandbox, assert_protected};
 
 fn check(case: &str, options: &str) {
     let sandbox = Sandbox::new();
@@ -68,22 +66,17 @@ fn mask_everything() {
 }
 
 #[test]
-fn level_fast_runs_right_but_leaks_single_bytes() {
-    let sandbox = Sandbox::new();
-    sandbox.compile("cases/byte_swap");
-    let line =
-        "cfxctl harden --out out --level fast --secret-file key1 -- ./byte_swap key1 message1";
-    assert!(text(&sandbox.run(0, line).stdout).contains("NOT PROTECTED"));
-    let report = sandbox.report();
-    let mut repeats = report.open.iter().filter(|item| item.kind == OpenKind::Repeat);
-    assert!(repeats.any(|item| item.detail.contains("/byte_swap+0x")), "{:#?}", report.open);
-    sandbox.assert_same_output("./byte_swap", "out/bin/byte_swap", "key2 message2");
+fn level_fast_means_enhanced() {
+    check("byte_swap", "--level fast");
+}
 
-    let verification = sandbox.verify(1, "");
-    assert_eq!(verification.verdict, Verdict::Leaks);
-    let worst = &verification.after.unwrap().sites[0];
-    let mut originals = verification.before.sites.iter();
-    assert!(originals.any(|site| site.module == worst.module && site.address == worst.address));
+#[test]
+fn a_build_that_was_analysed_on_one_primitive_protects_the_others() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "openssl genpkey -algorithm ec -pkeyopt ec_paramgen_curve:P-256 -out curve.pem");
+    sandbox.run(0, "openssl genpkey -algorithm rsa -pkeyopt rsa_keygen_bits:1024 -out rsa.pem");
+    sandbox.harden("--secret-file curve.pem -- /usr/bin/openssl pkey -in curve.pem -pubout");
+    assert_protected(&sandbox.verify(0, "--secret-file rsa.pem -- dgst -sign rsa.pem message1"));
 }
 
 #[test]

@@ -25,6 +25,9 @@ mod report;
 mod rounds;
 mod scans;
 mod schedule;
+mod sources;
+mod stored;
 mod threads;
 #[path = "../support/waiting.rs"]
 mod waiting;
+mod wrong_values;

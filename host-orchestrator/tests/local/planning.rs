@@ -80,11 +80,10 @@ fn a_child_that_holds_the_secret_is_hardened_with_the_shell_between() {
 }
 
 #[test]
-fn a_child_without_secrets_is_listed_as_unhardened() {
+fn a_child_that_held_no_secret_is_hardened_for_the_day_when_it_does() {
     let sandbox = Sandbox::with_mixer();
     let report = sandbox.harden("--secret-file key1 -- ./mixer key1 spawn /bin/true");
     assert_protected(&report.verification);
-    assert!(!has_module(&report, "true"));
-    let mut open = report.open.iter().filter(|item| item.kind == OpenKind::UnhardenedProgram);
-    assert!(open.any(|item| item.detail.contains("/true")), "{:#?}", report.open);
+    assert!(has_module(&report, "true") && sandbox.path("out/bin/true").exists());
+    assert!(report.open.iter().all(|item| item.kind != OpenKind::UnhardenedProgram));
 }

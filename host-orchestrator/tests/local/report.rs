@@ -32,6 +32,7 @@ fn the_page_shows_the_run_and_what_changed() {
     let mut rest = page.as_str();
     for part in [
         "<h1>protected</h1>",
+        "unmasked through system-call buffers",
         "<svg",
         "<svg",
         "<code>absorb",
@@ -52,7 +53,6 @@ fn the_page_shows_the_run_and_what_changed() {
         differences[0],
         "the masking is now level max, weyl masks (before: level enhanced, weyl masks)"
     );
-    assert!(differences.iter().any(|it| it.starts_with("no longer open: level enhanced")));
     assert!(text(&sandbox.read("out/report.html")).contains(&differences[0]));
 }
 

@@ -39,14 +39,15 @@ fn function_at(sandbox: &Sandbox, address: u64) -> String {
     printed.lines().next().unwrap().to_owned()
 }
 
-/// Runs `cases` with another key, and names the functions that have raised drift so far.
+/// Runs `cases` with another key, and names the functions in which a channel has been open so far.
 #[track_caller]
 fn drift_after(sandbox: &Sandbox, cases: &str) -> Vec<String> {
     sandbox.assert_same_output("./tables", "out/bin/tables", &format!("key2 {cases}"));
     let drift = Drift::from_json(&sandbox.run(0, "cfxctl drift --json out").stdout).unwrap();
     let program = drift.modules.into_iter().filter(|it| it.path.ends_with("tables"));
     let function = |address| function_at(sandbox, address);
-    let mut functions: Vec<_> = program.flat_map(|it| it.addresses).map(function).collect();
+    let mut functions: Vec<_> =
+        program.flat_map(|it| Vec::from_iter(it.deviations())).map(function).collect();
     functions.dedup();
     functions
 }
@@ -77,19 +78,6 @@ fn tables_of_every_shape_are_closed_however_they_are_compiled() {
     let (_, masked) = harden(builds[0].0, "", SHAPES);
     let remaining = masked.leakage.of_channel(Channel::Cache).filter(|it| it.count_after > Some(0));
     assert!(remaining.count() >= SHAPES.split(' ').count());
-}
-
-#[test]
-fn level_fast_closes_the_tables_too_and_only_its_byte_stores_repeat() {
-    // Each of `shuffle`'s 256 swaps repeats a block once in 256 times, so the verdict goes either way.
-    let (build, options) = ("musl-gcc -Os -static -fno-pie", "--optimize none --level fast");
-    let (sandbox, report) = harden(build, &format!("--channels cache {options}"), SHAPES);
-    assert_cache_closed(&report, options);
-    let sites = report.verification.after.unwrap().sites;
-    for site in sites.iter().filter(|site| site.exceeds_chance()) {
-        assert_eq!(function_at(&sandbox, site.address), "shuffle");
-    }
-    assert_eq!(drift_after(&sandbox, &format!("{SHAPES} with_signals=3000")), [""; 0]);
 }
 
 #[test]

@@ -16,5 +16,6 @@ mod nginx;
 mod server_mode;
 mod site;
 mod ssh_agent;
+mod stock;
 #[path = "../support/waiting.rs"]
 mod waiting;

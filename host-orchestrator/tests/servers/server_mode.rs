@@ -6,7 +6,6 @@ use std::process::Stdio;
 
 use cfx_formats::cost::Cost;
 use cfx_formats::document::Document;
-use cfx_formats::report::Verdict;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Sandbox, assert_protected, text};
@@ -42,7 +41,7 @@ fn verify_repeats_the_recorded_exercises_or_takes_others() {
     sandbox.shell(0, "mkdir elsewhere; cd elsewhere; $CFXCTL verify ../out");
     assert!(sandbox.path("got-usr1").exists() && !sandbox.path("got-term").exists());
 
-    assert_eq!(sandbox.verify(1, "--exercise './keyd ask socket 2'").verdict, Verdict::Leaks);
+    assert_protected(&sandbox.verify(0, "--exercise './keyd ask socket 2'"));
     let differing = sandbox.verify(1, "--exercise './keyd ask socket h'").output.different;
     assert_eq!(differing, ["the output of exercise 1 (./keyd ask socket h)"]);
     let failing = sandbox.verify(1, "--exercise './keyd ask socket h | grep -x 0'");

@@ -135,10 +135,8 @@ pub fn assert_protected(verification: &Verification) {
     let Verification { verdict, before, after, output, .. } = verification;
     assert_eq!(*verdict, Verdict::Protected, "{after:#?}\n{output:#?}");
     assert!(output.not_comparable.is_empty(), "{output:#?}");
-    assert!(before.repeating_blocks > 0 && before.exceeds_chance(), "{before:#?}");
+    assert!(before.repeating_blocks > 0 && before.leaks(), "{before:#?}");
     let after: &Repeats = after.as_ref().unwrap();
-    assert!(after.secret_stores > 0 && !after.exceeds_chance(), "{after:#?}");
-    // Chance gives the busiest case under 0.02 repeats, so five come once in 10^10 runs. This bound does
-    // not rest on the analyzer's own estimate.
-    assert!(after.repeating_stores < 5, "{after:#?}");
+    assert!(after.secret_stores > 0, "{after:#?}");
+    assert_eq!([after.unmasked_stores, after.repeating_stores], [0, 0], "{after:#?}");
 }

@@ -6,37 +6,24 @@ mod key_set;
 pub mod pipes;
 pub mod shared_memory;
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
 use cfx_journal::COMMONS_SIZE;
 
+use self::key_set::KeySet;
 use self::pipes::Channels;
 use self::shared_memory::SharedMemory;
 use crate::memory::history::SharedShards;
-use crate::memory::races::RaceTables;
 
 /// Every bit pattern is valid, and every change goes through atomics or a lock.
 #[repr(C)]
 pub struct Commons {
     pub shared_memory: SharedMemory,
     pub history: SharedShards,
-    pub races: RaceTables,
     pub channels: Channels,
-    clock: AtomicU64,
+    /// Those that the journal lists.
+    pub public_files: KeySet<{ 1 << 12 }>,
 }
 
 const _: () = assert!(size_of::<Commons>() <= COMMONS_SIZE);
-
-impl Commons {
-    pub fn now(&self) -> u64 {
-        self.clock.load(Relaxed)
-    }
-
-    /// A time later than any earlier [`Self::now`], which no other caller gets.
-    pub fn tick(&self) -> u64 {
-        self.clock.fetch_add(1, Relaxed) + 1
-    }
-}
 
 /// SplitMix64's finalizer: a bijection in which every bit depends on every bit.
 pub fn mix(mut value: u64) -> u64 {

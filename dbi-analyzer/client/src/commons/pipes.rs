@@ -1,11 +1,11 @@
-//! Pipes, socket pairs and nameless files. Once a secret is written to one, all that it yields is secret.
+//! Pipes, socket pairs and files. Once a secret is written to one, all that it yields is secret.
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use linux_raw_sys::general::{S_IFIFO, S_IFMT, S_IFREG, S_IFSOCK, stat};
 
-use super::inode_key;
 use super::key_set::KeySet;
+use super::{inode_key, mix};
 use crate::platform::linux;
 use crate::process::process;
 
@@ -14,6 +14,8 @@ const CAPACITY: usize = 1 << 18;
 #[repr(C)]
 pub struct Channels {
     secret: KeySet<CAPACITY>,
+    /// For each of `secret`, whether it is a file that has been emptied since.
+    is_emptied: [AtomicBool; CAPACITY],
     paired_sockets: KeySet<CAPACITY>,
     /// The other end of each of `paired_sockets`.
     peers: [AtomicU64; CAPACITY],
@@ -21,6 +23,14 @@ pub struct Channels {
 
 fn key(status: &stat) -> u64 {
     inode_key(status.st_dev, status.st_ino)
+}
+
+/// The key of what is read through a descriptor. A new file may get the inode of one that is gone.
+fn reading_key(descriptor: u32, status: &stat) -> u64 {
+    match status.st_mode & S_IFMT {
+        S_IFREG => mix(key(status) ^ linux::birth(descriptor)),
+        _ => key(status),
+    }
 }
 
 impl Channels {
@@ -37,19 +47,29 @@ impl Channels {
     pub fn send_secret(&self, descriptor: u32) {
         let Some(status) = linux::descriptor_status(descriptor) else { return };
         let reading_end = match status.st_mode & S_IFMT {
-            S_IFIFO => Some(key(&status)),
-            S_IFREG if status.st_nlink == 0 => Some(key(&status)),
+            S_IFIFO | S_IFREG => Some(reading_key(descriptor, &status)),
             S_IFSOCK => (self.paired_sockets.position(key(&status)))
                 .map(|position| self.peers[position].load(Relaxed)),
             _ => None,
         };
-        reading_end.map(|key| insert(&self.secret, key));
+        if let Some(position) = reading_end.and_then(|key| insert(&self.secret, key)) {
+            self.is_emptied[position].store(false, Relaxed);
+        }
     }
 
-    pub fn carries_secrets(&self, status: &stat) -> bool {
-        // A file with a name has only been given the inode of one that is gone.
-        (status.st_mode & S_IFMT != S_IFREG || status.st_nlink == 0)
-            && self.secret.position(key(status)).is_some()
+    /// A file that is empty when it is opened has lost its secrets.
+    pub fn opened(&self, descriptor: u32) {
+        if let Some(status) = linux::descriptor_status(descriptor)
+            && (status.st_mode & S_IFMT, status.st_size) == (S_IFREG, 0)
+            && let Some(position) = self.secret.position(reading_key(descriptor, &status))
+        {
+            self.is_emptied[position].store(true, Relaxed);
+        }
+    }
+
+    pub fn carries_secrets(&self, descriptor: u32, status: &stat) -> bool {
+        let position = self.secret.position(reading_key(descriptor, status));
+        position.is_some_and(|position| !self.is_emptied[position].load(Relaxed))
     }
 }
 

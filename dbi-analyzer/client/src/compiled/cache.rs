@@ -2,10 +2,13 @@
 
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
+use core::sync::atomic::AtomicU64;
 
-use cfx_abi::layout::{ARENA, PAGE, SHADOW, SHADOW_BASE, is_boundary};
+use cfx_abi::layout::{ARENA, PAGE, SHADOW, SHADOW_BASE};
 
-use crate::memory::{pointers, shadow};
+use crate::kernel::variables;
+use crate::memory::pages::Page;
+use crate::memory::{freshness, pointers, shadow};
 use crate::platform;
 use crate::process::process;
 
@@ -14,17 +17,23 @@ pub const ENTRIES: usize = 1 << 12;
 /// The taint of a page that has no node, and the masks of one that has none.
 static ZEROS: [u8; PAGE as usize] = [0; _];
 
+/// The marks of a page whose masks have no node. They are only ever cleared, and a little beyond the end.
+static NO_MARKS: [Page; 2] = [const { Page([const { AtomicU64::new(0) }; _]) }; _];
+
 /// A page is named by its last address, so that zeros name none.
 #[repr(C, align(64))]
 pub struct Entry {
-    /// A page that is private and readable. The next four fields describe it.
+    /// A page that is private and readable. The next five fields describe it.
     pub page: Cell<u64>,
     /// Plus an address divided by eight: where its taint is.
     pub taint: Cell<u64>,
     /// Plus an address: where its mask is. Only in a hardened program.
     pub masks: Cell<u64>,
+    /// Like `taint`, for the marks of its masks, or its own if it holds masks: see [`freshness`].
+    pub marks: Cell<u64>,
     /// Whether the page has a node, and stores to it are ordinary ones.
     pub takes_secrets: Cell<u64>,
+    /// Whether it [`freshness::is_bookkeeping`].
     pub holds_masks: Cell<u64>,
     /// A page all of whose addresses are [`pointers::is_writable`], or one less than a page none of whose are.
     pub pointee: Cell<u64>,
@@ -83,20 +92,28 @@ impl PageCache {
             return;
         }
         let (node, is_hardened) = (shadow::node(start), process().is_hardened);
-        if node.is_some_and(shadow::is_shared) || !is_readable(start) {
+        if node.is_some_and(shadow::is_shared)
+            || !is_readable(start)
+            || variables::awaits_load(start)
+        {
             return;
         }
-        let has_masks = is_hardened && is_readable(start.wrapping_add(SHADOW_BASE));
-        // The judge would take those for masks, and a look-up would not.
-        if has_masks && !ARENA.contains(&start) {
-            return;
-        }
+        let has_masks = is_hardened && ARENA.contains(&start) && is_readable(start + SHADOW_BASE);
+        let holds_masks = is_hardened && freshness::is_bookkeeping(start);
+        let marks = match is_hardened {
+            true if ARENA.contains(&start) => shadow::node(start + SHADOW_BASE),
+            true if SHADOW.contains(&start) => node,
+            _ => None,
+        };
         let zeros = ZEROS.as_ptr() as u64;
-        let taint = node.map_or(zeros, |node| core::ptr::from_ref(node) as u64);
+        let address_of = |node: &Page| core::ptr::from_ref(node) as u64;
+        let taint = node.filter(|_| !holds_masks).map_or(zeros, address_of);
         entry.taint.set(taint.wrapping_sub(start / 8));
+        entry.marks.set(marks.map_or(NO_MARKS.as_ptr() as u64, address_of).wrapping_sub(start / 8));
         entry.masks.set(if has_masks { SHADOW_BASE } else { zeros.wrapping_sub(start) });
-        entry.takes_secrets.set((node.is_some() && !(is_hardened && is_boundary(start))).into());
-        entry.holds_masks.set((is_hardened && SHADOW.contains(&start)).into());
+        let is_for_kernel = is_hardened && freshness::is_for_kernel(start);
+        entry.takes_secrets.set((node.is_some() && !is_for_kernel).into());
+        entry.holds_masks.set(holds_masks.into());
         self.fill(entry, &entry.page, start | (PAGE - 1));
     }
 

@@ -3,15 +3,14 @@
 use core::mem::offset_of;
 
 use cfx_journal::records::Site;
-use cfx_taint::compile::Condition::{Above, Below, NotZero};
-use cfx_taint::compile::{ACCESS_LENS, ADDRESS, Assembler, Errand, Host, Label, TAINT, at};
+use cfx_taint::compile::Condition::{Above, Below};
+use cfx_taint::compile::{ACCESS_LENS, Assembler, Errand, Host, Label, TAINT, at};
 use iced_x86::MemoryOperand;
 use iced_x86::Register::{self, EAX, RAX, RCX};
 
 use super::handover::{ADDRESS_IS_REPORTED, STORE_IS_LEFT};
 use super::{Routines, callout, loads, stores};
 use crate::code::segment::Segment;
-use crate::process::process;
 use crate::thread::{Slots, segment_base_operand, slot_operand};
 
 pub struct SegmentHost<'a> {
@@ -71,19 +70,6 @@ impl Host for SegmentHost<'_> {
     fn count_load(&self, code: &mut Assembler, position: usize) {
         self.name_site(code, position);
         stores::count_unless_zero(code, at(RAX, offset_of!(Site, secret_loads) as i64), TAINT);
-    }
-
-    /// It matters where the hardened form of the store would be widened.
-    fn mind_secret_address(&self, code: &mut Assembler, _: usize, len: u32, give_up: Label) {
-        let granule = process().granule;
-        if process().is_hardened {
-            return;
-        }
-        if !u64::from(len).is_multiple_of(granule) {
-            return code.jump(give_up);
-        }
-        code.test(ADDRESS, granule as i32 - 1);
-        code.jump_if(NotZero, give_up);
     }
 
     fn store(&self, code: &mut Assembler, position: usize, len: u32) {

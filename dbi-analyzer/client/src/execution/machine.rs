@@ -1,19 +1,19 @@
 //! The process as one instruction's rule sees it, and the record of what the instruction did.
 
-use cfx_abi::layout::{SHADOW, SHADOW_BASE, is_boundary};
+use cfx_abi::layout::{ARENA, SHADOW, SIGNAL_STACK, offset_in_area};
 use cfx_journal::records::StoreClass;
-use cfx_taint::{Machine, Memory, Registers, Sighting, Store, ones};
+use cfx_taint::{Machine, Memory, Registers, Sighting, Store};
 
 use crate::code::segment::{Operation, Segment};
 use crate::code::trampoline::Frame;
 use crate::compiled::cache::PageCache;
 use crate::findings::contexts::Context;
 use crate::findings::sightings::Sightings;
+use crate::kernel::variables;
 use crate::memory::judge::Judge;
 use crate::memory::queue::Writer;
-use crate::memory::races::Racer;
 use crate::memory::split::Neighbours;
-use crate::memory::{pointers, shadow};
+use crate::memory::{freshness, pointers, shadow};
 use crate::platform;
 use crate::process::{Process, process};
 use crate::thread::{Thread, ThreadView};
@@ -37,8 +37,6 @@ pub struct Execution<'a> {
     pub segment: &'static Segment,
     pub operation: &'a Operation,
     pub judge: &'a mut Judge,
-    /// Absent where no race is looked for.
-    pub racer: Option<&'a mut Racer>,
     /// Present where compiled code has given up, perhaps for want of an entry.
     pub page_cache: Option<&'a PageCache>,
     pub seen: Seen,
@@ -67,7 +65,6 @@ impl<'a> Execution<'a> {
             segment,
             operation,
             judge: &mut thread.judge,
-            racer: None,
             page_cache: None,
             seen: Seen::default(),
             flags: 0,
@@ -127,73 +124,32 @@ impl<'a> Execution<'a> {
         }
     }
 
-    /// Wider accesses are no atomic ones in C, and cannot be meant to race.
-    #[inline]
-    fn watch_for_race(&mut self, address: u64, len: u32) {
-        if let Some(racer) = &mut self.racer
-            && len <= 8
-            && !self.operation.rule.is_atomic
-            && let Some(store) = racer.touch(address, len)
-        {
-            store.raced.set(1);
-            self.segment.site(self.operation).raced.set(1);
-        }
-    }
-
-    /// An instruction that has once stored a secret will mask all that it stores.
-    #[inline]
-    fn announce_to_racers(&mut self, store: &Store) {
-        let Some(racer) = &mut self.racer else { return };
-        let (granule, seen) = (self.process.granule, self.seen);
-        let splits = granule == 4 && seen.split32 || granule == 8 && seen.split64;
-        if self.operation.rule.is_atomic {
-            racer.atomic = Some(store.address);
-        } else if store.len <= 8
-            && (seen.secret_store
-                || splits
-                || self.operation.known_site().is_some_and(|site| site.secret_stores.is_set()))
-        {
-            racer.mask(store.address, store.len, self.segment.site(self.operation));
-        }
-    }
-
+    /// Before the taint of memory changes.
     #[inline(never)]
-    fn store_near_secrets(&mut self, mut store: Store, neighbours: Neighbours) {
-        let granule = self.process.granule;
-        let end = store.address.wrapping_add(store.len.into());
-        // The hardened form of this store reloads the rest of its granules through the secret address.
-        let widens = !self.process.is_hardened && (store.address | end) & (granule - 1) != 0;
-        if store.secret_address && widens {
-            store.taint = ones(store.len);
-            let start = store.address & !(granule - 1);
-            shadow::fill(start, end.wrapping_sub(start).next_multiple_of(granule), true);
+    fn announce(&mut self, store: &Store) {
+        let (segment, operation, context) = (self.segment, self.operation, self.context);
+        let is_below_frame = store.address < self.judge.signal_frame
+            && offset_in_area(store.address).is_some_and(|it| SIGNAL_STACK.contains(&it));
+        let class = if self.process.is_hardened
+            && freshness::is_for_kernel(store.address)
+            && !is_below_frame
+        {
+            StoreClass::KernelCopy
+        } else if operation.rule.is_atomic {
+            StoreClass::Atomic
         } else {
-            shadow::write(store.address, store.len, store.taint);
-        }
-        self.seen.secret_store |= store.taint != 0;
-        self.seen.split32 |= neighbours.splits(4).any();
-        self.seen.split64 |= neighbours.splits(8).any();
+            StoreClass::Ordinary
+        };
+        let writer = || Writer { site: segment.site(operation), class, context };
+        self.judge.expect(writer, store, operation.rule.stores_at_once());
+    }
 
-        let mut splits = neighbours.splits(granule);
-        if self.process.is_hardened && splits.any() {
-            splits = self.judge.remasking.narrowed(&store, splits, granule);
+    fn store_bookkeeping(&mut self, store: &Store) {
+        if store.taint != 0 {
+            self.announce(store);
         }
-        if store.taint != 0 || splits.any() {
-            let class = if self.process.is_hardened && is_boundary(store.address) {
-                StoreClass::RuntimeCopy
-            } else if self.operation.rule.is_atomic {
-                StoreClass::Atomic
-            } else {
-                StoreClass::Ordinary
-            };
-            let (site, is_whole) =
-                (self.segment.site(self.operation), self.operation.rule.stores_at_once());
-            self.judge.expect(
-                Writer { site, class, context: self.context },
-                &store,
-                splits,
-                is_whole,
-            );
+        if SHADOW.contains(&store.address) {
+            freshness::mark(store.address, store.len);
         }
     }
 }
@@ -201,9 +157,11 @@ impl<'a> Execution<'a> {
 impl Memory for Execution<'_> {
     #[inline]
     fn load(&mut self, address: u64, len: u32, secret_address: bool) -> u64 {
-        self.watch_for_race(address, len);
+        variables::notice_load(address);
         self.learn_page(address);
-        let taint = if secret_address {
+        let taint = if self.process.is_hardened && freshness::is_bookkeeping(address) {
+            0
+        } else if secret_address {
             pointers::look_up(address, len, |value| self.is_writable(value))
         } else {
             shadow::read(address, len)
@@ -214,24 +172,24 @@ impl Memory for Execution<'_> {
 
     #[inline]
     fn store(&mut self, store: Store) {
-        self.watch_for_race(store.address, store.len);
-        let Process { is_hardened, granule, .. } = *self.process;
-        let is_aligned = (store.address | u64::from(store.len)) & (granule - 1) == 0;
-        if is_hardened && !is_aligned && SHADOW.contains(&store.address) {
-            self.judge.remasking.note(&store, granule);
-            self.learn_page(store.address - SHADOW_BASE);
-        }
-        self.learn_page(store.address);
+        let Store { address, len, taint } = store;
+        self.learn_page(address);
         self.judge.mind_onlookers(&store);
-        let neighbours = Neighbours::of(store.address, store.len);
-        let overwrites = shadow::read(store.address, store.len) != 0;
-        self.seen.secret_overwrite |= overwrites;
-        if store.taint != 0 || store.secret_address || !neighbours.are_public() {
-            self.store_near_secrets(store, neighbours);
-        } else if overwrites {
-            shadow::write(store.address, store.len, 0);
+        if self.process.is_hardened && freshness::is_bookkeeping(address) {
+            return self.store_bookkeeping(&store);
         }
-        self.announce_to_racers(&store);
+        let (neighbours, overwritten) = (Neighbours::of(address, len), shadow::read(address, len));
+        if taint | overwritten != 0 || !neighbours.are_public() {
+            self.announce(&store);
+            shadow::write(address, len, taint);
+            self.seen.secret_store |= taint != 0;
+            self.seen.secret_overwrite |= overwritten != 0;
+            self.seen.split32 |= neighbours.are_within(4);
+            self.seen.split64 |= neighbours.are_within(8);
+        }
+        if self.process.is_hardened && ARENA.contains(&address) {
+            freshness::unmark(address, len);
+        }
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> bool {
@@ -291,7 +249,7 @@ impl Machine for Execution<'_> {
     fn draw_randomness(&mut self) -> bool {
         if self.process.secret_randomness {
             self.process.meet_secret();
-            self.process.count_entered(8);
+            self.process.count_drawn(8);
         }
         self.process.secret_randomness
     }

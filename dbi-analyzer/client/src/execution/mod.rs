@@ -3,7 +3,7 @@
 pub mod callout;
 mod machine;
 
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cfx_journal::Word;
 use cfx_taint::Store;
@@ -12,13 +12,14 @@ use self::machine::{Execution, Seen};
 use crate::code::segment::{Ending, Operation, Segment, Transfer};
 use crate::code::trampoline::Frame;
 use crate::compiled::handover::{ADDRESS_IS_REPORTED, Handover, STORE_IS_LEFT};
-use crate::memory::races;
 use crate::process::process;
 use crate::thread::{MEMOS, Thread};
 
 /// DynamoRIO holds back a signal that arrives while the client runs until the thread next leaves the
 /// code cache, which a loop never does by itself. So it is made to, about once a millisecond.
 const SEGMENTS_BETWEEN_DISPATCHES: i64 = 1 << 15;
+
+static HAS_COMPANY: AtomicBool = AtomicBool::new(false);
 
 /// Who did the start of a segment's work.
 #[derive(Clone, Copy)]
@@ -44,9 +45,8 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
             ((stop & !ADDRESS_IS_REPORTED) as usize - 1, Begun::Compiled { is_address_reported })
         }
         stop => {
-            // Compiled code gives up sooner where a secret address matters.
             let len = (stop - STORE_IS_LEFT) as u32;
-            let store = Store { address, len, taint, secret_address: false };
+            let store = Store { address, len, taint };
             (segment.operations.len() - 1, Begun::CompiledUpTo(store))
         }
     };
@@ -105,10 +105,15 @@ pub fn stop_at_fault(thread: &mut Thread, address: u64) -> Option<&'static Opera
     segment.operations.get(done)
 }
 
+/// The process has a second thread or shared memory.
+pub fn expect_company() {
+    HAS_COMPANY.store(true, Relaxed);
+}
+
 /// A locked addition is paid for only where another thread could lose the count.
 #[inline]
 fn count(events: &Word) {
-    if races::are_possible() {
+    if HAS_COMPANY.load(Relaxed) {
         events.add(1);
     } else {
         events.set(events.get() + 1);
@@ -132,7 +137,6 @@ fn run(
         return;
     }
     thread.judge.conclude();
-    thread.racer.conclude_atomic();
     let (Some(operation), Some(last)) = (done.first(), done.last()) else { return };
     let is_reported = matches!(begun, Begun::Compiled { is_address_reported: true });
     let mut execution = Execution {
@@ -143,7 +147,6 @@ fn run(
         operation,
         restarts: restarts(thread, segment),
         judge: &mut thread.judge,
-        racer: races::are_possible().then_some(&mut thread.racer),
         page_cache: thread.page_cache.as_ref().filter(|_| !matches!(begun, Begun::No)),
         seen: Seen::default(),
         flags: frame.map_or(0, |frame| frame.flags),

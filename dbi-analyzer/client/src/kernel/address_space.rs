@@ -15,7 +15,7 @@ use linux_raw_sys::general::{
 use super::{SystemCall, sources};
 use crate::code::mappings;
 use crate::memory::pages::Page;
-use crate::memory::{pointers, races, shadow};
+use crate::memory::{pointers, shadow};
 use crate::platform::{linux, maps, read_u32};
 use crate::process::process;
 
@@ -121,7 +121,7 @@ fn share(start: u64, len: u64) {
         process.record.shared_too_much.set(1);
     }
     process.expect_secrets();
-    races::expect_company();
+    crate::execution::expect_company();
 }
 
 /// A hardened program may return into its original code, and the runtime then takes the fault. If that

@@ -87,9 +87,7 @@ fn depart(path: &[u8], arguments: u64, environment: u64) -> &'static Exec {
 
 /// At the start of a program. Returns whether an analysed process started it with `execve`.
 pub fn arrive() -> bool {
-    let Some(stack) = start_of_stack() else { give_up("cannot read /proc/self/stat") };
-    let after = |list: u64| list + 8 * (pointers(list).count() as u64 + 1);
-    let (arguments, environment) = (stack + 8, after(stack + 8));
+    let [arguments, environment] = first_lists();
     if !process().is_hardened {
         hide_vdso(after(environment));
     }
@@ -102,6 +100,21 @@ pub fn arrive() -> bool {
         taint_strings(&parts, &numbered_strings(arguments, environment));
     }
     true
+}
+
+/// The arguments and the environment that the program started with.
+fn first_lists() -> [u64; 2] {
+    let Some(stack) = start_of_stack() else { give_up("cannot read /proc/self/stat") };
+    [stack + 8, after(stack + 8)]
+}
+
+fn after(list: u64) -> u64 {
+    list + 8 * (pointers(list).count() as u64 + 1)
+}
+
+/// The address of each `NAME=value`, before the program has run.
+pub fn first_environment() -> impl Iterator<Item = u64> {
+    pointers(first_lists()[1])
 }
 
 fn taint_strings(parts: &Entry<SecretArguments>, strings: &[(u64, u64)]) {
@@ -148,7 +161,7 @@ fn pointers(list: u64) -> impl Iterator<Item = u64> {
     (list..u64::MAX).step_by(8).map_while(|at| read_u64(at).filter(|&pointer| pointer != 0))
 }
 
-fn string_at(address: u64) -> Vec<u8> {
+pub fn string_at(address: u64) -> Vec<u8> {
     let byte_at = |address| {
         let mut byte = [0];
         (read_bytes(address, &mut byte) && byte != [0]).then_some(byte[0])

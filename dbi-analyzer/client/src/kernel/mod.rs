@@ -18,6 +18,7 @@ mod sources;
 mod threads;
 mod timers;
 mod transfers;
+pub mod variables;
 
 use alloc::vec::Vec;
 use core::ffi::{c_int, c_void};
@@ -65,6 +66,7 @@ enum Decision {
 pub fn start() {
     let was_launched = !exec::arrive();
     sources::start(was_launched);
+    variables::start();
     signals::start();
     // SAFETY: every callback has the type that is asked for.
     unsafe {
@@ -163,9 +165,6 @@ extern "C" fn after_call(context: *mut c_void, _: c_int) {
         // SAFETY: this is the event's context. The program may count on the registers' old values.
         unsafe { set_arguments(context, call.arguments) };
     }
-    if !tells_nothing_of_others(call.number) {
-        thread.racer.get_in_step();
-    }
     let success = Some(result).filter(|&result| result as i64 >= 0);
     outputs::account(call, result as i64);
     address_space::account(call, success);
@@ -173,22 +172,19 @@ extern "C" fn after_call(context: *mut c_void, _: c_int) {
         transfers::account(call, result);
         timers::account(call);
         match call.number {
-            __NR_open | __NR_openat | __NR_openat2 | __NR_creat => sources::identify_files(),
+            __NR_open | __NR_creat => opened(result as u32, AT_FDCWD as u64, call.arguments[0]),
+            __NR_openat | __NR_openat2 => {
+                opened(result as u32, call.arguments[0], call.arguments[1])
+            }
+            __NR_memfd_create => process().commons.channels.opened(result as u32),
             __NR_bind => sources::identify_socket(call.arguments[0] as u32),
             _ => {}
         }
     }
 }
 
-/// Any other call may have waited for another thread, or heard from one.
-fn tells_nothing_of_others(number: u32) -> bool {
-    matches!(
-        number,
-        __NR_sched_yield
-            | __NR_nanosleep
-            | __NR_clock_nanosleep
-            | __NR_clock_gettime
-            | __NR_gettimeofday
-            | __NR_time
-    )
+fn opened(descriptor: u32, folder: u64, path: u64) {
+    sources::identify_files();
+    sources::identify_in_folders(descriptor, folder, path);
+    process().commons.channels.opened(descriptor);
 }

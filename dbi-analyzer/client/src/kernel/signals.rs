@@ -13,6 +13,7 @@ use crate::code::mappings;
 use crate::execution;
 use crate::memory::shadow;
 use crate::platform::{read_bytes, read_u32, read_u64, set_stack_pointer, stack_pointer};
+use crate::process::process;
 use crate::thread::Thread;
 
 /// The general registers in the order of a `sigcontext`, by number.
@@ -78,6 +79,7 @@ extern "C" fn on_transfer(context: *mut c_void, info: *const dr::dr_kernel_xfer_
         let thread = unsafe { Thread::of(context) };
         thread.judge.conclude();
         thread.calls.interrupt(info.target_xsp);
+        thread.judge.signal_frame = info.target_xsp;
         enter_handler(&mut thread.registers, info.target_xsp);
         if info.sig == SIGSEGV as i32 {
             describe_refused_fetch(info.target_xsp + 8);
@@ -108,9 +110,14 @@ fn enter_handler(registers: &mut Registers, frame: u64) {
     }
     let flags = registers.get(Cell::STATUS) & 1 | (registers.get(Cell::OVERFLOW) & 1) << 1;
     shadow::write(context + FLAGS, 2, flags);
+    let mut has_secret = shadow::has_secret(frame, FRAME_SIZE);
     if let Some((area, size)) = state_area(context) {
         shadow::fill(area.address, size, false);
         xsave::save(&area, registers, &mut KernelAccess);
+        has_secret |= shadow::has_secret(area.address, size);
+    }
+    if has_secret && process().is_hardened {
+        process().journal.header.secret_frames.add(1);
     }
     registers.forget_origins(u16::MAX);
     for argument in [Cell::RDI, Cell::RSI, Cell::RDX] {

@@ -9,11 +9,15 @@ use core::ffi::CStr;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cfx_abi::layout::is_thread_block;
-use cfx_journal::records::{Source, SourceKind};
-use linux_raw_sys::general::{GRND_NONBLOCK, S_IFCHR, S_IFMT, S_IFSOCK, stat};
+use cfx_journal::records::{PublicFile, Source, SourceKind};
+use linux_raw_sys::general::{
+    AT_FDCWD, GRND_NONBLOCK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, S_IFSOCK, stat,
+};
 use linux_raw_sys::net::{AF_INET, AF_INET6, AF_UNIX};
 use spin::Once;
 
+use super::exec;
+use crate::commons::inode_key;
 use crate::platform::{Mutex, linux, recover_after_fork, stack_pointer};
 use crate::process::process;
 
@@ -26,6 +30,8 @@ const STACK_REACH: u64 = 1 << 20;
 struct Named {
     record: &'static Source,
     path: CString,
+    /// For a folder, its path without links, and with a final slash.
+    folder: Once<Vec<u8>>,
 }
 
 /// A device and an inode.
@@ -49,6 +55,7 @@ pub fn start(was_launched: bool) {
     let named = entries.map(|entry| Named {
         record: entry.fields,
         path: CString::new(entry.tail()).unwrap_or_default(),
+        folder: Once::new(),
     });
     for Named { record, .. } in NAMED.call_once(|| named.collect()) {
         if was_launched
@@ -71,14 +78,53 @@ fn named() -> impl Iterator<Item = (usize, &'static Named)> {
     NAMED.get().into_iter().flatten().enumerate()
 }
 
+/// Each source with its path or name.
+pub fn all() -> impl Iterator<Item = (&'static Source, &'static CStr)> {
+    named().map(|(_, source)| (source.record, source.path.as_c_str()))
+}
+
 /// Looks the secret paths up again, because the program may create or replace its key.
 pub fn identify_files() {
     for (position, source) in named().filter(|(_, source)| source.record.is(SourceKind::File)) {
-        if let Some(identity) = identity_at(&source.path) {
-            let mut files = FILES.lock();
-            if !files.contains(&(position, identity)) {
-                files.push((position, identity));
+        match linux::path_status(&source.path) {
+            Some(status) if status.st_mode & S_IFMT == S_IFDIR => {
+                let find = || linux::folder_path(AT_FDCWD as u64, &source.path).ok_or(());
+                let _ = source.folder.try_call_once(find);
             }
+            Some(status) => remember(position, &status),
+            None => {}
+        }
+    }
+}
+
+fn remember(position: usize, status: &stat) {
+    let mut files = FILES.lock();
+    if !files.contains(&(position, identity(status))) {
+        files.push((position, identity(status)));
+    }
+}
+
+/// For a file that has just been opened by the path at `path`, from `start`. A link in a secret folder is
+/// secret wherever it leads.
+pub fn identify_in_folders(descriptor: u32, start: u64, path: u64) {
+    if named().all(|(_, source)| !source.folder.is_completed()) {
+        return;
+    }
+    let mut parent = exec::string_at(path);
+    parent.truncate(parent.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1));
+    parent.push(b'.');
+    let parent = CString::new(parent).ok().and_then(|parent| linux::folder_path(start, &parent));
+    let Some(status) = linux::descriptor_status(descriptor) else { return };
+    for path in [parent, linux::descriptor_path(descriptor)].into_iter().flatten() {
+        remember_if_in_folder(&path, &status);
+    }
+}
+
+fn remember_if_in_folder(path: &[u8], status: &stat) {
+    for (position, Named { folder, .. }) in named() {
+        if status.st_mode & S_IFMT == S_IFREG && folder.get().is_some_and(|it| path.starts_with(it))
+        {
+            remember(position, status);
         }
     }
 }
@@ -86,7 +132,7 @@ pub fn identify_files() {
 /// For a socket that has just been bound.
 pub fn identify_socket(descriptor: u32) {
     let Some(address) = linux::local_address(descriptor) else { return };
-    for (position, Named { record, path }) in named() {
+    for (position, Named { record, path, .. }) in named() {
         if record.is(SourceKind::UnixSocket) && is_bound_to(&address, record, path) {
             SOCKETS.lock().push((position, address.clone()));
         }
@@ -98,13 +144,22 @@ pub fn yields_secrets(descriptor: u32, len: u64) -> bool {
     let Some(status) = linux::descriptor_status(descriptor) else { return false };
     let kind = status.st_mode & S_IFMT;
     let address = (kind == S_IFSOCK).then(|| linux::local_address(descriptor)).flatten();
-    let mut secret =
-        process().secret_randomness && kind == S_IFCHR && RANDOM_DEVICES.contains(&status.st_rdev);
-    for (position, Named { record, path }) in named() {
+    // An inherited descriptor was opened out of sight.
+    if kind == S_IFREG && named().any(|(_, source)| source.folder.is_completed()) {
+        remember_if_in_folder(&linux::descriptor_path(descriptor).unwrap_or_default(), &status);
+    }
+    if process().secret_randomness && kind == S_IFCHR && RANDOM_DEVICES.contains(&status.st_rdev) {
+        process().count_drawn(len);
+        return true;
+    }
+    let mut secret = false;
+    for (position, Named { record, path, .. }) in named() {
         let matches = if record.is(SourceKind::File) {
             FILES.lock().contains(&(position, identity(&status)))
         } else if record.is(SourceKind::Descriptor) {
             (record.device.get(), record.inode.get()) == identity(&status)
+        } else if record.is(SourceKind::Variable) || record.is(SourceKind::Suspect) {
+            false
         } else {
             address.as_ref().is_some_and(|address| {
                 SOCKETS.lock().iter().any(|known| (known.0, &known.1) == (position, address))
@@ -119,7 +174,19 @@ pub fn yields_secrets(descriptor: u32, len: u64) -> bool {
     if secret {
         process().count_entered(len);
     }
-    secret || process().commons.channels.carries_secrets(&status)
+    secret |= process().commons.channels.carries_secrets(descriptor, &status);
+    if !secret && len > 0 && kind == S_IFREG && !process().is_hardened {
+        note_public(descriptor, &status);
+    }
+    secret
+}
+
+/// A hardened program takes all other files for secret.
+fn note_public(descriptor: u32, status: &stat) {
+    let (known, key) = (&process().commons.public_files, inode_key(status.st_dev, status.st_ino));
+    if status.st_nlink > 0 && known.position(key).is_none() && known.insert(key).is_some() {
+        process().append::<PublicFile>(&linux::descriptor_path(descriptor).unwrap_or_default());
+    }
 }
 
 /// An accepted connection has the local address of its listener.
@@ -155,7 +222,7 @@ pub fn is_secret_randomness(address: u64, len: u64, flags: u64) -> bool {
     };
     let is_secret = process.secret_randomness && !is_exempt;
     if is_secret {
-        process.count_entered(len);
+        process.count_drawn(len);
     }
     is_secret
 }

@@ -1,67 +1,60 @@
-//! Decides whether a store made a 16-byte block repeat.
+//! Decides whether a store made a 16-byte block repeat, and whether it had a fresh mask.
 //!
 //! A store is announced just before it executes. It is judged at the thread's next call into the client,
 //! which comes before any other store or system call, or else noted then in the thread's [`Queue`].
 
 use alloc::vec::Vec;
-use core::arch::x86_64::{_mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_setzero_si128};
 
-use cfx_abi::layout::SHADOW_BASE;
-use cfx_journal::records::StoreClass;
+use cfx_journal::Word;
 use cfx_taint::{Store, ones};
 
-use super::history::{self, BLOCK, Contents, Ticket};
+use super::freshness::{Attempt, Cover, whole_granules};
+use super::history::{self, BLOCK, Outcome, Ticket};
 use super::queue::{Queue, Writer};
-use super::remasking::Remasking;
 use super::shadow;
-use super::split::Splits;
-use crate::platform;
 use crate::process::process;
-
-/// A store that writes this many bytes of a block gets no allowance: 64 fresh bits do not repeat.
-pub const WIDE_BYTES: u32 = 8;
 
 #[derive(Default)]
 pub struct Judge {
     announced: Option<Writer>,
     blocks: Vec<Written>,
     pub queue: Queue,
-    pub remasking: Remasking,
+    /// Where the kernel's latest signal frame starts. Below it, the signal stack is the runtime's own.
+    pub signal_frame: u64,
 }
 
 struct Written {
     block: u64,
-    bytes: u16,
+    attempt: Attempt,
     ticket: Ticket,
 }
 
 impl Judge {
-    /// Announces a write of the next instruction, for the blocks in which it writes or splits a secret.
-    /// `is_whole` says that the instruction writes nothing else.
-    pub fn expect(&mut self, writer: Writer, store: &Store, splits: Splits, is_whole: bool) {
+    /// Announces a write of the next instruction, for the blocks in which it is to be judged. The taint of
+    /// memory is still that from before. `is_whole` says that the instruction writes nothing else.
+    pub fn expect(&mut self, writer: impl Fn() -> Writer, store: &Store, is_whole: bool) {
         let is_queued = is_whole && self.queue.is_open() && !is_shared(store);
-        if !is_queued || self.queue.is_full() {
+        if is_queued && self.queue.is_full() {
             self.queue.flush();
-        }
-        if !is_queued {
-            self.announced = Some(writer);
         }
         let mut done = 0;
         while done < store.len {
             let address = store.address.wrapping_add(done.into());
-            let offset = (address % BLOCK) as u32;
+            let (block, offset) = (address & !(BLOCK - 1), (address % BLOCK) as u32);
             let len = (BLOCK as u32 - offset).min(store.len - done);
-            if store.taint >> done & ones(len) != 0
-                || splits.at_start && done == 0
-                || splits.at_end && done + len == store.len
-            {
-                let (block, bytes) = (address & !(BLOCK - 1), (ones(len) << offset) as u16);
-                match is_queued {
-                    true => self.queue.announce(writer, block, bytes),
-                    false => self.expect_in(block, bytes),
-                }
-            }
+            let stored = (ones(len) << offset) as u16;
+            let before = taint_before(block);
+            let after = before & !stored | (store.taint >> done << offset) as u16 & stored;
             done += len;
+            match to_judge(block, stored, [before, after]) {
+                Some(attempt) if is_queued => self.queue.announce(writer(), block, attempt),
+                Some(attempt) => {
+                    self.queue.flush();
+                    self.announced = Some(writer());
+                    self.expect_in(block, attempt);
+                }
+                None => {}
+            }
         }
     }
 
@@ -73,19 +66,21 @@ impl Judge {
         }
     }
 
-    fn expect_in(&mut self, block: u64, bytes: u16) {
-        // An instruction that writes in pieces comes back only to the last block or two.
+    fn expect_in(&mut self, block: u64, attempt: Attempt) {
+        // An instruction that writes in pieces comes back only to the last block or two. The first piece
+        // has seen the marks of both granules.
         if let Some(same) = self.blocks.iter_mut().rev().take(2).find(|it| it.block == block) {
-            same.bytes |= bytes;
+            same.attempt.touched |= attempt.touched;
+            same.attempt.secret |= attempt.secret;
         } else if let Some(ticket) = history::before(block) {
-            self.blocks.push(Written { block, bytes, ticket });
+            self.blocks.push(Written { block, attempt, ticket });
         }
     }
 
     /// The announced store faulted.
     pub fn cancel(&mut self) {
         self.announced = None;
-        self.blocks.clear();
+        self.blocks.drain(..).for_each(|written| written.attempt.withdraw(written.block));
         self.queue.cancel();
     }
 
@@ -103,53 +98,29 @@ impl Judge {
         }
     }
 
-    fn conclude_store(&mut self, Writer { site, class, context }: Writer) {
-        let is_ordinary = class == StoreClass::Ordinary;
-        let (mut repeated, mut chances) = (false, 0);
-        for Written { block, bytes, ticket } in self.blocks.drain(..) {
-            let may_repeat = may_repeat(block, bytes);
-            if let Some(outcome) = history::after(ticket, is_ordinary, may_repeat) {
-                repeated |= outcome.repeated;
-                chances += outcome.chances;
-            }
+    fn conclude_store(&mut self, writer: Writer) {
+        let mut outcome = Outcome::default();
+        for Written { attempt, ticket, .. } in self.blocks.drain(..) {
+            outcome.add(history::after(ticket, writer.class, &attempt).unwrap_or_default());
         }
-        site.judged[class as usize].add(1);
-        if repeated {
-            site.repeating[class as usize].add(1);
-            if is_ordinary {
-                self.queue.tallies.repeats(site, context).add(1);
-            }
-        }
-        if chances > 0 {
-            site.chances.add(chances);
-        }
+        writer.count(outcome, &mut self.queue.tallies, |word: &Word| _ = word.add(1));
     }
+}
+
+fn taint_before(block: u64) -> u16 {
+    let is_mask = process().is_hardened && super::freshness::is_bookkeeping(block);
+    if is_mask { 0 } else { shadow::read(block, BLOCK as u32) as u16 }
+}
+
+/// An original program's store is judged if it leaves a secret in a granule that it touches.
+fn to_judge(block: u64, stored: u16, taint @ [_, after]: [u16; 2]) -> Option<Attempt> {
+    if !process().is_hardened {
+        return (whole_granules(stored) & after != 0).then(Attempt::default);
+    }
+    Some(Attempt::new(block, stored, taint)).filter(|attempt| attempt.counts(Cover::of(block)))
 }
 
 fn is_shared(store: &Store) -> bool {
     let ends = [store.address, store.address.wrapping_add(u64::from(store.len) - 1)];
     ends.into_iter().any(|end| shadow::shared_address(end).is_some())
-}
-
-/// Chance excuses only a narrow store that drew a mask. An original program may be masking by itself.
-fn may_repeat(block: u64, bytes: u16) -> bool {
-    bytes.count_ones() < WIDE_BYTES && (!process().is_hardened || is_masked(bytes, masks_of(block)))
-}
-
-/// Whether any of these bytes of a block has a mask.
-#[inline]
-pub fn is_masked(bytes: u16, masks: Contents) -> bool {
-    // SAFETY: every x86-64 processor has SSE2, and a block is as long as a vector.
-    let zeros = unsafe {
-        let masks = _mm_loadu_si128(masks.as_ptr().cast());
-        _mm_movemask_epi8(_mm_cmpeq_epi8(masks, _mm_setzero_si128()))
-    };
-    bytes & !(zeros as u16) != 0
-}
-
-/// Zeros if they cannot be read.
-pub fn masks_of(block: u64) -> Contents {
-    let mut masks = [0; _];
-    let is_read = platform::read_bytes(block.wrapping_add(SHADOW_BASE), &mut masks);
-    if is_read { masks } else { [0; _] }
 }

@@ -1,12 +1,11 @@
 //! What is known about the program's memory: which bytes are secret, and which states blocks had.
 
+pub mod freshness;
 pub mod history;
 pub mod judge;
 pub mod pages;
 pub mod pointers;
 pub mod queue;
-pub mod races;
-pub mod remasking;
 pub mod shadow;
 pub mod split;
 
@@ -14,5 +13,4 @@ pub fn after_fork() {
     history::after_fork();
     pages::after_fork();
     pointers::after_fork();
-    races::start();
 }

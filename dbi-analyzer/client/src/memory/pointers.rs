@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use cfx_abi::layout::{ARENA, SHADOW, SHADOW_BASE};
+use cfx_abi::layout::{ARENA, SHADOW_BASE};
 use cfx_taint::ones;
 
 use super::shadow::{self, ADDRESS_LIMIT};
@@ -88,10 +88,6 @@ fn is_listed(address: u64) -> bool {
 pub fn look_up(address: u64, len: u32, is_writable: impl Fn(u64) -> bool) -> u64 {
     let is_hardened = process().is_hardened;
     let mut taint = shadow::read(address, len);
-    // The load of the data that goes with this mask has the address's taint.
-    if is_hardened && SHADOW.contains(&address) {
-        return taint;
-    }
     let skipped = address as u32 % 8;
     for start in (0..skipped + len).step_by(8) {
         let word = (address & !7).wrapping_add(start.into());

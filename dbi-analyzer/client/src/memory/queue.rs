@@ -8,12 +8,11 @@ use alloc::vec::Vec;
 use cfx_journal::Word;
 use cfx_journal::records::{Site, StoreClass};
 
-use super::history::{self, Contents};
-use super::judge::{WIDE_BYTES, masks_of};
+use super::freshness::Attempt;
+use super::history::{self, Contents, Outcome};
 use crate::findings::contexts::{Context, ROOT};
 use crate::findings::tallies::Tallies;
 use crate::platform;
-use crate::process::process;
 
 const CAPACITY: usize = 256;
 
@@ -28,10 +27,8 @@ pub struct Write {
     pub site: Option<&'static Site>,
     pub before: Contents,
     pub after: Contents,
-    /// Only in a hardened program, and only valid for a narrow store.
-    pub masks: Contents,
-    /// They are consecutive.
-    pub bytes: u16,
+    /// Only valid in a hardened program.
+    pub attempt: Attempt,
     pub class: StoreClass,
     /// Whether the next write is another store's.
     pub is_last: bool,
@@ -46,10 +43,21 @@ pub struct Writer {
     pub context: Context,
 }
 
-impl Write {
-    #[inline]
-    pub fn is_narrow(&self) -> bool {
-        self.bytes & self.bytes >> (WIDE_BYTES - 1) == 0
+impl Writer {
+    /// Enters one judged store in the journal.
+    #[inline(always)]
+    pub fn count(self, outcome: Outcome, tallies: &mut Tallies, count: impl Fn(&Word)) {
+        let Self { site, class, context } = self;
+        count(&site.judged[class as usize]);
+        if outcome.repeated {
+            count(&site.repeating[class as usize]);
+        }
+        if outcome.is_unmasked {
+            count(&site.unmasked);
+        }
+        if outcome.repeated && class != StoreClass::KernelCopy {
+            count(tallies.repeats(site, context));
+        }
     }
 }
 
@@ -69,10 +77,9 @@ pub struct Queue {
 
 impl Queue {
     pub fn open(&mut self) {
-        let (class, [before, after, masks]) = (StoreClass::Ordinary, [[0; _]; 3]);
-        let (site, context, is_last) = (None, ROOT, false);
-        let blank =
-            Write { block: 0, site, bytes: 0, class, is_last, context, before, after, masks };
+        let (class, [before, after]) = (StoreClass::Ordinary, [[0; _]; 2]);
+        let (site, context, is_last, attempt) = (None, ROOT, false, Attempt::default());
+        let blank = Write { block: 0, site, attempt, class, is_last, context, before, after };
         self.writes = alloc::vec![blank; CAPACITY + MOST_BLOCKS];
         let start = self.writes.as_mut_ptr().expose_provenance();
         (self.unconcluded, self.next) = (start, start);
@@ -107,14 +114,12 @@ impl Queue {
     }
 
     /// Before a store to a private block. One that is not readable is left out: the store will fault.
-    pub fn announce(&mut self, writer: Writer, block: u64, bytes: u16) {
+    pub fn announce(&mut self, writer: Writer, block: u64, attempt: Attempt) {
         let Writer { site, class, context } = writer;
         let position = self.position(self.next);
         let write = &mut self.writes[position];
-        *write = Write { block, site: Some(site), bytes, class, is_last: false, context, ..*write };
-        if write.is_narrow() && process().is_hardened {
-            write.masks = masks_of(block);
-        }
+        *write =
+            Write { block, site: Some(site), attempt, class, is_last: false, context, ..*write };
         if platform::read_bytes(block, &mut write.before) {
             self.next += size_of::<Write>();
         }
@@ -127,6 +132,7 @@ impl Queue {
         self.flush();
         for write in &self.writes[announced] {
             history::before(write.block);
+            write.attempt.withdraw(write.block);
         }
     }
 
@@ -152,25 +158,17 @@ impl Queue {
         }
         let (start, shares_sites) = (self.writes.as_ptr().addr(), self.shares_sites);
         // A locked addition would wait for the fetches that are under way.
-        let count = |word: &Word, amount| match shares_sites {
-            true => drop(word.add(amount)),
-            false => word.set(word.get() + amount),
+        let count = |word: &Word| match shares_sites {
+            true => drop(word.add(1)),
+            false => word.set(word.get() + 1),
         };
-        let (mut repeated, mut chances) = (false, 0);
+        let mut so_far = None::<Outcome>;
         let len = self.position(self.next);
         history::replay(&self.writes[..len], |write, outcome| {
-            repeated |= outcome.repeated;
-            chances += outcome.chances;
-            let Some(site) = write.site.filter(|_| write.is_last) else { return };
-            count(&site.judged[write.class as usize], 1);
-            if core::mem::take(&mut repeated) {
-                count(&site.repeating[write.class as usize], 1);
-                if write.class == StoreClass::Ordinary {
-                    count(self.tallies.repeats(site, write.context), 1);
-                }
-            }
-            if chances > 0 {
-                count(&site.chances, core::mem::take(&mut chances));
+            outcome.into_iter().for_each(|it| so_far.get_or_insert_default().add(it));
+            if let (Some(site), Some(outcome)) = (write.site, so_far.take_if(|_| write.is_last)) {
+                let writer = Writer { site, class: write.class, context: write.context };
+                writer.count(outcome, &mut self.tallies, count);
             }
         });
         (self.unconcluded, self.next) = (start, start);

@@ -13,19 +13,6 @@ pub struct Neighbours {
     after: u64,
 }
 
-/// Which ends of a store split a granule.
-#[derive(Clone, Copy)]
-pub struct Splits {
-    pub at_start: bool,
-    pub at_end: bool,
-}
-
-impl Splits {
-    pub fn any(self) -> bool {
-        self.at_start || self.at_end
-    }
-}
-
 impl Neighbours {
     #[inline]
     pub fn of(address: u64, len: u32) -> Self {
@@ -40,12 +27,10 @@ impl Neighbours {
         self.before | self.after == 0
     }
 
-    /// `granule` is 1, 4 or 8.
-    pub fn splits(self, granule: u64) -> Splits {
-        let inside = granule - 1;
-        Splits {
-            at_start: self.before >> (self.address & 7 & !inside) != 0,
-            at_end: self.after & cfx_taint::ones((self.end.wrapping_neg() & inside) as u32) != 0,
-        }
+    /// Whether the store splits an aligned unit of 4 or 8 bytes that has a secret.
+    pub fn are_within(self, size: u64) -> bool {
+        let inside = size - 1;
+        self.before >> (self.address & 7 & !inside) != 0
+            || self.after & cfx_taint::ones((self.end.wrapping_neg() & inside) as u32) != 0
     }
 }

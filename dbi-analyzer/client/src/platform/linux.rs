@@ -6,11 +6,13 @@ use alloc::vec::Vec;
 use core::ffi::CStr;
 use core::mem::MaybeUninit;
 
+use cfx_abi::syscalls::IPC_STAT;
 use dynamorio_sys as dr;
 use linux_raw_sys::general::{
     __NR_access, __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_gettid, __NR_madvise,
-    __NR_openat, __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_stat, MADV_DONTNEED,
-    MADV_HUGEPAGE, MADV_RANDOM, O_CLOEXEC, stat,
+    __NR_openat, __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_semctl, __NR_stat, __NR_statx,
+    AT_EMPTY_PATH, MADV_DONTNEED, MADV_HUGEPAGE, MADV_RANDOM, O_CLOEXEC, O_DIRECTORY, O_PATH,
+    STATX_BTIME, stat, statx,
 };
 use spin::Once;
 
@@ -23,7 +25,7 @@ pub const OWN_CALL_MARK: u32 = u32::from_le_bytes(*b"cfxA");
 /// # Safety
 /// The call must touch no memory but what the arguments validly point to.
 unsafe fn call<const N: usize>(number: u32, given: [u64; N]) -> Option<u64> {
-    let arguments: [u64; 4] = core::array::from_fn(|at| given.get(at).copied().unwrap_or(0));
+    let arguments: [u64; 5] = core::array::from_fn(|at| given.get(at).copied().unwrap_or(0));
     let result: i64;
     // SAFETY: the kernel changes only these registers, and the caller vouches for memory.
     unsafe {
@@ -34,6 +36,7 @@ unsafe fn call<const N: usize>(number: u32, given: [u64; N]) -> Option<u64> {
             in("rsi") arguments[1],
             in("rdx") arguments[2],
             in("r10") arguments[3],
+            in("r8") arguments[4],
             in("r9") u64::from(OWN_CALL_MARK),
             lateout("rcx") _,
             lateout("r11") _,
@@ -100,6 +103,39 @@ pub fn descriptor_path(descriptor: u32) -> Option<Vec<u8>> {
     // SAFETY: `name` is a C string, and the kernel fills at most `path`.
     path.truncate(unsafe { call(__NR_readlinkat, arguments)? } as usize);
     Some(path)
+}
+
+/// The path without links, and with a final slash, of the folder that `path` leads to from `start`.
+pub fn folder_path(start: u64, path: &CStr) -> Option<Vec<u8>> {
+    let flags = O_PATH | O_DIRECTORY | O_CLOEXEC;
+    // SAFETY: the call only reads the path.
+    let folder = unsafe { call(__NR_openat, [start, path.as_ptr() as u64, flags.into()])? };
+    let found = descriptor_path(folder as u32);
+    // SAFETY: the descriptor is our own.
+    unsafe { call(__NR_close, [folder]) };
+    found.map(|found| [found.strip_suffix(b"/").unwrap_or(&found), b"/"].concat())
+}
+
+/// When a file was made, in nanoseconds. Zero where its file system does not say.
+pub fn birth(descriptor: u32) -> u64 {
+    let mut status = MaybeUninit::<statx>::zeroed();
+    let [flags, wanted] = [AT_EMPTY_PATH, STATX_BTIME].map(u64::from);
+    // SAFETY: the call reads an empty path and fills one `statx`, which is plain integers.
+    let time = unsafe {
+        let to = status.as_mut_ptr() as u64;
+        call(__NR_statx, [descriptor.into(), c"".as_ptr() as u64, flags, wanted, to]);
+        status.assume_init().stx_btime
+    };
+    (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into())
+}
+
+pub fn semaphore_count(set: u64) -> Option<u64> {
+    /// In a `semid64_ds`.
+    const COUNT_WORD: usize = 10;
+    let mut status = [0_u64; 13];
+    // SAFETY: the call fills one `semid64_ds`, which is as long as `status`.
+    unsafe { call(__NR_semctl, [set, 0, IPC_STAT.into(), status.as_mut_ptr() as u64])? };
+    Some(status[COUNT_WORD])
 }
 
 pub fn yield_processor() {

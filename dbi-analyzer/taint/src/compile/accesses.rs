@@ -3,7 +3,6 @@
 use iced_x86::Register::{self, RAX};
 use iced_x86::{Code, MemoryOperand};
 
-use super::loan::offset_bits;
 use super::{ACCESS_LENS, ADDRESS, Compiler, Host};
 use crate::address::Address;
 
@@ -55,25 +54,6 @@ impl<H: Host> Compiler<'_, H> {
             self.code.bind(done);
             self.code.begin_rare_path(steered);
             self.host.look_up(self.code, from.len, give_up);
-            self.report_address();
-            self.rejoin(done);
-        }
-    }
-
-    /// [`ADDRESS`] stays that of the load where the instruction stores to the same operand.
-    pub(super) fn check_store_address(&mut self, to: &Address) {
-        if to.may_be_secret() {
-            let ([secret, steered, done], give_up) = (self.labels(), self.give_up());
-            self.jump_if_secret(to.registers, secret);
-            if !self.is_address_reported {
-                self.jump_if_origin(offset_bits(to.registers), steered);
-            }
-            self.code.bind(done);
-            self.code.begin_rare_path(secret);
-            self.jump_if_offset_pointer(to, steered);
-            self.resolve(to);
-            self.host.mind_secret_address(self.code, self.position, to.len, give_up);
-            self.code.bind(steered);
             self.report_address();
             self.rejoin(done);
         }

@@ -60,8 +60,11 @@ impl<H: Host> Compiler<'_, H> {
         }
     }
 
-    /// For an address that is neither loaded from nor stored to.
-    pub(super) fn watch_prefetch(&mut self, address: &Address) {
+    /// For an address that is not loaded from.
+    pub(super) fn watch_address(&mut self, address: &Address) {
+        if self.is_address_reported {
+            return;
+        }
         let [steered, done] = self.labels();
         self.jump_if_steered(address, steered);
         self.code.bind(done);

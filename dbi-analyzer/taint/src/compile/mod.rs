@@ -70,9 +70,6 @@ pub trait Host {
     /// The rule will not give up any more, and has loaded [`TAINT`].
     fn count_load(&self, code: &mut Assembler, position: usize);
 
-    /// Gives up if it matters to the store that [`ADDRESS`] is secret.
-    fn mind_secret_address(&self, code: &mut Assembler, position: usize, len: u32, give_up: Label);
-
     /// Stores [`TAINT`]. Nothing of the run follows, so any register may change, and rare paths are allowed.
     fn store(&self, code: &mut Assembler, position: usize, len: u32);
 
@@ -147,7 +144,7 @@ impl<H: Host> Compiler<'_, H> {
         if let Some(from) = &rule.load {
             self.load(from);
         } else if let (Some(address), None) = (&rule.steerable, &rule.store) {
-            self.watch_prefetch(address);
+            self.watch_address(address);
         }
         if let Some(check) = rule.size_check {
             self.check_size(check);
@@ -157,8 +154,8 @@ impl<H: Host> Compiler<'_, H> {
             self.code.cmp(cell(vector.cell), 0);
             self.code.jump_if(Condition::NotZero, give_up);
         }
-        if let Some(to) = &rule.store {
-            self.check_store_address(to);
+        if let Some(to) = rule.store.as_ref().filter(|to| to.may_be_secret()) {
+            self.watch_address(to);
         }
         if let Some(watch) = &rule.watch {
             self.watch_operands(watch);

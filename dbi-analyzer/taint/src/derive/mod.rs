@@ -11,20 +11,23 @@ mod shuffles;
 mod watches;
 
 use alloc::boxed::Box;
+use core::mem::offset_of;
 
 use cfx_abi::marker;
+use cfx_abi::tags::Tags;
+use cfx_abi::thread::ThreadBlock;
 use iced_x86::{
     Decoder, DecoderOptions, EncodingKind, Instruction, InstructionInfo, InstructionInfoFactory,
-    Mnemonic, OpAccess, UsedMemory,
+    Mnemonic, OpAccess, Register, UsedMemory,
 };
 
 use self::builder::Builder;
 use crate::address::Address;
 use crate::masked::{Gather, MaskedMove};
 use crate::merge::Merge;
-use crate::registers::Cell;
+use crate::registers::{Cell, Place};
 use crate::rule::{Action, Rule};
-use crate::steps::Steps;
+use crate::steps::{Step, Steps};
 use crate::strings::StringOperation;
 
 impl Rule {
@@ -33,7 +36,8 @@ impl Rule {
         Self::derive(bytes, false)
     }
 
-    /// Heeds the prefixes with which the rewriter marks guards and merges.
+    /// Heeds the prefixes with which the rewriter marks guards, merges and public results, and
+    /// keeps the tags of registers public.
     pub fn in_hardened_code(bytes: &[u8]) -> Self {
         Self::derive(bytes, true)
     }
@@ -53,10 +57,20 @@ impl Rule {
         let load = if keeps { store } else { operand(may_keep_or_read) };
         let is_marked = |prefix| is_hardened && bytes.starts_with(&[prefix]);
         let merge = Merge::new(&instruction).filter(|_| is_marked(marker::MERGE_PREFIX));
-        let action = merge.map_or_else(|| action(bytes, &instruction, info), Action::Merge);
+        let published = published(&instruction).filter(|_| is_marked(marker::PUBLIC_PREFIX));
+        let keeps_tags = is_hardened && store.is_some_and(is_among_tags);
+        let is_computed = merge.is_none() && published.is_none() && !keeps_tags;
+        let mut action = (merge.map(Action::Merge).or(published))
+            .unwrap_or_else(|| action(bytes, &instruction, info));
+        if let (Action::Steps(steps), true) = (&mut action, keeps_tags) {
+            steps.push(Step::Clear { to: Place::low(Cell::STORED, 64) });
+        }
         let builder = Builder::new(&instruction, info);
-        let pointer = builder.pointer_rule().filter(|_| merge.is_none());
-        let (size_check, bits) = (builder.size_check(), builder.bit_rule());
+        let pointer = builder.pointer_rule().filter(|_| is_computed);
+        let (size_check, bits) = (
+            builder.size_check().filter(|_| is_computed),
+            builder.bit_rule().filter(|_| is_computed),
+        );
         let watch = builder.watch(is_marked(marker::GUARD_PREFIX));
         let comparison = builder.comparison();
         let by_element =
@@ -118,6 +132,20 @@ impl Action {
             Self::Steps(_) | Self::MaskedMove(_) | Self::Gather(_) | Self::Random(_) => 0,
         }
     }
+}
+
+/// What a `lea` does whose result is public.
+fn published(instruction: &Instruction) -> Option<Action> {
+    let output = Some(instruction.op0_register()).filter(|it| it.is_gpr64());
+    let to = Place::of(output.filter(|_| instruction.mnemonic() == Mnemonic::Lea)?)?;
+    let mut steps = Steps::default();
+    steps.push(Step::Clear { to });
+    Some(Action::Steps(steps))
+}
+
+fn is_among_tags(operand: Address) -> bool {
+    let offset = operand.displacement.wrapping_sub(offset_of!(ThreadBlock, tags) as u64);
+    operand.segment == Register::FS && offset < size_of::<Tags>() as u64
 }
 
 /// The line that an instruction moves into or out of the cache.

@@ -24,13 +24,13 @@ static void tables(void)
     __asm__ volatile("movb $1, (%0)" : : "r"(table + key[2]) : "memory");
     PUBLIC(table + '3');
 
-    /* The hardened form of a narrow store merges its granule through a pointer that is secret. */
+    /* So is a pointer that is itself secret. */
     uintptr_t pointer = (uintptr_t)(table + 'q');
     cfx_classify(&pointer, sizeof pointer);
     __asm__ volatile("movb $1, (%0)" : : "r"(*(volatile uintptr_t *)&pointer) : "memory");
-    SECRET(table + ('q' & 0xfc));
-    SECRET(table + ('q' | 3));
-    PUBLIC(table + ('q' | 3) + 1);
+    PUBLIC(table + ('q' & 0xfc));
+    PUBLIC(table + 'q');
+    PUBLIC(table + ('q' | 3));
 }
 
 static void registers(void)

@@ -8,7 +8,7 @@
 
 #include "probe.h"
 
-#define BOUNDARY ((unsigned char *)THREAD_AREA + 4096)
+#define BOUNDARY ((unsigned char *)THREAD_AREA + BOUNCE)
 
 static _Alignas(64) uint64_t data[8] __attribute__((used));
 static uint64_t *masks;
@@ -64,7 +64,7 @@ static void on_fault(int number, siginfo_t *info, void *context)
     greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
     REQUIRE((uint64_t)info->si_addr == SHADOW_BASE + (1L << 36) + 4096 * faults);
     REQUIRE(registers[REG_RAX] == 11 && registers[REG_RDX] == 22 && registers[REG_EFL] & 1);
-    REQUIRE((unsigned char *)&number > BOUNDARY);
+    REQUIRE((unsigned char *)&number > (unsigned char *)THREAD_AREA);
     open_up((uint64_t)info->si_addr, 1);
     faults++;
 }
@@ -108,27 +108,87 @@ static void store_key(int masked)
         uint64_t mask = 0;
         if (masked)
             __asm__ volatile("1: ds rdrand %0; jnc 1b; add %%fs:0, %0" : "=r"(mask) : : "cc");
-        __asm__ volatile("mask_store: mov %k0, %%gs:data(%%rip); xor key(%%rip), %k0\n"
-                         "data_store: mov %k0, data(%%rip)\n"
-                         "xor %%gs:data(%%rip), %k0; mov %0, (%1)"
+        __asm__ volatile("mask_store: mov %0, %%gs:data(%%rip); xor key(%%rip), %0\n"
+                         "data_store: mov %0, data(%%rip)\n"
+                         "xor %%gs:data(%%rip), %0; mov %0, (%1)"
                          : "+&r"(mask) : "r"(BOUNDARY) : "cc", "memory");
-        REQUIRE(mask == *(uint32_t *)key);
+        REQUIRE(mask == *(uint64_t *)key);
     }
 }
 
-/* A public byte goes back and forth beside three secret ones. */
-static void split_granule(void)
+static uint64_t draw(void)
 {
-    for (int round = 0; round < 10; round++) {
-        uint32_t mask = 0x01010101 * (round + 1), secret = *(volatile uint32_t *)key;
-        __asm__ volatile("mov %0, %%gs:data+48(%%rip); mov %1, data+48(%%rip)\n"
-                         "mov %b0, data+48(%%rip); keeps_mask: mov %b0, data+48(%%rip)"
-                         : : "q"(mask), "r"(mask ^ secret) : "memory");
-        /* The one byte in which these masks differ is cleared. */
-        __asm__ volatile("mov %0, %%gs:data+16(%%rip); mov %1, data+16(%%rip)\n"
-                         "movb $0, %%gs:data+16(%%rip); narrows_mask: movb $0, data+16(%%rip)"
-                         : : "r"(0x11111101 + round), "r"((0x11111101 + round) ^ secret) : "memory");
-        __asm__ volatile("mov %0, data+56(%%rip); has_no_mask: movb $0, data+56(%%rip)" : : "r"(secret) : "memory");
+    static uint64_t state;
+    return state += 0x9e3779b97f4a7c15;
+}
+
+#define STORE(label, place, value) \
+    __asm__ volatile(#label ": mov %1, %0" : "=m"(place) : "r"(value) : "memory")
+
+#define SECRET_WORD (*(volatile uint64_t *)key)
+#define IN_AREA(offset) (*(volatile uint64_t *)(THREAD_AREA + (offset)))
+
+static void put(int at, uint64_t value)
+{
+    uint64_t mask = draw();
+    *(volatile uint64_t *)&masks[at] = mask;
+    *(volatile uint64_t *)&data[at] = value ^ mask;
+}
+
+/* No store here leaves a block as it was, so only the rule can tell them apart. */
+static void rules(void)
+{
+    volatile uint64_t *mask = &masks[6];
+    for (int round = 0; round < 200; round++) {
+        *mask = draw();
+        STORE(fresh, data[6], SECRET_WORD ^ draw());
+        STORE(used_twice, data[6], SECRET_WORD ^ draw());
+        *mask = *mask ^ 0x80;
+        STORE(only_retagged, data[6], SECRET_WORD ^ draw());
+        *(volatile uint32_t *)mask = draw();
+        STORE(half_new, data[6], SECRET_WORD ^ draw());
+        *mask = 0;
+        STORE(zero, data[6], SECRET_WORD ^ draw());
+        *mask = draw();
+        data[6] = draw();
+        __asm__ volatile("" : : : "memory");
+        STORE(used_up, data[6], SECRET_WORD ^ draw());
+
+        put(6, SECRET_WORD);
+        STORE(wiped_under_kept_mask, data[6], draw());
+        put(6, SECRET_WORD);
+        *mask = 0;
+        STORE(wiped, data[6], (uint64_t)0);
+
+        uint8_t *last = (uint8_t *)&data[6] + 7;
+        put(6, (uint32_t)SECRET_WORD);
+        STORE(beside, *last, (uint8_t)round);
+        ((volatile uint8_t *)mask)[7] = 0;
+        STORE(narrows_mask, *last, (uint8_t)(round + 1));
+        put(6, SECRET_WORD);
+        STORE(over_part, *last, (uint8_t)round);
+
+        put(6, SECRET_WORD);
+        uint64_t word = SECRET_WORD ^ draw();
+        __asm__ volatile("atomic: xchg %1, %0" : "+m"(data[6]), "+r"(word) : : "memory");
+
+        IN_AREA(OPERAND) = draw();
+        STORE(staged, IN_AREA(OPERAND + 8), SECRET_WORD);
+        STORE(staged_again, IN_AREA(OPERAND + 8), SECRET_WORD ^ draw());
+        STORE(on_own_stack, IN_AREA(BOUNCE - 16), SECRET_WORD);
+    }
+}
+
+/* What is computed from a secret, and is public all the same. */
+static void publications(void)
+{
+    for (int round = 0; round < 200; round++) {
+        uint64_t word = SECRET_WORD, index = word & 8;
+        __asm__ volatile("mov %0, %%fs:%c2; mov %%fs:%c2, %0; from_tags: mov %0, data+32(%%rip)\n"
+                         "mov %%gs:data(%1), %0; from_shadow: mov %0, data+32(%%rip)\n"
+                         ".byte 0x3e; lea 1(%1), %0; from_marked: mov %0, data+32(%%rip)\n"
+                         "lea 1(%1), %0; from_unmarked: mov %0, data+40(%%rip)"
+                         : "+&r"(word) : "r"(index), "i"(TAGS) : "memory");
     }
 }
 
@@ -158,17 +218,18 @@ int main(int argc, char **argv)
     open_up((uint64_t)masks, 4096);
     open_up(THREAD_AREA, 1 << 20);
     struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK};
-    CHECK(sigaltstack(&(stack_t){.ss_sp = BOUNDARY + 4096, .ss_size = 1 << 18}, NULL) == 0);
+    CHECK(sigaltstack(&(stack_t){.ss_sp = (char *)THREAD_AREA + SIGNAL_STACK, .ss_size = 1 << 16}, NULL) == 0);
     CHECK(sigaction(SIGSEGV, &action, NULL) == 0);
 
     REQUIRE(call(SYS_arch_prctl, ARCH_SET_GS, SHADOW_BASE, 0) == GS_BASE_EMULATED);
     REQUIRE(call(SYS_arch_prctl, ARCH_SET_FS, THREAD_AREA, 0) == 0);
     operand_forms();
     faulting_operands();
-    second_thread();
-    store_key(argv[1][0] == 'm');
-    if (argv[1][0] == 's')
-        split_granule();
+    if (argv[1][0] == 'r')
+        rules(), publications();
+    else
+        second_thread();
+    store_key(argv[1][0] != 'z');
     own_frame();
     call(SYS_exit_group, 0, 0, 0);
 }

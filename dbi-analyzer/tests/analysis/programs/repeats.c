@@ -38,12 +38,6 @@ static void masked_32(void)
         STORE(masked, "mov", 0, (uint32_t)(secret_word() ^ next_mask() >> 32));
 }
 
-static void masked_8(void)
-{
-    for (int round = 0; round < 1000; round++)
-        STORE(narrowly_masked, "mov", 0, (uint8_t)(secret_word() ^ next_mask() >> 56));
-}
-
 static void splits(void)
 {
     block[0] = key[0];
@@ -69,7 +63,6 @@ int main(int argc, char **argv)
     CASE(two_states);
     CASE(first_state);
     CASE(masked_32);
-    CASE(masked_8);
     CASE(splits);
     CASE(atomics);
     return 2;

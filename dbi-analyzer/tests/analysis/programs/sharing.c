@@ -129,6 +129,15 @@ static void channels(void)
     IN_CHILD(read_key(); CHECK(pwrite(file, key, 6, 0) == 6));
     SECRET(received(file));
     SECRET(mmap(NULL, 6, PROT_READ, MAP_PRIVATE, file, 0));
+
+    IN_CHILD(read_key(); CHECK(write(creat("cache", 0600), key, 6) == 6));
+    CHECK(rename("cache", "renamed") == 0);
+    SECRET(received(open("renamed", O_RDONLY)));
+    CHECK(write(creat("renamed", 0600), "public", 6) == 6);
+    PUBLIC(received(open("renamed", O_RDONLY)));
+    CHECK(write(file = creat("gone", 0600), received(open("key", O_RDONLY)), 1) == 1);
+    CHECK(close(file) == 0 && unlink("gone") == 0 && write(creat("new", 0600), "public", 6) == 6);
+    PUBLIC(received(open("new", O_RDONLY)));
 }
 
 static void started(char **argv)

@@ -180,10 +180,36 @@ static void kernel_writes(void)
     PUBLIC(heap + 8191);
 }
 
+static char *first_byte(const char *path)
+{
+    CHECK(read(open(path, O_RDONLY), buffer, 1) == 1);
+    return buffer;
+}
+
+static void folder(void)
+{
+    CHECK(mkdir("keys/deep", 0700) == 0 && link("key", "keys/deep/one") == 0);
+    CHECK(write(creat("outside", 0600), "a", 1) == 1 && symlink("../outside", "keys/link") == 0);
+    CHECK(write(creat("keys beside", 0600), "a", 1) == 1);
+    SECRET(first_byte("keys/deep/one"));
+    SECRET(first_byte("keys/link"));
+    PUBLIC(first_byte("keys beside"));
+}
+
+static void variables(void)
+{
+    SECRET(getenv("PASSWORD"));
+    SECRET(getenv("PASSWORD") + 6);
+    PUBLIC(getenv("PASSWORD") - 1);
+    PUBLIC(getenv("PASSWORD_FILE"));
+}
+
 int main(int argc, char **argv)
 {
     CASE(files);
     CASE(replaced_file);
+    CASE(folder);
+    CASE(variables);
     CASE(sockets);
     CASE(moved_daemon);
     CASE(descriptor);

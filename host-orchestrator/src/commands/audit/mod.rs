@@ -80,7 +80,7 @@ enum Error {
     BadBaseline { path: PathBuf, cause: DocumentError },
     #[error(
         "the run handled no secret, so it shows nothing; name one with --secret-file, --secret-fd, \
-         --secret-socket or cfx_classify"
+         --secret-env, --secret-socket or cfx_classify"
     )]
     NoSecret,
 }

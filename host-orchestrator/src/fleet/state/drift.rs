@@ -1,6 +1,5 @@
 //! The drift that a workload's guests have reported. It outlives the guests and their releases.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use cfx_formats::drift::{Drift, ModuleDrift};
@@ -17,7 +16,7 @@ impl State {
         self.atomically(|| {
             let mut add =
                 self.database.prepare("INSERT OR IGNORE INTO drift VALUES (?, ?, ?, ?)")?;
-            for ModuleDrift { path, sha256, addresses, protected } in &drift.modules {
+            for ModuleDrift { path, sha256, addresses, protected, .. } in &drift.modules {
                 for address in addresses.union(protected) {
                     add.execute(params![key(workload), key(path), sha256, address.cast_signed()])?;
                 }
@@ -34,7 +33,7 @@ impl State {
         let module = |events: &[((PathBuf, String), i64)]| {
             let (path, sha256) = events[0].0.clone();
             let addresses = events.iter().map(|(_, address)| address.cast_unsigned()).collect();
-            ModuleDrift { path, sha256, addresses, protected: BTreeSet::new() }
+            ModuleDrift { path, sha256, addresses, ..ModuleDrift::default() }
         };
         Ok(events.chunk_by(|one, other| one.0 == other.0).map(module).collect())
     }

@@ -80,21 +80,19 @@ impl Plan {
 
     /// Returns what the children load at their start.
     ///
-    /// Only a hardened process starts another hardened one. So if any child held a secret, the
-    /// others are hardened too: a shell or a wrapper may stand between.
+    /// A child that held no secret may hold one on another path, or start a program that does.
     fn add_children(&mut self, linker: &Linker, profile: &Profile) -> BTreeSet<PathBuf> {
         let is_child = |module: &&ModuleProfile| {
             module.program && !self.programs.iter().any(|ours| ours.program.path == module.path)
         };
         let children: Vec<_> = profile.modules.iter().filter(is_child).collect();
-        let any_held_secrets = children.iter().any(|child| child.program_held_secrets);
         let mut libraries = BTreeSet::new();
         for child in children {
             let process = linker.preflight(&child.path);
             let objects = process.iter().flat_map(Process::objects);
             libraries.extend(objects.map(|object| object.path.clone()));
             match process {
-                Ok(process) if any_held_secrets => {
+                Ok(process) => {
                     process.objects().for_each(|object| self.add(object, false));
                     self.programs.push(process);
                 }
@@ -102,7 +100,10 @@ impl Plan {
                     let reason = format!("it held a secret, but {error}");
                     self.open.push(unhardened_program(&child.path, &reason));
                 }
-                _ => self.open.push(unhardened_program(&child.path, "it held no secret")),
+                Err(error) => {
+                    let reason = format!("it held no secret, and {error}");
+                    self.open.push(unhardened_program(&child.path, &reason));
+                }
             }
         }
         libraries

@@ -12,7 +12,7 @@ use cfx_formats::drift::{Drift, ModuleDrift};
 use cfx_formats::profile::{ModuleProfile, Profile, sha256_hex};
 use cfx_formats::report::{ModuleReport, OpenItem};
 use cfx_formats::settings::Masking;
-use cfx_rewriter::{LauncherModule, LauncherSpec};
+use cfx_rewriter::{LauncherModule, LauncherSpec, Sources};
 
 use super::cache::Cache;
 use super::statistics::{by_function, unmasked_stores};
@@ -52,6 +52,7 @@ pub struct Job<'a> {
     pub plan: &'a Plan,
     pub profile: &'a Profile,
     pub masking: &'a Masking,
+    pub sources: &'a Sources,
     pub folder: &'a Path,
     /// The folder's absolute path at run time, so that a launcher works from anywhere. With `None`
     /// launchers stay in `bin/`, and the folder can move.
@@ -127,8 +128,8 @@ impl Store {
         let describe = |module: &ModuleReport| ModuleDrift {
             path: module.path.clone(),
             sha256: module.sha256.clone(),
-            addresses: BTreeSet::new(),
             protected: job.profile_of(&module.path).map(|it| it.drift.clone()).unwrap_or_default(),
+            ..ModuleDrift::default()
         };
         let path = job.folder.join(Drift::LOG_NAME);
         let log = Drift::empty_log(self.modules.iter().map(describe).collect());
@@ -159,6 +160,7 @@ impl Store {
                 cpu_features: job.profile.cpu_features,
                 modules: self.modules.iter().map(describe).collect(),
                 drift_log: Some(base.join(Drift::LOG_NAME)),
+                sources: job.sources.clone(),
             });
             job.save(
                 file,
@@ -237,7 +239,7 @@ impl Job<'_> {
             instructions: statistics.instructions,
             secret_stores: statistics.secret_stores.len() as u64,
             functions: Vec::new(),
-            precautionary_stores: statistics.precautionary_stores,
+            precautionary_stores: 0,
             closings: statistics.closings,
         };
         let findings = (report, unmasked_stores(path, statistics.open), statistics.secret_stores);

@@ -5,27 +5,8 @@
 
 use cfx_formats::closing::DependenceKind;
 use cfx_formats::dependence::Dependence;
-use cfx_formats::profile::{ModuleProfile, Profile, Site};
-use cfx_formats::settings::{Channels, Level};
-
-/// `hardened` is in the terms of the original files. Counts that are there already stay, so the
-/// profile changes only if something is new.
-pub fn add_stores(profile: &mut Profile, hardened: &Profile, level: Level) {
-    for (module, seen) in pairs(profile, hardened) {
-        for (address, site) in &seen.sites {
-            let is_new = module
-                .sites
-                .get(address)
-                .is_none_or(|known| needs_mask(site, level) && !needs_mask(known, level));
-            if is_new {
-                let known = module.sites.entry(*address).or_default();
-                known.merge(site);
-                let counts = [known.secret_loads, known.secret_stores, known.splits64];
-                known.executions = counts.into_iter().fold(known.executions, u64::max).max(1);
-            }
-        }
-    }
-}
+use cfx_formats::profile::{ModuleProfile, Profile};
+use cfx_formats::settings::Channels;
 
 pub fn add_dependences(profile: &mut Profile, hardened: &Profile, channels: Channels) {
     for (module, seen) in pairs(profile, hardened) {
@@ -38,13 +19,15 @@ pub fn add_dependences(profile: &mut Profile, hardened: &Profile, channels: Chan
     }
 }
 
-/// These only make the next build faster, so they are no reason for one.
-pub fn add_loads(profile: &mut Profile, hardened: &Profile) {
+/// `hardened` is in the terms of the original files. These only make the next build faster, so they are no
+/// reason for one.
+pub fn add_sites(profile: &mut Profile, hardened: &Profile) {
     for (module, seen) in pairs(profile, hardened) {
         for (address, site) in &seen.sites {
-            if let Some(known) = module.sites.get_mut(address).filter(|it| it.secret_loads == 0) {
-                known.secret_loads = site.secret_loads;
-            }
+            let known = module.sites.entry(*address).or_default();
+            known.merge(site);
+            let counts = [known.secret_loads, known.secret_stores, known.splits64];
+            known.executions = counts.into_iter().fold(known.executions, u64::max).max(1);
         }
     }
 }
@@ -57,15 +40,6 @@ fn pairs<'a>(
         let seen = hardened.modules.iter().find(|seen| seen.path == module.path)?;
         Some((module, seen))
     })
-}
-
-fn needs_mask(site: &Site, level: Level) -> bool {
-    let splits = match level {
-        Level::Fast => 0,
-        Level::Enhanced => site.splits32,
-        Level::Max => site.splits64,
-    };
-    site.secret_stores > 0 || splits > 0
 }
 
 fn add_dependence(known: &mut Dependence, seen: &Dependence, access_was_to_close: bool) {

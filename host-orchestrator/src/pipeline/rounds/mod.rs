@@ -10,7 +10,7 @@ use cfx_formats::closing::DependenceKind::{self, Address, Branch};
 use cfx_formats::leakage::Leakage;
 use cfx_formats::profile::{MergeError, Profile};
 use cfx_formats::report::{Verdict, Verification};
-use cfx_formats::settings::{Channels, Level, Masking};
+use cfx_formats::settings::{Channels, Masking};
 use cfx_formats::tolerance::Tolerance;
 
 use super::rewrite::store::Store;
@@ -34,7 +34,6 @@ const RETREATS: [(&[DependenceKind], usize); 3] =
 
 /// The verdict's severity and the open findings. Less is better.
 type Faults = (u8, usize);
-const LEAKS: u8 = 1;
 
 /// One verification, and the hardened run that it watched, in the terms of the original files.
 pub struct Checked {
@@ -61,8 +60,6 @@ pub struct Rounds<'a> {
     /// How many dependences the profile began with.
     known: usize,
     retreats: usize,
-    /// What each hardened run showed.
-    hardened: Vec<Profile>,
     best: Option<(Faults, Profile)>,
     /// Whether any round's program behaved otherwise than the original.
     has_differed: bool,
@@ -104,7 +101,6 @@ impl<'a> Rounds<'a> {
                 count: 0,
                 known,
                 retreats: 0,
-                hardened: Vec::new(),
                 best: None,
                 has_differed: false,
             },
@@ -120,13 +116,7 @@ impl<'a> Rounds<'a> {
     ) -> Result<Finished, Failure> {
         let mut round = self.converge(profile.clone(), None, &mut build)?;
         // Asking for more channels must not cost the protection that masking alone gives.
-        if let Some(((LEAKS, _), best)) = &self.best
-            && let Some(masked) = self.with_stores(best)
-        {
-            progress::line("Blocks still repeat; masking the secret stores of all rounds");
-            round = self.converge(masked, Some(&round.store), &mut build)?;
-        }
-        let mut modest = self.with_stores(&profile).unwrap_or(profile);
+        let mut modest = profile;
         for kinds in [&[Branch][..], &DependenceKind::ALL] {
             let has_failed = self.best.as_ref().is_some_and(|((severity, _), _)| *severity > 0);
             if has_failed && sparing::give_up(&mut modest, self.masking.channels, kinds) {
@@ -167,7 +157,6 @@ impl<'a> Rounds<'a> {
     ) -> Result<Round, Failure> {
         let mut round = self.play(profile, last, build)?;
         loop {
-            self.hardened.extend(round.checked.after.iter().map(|after| after.profile.clone()));
             let (next, faults) = (self.improve(&mut round), self.faults(&round));
             if self.best.as_ref().is_none_or(|(best, _)| faults <= *best) {
                 self.best = Some((faults, round.profile.clone()));
@@ -201,7 +190,6 @@ impl<'a> Rounds<'a> {
             return None;
         }
         let (mut next, decided) = (round.profile.clone(), sparing::keys(&round.profile));
-        learning::add_stores(&mut next, hardened, self.masking.level);
         learning::add_dependences(&mut next, hardened, channels);
         sparing::decide(&mut next, after, &decided, channels, self.tolerance.threshold);
         let new = sparing::keys(&next).len() - decided.len();
@@ -210,9 +198,9 @@ impl<'a> Rounds<'a> {
             next = self.retreat(&round.profile, after, &round.store)?;
             format!("the secret spread to {learned} more instructions; closing fewer")
         } else if !self.rewrite_alike(&next, &round.profile) {
-            learning::add_loads(&mut next, hardened);
+            learning::add_sites(&mut next, hardened);
             match new {
-                0 => "the hardened run stored secrets in new places".into(),
+                0 => "the hardened run showed more of a known dependence".into(),
                 new => format!("the hardened run showed {}", counted(new as u64, "new dependence")),
             }
         } else {
@@ -245,18 +233,6 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// `profile` with the secret stores that any round showed, if it lacks some.
-    fn with_stores(&self, profile: &Profile) -> Option<Profile> {
-        if self.masking.channels == Channels::CIPHERTEXT_ONLY {
-            return None;
-        }
-        let mut masked = profile.clone();
-        for hardened in &self.hardened {
-            learning::add_stores(&mut masked, hardened, self.masking.level);
-        }
-        Some(masked).filter(|masked| masked != profile)
-    }
-
     fn rewrite_alike(&self, one: &Profile, other: &Profile) -> bool {
         let channels = self.masking.channels;
         let mut pairs = one.modules.iter().zip(&other.modules);
@@ -266,9 +242,7 @@ impl<'a> Rounds<'a> {
     fn faults(&self, round: &Round) -> Faults {
         let severity = match round.checked.verification.verdict {
             Verdict::Protected | Verdict::NoSecret => 0,
-            // Its narrow masks repeat by design. A build that closes less would pass only by luck.
-            Verdict::Leaks if self.masking.level == Level::Fast => 0,
-            Verdict::Leaks | Verdict::Reopened => LEAKS,
+            Verdict::Leaks | Verdict::Reopened => 1,
             Verdict::Unobserved => 2,
             Verdict::Differs => 3,
         };

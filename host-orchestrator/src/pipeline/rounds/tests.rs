@@ -8,6 +8,7 @@ use cfx_formats::profile::ModuleProfile;
 use cfx_formats::report::Comparison;
 
 use super::*;
+use crate::pipeline::stage::Baseline;
 use crate::pipeline::verdict::findings;
 
 /// A run with a secret branch at each of the addresses.
@@ -26,10 +27,7 @@ fn run(addresses: &[u64]) -> Observation {
     Observation {
         exposures: Exposures { sites, ..Exposures::default() },
         profile: Profile { cpu_features: Default::default(), modules: vec![module] },
-        repeats: Default::default(),
-        unread_secrets: Vec::new(),
-        generated_code: Vec::new(),
-        warnings: Vec::new(),
+        ..Observation::default()
     }
 }
 
@@ -49,12 +47,13 @@ fn builds_with(
     let root = Root::new(Path::new("/"), Path::new("/"));
     let (rounds, profile) = Rounds::begin(&root, &before, Vec::new(), masking, &tolerance).unwrap();
     let due = |it: &Profile| it.modules[0].to_close(Channels::ALL).dependences.len() as u64;
-    let mut known = Vec::new();
+    let (mut known, mut baseline) = (Vec::new(), Baseline::default());
+    baseline.observation = before;
     let finished = rounds.run(profile, |profile, _| {
         let count = due(profile);
         known.push(count);
         let after = shows(count);
-        let verification = findings::verification(&before, after.as_ref(), Comparison::default());
+        let verification = findings::verification(&baseline, after.as_ref(), Comparison::default());
         Ok((Store::default(), Checked { verification, after }))
     });
     let saved = due(&finished.unwrap().profile);
@@ -88,14 +87,12 @@ fn branches_are_given_up_if_they_break_the_build_or_spread_the_secret() {
 }
 
 #[test]
-fn repeats_cost_a_channel_unless_the_level_allows_them() {
+fn repeats_cost_a_channel() {
     let repeats_while_closed = |closed| {
         let mut after = run(if closed > 0 { &[] } else { &[1, 2] });
         after.repeats.repeating_stores = closed;
         Some(after)
     };
-    for (level, expected) in [(Level::Enhanced, &[2, 0][..]), (Level::Fast, &[2])] {
-        let masking = Masking { level, channels: Channels::ALL, ..Masking::default() };
-        assert_eq!(builds_with(masking, 2, repeats_while_closed), expected, "{level:?}");
-    }
+    let masking = Masking { channels: Channels::ALL, ..Masking::default() };
+    assert_eq!(builds_with(masking, 2, repeats_while_closed), [2, 0]);
 }

@@ -19,8 +19,7 @@ const ABANDONED: &str = "its linearized run was abandoned: a path under it makes
     or reaches code that cannot run as a decoy";
 const SPREADS: &str = "closing these findings made most of the program's data secret; mark those that \
     only parse with --public, so that the others can be closed";
-const FAILS_VERIFICATION: &str =
-    "with these findings closed, the program repeated blocks, differed or could not be watched";
+const FAILS_VERIFICATION: &str = "with these findings closed, the program left secrets unmasked, differed or could not be watched";
 
 pub struct Evidence<'a> {
     pub before: &'a Survey,

@@ -6,22 +6,24 @@ use cfx_analyzer::Observation;
 use cfx_formats::finding::Finding;
 use cfx_formats::leakage::Leakage;
 use cfx_formats::report::{Comparison, OpenItem, OpenKind, Report, Verdict, Verification};
-use cfx_formats::settings::{Level, Masking};
+use cfx_formats::settings::Masking;
 
 use super::fates;
 use crate::leaks;
 use crate::pipeline::rewrite::store::Store;
+use crate::pipeline::stage::Baseline;
 use crate::terminal::counted;
 
 const SEVERAL_PROGRAMS: &str = "several programs ran: a secret that one passes to another through a \
-    named file or a network socket is not followed, unless that is named as a secret too";
+    network socket is not followed, unless that is named as a secret too";
 
 /// `after` is the hardened program's run, if it reached its end.
 pub fn verification(
-    before: &Observation,
+    baseline: &Baseline,
     after: Option<&Observation>,
     output: Comparison,
 ) -> Verification {
+    let (before, unnamed_secrets) = (&baseline.observation, baseline.unnamed_secrets());
     let stored_secrets = before.repeats.secret_stores > 0;
     // A program may branch on a secret, or look it up, without ever storing one.
     let has_closed_any = |after: &Observation| {
@@ -31,7 +33,9 @@ pub fn verification(
     let verdict = match after {
         _ if !output.different.is_empty() => Verdict::Differs,
         None => Verdict::Unobserved,
-        Some(after) if after.repeats.exceeds_chance() => Verdict::Leaks,
+        Some(after) if after.repeats.leaks() => Verdict::Leaks,
+        Some(after) if !after.unfollowed.is_empty() => Verdict::Unobserved,
+        Some(_) if !unnamed_secrets.is_empty() => Verdict::NoSecret,
         Some(after) if stored_secrets && after.repeats.secret_stores == 0 => Verdict::NoSecret,
         Some(after) if !stored_secrets && !has_closed_any(after) => Verdict::NoSecret,
         Some(_) => Verdict::Protected,
@@ -44,6 +48,7 @@ pub fn verification(
         before,
         after,
         warnings,
+        unnamed_secrets,
         cost: Vec::new(),
         reopened,
         still_open,
@@ -51,8 +56,13 @@ pub fn verification(
 }
 
 pub fn warnings(before: &Observation, after: Option<&Observation>) -> Vec<String> {
-    let mut warnings: Vec<_> =
-        [before].into_iter().chain(after).flat_map(|run| run.warnings.clone()).collect();
+    let mut warnings: Vec<_> = [before]
+        .into_iter()
+        .chain(after)
+        .flat_map(|run| [&run.warnings, &run.unfollowed])
+        .flatten()
+        .cloned()
+        .collect();
     if before.profile.modules.iter().filter(|module| module.program).count() > 1 {
         warnings.push(SEVERAL_PROGRAMS.into());
     }
@@ -70,7 +80,7 @@ pub fn report(
     leakage: Leakage,
 ) -> Report {
     let dependences = fates::open_items(&leakage, masking.channels);
-    let mut open = [store.open, dependences, seen_open(&verification), limits(&masking)].concat();
+    let mut open = [store.open, dependences, seen_open(&verification), limits()].concat();
     open.sort_by_key(|item| item.kind);
     let modules = store.modules;
     let secret_stores_protected = modules.iter().map(|module| module.secret_stores).sum();
@@ -94,22 +104,36 @@ pub fn report(
 pub fn seen_open(verification: &Verification) -> Vec<OpenItem> {
     let mut open = Vec::new();
     if let Some(after) = &verification.after {
-        open.extend(after.sites.iter().map(|site| {
-            let remark = if site.exceeds_chance() { "" } else { " (within chance)" };
-            let (module, address) = (site.module.display(), site.address);
-            let times = counted(site.repeating_stores, "time");
-            OpenKind::Repeat.item(format!("{module}+{address:#x} repeated a block {times}{remark}"))
-        }));
-        let boundaries = [
-            ("the unmasked copies that the kernel reads or fills", after.runtime_copies),
-            ("atomic words, which get no fresh mask", after.atomic_words),
-        ];
-        for (place, seen) in boundaries.iter().filter(|(_, seen)| seen.secret_stores > 0) {
-            let (stores, repeating) = (counted(seen.secret_stores, "store"), seen.repeating_stores);
-            let detail = format!("{stores} ({repeating} repeating) put secrets in {place}");
-            open.push(OpenKind::Boundary.item(detail));
+        for site in &after.sites {
+            let place = format!("{}+{:#x}", site.module.display(), site.address);
+            for (kind, count, deed) in [
+                (OpenKind::UnmaskedStore, site.unmasked_stores, "stored without a fresh mask"),
+                (OpenKind::Repeat, site.repeating_stores, "repeated a block"),
+            ] {
+                let times = counted(count, "time");
+                open.extend((count > 0).then(|| kind.item(format!("{place} {deed} {times}"))));
+            }
+        }
+        let copies = after.runtime_copies;
+        let stores = format!(
+            "{} ({} repeating)",
+            counted(copies.secret_stores, "store"),
+            copies.repeating_stores
+        );
+        for (count, who, place) in [
+            (copies.secret_stores, stores, "copies that the kernel reads"),
+            (after.secret_buffers, counted(after.secret_buffers, "system call"), "buffers"),
+            (after.secret_frames, counted(after.secret_frames, "signal"), "signal frames"),
+        ] {
+            let detail = format!("{who} put secrets in unmasked {place}");
+            open.extend((count > 0).then(|| OpenKind::Boundary.item(detail)));
         }
     }
+    open.extend(verification.unnamed_secrets.iter().map(|secret| {
+        OpenKind::ExposedSecret.item(format!(
+            "the {secret} looks like a secret; name it as one, or keep it from the command"
+        ))
+    }));
     for (findings, remark) in [
         (&verification.reopened, ", although the report calls that closed"),
         (&verification.still_open, ""),
@@ -130,30 +154,12 @@ pub fn seen_open(verification: &Verification) -> Vec<OpenItem> {
     open
 }
 
-/// What these settings leave open in every program.
-fn limits(masking: &Masking) -> Vec<OpenItem> {
-    let mut open = vec![OpenKind::Boundary.item(
-        "never masked: system-call buffers, signal frames, atomic words and shared file mappings",
-    )];
-    open.push(OpenKind::Boundary.item(
+/// What is left open in every program.
+fn limits() -> Vec<OpenItem> {
+    let details = [
+        "never masked: system-call buffers, signal frames and shared file mappings",
         "saved registers: only cfx's guest kernel protects them, and it leaves the flags, the stack \
          pointer and x87 and MMX registers open",
-    ));
-    open.push(OpenKind::UnprofiledPaths.item(if masking.mask_everything {
-        "if the program starts a thread or shares writable memory, paths that the analysis did not \
-         see may leak from then on"
-    } else {
-        "paths that the analysis did not see run correctly but may leak; `cfxctl drift` lists \
-         those that have run; analyse them too, or use --mask-everything"
-    }));
-    let level = match masking.level {
-        Level::Fast => "level fast: a 1- or 2-byte store gets a mask so narrow that blocks repeat",
-        Level::Enhanced => {
-            "level enhanced: 32-bit masks repeat by chance in busy blocks; \
-             against a host that can move guest pages, use --level max"
-        }
-        Level::Max => return open,
-    };
-    open.push(OpenKind::Level.item(level));
-    open
+    ];
+    details.map(|detail| OpenKind::Boundary.item(detail)).into()
 }

@@ -5,3 +5,4 @@ pub(super) mod fates;
 pub mod findings;
 pub mod origins;
 pub mod recheck;
+pub mod suspects;

@@ -52,7 +52,7 @@ fn verdict(report: &Report) -> Markup {
     let Report { verification, leakage, .. } = report;
     let headline = summary::headline(report);
     let tone = match verification.verdict {
-        Verdict::Protected if headline == summary::PROTECTED => "good",
+        Verdict::Protected if summary::is_unreserved(report) => "good",
         Verdict::Protected | Verdict::NoSecret | Verdict::Unobserved => "partly",
         Verdict::Leaks | Verdict::Reopened | Verdict::Differs => "bad",
     };
@@ -82,6 +82,9 @@ fn verdict(report: &Report) -> Markup {
             }
             @if report.simulated {
                 p.notice { b { "Simulated. " } "This was verified in an emulated guest, without SEV-SNP hardware." }
+            }
+            @if let Some(open) = summary::kernel_copies(verification) {
+                p.notice { b { "Open: " } (open) }
             }
             @if !verification.output.different.is_empty() {
                 p.notice { b { "Differs from the original: " } (verification.output.different.join(", ")) }

@@ -49,7 +49,7 @@ fn heading(kind: OpenKind) -> &'static str {
     match kind {
         OpenKind::Repeat => "Blocks that still repeat",
         OpenKind::ExposedSecret => "Secrets that the host can read",
-        OpenKind::UnmaskedStore => "Secret stores that cannot be masked",
+        OpenKind::UnmaskedStore => "Secret stores without a fresh mask",
         OpenKind::Dependence => "Cache and timing channels",
         OpenKind::UnhardenedProgram => "Programs that are not hardened",
         OpenKind::UnhardenedModule => "Modules that are not hardened",

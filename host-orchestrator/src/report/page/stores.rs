@@ -22,8 +22,7 @@ pub fn by_module(modules: &[ModuleReport]) -> Markup {
             h3 { code { (module.path.display()) } }
             p.note {
                 (grouped(module.secret_stores)) " of its " (grouped(module.instructions))
-                " instructions stored a secret and are masked; " (grouped(module.precautionary_stores))
-                " more are masked as a precaution."
+                " instructions stored a secret in the analysis."
             }
             (functions(first, most))
             @if !rest.is_empty() {
@@ -34,12 +33,11 @@ pub fn by_module(modules: &[ModuleReport]) -> Markup {
             details {
                 summary { (counted(others.len() as u64, "hardened module")) " stored no secret" }
                 table {
-                    tr { th { "Module" } th { "Seen to run" } th.number { "Masked as a precaution" } }
+                    tr { th { "Module" } th { "Seen to run" } }
                     @for module in others {
                         tr {
                             td { code { (module.path.display()) } }
                             td { @if module.profiled { "yes" } @else { "no" } }
-                            td.number { (grouped(module.precautionary_stores)) }
                         }
                     }
                 }

@@ -42,8 +42,8 @@ fn figure(title: &str, repeats: Option<&Repeats>) -> Markup {
             }
             figcaption {
                 (caption)
-                @if repeats.repeating_stores > 0 && !repeats.exceeds_chance() {
-                    (format!(", within chance, which gives {:.2}", repeats.expected_by_chance))
+                @if repeats.unmasked_stores > 0 {
+                    ", and " (grouped(repeats.unmasked_stores)) " had no fresh mask"
                 }
             }
         }

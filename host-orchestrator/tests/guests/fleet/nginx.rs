@@ -42,7 +42,7 @@ fn soak_nginx_goes_through_drift_nightly_a_bad_release_and_a_kernel_update() {
     println!("{drift} drift events: {renewed:#?}");
     assert_eq!(renewed.outcome, NightlyOutcome::Promoted);
     assert!(matches!(&renewed.reasons[..], [reason] if reason.contains("drift")));
-    assert!(renewed.differences.iter().any(|line| line.contains("masked stores")));
+    assert!(renewed.differences.iter().any(|line| line.contains("secret stores")));
     let second = serving(&project, &[]);
     assert_ne!(second, first);
 

@@ -1,6 +1,7 @@
 // cc: -pthread
 /* bypaths KEY_FILE ACTION [SETTING]: prints a digest of the key. Each action but `direct` is a path of its
- * own that stores the key again and again, and the setting makes it hard to record that.
+ * own that stores the key again and again, and the setting makes it hard to record that. With any
+ * setting, it does so for millions of instructions.
  */
 #include <fcntl.h>
 #include <pthread.h>
@@ -14,20 +15,20 @@
 
 static uint64_t key[8];
 static volatile uint64_t digest, scratch;
+static int rounds = 100;
 
 APART void direct(void)
 {
-    for (int round = 0; round < 100; round++)
+    for (int round = 0; round < rounds; round++)
         digest = key[0] * (round % 2 + 2);
 }
 
 APART void loads_and_stores(void)
 {
-    for (int round = 0; round < 100; round++)
+    for (int round = 0; round < rounds; round++)
         scratch = key[round % 2] * 3;
 }
 
-/* These two get the key in a register, so they load nothing that could be recorded. */
 APART void only_stores(uint64_t word)
 {
     scratch = word;
@@ -46,13 +47,13 @@ APART uint64_t only_loads(int index)
 
 APART void through_callees(void)
 {
-    for (int round = 0; round < 100; round++)
+    for (int round = 0; round < rounds; round++)
         passes_on(key[round % 2]);
 }
 
 APART void through_a_result(void)
 {
-    for (int round = 0; round < 100; round++)
+    for (int round = 0; round < rounds; round++)
         scratch = only_loads(round % 2);
 }
 
@@ -73,6 +74,8 @@ int main(int argc, char **argv)
     if (read(open(argv[1], O_RDONLY), key, sizeof key) != sizeof key)
         return 3;
     direct();
+    if (*setting)
+        rounds = 1000000;
 
     if (!strcmp(setting, "emptied") && truncate("out/drift.log", 0))
         return 4;

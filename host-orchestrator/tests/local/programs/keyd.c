@@ -15,7 +15,7 @@
 static uint64_t key[8];
 static volatile uint64_t slot;
 
-// Two functions with a store each, so that profiling one does not protect the other.
+// Two functions with a store each, so that one can stay out of the profile.
 __attribute__((noinline)) static uint64_t first_path(void)
 {
     for (int i = 0; i < 500; i++)

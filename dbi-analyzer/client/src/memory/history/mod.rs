@@ -1,4 +1,4 @@
-//! The states that 16-byte blocks have had around judged stores, as 64-bit hashes.
+//! The states that 16-byte blocks have had around judged stores, and the masks of those stores, as 64-bit hashes.
 //!
 //! A block of shared memory has one ciphertext for all who map it, and so one history.
 
@@ -7,11 +7,13 @@ mod samples;
 mod shared;
 mod states;
 
-use cfx_journal::{Id, records};
+use cfx_journal::Id;
+use cfx_journal::records::{self, StoreClass};
 
 pub use self::private::{after_fork, replay};
 use self::samples::Sampler;
 pub use self::shared::SharedShards;
+use super::freshness::{Attempt, Cover};
 use super::shadow;
 use crate::commons::mix;
 use crate::platform::{self, linux};
@@ -44,10 +46,7 @@ struct Block {
     /// The hash of its address.
     key: u64,
     latest_state: u64,
-    state_count: u32,
     stores_announced: u32,
-    /// The chances that the block has had to repeat, until it has a `record` to keep them.
-    chances: u64,
     record: Id,
 }
 
@@ -58,17 +57,26 @@ pub struct Ticket {
     number: u32,
 }
 
+#[derive(Clone, Copy, Default)]
 pub struct Outcome {
     pub repeated: bool,
-    /// The earlier states, each of which a fresh 32-bit mask could have reproduced.
-    pub chances: u64,
+    pub is_unmasked: bool,
+}
+
+impl Outcome {
+    /// Joins the outcomes of one store in two blocks.
+    #[inline]
+    pub fn add(&mut self, other: Self) {
+        self.repeated |= other.repeated;
+        self.is_unmasked |= other.is_unmasked;
+    }
 }
 
 /// Notes a block's state before a store. `None` if the block is not readable.
 pub fn before(address: u64) -> Option<Ticket> {
     let ticket = Ticket { address, shared_address: shadow::shared_address(address), number: 0 };
     ticket.in_shard(|shard, key| {
-        let state = state(address, key)?;
+        let state = state_of(contents(address)?, key);
         shard.clear_if_full();
         let block = shard.block(key);
         block.stores_announced = block.stores_announced.wrapping_add(1);
@@ -80,30 +88,33 @@ pub fn before(address: u64) -> Option<Ticket> {
     })
 }
 
-/// Notes its state after the store. `None` if another thread's store came between, so that the state
-/// cannot be put down to this one.
-pub fn after(ticket: Ticket, is_ordinary: bool, may_repeat: bool) -> Option<Outcome> {
+/// Notes its state after the store. `None` if the block is gone.
+pub fn after(ticket: Ticket, class: StoreClass, attempt: &Attempt) -> Option<Outcome> {
+    let counts = class != StoreClass::KernelCopy;
     ticket.in_shard(|shard, key| {
         shard.clear_if_full();
-        let block = shard.block(key);
-        if block.stores_announced != ticket.number {
-            return None;
+        let contents = contents(ticket.address)?;
+        let is_new = |granule, mask| !shard.add_state(state_of_mask(key, granule, mask));
+        let is_unmasked = counts
+            && process().is_hardened
+            && !attempt.is_fresh(Cover::of(ticket.address), contents, is_new);
+        // After another thread's store, the state cannot be put down to this one.
+        if shard.block(key).stores_announced != ticket.number {
+            return Some(Outcome { repeated: false, is_unmasked });
         }
-        let chances = if is_ordinary && may_repeat { block.state_count.into() } else { 0 };
-        let repeated = enter(shard, key, state(ticket.address, key)?);
-        if is_ordinary && (repeated || chances > 0) {
-            shard.block(key).tally(ticket, repeated, chances);
+        let repeated = enter(shard, key, state_of(contents, key));
+        if counts && repeated {
+            shard.block(key).count_repeat(ticket);
         }
-        Sampler::for_writes(1).offer(ticket, is_ordinary, repeated);
-        Some(Outcome { repeated, chances })
+        Sampler::for_writes(1).offer(ticket, counts, repeated);
+        Some(Outcome { repeated, is_unmasked })
     })
 }
 
 /// Returns whether the block has had this state before.
 fn enter(shard: &mut dyn Shard, key: u64, state: u64) -> bool {
-    let is_known = shard.add_state(state);
-    shard.block(key).enter(state, is_known);
-    is_known
+    shard.block(key).latest_state = state;
+    shard.add_state(state)
 }
 
 impl Ticket {
@@ -132,25 +143,14 @@ fn shard_of(key: u64) -> usize {
 }
 
 impl Block {
-    #[inline]
-    fn enter(&mut self, state: u64, is_known: bool) {
-        self.latest_state = state;
-        self.state_count = self.state_count.saturating_add((!is_known).into());
-    }
-
     #[inline(always)]
-    fn tally(&mut self, ticket: Ticket, repeated: bool, chances: u64) {
-        self.chances = self.chances.saturating_add(chances);
+    fn count_repeat(&mut self, ticket: Ticket) {
         if self.record == 0 {
-            if !repeated {
-                return;
-            }
             self.record = new_record(ticket.address, ticket.shared_address);
         }
         // Only the holder of the shard's lock changes the record.
         if let Some(record) = process().journal.get::<records::Block>(self.record) {
-            record.chances.set(self.chances);
-            record.repeating.set(record.repeating.get() + u64::from(repeated));
+            record.repeating.set(record.repeating.get() + 1);
         }
     }
 }
@@ -163,9 +163,15 @@ fn new_record(address: u64, shared_address: Option<u64>) -> Id {
     record.id
 }
 
-fn state(address: u64, key: u64) -> Option<u64> {
-    let mut bytes = [0; BLOCK as usize];
-    platform::read_bytes(address, &mut bytes).then(|| state_of(bytes, key))
+fn contents(address: u64) -> Option<Contents> {
+    let mut bytes = [0; _];
+    platform::read_bytes(address, &mut bytes).then_some(bytes)
+}
+
+/// A mask is kept among the states, where its hash meets theirs only by chance.
+#[inline]
+fn state_of_mask(key: u64, granule: usize, mask: u64) -> u64 {
+    mix(mix(!key ^ mask) ^ granule as u64)
 }
 
 #[inline]

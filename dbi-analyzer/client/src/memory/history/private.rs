@@ -5,8 +5,10 @@ use hashbrown::HashTable;
 
 use super::samples::Sampler;
 use super::states::{self, States};
-use super::{Block, Contents, Outcome, SHARD_COUNT, Shard, Ticket, key_of, shard_of, state_of};
-use crate::memory::judge::is_masked;
+use super::{
+    Block, Contents, Outcome, SHARD_COUNT, Shard, Ticket, key_of, shard_of, state_of, state_of_mask,
+};
+use crate::memory::freshness::Cover;
 use crate::memory::queue::Write;
 use crate::platform::{Mutex, recover_after_fork};
 use crate::process::process;
@@ -68,9 +70,10 @@ impl Shard for Tables {
     }
 }
 
-/// Does for each write what [`super::before`] and [`super::after`] do, for a thread that is alone.
+/// Does for each write what [`super::before`] and [`super::after`] do, for a thread that is alone. Compiled
+/// code also queues writes that turn out not to be judged, and those have no outcome.
 #[inline(always)]
-pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
+pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Option<Outcome>)) {
     let mut guards = SHARDS.each_ref().map(Mutex::lock);
     let shards = guards.each_mut().map(|guard| &mut **guard);
     let is_hardened = process().is_hardened;
@@ -79,6 +82,11 @@ pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
         let key = key_of(write.block);
         let (states, after) = (&shards[shard_of(key)].states, state_of(write.after, key));
         states.fetch(after);
+        if is_hardened {
+            write
+                .attempt
+                .for_each_mask(|granule, it| states.fetch(state_of_mask(key, granule, it)));
+        }
         if core::mem::replace(&mut recent[key as usize % RECENT_BLOCKS], key) != key {
             states.fetch(state_of(write.before, key));
         }
@@ -86,11 +94,16 @@ pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
     };
     let mut hashes = [[0; 2]; LOOK_AHEAD];
     hashes.iter_mut().zip(writes).for_each(|(slot, write)| *slot = prepare(write, &shards));
-    let mut sampler = Sampler::for_writes(writes.len());
+    let counts = |write: &Write| !is_hardened || write.attempt.counts(Cover::of(write.block));
+    let mut sampler = Sampler::for_writes(writes.iter().filter(|write| counts(write)).count());
     for (turn, write) in writes.iter().enumerate() {
         let [key, after] = hashes[turn % LOOK_AHEAD];
         if let Some(coming) = writes.get(turn + LOOK_AHEAD) {
             hashes[turn % LOOK_AHEAD] = prepare(coming, &shards);
+        }
+        if !counts(write) {
+            report(write, None);
+            continue;
         }
         let shard = &mut *shards[shard_of(key)];
         shard.clear_if_full();
@@ -99,19 +112,19 @@ pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
             catch_up(block, write.before, &mut shard.states);
         }
         *latest = Some(write.after);
-        let is_ordinary = write.class == StoreClass::Ordinary;
-        let has_chances = is_ordinary
-            && write.is_narrow()
-            && (!is_hardened || is_masked(write.bytes, write.masks));
-        let chances = if has_chances { block.state_count.into() } else { 0 };
+        block.latest_state = after;
         let repeated = shard.states.add(after);
-        block.enter(after, repeated);
+        let is_own = write.class != StoreClass::KernelCopy;
+        let is_new = |granule, mask| !shard.states.add(state_of_mask(key, granule, mask));
+        let is_unmasked = is_own
+            && is_hardened
+            && !write.attempt.is_fresh(Cover::of(write.block), write.after, is_new);
         let ticket = Ticket { address: write.block, shared_address: None, number: 0 };
-        if is_ordinary && (repeated || chances > 0) {
-            block.tally(ticket, repeated, chances);
+        if is_own && repeated {
+            block.count_repeat(ticket);
         }
-        sampler.offer(ticket, is_ordinary, repeated);
-        report(write, Outcome { repeated, chances });
+        sampler.offer(ticket, is_own, repeated);
+        report(write, Some(Outcome { repeated, is_unmasked }));
     }
 }
 
@@ -119,8 +132,8 @@ pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Outcome)) {
 #[inline(never)]
 fn catch_up(block: &mut Block, contents: Contents, states: &mut States) {
     let state = state_of(contents, block.key);
-    if state != block.latest_state {
-        block.enter(state, states.add(state));
+    if core::mem::replace(&mut block.latest_state, state) != state {
+        states.add(state);
     }
 }
 

@@ -24,9 +24,9 @@ impl Sampler {
     }
 
     #[inline(always)]
-    pub fn offer(&mut self, ticket: Ticket, is_ordinary: bool, repeated: bool) {
-        self.repeats += u64::from(is_ordinary && repeated);
-        if self.rates[usize::from(repeated)].takes(self.moment) && is_ordinary {
+    pub fn offer(&mut self, ticket: Ticket, counts: bool, repeated: bool) {
+        self.repeats += u64::from(counts && repeated);
+        if self.rates[usize::from(repeated)].takes(self.moment) && counts {
             record(self.moment, ticket, repeated);
         }
         self.moment += 1;

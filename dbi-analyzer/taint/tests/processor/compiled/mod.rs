@@ -79,7 +79,7 @@ fn compare(seed: u64, count: usize) {
             let stack_origins = 0x1_0001 << RSP.number();
             assert_eq!(registers.lend().origins & stack_origins, 0, "{encodings:02x?}");
             *if stop.is_some() { &mut given_up } else { &mut finished } += 1;
-            sighted += world.effects().2.len();
+            sighted += world.effects().1.len();
             with_origins += usize::from(stop.is_none() && origins & !loan.origins != 0);
         }
     }

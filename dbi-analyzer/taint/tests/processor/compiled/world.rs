@@ -47,7 +47,6 @@ pub struct World {
     inputs: [Inputs; LONGEST_RUN],
     effects: [Effects; LONGEST_RUN],
     segment_bases: [u64; 2],
-    is_store_address_secret: u64,
     flags: u64,
     sightings: Vec<(usize, Sighting)>,
     stop: i64,
@@ -85,7 +84,6 @@ impl World {
             inputs,
             effects,
             segment_bases,
-            is_store_address_secret: 0,
             flags: rng.u64(..),
             sightings: Vec::new(),
             stop: -1,
@@ -94,8 +92,8 @@ impl World {
         }
     }
 
-    pub fn effects(&self) -> (&[Effects], u64, &[(usize, Sighting)]) {
-        (&self.effects, self.is_store_address_secret, &self.sightings)
+    pub fn effects(&self) -> (&[Effects], &[(usize, Sighting)]) {
+        (&self.effects, &self.sightings)
     }
 
     pub fn take_stop(&mut self) -> Option<usize> {
@@ -126,7 +124,6 @@ impl Memory for World {
     fn store(&mut self, store: Store) {
         let effects = &mut self.effects[self.position];
         (effects.store_address, effects.stored) = (store.address, store.taint);
-        self.is_store_address_secret = store.secret_address.into();
     }
 
     fn read(&self, _: u64, bytes: &mut [u8]) -> bool {
@@ -279,11 +276,6 @@ impl Host for WorldHost<'_> {
         code.add(effect(position, offset_of!(Effects, loads)), 1);
         code.mov(effect(position, offset_of!(Effects, loaded)), TAINT);
         scramble(code, &[RAX, Register::RCX]);
-    }
-
-    fn mind_secret_address(&self, code: &mut Assembler, position: usize, _: u32, _: Label) {
-        code.mov(field(offset_of!(World, is_store_address_secret)), 1);
-        point_at_word(code, position);
     }
 
     fn store(&self, code: &mut Assembler, position: usize, _: u32) {
