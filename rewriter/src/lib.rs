@@ -1,40 +1,37 @@
 //! Translates an ELF file so that it masks its secret stores.
 //!
-//! The passes, in order: `elf::input` reads the file, `code` finds its instructions and their
-//! liveness, `treatment` decides what each one needs, `translate` writes its new code, `optimize`
-//! plans a faster copy of the code that runs, `linearize` one that takes both ways at secret branches,
-//! `unwind` describes that code to exception handling, and `elf::output` appends it all to the file.
+//! The phases, in order, each of which uses only those before it: `read` parses the file and finds its code,
+//! `program` divides that into blocks and functions, `facts` says what holds at each instruction, `baseline`
+//! translates each one alone, `tier` translates whole functions for the tags that the profile saw, `channels`
+//! overrides both where a secret steers an address or a branch, and `write` appends it all to the file.
+//! The code for one instruction comes from `cfx-emit`.
 
-mod assembler;
+mod baseline;
+mod channels;
 #[cfg(test)]
 mod checker;
-mod code;
-mod elf;
 mod error;
-mod fragments;
-mod launcher;
-mod linearize;
-mod optimize;
+mod facts;
+mod program;
+mod read;
 mod statistics;
-mod translate;
-mod translation;
-mod treatment;
-mod unwind;
+mod tier;
+mod write;
 
 use cfx_formats::profile::{ModuleProfile, sha256_hex};
 use cfx_formats::settings::Masking;
 
-pub use elf::linkage::Linkage;
-pub use elf::origins::{original_address, program_address};
 pub use error::Error;
-pub use launcher::{LauncherModule, LauncherSpec, PublicInput, Sources, launcher};
+pub use read::linkage::Linkage;
+pub use read::origins::{original_address, program_address};
 pub use statistics::{OpenReason, OpenSite, Statistics};
+pub use write::launcher::{LauncherModule, LauncherSpec, PublicInput, Sources, launcher};
 
-use code::Listing;
-use elf::input::Module;
-use elf::output::Placement;
-use translation::Translation;
-use treatment::Treatments;
+use facts::Facts;
+use program::Program;
+use read::module::Module;
+use write::output::Placement;
+use write::translation::Translation;
 
 pub struct Hardened {
     pub elf: Vec<u8>,
@@ -62,15 +59,23 @@ pub fn rewrite(
     let unprofiled = ModuleProfile::default();
     let profile = profile.unwrap_or(&unprofiled);
 
-    let listing = Listing::of(&module, profile.sites.keys().copied());
-    let treatments = Treatments::new(&listing, profile, masking);
-    let linear = linearize::Plan::of(&listing, &treatments, profile, masking);
-    let placement = Placement::after(&module);
-    let translation =
-        Translation::of(&listing, &treatments, linear.as_ref(), masking, placement.code_address())?;
-    let mut elf = elf::output::write(&listing, &placement, &translation, masking)?;
-    if linear.is_some_and(|plan| plan.has_copy()) {
-        elf::eager::bind_at_once(&module.elf, &mut elf);
+    let program = Program::of(&module, profile.sites.keys().copied());
+    let (facts, placement) = (Facts::of(&program, profile), Placement::after(&module));
+    let translation = Translation::of(&facts, masking, placement.code_address())?;
+    let mut elf = write::output::write(&program, &placement, &translation)?;
+    if translation.has_runs {
+        write::eager::bind_at_once(&module.elf, &mut elf);
     }
     Ok(Hardened { elf, statistics: translation.statistics })
+}
+
+/// What the phases make of a file, as text: its blocks, and then each version of each optimized function.
+pub fn listing(elf: &[u8], profile: &ModuleProfile, masking: &Masking) -> Result<String, Error> {
+    let module = Module::parse(elf)?;
+    let program = Program::of(&module, profile.sites.keys().copied());
+    let facts = Facts::of(&program, profile);
+    let channels = channels::Channels::plan(&facts, masking, 0);
+    let overrides = channels.in_baseline(&mut baseline::Code::new(masking));
+    let selection = tier::Selection::of(&facts, masking, &overrides);
+    Ok(format!("{program}{}", tier::print(&facts, masking, &selection, &overrides)))
 }

@@ -9,14 +9,12 @@ pub struct Statistics {
     pub instructions: u64,
     /// The instructions that the profile saw store a secret or split a secret granule, now masked.
     pub secret_stores: Vec<u64>,
-    /// Instructions whose stores are masked although the profile saw no secret in them.
-    pub precautionary_stores: u64,
     pub open: Vec<OpenSite>,
     /// What became of each dependence in the profile whose channel was asked for.
     pub closings: Vec<Closing>,
 }
 
-/// An instruction that the profile saw handle a secret, and that puts it in memory unmasked.
+/// An instruction that the profile saw handle a secret, and that has no translation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OpenSite {
     pub address: u64,
@@ -25,18 +23,12 @@ pub struct OpenSite {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OpenReason {
-    AtomicWord,
-    X87Operand,
-    SavedFlags,
     Untranslated,
 }
 
 impl fmt::Display for OpenReason {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
-            Self::AtomicWord => "an atomic word, which gets no fresh mask",
-            Self::X87Operand => "an x87 or MMX operand, which passes through memory unmasked",
-            Self::SavedFlags => "flags that pushf or popf moves unmasked",
             Self::Untranslated => {
                 "an instruction that cfx does not translate; the program stops there"
             }

@@ -9,11 +9,12 @@ use iced_x86::{
     OpKind, Register,
 };
 
-use crate::code::effects::Effects;
-use crate::code::{Instructions, falls_through};
-use crate::elf::input::Module;
-use crate::translate::Class;
-use crate::unwind::input::UnwindEntries;
+use crate::read::discover::Instructions;
+use crate::read::module::Module;
+use crate::read::unwind::UnwindEntries;
+use cfx_x86::classes::Class;
+use cfx_x86::effects::Effects;
+use cfx_x86::flow::falls_through;
 
 pub fn decode(bytes: &[u8]) -> Instruction {
     Decoder::new(64, bytes, DecoderOptions::NONE).decode()

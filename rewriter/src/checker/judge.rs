@@ -1,13 +1,18 @@
 //! Runs one trial both ways and compares the outcomes.
 
-use iced_x86::{Mnemonic, RflagsBits};
+use cfx_abi::tags::Tags;
+use cfx_emit::reserved::make_resident;
+use cfx_emit::tags::{Flow, Slot, Slots, store_known};
+use cfx_emit::{Emitter, Site, instructions};
+use cfx_x86::assembler::Target;
+use cfx_x86::registers::{Gpr, RegisterSet, Vector};
+use fastrand::Rng;
+use iced_x86::{InstructionInfoFactory, Mnemonic};
 
 use super::machine::{Ending, Machine, ORIGINAL, Registers, TRANSLATED, TRANSLATED_TARGET, WINDOW};
-use super::properties::{copy_fault, drift_fault, mask_fault, plain_spill, race_fault};
+use super::properties::{mask_fault, missing_tag, plain_spill, wrong_tag};
+use super::state;
 use super::trial::Trial;
-use crate::code::registers::{Gpr, RegisterSet, Vector};
-use crate::statistics::OpenReason;
-use crate::translate::{DriftSite, Outcome, Request, Translator};
 
 pub enum Verdict {
     Agree,
@@ -15,101 +20,145 @@ pub enum Verdict {
     Differ(String),
 }
 
+/// The state after a run, as the program sees it.
+pub struct Outcome {
+    pub ending: Ending,
+    pub registers: Registers,
+    pub values: Vec<u8>,
+    pub masks: Vec<u8>,
+    pub tags: Tags,
+}
+
 pub fn judge(machine: &mut Machine, trial: &Trial) -> Verdict {
-    match translation(trial) {
-        Some((translation, _)) => compare(machine, trial, &translation),
+    match translation(trial, instructions::translate) {
+        Some(translation) => compare(machine, trial, &translation),
         None => Verdict::Differ("it has no translation".into()),
     }
 }
 
-pub fn translation(trial: &Trial) -> Option<(Vec<u8>, Outcome)> {
-    let Trial { instruction, bytes, live_after, treatment, .. } = trial;
-    let mut translator = Translator::new(&trial.masking);
-    let request = Request {
-        instruction,
-        bytes,
-        live_after: *live_after,
-        treatment: *treatment,
-        callee: None,
-        hints: trial.hints,
-        drift_site: treatment.is_drift_site().then_some(DriftSite { number: 0, flag: TRANSLATED }),
+/// Ends with all tags stored and the reserved registers at home. A failed guard leaves for the baseline.
+pub fn translation(
+    trial: &Trial,
+    translate: impl Fn(&mut Emitter, &Site<'_>) -> bool,
+) -> Option<Vec<u8>> {
+    let Trial { instruction, bytes, effects, live_after, .. } = trial;
+    let flow = Flow::of(instruction, effects, *live_after, &mut InstructionInfoFactory::new());
+    let baseline = Site::new((instruction, bytes), *effects, &flow, *live_after);
+    let hand_over = |e: &mut Emitter, live| {
+        store_known(e, Slots::live(live));
+        make_resident(e, RegisterSet::NONE, live);
+        e.known = e.known.forgotten();
     };
-    let outcome = translator.translate(&request);
-    if outcome.open == Some(OpenReason::Untranslated) {
-        return None;
-    }
-    translator.assembler.bytes(&Machine::ending(Ending::FellThrough));
-    Some((translator.assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED), outcome))
+    let e = &mut Emitter::new(trial.generator, trial.known);
+    e.resident = trial.resident;
+    let (end, mut is_translated) = (e.assembler.label(), true);
+    let exit = trial.is_optimized.then(|| {
+        e.aside(|e| {
+            hand_over(e, baseline.live_before());
+            is_translated &= translate(e, &baseline);
+            e.assembler.jump(Target::Label(end));
+        })
+    });
+    let Trial { expect, is_optimized, share, .. } = *trial;
+    is_translated &= translate(e, &Site { exit, expect, is_optimized, share, ..baseline });
+    hand_over(e, *live_after);
+    e.assembler.bind(end);
+    e.assembler.bytes(&Machine::ending(Ending::FellThrough));
+    let assembler = std::mem::take(&mut e.assembler);
+    is_translated.then(|| assembler.finish(TRANSLATED, |_| TRANSLATED_TARGET, |_| TRANSLATED))
 }
 
-/// Sets up all but the registers for a run of `translation`.
-pub fn prepare(machine: &mut Machine, trial: &Trial, translation: &[u8]) {
+/// Sets up a run of `translation`, and returns the registers to start it with.
+pub fn prepare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Registers {
+    let random = &mut Rng::with_seed(trial.seed);
     machine.take_drift_flag();
     machine.place(TRANSLATED, &[translation, &Machine::ending(Ending::FellThrough)].concat());
     machine.data().copy_from_slice(&xor(&trial.values, &trial.masks));
     machine.masks().copy_from_slice(&trial.masks);
-    fastrand::Rng::with_seed(trial.generator_seed).fill(machine.thread_block_bytes());
-    let gate = trial.treatment.scan.map_or(Machine::DRIFT_SERVICE, |_| Machine::DEVIATION_SERVICE);
+    random.fill(machine.thread_block_bytes());
     let block = &mut machine.thread().block;
-    (block.thread_pointer, block.gate) = (trial.registers.fs_base, gate);
+    state::seed(block, random);
+    (block.thread_pointer, block.gate) = (trial.registers.fs_base, Machine::DEVIATION_SERVICE);
     block.alone = if trial.is_alone { u64::MAX } else { 0 };
     block.unmasked_tables.fill(cfx_abi::thread::NO_TABLE.into());
-    machine.thread().staging.copies_masked_data = trial.copies_masked_data.into();
+    block.tags = trial.tags;
+    for slot in trial.known.unstored.iter() {
+        state::update(&mut block.tags, slot, |bits| !bits);
+    }
+    let mut registers = Registers { fs_base: Machine::THREAD, ..trial.registers.clone() };
+    state::leave_at_home(block, &mut registers, trial.resident, random);
+    registers
+}
+
+/// `None` if it faults.
+pub fn run_original(
+    machine: &mut Machine,
+    trial: &Trial,
+    registers: &Registers,
+    values: &[u8],
+) -> Option<Outcome> {
+    machine.place(ORIGINAL, &[&trial.bytes[..], &Machine::ending(Ending::FellThrough)].concat());
+    machine.data().copy_from_slice(values);
+    let (ending, registers) = machine.run(ORIGINAL, registers);
+    let values = machine.data().to_vec();
+    (ending != Ending::Faulted).then(|| Outcome {
+        ending,
+        registers,
+        values,
+        masks: Vec::new(),
+        tags: Tags::default(),
+    })
 }
 
 pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verdict {
-    let fall_through = Machine::ending(Ending::FellThrough);
-    machine.place(ORIGINAL, &[&trial.bytes[..], &fall_through].concat());
-    machine.data().copy_from_slice(&trial.values);
-    let (expected_ending, expected) = machine.run(ORIGINAL, &trial.registers);
-    if expected_ending == Ending::Faulted {
+    let Some(mut expected) = run_original(machine, trial, &trial.registers, &trial.values) else {
         return Verdict::OriginalFaulted;
-    }
-    let mut expected_values = machine.data().to_vec();
-
-    prepare(machine, trial, translation);
+    };
+    let start = prepare(machine, trial, translation);
     machine.thread().block.mxcsr_mask =
-        u32::from_le_bytes(expected.x87[28..32].try_into().unwrap()).into();
-    let (ending, actual) =
-        machine.run(TRANSLATED, &Registers { fs_base: Machine::THREAD, ..trial.registers.clone() });
+        u32::from_le_bytes(expected.registers.x87[28..32].try_into().unwrap()).into();
+    let (ending, mut registers) = machine.run(TRANSLATED, &start);
+    state::fetch_from_home(&machine.thread().block, &mut registers, RegisterSet::NONE);
+    let (masks, mut tags) = (machine.masks().to_vec(), machine.thread().block.tags);
+    if trial.known.is_all_secret {
+        tags = Tags { high_halves: tags.high_halves, ..Tags::ALL_SECRET };
+    }
+    let actual = Outcome { ending, registers, values: xor(machine.data(), &masks), masks, tags };
 
     // A call pushes the address after its translation, and only a return goes to an address as it is.
     let mnemonic = trial.instruction.mnemonic();
     if mnemonic == Mnemonic::Call {
+        let fall_through = Machine::ending(Ending::FellThrough);
         let after =
             translation.windows(fall_through.len()).position(|code| code == fall_through).unwrap();
-        let slot = (expected.general[4] - WINDOW) as usize;
-        expected_values[slot..slot + 8].copy_from_slice(&(TRANSLATED + after as u64).to_le_bytes());
+        let slot = (expected.registers.general[4] - WINDOW) as usize;
+        expected.values[slot..slot + 8].copy_from_slice(&(TRANSLATED + after as u64).to_le_bytes());
     }
-    let expected_ending = match expected_ending {
-        Ending::AtOriginalTarget if mnemonic != Mnemonic::Ret => Ending::AtTranslatedTarget,
-        other => other,
-    };
-    let masks = machine.masks().to_vec();
-    let values = xor(machine.data(), &masks);
-    let difference = (ending != expected_ending)
-        .then(|| format!("{ending:?} instead of {expected_ending:?}"))
-        .or_else(|| register_difference(trial, &expected, &actual))
+    if matches!(mnemonic, Mnemonic::Pushf | Mnemonic::Pushfq | Mnemonic::Popf | Mnemonic::Popfq) {
+        // These may use the word below the red zone.
+        let end = (trial.registers.general[4] - WINDOW - cfx_abi::linear::RED_ZONE) as usize;
+        expected.values[end - 8..end].copy_from_slice(&actual.values[end - 8..end]);
+    }
+    if expected.ending == Ending::AtOriginalTarget && mnemonic != Mnemonic::Ret {
+        expected.ending = Ending::AtTranslatedTarget;
+    }
+    let difference = (ending != expected.ending)
+        .then(|| format!("{ending:?} instead of {:?}", expected.ending))
+        .or_else(|| register_difference(trial, &expected.registers, &actual))
         .or_else(|| {
-            first_difference(&expected_values, &values)
+            first_difference(&expected.values, &actual.values)
                 .map(|at| format!("the value at {at:#x} differs"))
-        })
-        .or_else(|| match &trial.table {
-            Some(table) => table.fault(trial, &masks, machine.take_drift_flag()),
-            None => race_fault(trial, &masks)
-                .or_else(|| drift_fault(trial, machine.take_drift_flag()))
-                .or_else(|| copy_fault(trial, machine.thread().staging.copies_masked_data != 0))
-                .or_else(|| mask_fault(trial, &values, &masks)),
         })
         .or_else(|| {
             (machine.thread().staging.on_fault != 0).then(|| "it still catches faults".into())
         })
-        .or_else(|| plain_spill(trial, machine.thread_block_bytes()));
+        .or_else(|| plain_spill(trial, machine.thread_block_bytes()))
+        .or_else(|| mask_fault(trial, &actual))
+        .or_else(|| if trial.known.is_all_secret { None } else { wrong_tag(trial, &actual) })
+        .or_else(|| missing_tag(machine, trial, &expected, &actual));
     difference.map_or(Verdict::Agree, |difference| {
-        Verdict::Differ(format!(
-            "{difference}, with {:?}, {:?}, {:x?}",
-            trial.treatment, trial.masking, trial.live_after
-        ))
+        let Trial { known, resident, expect, is_optimized, live_after, .. } = trial;
+        Verdict::Differ(format!("{difference}, with {expect:?}, {is_optimized}, {resident:x?}, {live_after:x?}, {known:?}"))
     })
 }
 
@@ -122,8 +171,8 @@ pub fn first_difference(left: &[u8], right: &[u8]) -> Option<usize> {
         .then(|| left.iter().zip(right).take_while(|(left, right)| left == right).count())
 }
 
-fn register_difference(trial: &Trial, expected: &Registers, actual: &Registers) -> Option<String> {
-    use RflagsBits as F;
+fn register_difference(trial: &Trial, expected: &Registers, outcome: &Outcome) -> Option<String> {
+    let actual = &outcome.registers;
     let is_live = |part: RegisterSet| trial.live_after.overlaps(part);
     for (index, number) in (0..16).enumerate() {
         if is_live(RegisterSet::gpr(Gpr(number)))
@@ -143,11 +192,15 @@ fn register_difference(trial: &Trial, expected: &Registers, actual: &Registers) 
             }
         }
     }
-    let defined = trial.live_after - RegisterSet::flags(trial.instruction.rflags_undefined());
-    let status = [(F::CF, 0), (F::PF, 2), (F::AF, 4), (F::ZF, 6), (F::SF, 7), (F::OF, 11)];
-    let dead = status.into_iter().filter(|(flag, _)| !defined.overlaps(RegisterSet::flags(*flag)));
-    let ignored = dead.fold(0, |bits, (_, position)| bits | 1 << position);
-    if (expected.flags ^ actual.flags) & !ignored != 0 {
+    let has_high_half = |it: Vector| {
+        is_live(RegisterSet::high_half(it)) && actual.vectors[usize::from(it.0)][2..] != [0; 2]
+    };
+    if state::tags_of(&outcome.tags, Slot::HIGH_HALVES) == 0
+        && (0..16).map(Vector).any(has_high_half)
+    {
+        return Some("a high half is in use unnoticed".into());
+    }
+    if (expected.flags ^ actual.flags) & trial.compared_flags() != 0 {
         return Some(format!("the flags are {:#x} instead of {:#x}", actual.flags, expected.flags));
     }
     // The x87 instruction and data pointers name the translation's own addresses.

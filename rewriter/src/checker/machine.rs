@@ -4,7 +4,7 @@ use std::arch::naked_asm;
 use std::mem::offset_of;
 use std::sync::{Mutex, MutexGuard, Once};
 
-use cfx_abi::layout::{GS_BASE, MASK_DISPLACEMENT, PAGE, SHADOW_BASE};
+use cfx_abi::layout::{GS_BASE, MASK_DISPLACEMENT, PAGE, SHADOW_BASE, WRITABLE_PAGES};
 use cfx_abi::module::branch_table_entry;
 use cfx_abi::thread::ThreadPages;
 
@@ -67,9 +67,7 @@ pub struct Machine {
 
 impl Machine {
     pub const THREAD: u64 = CONTROL;
-    /// Stands in for the runtime: sets the drift flag of site zero, and starts the translation again.
-    pub const DRIFT_SERVICE: u64 = ORIGINAL + 0xc0;
-    /// The same for a deviation, after which the translation goes on.
+    /// Stands in for the runtime: sets the flag of site zero, and goes on.
     pub const DEVIATION_SERVICE: u64 = ORIGINAL + 0xe0;
 
     pub fn acquire() -> Self {
@@ -82,6 +80,7 @@ impl Machine {
             map(WINDOW, WINDOW_SIZE as u64);
             map(SHADOW_BASE + WINDOW - PAGE, WINDOW_SIZE as u64 + 2 * PAGE);
             map(SHADOW_BASE + ORIGINAL, ORIGINALS_SIZE);
+            map(WRITABLE_PAGES.start, WRITABLE_PAGES.end - WRITABLE_PAGES.start);
             map(CONTROL, size_of::<Control>() as u64);
             map(branch_table_entry(ORIGINAL), 4 * ORIGINALS_SIZE);
         });
@@ -93,11 +92,9 @@ impl Machine {
         machine.place(TRANSLATED_TARGET, &Self::ending(Ending::AtTranslatedTarget));
         let set_flag = [
             &[0x65, 0xc6, 0x04, 0x25][..],
-            &((TRANSLATED + MASK_DISPLACEMENT) as u32).to_le_bytes(),
+            &(TRANSLATED.wrapping_add_signed(MASK_DISPLACEMENT) as u32).to_le_bytes(),
             &[1],
         ];
-        let start_again = [0xeb, (TRANSLATED - Self::DRIFT_SERVICE - 11) as u8];
-        machine.place(Self::DRIFT_SERVICE, &[&set_flag.concat()[..], &start_again].concat());
         let resume = (CONTROL + offset_of!(Control, thread.staging.resume) as u64) as u32;
         let go_on = [&set_flag.concat()[..], &[0xff, 0x24, 0x25], &resume.to_le_bytes()];
         machine.place(Self::DEVIATION_SERVICE, &go_on.concat());
@@ -142,7 +139,7 @@ impl Machine {
     }
 
     pub fn thread_block_bytes(&mut self) -> &mut [u8] {
-        self.bytes(CONTROL, offset_of!(ThreadPages, block.saved))
+        self.bytes(CONTROL, offset_of!(ThreadPages, block.tag_bits))
     }
 
     pub fn thread(&mut self) -> &mut ThreadPages {

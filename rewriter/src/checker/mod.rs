@@ -1,15 +1,14 @@
 //! Judges the translator against the processor.
 //!
 //! An original instruction and its translation each run from the same random registers, flags and
-//! values, the translation with random masks over those values. The outcomes must agree.
+//! values, the translation with random tags, and masks to match. The outcomes must agree, and the processor
+//! also says which bytes of them depend on a secret.
 
-mod blocks;
 mod forms;
 mod judge;
 mod machine;
 mod properties;
-mod scans;
-mod stepping;
+mod state;
 mod trial;
 
 use iced_x86::Instruction;
@@ -56,7 +55,7 @@ fn check(forms: &[Instruction], rounds: usize, seed: u64) -> Vec<String> {
         failures.is_empty(),
         "{} forms differ:\n{}",
         failures.len(),
-        failures[..failures.len().min(40)].join("\n")
+        failures[..failures.len().min(60)].join("\n")
     );
     never_ran
 }

@@ -1,139 +1,213 @@
-//! What a translation owes beyond the original's results: to masks, to other threads and to the runtime.
+//! What a translation must do besides computing the right values.
 
-use iced_x86::{InstructionInfoFactory, Mnemonic, OpAccess, Register, UsedMemory};
+use cfx_abi::tags::{GRANULE, TAG_BITS, Tags};
+use cfx_emit::Expect;
+use cfx_emit::tags::{Lanes, Slot, Slots};
+use cfx_x86::classes::{Class, is_plain_move, tests_distant_bit};
+use cfx_x86::registers::{Gpr, RegisterSet, Vector};
+use fastrand::Rng;
+use iced_x86::{InstructionInfoFactory, Mnemonic, OpKind, Register};
 
-use super::judge::first_difference;
-use super::machine::WINDOW;
-use super::trial::Trial;
-use crate::code::registers::RegisterSet;
-use crate::translate::{Class, is_plain_move};
-use crate::treatment::Store;
+use super::judge::{Outcome, run_original};
+use super::machine::{Machine, WINDOW};
+use super::state::tags_of;
+use super::trial::{STATUS_FLAGS, Trial};
 
-/// Where another thread may be reading, atomic instructions and stores that keep a mask change none.
-pub fn race_fault(trial: &Trial, masks: &[u8]) -> Option<String> {
-    let has_high_byte = (Register::AH..=Register::BH).contains(&trial.instruction.op1_register());
-    let must_keep = trial.store() == Store::KeepMask
-        || trial.class == Class::Atomic && !trial.is_alone && !has_high_byte;
-    let copies_public = trial.store() == Store::LikeSource && trial.class == Class::MemoryOperand;
-    let is_fresh = |(before, after): (&u8, &u8)| after != before && *after != 0;
-    if copies_public && trial.masks.iter().zip(masks).any(is_fresh) {
-        return Some("a copy of unmasked data drew a mask".into());
+fn is_tagged(mask: u8) -> bool {
+    mask & 0x80 != 0
+}
+
+fn granules(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    bytes.as_chunks::<GRANULE>().0.iter().map(|word| u64::from_le_bytes(*word))
+}
+
+/// A mask has a tag or is zero, and is new wherever a secret byte was written or overwritten.
+pub fn mask_fault(trial: &Trial, outcome: &Outcome) -> Option<String> {
+    let pairs = granules(&trial.masks).zip(granules(&outcome.masks));
+    let changes =
+        granules(&trial.values).zip(granules(&outcome.values)).map(|(old, new)| old ^ new);
+    pairs.zip(changes).enumerate().find_map(|(number, ((old, new), changed))| {
+        let secret_bytes = (((old | new) & TAG_BITS) >> 7) * 0xff;
+        let needs_draw = changed & secret_bytes != 0 || old != new;
+        let kept_bytes =
+            ((old ^ new) & !TAG_BITS).to_le_bytes().iter().filter(|it| **it == 0).count();
+        let fault = match new {
+            0 => return None,
+            _ if new & TAG_BITS == 0 => "a mask and no tag",
+            _ if needs_draw && kept_bytes > 4 => "no fresh mask",
+            _ => return None,
+        };
+        Some(format!("the granule at {:#x} has {fault}", number * GRANULE))
+    })
+}
+
+/// The registers that say where an instruction's operands are, or how many.
+fn steering(trial: &Trial) -> Slots {
+    let instruction = &trial.instruction;
+    let mut registers = vec![instruction.memory_base(), instruction.memory_index()];
+    match trial.class {
+        Class::String => registers.extend([Register::RSI, Register::RDI, Register::RCX]),
+        Class::SaveState | Class::RestoreState => registers.extend([Register::RAX, Register::RDX]),
+        Class::Stack => registers.push(Register::RBP),
+        Class::Partial if instruction.op0_kind() == OpKind::Memory => {
+            registers.push(instruction.op1_register())
+        }
+        Class::Partial if trial.effects.stores => {
+            registers.extend([instruction.op2_register(), Register::RDI])
+        }
+        _ if tests_distant_bit(instruction) => registers.push(instruction.op1_register()),
+        _ if instruction.mnemonic() == Mnemonic::Lea => registers.clear(),
+        _ => {}
     }
-    let changed = first_difference(&trial.masks, masks).filter(|_| must_keep)?;
-    Some(format!("the mask at {changed:#x} changed under other threads"))
+    registers.into_iter().flat_map(Lanes::of).map(|lanes| lanes.slot).collect()
 }
 
-fn loads_masked_byte(trial: &Trial) -> bool {
-    let is_masked_load = |access: &UsedMemory| {
-        let start = trial.address_of(access).map(|address| address.wrapping_sub(WINDOW) as usize);
-        matches!(access.access(), OpAccess::Read | OpAccess::ReadWrite)
-            && start.and_then(|start| trial.masks.get(start)).is_some_and(|mask| *mask != 0)
+fn bytes_of(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+/// Runs the original again with other secrets. Whatever comes out otherwise must have a tag.
+pub fn missing_tag(
+    machine: &mut Machine,
+    trial: &Trial,
+    expected: &Outcome,
+    actual: &Outcome,
+) -> Option<String> {
+    let (instruction, mut random) = (&trial.instruction, Rng::with_seed(trial.seed));
+    // These let a secret decide how often they repeat, or where control goes.
+    let is_steered = trial.class == Class::String
+        && trial.effects.changes.overlaps(RegisterSet::FLAGS)
+        && (instruction.has_rep_prefix() || instruction.has_repne_prefix());
+    if is_steered
+        || trial.class == Class::Branch
+        || matches!(instruction.mnemonic(), Mnemonic::Popf | Mnemonic::Popfq)
+    {
+        return None;
+    }
+    let (mut registers, mut values, fixed) =
+        (trial.registers.clone(), trial.values.clone(), steering(trial));
+    let mut noise = |tags: u32| {
+        u64::from_le_bytes(std::array::from_fn(|byte| {
+            if tags >> byte & 1 != 0 { random.u8(..) } else { 0 }
+        }))
     };
-    InstructionInfoFactory::new().info(&trial.instruction).used_memory().iter().any(is_masked_load)
+    let tags = |slot: Slot| if fixed.has(slot) { 0 } else { tags_of(&trial.tags, slot) };
+    for number in 0..16 {
+        registers.general[usize::from(number)] ^=
+            Slot::gpr(Gpr(number)).map_or(0, |slot| noise(tags(slot)));
+        let (vector, lanes) = (Vector(number), &mut registers.vectors[usize::from(number)]);
+        let high = if trial.tags.high_halves == 0 { 0 } else { tags(Slot::high_half(vector)) };
+        let both = tags(Slot::low_half(vector)) | high << 16;
+        lanes.iter_mut().zip(0..).for_each(|(lane, at)| *lane ^= noise(both >> (8 * at)));
+    }
+    registers.flags ^= noise(if tags(Slot::FLAGS) == 0 { 0 } else { 3 }) & STATUS_FLAGS;
+    let may_change = trial.changeable_memory();
+    for (_, value) in values
+        .iter_mut()
+        .enumerate()
+        .filter(|(at, _)| is_tagged(trial.masks[*at]) && may_change(*at))
+    {
+        *value ^= noise(1) as u8;
+    }
+    let other = run_original(machine, trial, &registers, &values)?;
+
+    let differs = |one: &[u8], two: &[u8]| {
+        (0..one.len()).filter(|at| one[*at] != two[*at]).fold(0_u32, |bits, at| bits | 1 << at)
+    };
+    let (one, two, live) = (&expected.registers, &other.registers, Slots::live(trial.live_after));
+    let mut changed = Vec::new();
+    for number in 0..16 {
+        let (at, vector) = (usize::from(number), Vector(number));
+        let general = differs(&one.general[at].to_le_bytes(), &two.general[at].to_le_bytes());
+        changed.extend(Slot::gpr(Gpr(number)).map(|slot| (slot, general)));
+        let both = differs(&bytes_of(&one.vectors[at]), &bytes_of(&two.vectors[at]));
+        changed.extend([
+            (Slot::low_half(vector), both & 0xffff),
+            (Slot::high_half(vector), both >> 16),
+        ]);
+    }
+    if let Some((slot, _)) = changed
+        .iter()
+        .find(|(slot, bits)| live.has(*slot) && bits & !tags_of(&actual.tags, *slot) != 0)
+    {
+        return Some(format!("a secret is untagged in{:?}", Slots::from(*slot)));
+    }
+    let is_public = |slot| tags_of(&actual.tags, slot) == 0;
+    if (one.flags ^ two.flags) & trial.compared_flags() != 0 && is_public(Slot::FLAGS) {
+        return Some("secret flags are untagged".into());
+    }
+    if one.x87[32..160] != two.x87[32..160] && is_public(Slot::X87) {
+        return Some("a secret x87 register is untagged".into());
+    }
+    let is_bare =
+        |at: &usize| expected.values[*at] != other.values[*at] && !is_tagged(actual.masks[*at]);
+    (0..values.len()).find(is_bare).map(|at| format!("a secret is untagged at {at:#x}"))
 }
 
-/// A copy routine notes that it has loaded masked data, and forgets that only as it returns.
-pub fn copy_fault(trial: &Trial, is_noted: bool) -> Option<String> {
-    let expected = if !trial.treatment.is_in_copy_routine {
-        trial.copies_masked_data
-    } else if trial.instruction.mnemonic() == Mnemonic::Ret {
-        false
-    } else if trial.copies_masked_data || trial.masks.iter().all(|mask| *mask == 0) {
-        trial.copies_masked_data
-    } else if !trial.is_alone && is_plain_move(&trial.instruction) && loads_masked_byte(trial) {
-        true
+/// Nothing is secret that no secret went into, a copy keeps its tags, and a secret address gives a secret.
+pub fn wrong_tag(trial: &Trial, actual: &Outcome) -> Option<String> {
+    let instruction = &trial.instruction;
+    let live = Slots::from(trial.live_after) | Slot::X87;
+    let has_tags = |tags: &Tags, slots: Slots| slots.iter().any(|slot| tags_of(tags, slot) != 0);
+    if trial.expect == Expect::Secret
+        || matches!(instruction.mnemonic(), Mnemonic::Rdrand | Mnemonic::Rdseed)
+    {
+        return None;
+    }
+    if !has_tags(&trial.tags, Slots::REGISTERS) && trial.masks.iter().all(|mask| *mask == 0) {
+        let has_masks = actual.masks.iter().any(|mask| *mask != 0);
+        return (has_masks || has_tags(&actual.tags, live))
+            .then(|| "a tag came from nowhere".into());
+    }
+    if trial.class != Class::MemoryOperand
+        || !is_plain_move(instruction)
+        || cfx_x86::forms::high_byte_operand(instruction).is_some()
+    {
+        return None;
+    }
+    let access = InstructionInfoFactory::new().info(instruction).used_memory()[0];
+    let (start, size) =
+        ((trial.address_of(&access)? - WINDOW) as usize, access.memory_size().size());
+    let in_memory = |masks: &[u8]| {
+        (0..size).fold(0, |bits, at| bits | u32::from(is_tagged(masks[start + at])) << at)
+    };
+    let in_register = |tags: &Tags, register: Register| {
+        let lanes = Lanes::of(register).zip([0, 16]);
+        lanes.fold(0, |bits, (lanes, shift)| {
+            bits | (tags_of(tags, lanes.slot) & lanes.bits) << shift
+        })
+    };
+    if trial.effects.stores {
+        let (copied, source) =
+            (in_memory(&actual.masks), in_register(&trial.tags, instruction.op1_register()));
+        let beside = (0..trial.masks.len()).filter(|at| !(start..start + size).contains(at));
+        let is_spread =
+            beside.into_iter().any(|at| is_tagged(actual.masks[at]) != is_tagged(trial.masks[at]));
+        let is_exact = copied == source
+            || size > 16 && trial.known.secret.overlaps(trial.effects.reads.into());
+        return (is_spread || !is_exact)
+            .then(|| format!("the tags {source:#x} were stored as {copied:#x}"));
+    }
+    let destination = instruction.op0_register();
+    let is_seen = destination.size() >= 4
+        && Lanes::of(destination).all(|it| live.has(it.slot))
+        && Lanes::of(destination).count() > 0;
+    let source = if has_tags(&trial.tags, steering(trial)) {
+        u32::MAX >> (32 - size)
     } else {
-        return None;
+        in_memory(&trial.masks)
     };
-    (is_noted != expected).then(|| format!("the note of a masked source is {is_noted}"))
-}
-
-/// Drift is reported only for masks, and always where that takes no spill.
-pub fn drift_fault(trial: &Trial, reported: bool) -> Option<String> {
-    let borrows_for_address = is_bit_string(trial)
-        || matches!(trial.instruction.mnemonic(), Mnemonic::Bt | Mnemonic::Xadd | Mnemonic::Xlatb);
-    let must_report = trial.class == Class::MemoryOperand
-        && !borrows_for_address
-        && trial.instruction.rflags_read() == 0
-        && !trial.live_after.overlaps(RegisterSet::FLAGS)
-        && !crate::translate::borrows_for_address(&trial.instruction)
-        && loads_masked_byte(trial);
-    // A repeated copy may load what it has just stored.
-    let may_report = trial.masks.iter().any(|mask| *mask != 0)
-        || trial.class == Class::String && trial.store() == Store::Secret;
-    match reported {
-        true if !may_report || !trial.treatment.reports_drift => {
-            Some("it reported false drift".into())
-        }
-        false if must_report && trial.treatment.reports_drift => Some("it missed drift".into()),
-        _ => None,
-    }
-}
-
-/// A secret store must refresh every granule that it touches, and no other; a public one must leave no mask.
-pub fn mask_fault(trial: &Trial, values: &[u8], masks: &[u8]) -> Option<String> {
-    // Stores through RSP are widened on the premise that it is aligned.
-    let uses_stack =
-        trial.class == Class::Stack || trial.instruction.memory_base() == Register::RSP;
-    let is_misaligned = uses_stack && !trial.registers.general[4].is_multiple_of(8);
-    let granule = if is_misaligned { 1 } else { usize::from(trial.masking.level.granule()) };
-    let is_masked_class =
-        matches!(trial.class, Class::MemoryOperand | Class::Stack | Class::String);
-    if !is_masked_class
-        || matches!(trial.instruction.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfq)
-    {
-        return None;
-    }
-    let is_segment_push = trial.instruction.op0_register().is_segment_register();
-    let changed = (0..values.len()).filter(|at| values[*at] != trial.values[*at]);
-    for at in changed {
-        let unit = at / granule * granule..(at / granule + 1) * granule;
-        let stale_bytes =
-            unit.clone().filter(|at| masks[*at] == trial.masks[*at] || masks[*at] == 0).count();
-        match trial.store() {
-            Store::Secret if granule > 1 && stale_bytes == granule && !is_segment_push => {
-                return Some(format!("the granule at {at:#x} has no fresh mask"));
-            }
-            Store::Public if masks[at] != 0 => {
-                return Some(format!("a public store left a mask at {at:#x}"));
-            }
-            _ => {}
-        }
-    }
-    if is_misaligned
-        || trial.store() != Store::Secret
-        || trial.class != Class::MemoryOperand
-        || is_bit_string(trial)
-    {
-        return None;
-    }
-    let mut info = InstructionInfoFactory::new();
-    let access = info.info(&trial.instruction).used_memory()[0];
-    let start = (trial.address_of(&access)? - WINDOW) as usize;
-    let size = if access.access() == OpAccess::Read { 0 } else { access.memory_size().size() };
-    let touched = start / granule * granule..(start + size).next_multiple_of(granule);
-    let refreshed = |at: &usize| masks[*at] != trial.masks[*at];
-    if let Some(stray) =
-        (0..masks.len()).filter(refreshed).find(|at| size == 0 || !touched.contains(at))
-    {
-        return Some(format!("the mask at {stray:#x} changed outside the store"));
-    }
-    // A fresh mask keeps three given bytes once in 16 million times.
-    let keeps = |edge: std::ops::Range<usize>| {
-        edge.len() >= 3 && !edge.into_iter().any(|at| refreshed(&at))
-    };
-    (size > 0 && (keeps(touched.start..start) || keeps(start + size..touched.end)))
-        .then(|| "the store was not widened to whole granules".into())
-}
-
-fn is_bit_string(trial: &Trial) -> bool {
-    matches!(trial.instruction.mnemonic(), Mnemonic::Bts | Mnemonic::Btr | Mnemonic::Btc)
+    let copied = in_register(&actual.tags, destination) & u32::MAX >> (32 - size);
+    (is_seen && copied != source)
+        .then(|| format!("the tags {source:#x} were loaded as {copied:#x}"))
 }
 
 pub fn plain_spill(trial: &Trial, thread_block: &[u8]) -> Option<String> {
     let registers = || trial.registers.general.iter().chain(trial.registers.vectors.as_flattened());
-    let mut words = thread_block.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-    words
-        .any(|word| registers().any(|value| *value == word))
+    let is_telling = |word: &u64| {
+        word.count_ones() > 16 && word.count_zeros() > 16 && word.rotate_left(8) != *word
+    };
+    granules(thread_block)
+        .any(|word| is_telling(&word) && registers().any(|value| *value == word))
         .then(|| "a register was spilled unmasked".into())
 }

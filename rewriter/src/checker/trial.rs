@@ -1,19 +1,26 @@
 //! Draws a random state in which an instruction's operands fall inside the machine's window.
 
+use cfx_abi::tags::Tags;
 use cfx_abi::thread::SHARED_MASKS;
-use cfx_formats::settings::{Level, MaskGenerator, Masking};
+use cfx_emit::instructions::general::stores_in_one_piece;
+use cfx_emit::instructions::takes_knowledge;
+use cfx_emit::memory::MaskShare;
+use cfx_emit::reserved::RESERVED;
+use cfx_emit::tags::{Knowledge, Slot};
+use cfx_emit::{Expect, Generator};
+use cfx_x86::classes::{Class, is_plain_move};
+use cfx_x86::effects::Effects;
+use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use fastrand::Rng;
 use iced_x86::{
-    Encoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register, UsedMemory,
+    Encoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register, RflagsBits,
+    UsedMemory,
 };
 
 use super::machine::{ORIGINAL, ORIGINAL_TARGET, Registers, WINDOW, WINDOW_SIZE};
-use crate::code::effects::Effects;
-use crate::code::registers::{Gpr, RegisterSet, Vector};
-use crate::translate::{Class, Hints, MaskShare, is_plain_move, stores_in_one_piece};
-use crate::treatment::{Store, Treatment};
+use super::state::{random_knowledge, random_masks, random_tags};
 
-const STATUS_FLAGS: u64 = 0x8d5;
+pub const STATUS_FLAGS: u64 = 0x8d5;
 const DIRECTION_FLAG: u64 = 0x400;
 const DEFAULT_MXCSR: u32 = 0x1f80;
 
@@ -68,13 +75,16 @@ pub struct Trial {
     pub values: Vec<u8>,
     pub masks: Vec<u8>,
     pub live_after: RegisterSet,
-    pub treatment: Treatment,
-    pub hints: Option<Hints>,
+    pub effects: Effects,
+    pub tags: Tags,
+    pub known: Knowledge,
+    pub resident: RegisterSet,
+    pub is_optimized: bool,
+    pub expect: Expect,
+    pub share: Option<MaskShare>,
+    pub generator: Generator,
     pub is_alone: bool,
-    pub copies_masked_data: bool,
-    pub masking: Masking,
-    pub generator_seed: u64,
-    pub table: Option<super::scans::Table>,
+    pub seed: u64,
 }
 
 impl Trial {
@@ -96,23 +106,21 @@ impl Trial {
             registers: random_registers(common, random),
             values: common
                 .map_or_else(|| random_bytes(WINDOW_SIZE, random), |byte| vec![byte; WINDOW_SIZE]),
-            masks: random_masks(random),
+            masks: random_masks(random.choice([0, 1, 1, 2]).unwrap(), random),
             live_after: liveness.draw(&effects, random),
-            treatment: random_treatment(&instruction, random),
-            hints: random.bool().then(|| random_hints(&instruction, random)),
-            is_alone: random.bool(),
-            copies_masked_data: random.bool(),
-            masking: Masking {
-                channels: Default::default(),
-                level: random.choice([Level::Fast, Level::Enhanced, Level::Max]).unwrap(),
-                masks: {
-                    use MaskGenerator::{Aes, Rdrand, Weyl, Xorshift};
-                    random.choice([Weyl, Weyl, Aes, Xorshift, Rdrand]).unwrap()
-                },
-                ..Masking::default()
+            effects,
+            tags: random_tags(random.choice([0, 1, 3, 8]).unwrap(), random),
+            known: Knowledge::nothing(random.u8(..8) == 0),
+            resident: RegisterSet::NONE,
+            is_optimized: false,
+            expect: Expect::Anything,
+            share: None,
+            generator: {
+                use Generator::{Aes, Rdrand, Weyl, Xorshift};
+                random.choice([Weyl, Weyl, Aes, Xorshift, Rdrand]).unwrap()
             },
-            generator_seed: random.u64(..),
-            table: None,
+            is_alone: random.bool(),
+            seed: random.u64(..),
         };
         trial.make_registers_valid(random);
         let accesses = info.info(&instruction).used_memory().to_vec();
@@ -120,18 +128,63 @@ impl Trial {
             trial.aim(access, random);
         }
         trial.make_values_valid(&accesses, random);
+        if trial.instruction.mnemonic() == Mnemonic::Ret {
+            // The runtime sees to a return address that has a mask.
+            trial.masks.fill(0);
+        }
+        if takes_knowledge(trial.class, &trial.bytes) && random.bool() {
+            trial.optimize(random);
+        }
         trial
     }
 
-    /// How the instruction's stores must turn out.
-    pub fn store(&self) -> Store {
-        let can_choose = matches!(self.class, Class::MemoryOperand | Class::String);
-        let when_shared = self.treatment.store_when_shared.filter(|_| can_choose && !self.is_alone);
-        let is_noted = self.copies_masked_data && self.class == Class::MemoryOperand;
-        match when_shared.unwrap_or(self.treatment.store) {
-            Store::LikeSource if is_noted => Store::Secret,
-            Store::LikeSource if self.masks.iter().all(|mask| *mask == 0) => Store::Public,
-            store => store,
+    /// Lets the translation know and assume things at random, as optimized code does.
+    fn optimize(&mut self, random: &mut Rng) {
+        use Expect::{Anything, NoMask, NoTag, Secret};
+        if random.bool() {
+            self.tags.high_halves = 0;
+            self.registers.vectors.iter_mut().for_each(|lanes| lanes[2..].fill(0));
+        }
+        if !self.known.is_all_secret {
+            self.known = random_knowledge(&self.tags, random);
+        }
+        if self.registers.general[4].is_multiple_of(8) && random.bool() {
+            self.known.public |= Slot::STACK;
+        }
+        let resident = RESERVED.vectors().filter(|_| random.bool());
+        self.resident = resident.fold(RegisterSet::NONE, |set, it| set | RegisterSet::vector(it));
+        self.expect = random.choice([Anything, NoMask, NoTag, Secret]).unwrap();
+        let share = MaskShare {
+            sequence: random.usize(1..SHARED_MASKS),
+            draws: random.bool(),
+            is_aligned: false,
+        };
+        let is_single =
+            self.instruction.op0_kind() == OpKind::Memory && stores_in_one_piece(&self.instruction);
+        self.share = (is_single && self.instruction.memory_size().size() >= 8).then_some(share);
+        self.is_optimized = true;
+    }
+
+    /// The bits of RFLAGS that are live and defined afterwards, and the control flags.
+    pub fn compared_flags(&self) -> u64 {
+        use RflagsBits as F;
+        let defined = self.live_after - RegisterSet::flags(self.instruction.rflags_undefined());
+        let status = [(F::CF, 0), (F::PF, 2), (F::AF, 4), (F::ZF, 6), (F::SF, 7), (F::OF, 11)];
+        let dead =
+            status.into_iter().filter(|(flag, _)| !defined.overlaps(RegisterSet::flags(*flag)));
+        !dead.fold(0, |bits, (_, position)| bits | 1 << position)
+    }
+
+    /// Whether the byte at an offset in the window may be any other. The rest of a saved state is control.
+    pub fn changeable_memory(&self) -> impl Fn(usize) -> bool + use<> {
+        let operand =
+            InstructionInfoFactory::new().info(&self.instruction).used_memory().first().copied();
+        let is_state = matches!(self.class, Class::SaveState | Class::RestoreState);
+        let area = operand.filter(|_| is_state).and_then(|it| self.address_of(&it));
+        move |at| {
+            area.is_none_or(
+                |area| matches!((WINDOW + at as u64).wrapping_sub(area), 160..416 | 576..),
+            )
         }
     }
 
@@ -246,52 +299,6 @@ impl Trial {
     }
 }
 
-fn random_treatment(instruction: &Instruction, random: &mut Rng) -> Treatment {
-    use Store::{KeepMask, LikeSource, Public, Secret, SecretIfMasked};
-    let is_scalar = instruction.memory_size().size() <= 8 && !instruction.is_string_instruction();
-    let store = random.choice([Public, Secret, Secret, SecretIfMasked]).unwrap();
-    let is_copy = is_plain_move(instruction) || instruction.op1_kind() == OpKind::MemorySegRSI;
-    let has_frame = (instruction.memory_base(), instruction.memory_index())
-        == (Register::RSP, Register::None)
-        && instruction.segment_prefix() != Register::FS
-        && store == SecretIfMasked
-        && is_copy
-        && !is_scalar;
-    let when_shared = match store {
-        _ if instruction.is_string_instruction() && is_copy && random.bool() => {
-            Some(Store::LikeSourceUnwidened)
-        }
-        Secret if is_copy && random.bool() => Some(LikeSource),
-        _ if matches!(instruction.mnemonic(), Mnemonic::And | Mnemonic::Or) && random.bool() => {
-            Some(Store::KeepMaskOffStack)
-        }
-        _ if is_scalar => Some(KeepMask),
-        _ => (store == Secret).then_some(Public),
-    };
-    Treatment {
-        has_secret_latency: random.bool(),
-        expects_masks: random.bool(),
-        store,
-        store_when_shared: when_shared.filter(|_| random.bool()),
-        frame_source: has_frame
-            .then(|| (instruction.memory_displacement32() as i32).saturating_sub(32)),
-        is_in_copy_routine: random.u8(..4) == 0,
-        reports_drift: random.bool(),
-        scan: None,
-    }
-}
-
-/// Those that hold for an instruction on its own.
-fn random_hints(instruction: &Instruction, random: &mut Rng) -> Hints {
-    let share =
-        MaskShare { slot: random.usize(..SHARED_MASKS), draws: random.bool(), is_aligned: false };
-    let is_single = !instruction.is_string_instruction()
-        && instruction.op0_kind() == OpKind::Memory
-        && !instruction.is_save_restore_instruction()
-        && stores_in_one_piece(instruction);
-    Hints { share: is_single.then_some(share), ..Hints::default() }
-}
-
 /// iced does not count a cache-line flush as an access, but it faults like one.
 fn unreported_access(instruction: &Instruction) -> Option<UsedMemory> {
     (instruction.mnemonic() == Mnemonic::Clflush).then(|| {
@@ -353,18 +360,6 @@ pub fn random_bytes(length: usize, random: &mut Rng) -> Vec<u8> {
     let mut bytes = vec![0; length];
     random.fill(&mut bytes);
     bytes
-}
-
-/// None, everywhere, or on scattered bytes.
-pub fn random_masks(random: &mut Rng) -> Vec<u8> {
-    match random.u8(..4) {
-        0 => vec![0; WINDOW_SIZE],
-        1 => random_bytes(WINDOW_SIZE, random)
-            .into_iter()
-            .map(|byte| if byte % 8 == 1 { byte } else { 0 })
-            .collect(),
-        _ => random_bytes(WINDOW_SIZE, random),
-    }
 }
 
 pub fn random_registers(common: Option<u8>, random: &mut Rng) -> Registers {

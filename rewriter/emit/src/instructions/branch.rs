@@ -1,0 +1,101 @@
+//! Jumps, calls and returns. All keep the flags and every register that may be read at their targets.
+//!
+//! Code pointers keep their original values, and the branch table leads from them to translated code.
+//! Return addresses are translated addresses, for which the table holds a distance of zero. They are
+//! public, so a `ret` has no guard: one that meets a mask faults, and the runtime sees to it.
+
+use cfx_abi::module::BRANCH_TABLE_DISPLACEMENT;
+use cfx_x86::assembler::Target;
+use cfx_x86::registers::Gpr;
+use iced_x86::{Code, Instruction, OpKind, Register};
+
+use super::{stack, with_tags};
+use crate::address::{self, borrows_for_address};
+use crate::memory::load;
+use crate::tags::Tag;
+use crate::{Address, Emitter, Site};
+
+pub(super) fn translate(e: &mut Emitter, site: &Site<'_>) {
+    let instruction = site.instruction;
+    let target = Target::Translation(instruction.near_branch_target());
+    let return_slot = Address::of_stack(e).minus(8);
+    match instruction.code() {
+        Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => e.assembler.jump(target),
+        code if code.is_jcc_short_or_near() => e.assembler.jump_if(code.condition_code(), target),
+        code if code.is_jcx_short() || code.is_loop() || code.is_loopcc() => {
+            with_tags(e, site, |_, _| {});
+            let opcode = site.bytes.split_last().map_or(&[][..], |(_, opcode)| opcode);
+            e.assembler.short_branch(opcode, target);
+        }
+        // The callee wants the address, not a way back: it will look for data there.
+        Code::Call_rel32_64 if site.callee.is_some_and(|first| first.code() == Code::Pop_r64) => {
+            e.scoped(|e| {
+                let address = e.borrow_gpr();
+                e.assembler.load_address(address.0, Target::Address(instruction.next_ip()));
+                stack::push(e, address, Tag::Public);
+            });
+            e.assembler.jump(target);
+        }
+        Code::Call_rel32_64 => {
+            stack::unmask_slot(e, return_slot);
+            e.assembler.call(target);
+        }
+        code @ (Code::Call_rm64 | Code::Jmp_rm64) => {
+            let in_register = resolve_into_register(e, instruction);
+            if in_register.is_none() {
+                resolve_target(e, instruction);
+            }
+            if code == Code::Call_rm64 {
+                stack::unmask_slot(e, return_slot);
+            }
+            match in_register {
+                Some(register) => emit!(e, code, register.full()),
+                None => emit!(e, code, thread!(staging.branch_target).data()),
+            }
+        }
+        Code::Retnq => emit!(e, Code::Retnq),
+        Code::Retnq_imm16 => emit!(e, Code::Retnq_imm16, u32::from(instruction.immediate16())),
+        _ => e.refuse(),
+    }
+}
+
+/// Leaves the translation of an indirect branch's target in a dead register, if there is one.
+fn resolve_into_register(e: &mut Emitter, instruction: &Instruction) -> Option<Gpr> {
+    let translated = e.pool.dead_gpr().filter(|_| !borrows_for_address(instruction))?;
+    e.pool.take(translated);
+    e.scoped(|e| {
+        let original = original_target(e, instruction);
+        look_up(e, translated, original);
+    });
+    Some(translated)
+}
+
+/// Leaves it in the staging page. The host sees where control goes in any case, so targets need no mask.
+pub fn resolve_target(e: &mut Emitter, instruction: &Instruction) {
+    e.scoped(|e| {
+        let (original, translated) = (original_target(e, instruction), e.borrow_gpr());
+        look_up(e, translated, original);
+        emit!(e, Code::Mov_rm64_r64, thread!(staging.branch_target).data(), translated.full());
+    });
+}
+
+/// May take registers until the scope ends.
+fn original_target(e: &mut Emitter, instruction: &Instruction) -> Register {
+    if instruction.op0_kind() == OpKind::Register {
+        return instruction.op0_register();
+    }
+    let (address, loaded) = (address::of_operand(e, instruction), e.borrow_gpr());
+    load::gpr(e, loaded, address, 8);
+    loaded.full()
+}
+
+fn look_up(e: &mut Emitter, translated: Gpr, original: Register) {
+    let entry = Address::new(Register::None, original, 4, BRANCH_TABLE_DISPLACEMENT);
+    emit!(e, Code::Movsxd_r64_rm32, translated.full(), entry.mask());
+    emit!(
+        e,
+        Code::Lea_r64_m,
+        translated.full(),
+        Address::new(original, translated.full(), 1, 0).data()
+    );
+}

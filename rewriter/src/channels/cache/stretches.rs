@@ -1,0 +1,129 @@
+//! Finds the stretches of a function through which a table that had no masks still has none.
+//!
+//! Only a store can give it some. A scan remembers a table only if stores near RSP miss it and no other
+//! thread can reach it, so a stretch goes through branches and loops, and ends at any other store, at a
+//! change of RSP, and wherever other code runs. The thread forgets its tables on every way into one.
+
+use super::emit::TableSlot;
+use super::plan::Scans;
+use super::shape::Scan;
+use cfx_x86::classes::Class;
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use cfx_abi::thread::TABLE_SLOTS;
+use iced_x86::{Mnemonic, Register};
+
+use crate::program::Program;
+use cfx_x86::registers::{Gpr, RegisterSet};
+
+/// Reading the masks of a smaller table costs no more than remembering it.
+const SMALLEST_TABLE: u32 = 256;
+
+/// A larger one has elements far apart, and most of its masks would be read for nothing.
+const LARGEST_TABLE: u32 = 16 << 10;
+
+/// Mostly by the position of an instruction in the program.
+#[derive(Default)]
+pub struct Stretches {
+    slots: HashMap<usize, TableSlot>,
+    /// How many slots the function uses, for each instruction from which a stretch leads to a scan.
+    within: HashMap<usize, usize>,
+    /// Those of them at which one starts.
+    starts: HashSet<usize>,
+    /// The same count by the number of a function.
+    used: HashMap<usize, usize>,
+}
+
+impl Stretches {
+    pub fn of(program: &Program<'_>, scans: &Scans) -> Self {
+        let mut by_function: BTreeMap<usize, Vec<(usize, Scan)>> = BTreeMap::new();
+        for (address, scan) in scans.all() {
+            let scans = by_function.entry(program.functions.containing(address)).or_default();
+            scans.extend(program.instructions.at(address).map(|index| (index, scan)));
+        }
+        let mut stretches = Self::default();
+        for (function, scans) in by_function {
+            let count = stretches.add_function(program, scans);
+            stretches.used.insert(function, count);
+        }
+        stretches
+    }
+
+    /// Returns how many slots it uses.
+    fn add_function(&mut self, program: &Program<'_>, scans: Vec<(usize, Scan)>) -> usize {
+        let constants = program.module.constants();
+        let constants = (constants.start as u32, (constants.end - constants.start) as u32);
+        let (mut tables, mut pending) = (Vec::new(), Vec::new());
+        for (index, scan) in scans {
+            let is_worth_it = scan.loaded() >= SMALLEST_TABLE && scan.length() <= LARGEST_TABLE;
+            let number = tables.iter().position(|it| *it == scan).unwrap_or(tables.len());
+            if is_worth_it && number < TABLE_SLOTS && !may_mask(program, index) {
+                tables.extend((number == tables.len()).then_some(scan));
+                let may_call = program.unwind.covers(program.instructions.all[index].ip());
+                self.slots.insert(index, TableSlot { number, constants, may_call });
+                pending.push(index);
+            }
+        }
+        let function =
+            |index: usize| program.functions.containing(program.instructions.all[index].ip());
+        while let Some(index) = pending.pop() {
+            if self.within.insert(index, tables.len()).is_some() {
+                continue;
+            }
+            // A callee has slots of its own.
+            let is_foreign = |source: usize| {
+                function(source) != function(index)
+                    || program.flow.edges[source].return_site.is_some()
+            };
+            if program.is_entered_indirectly(index)
+                || program.flow.sources(index).any(is_foreign)
+                || may_mask(program, index)
+            {
+                self.starts.insert(index);
+            } else {
+                pending.extend(program.flow.sources(index));
+            }
+        }
+        tables.len()
+    }
+
+    /// How many slots to forget before code that stands for several instructions of this one's function.
+    pub fn slots_used(&self, program: &Program<'_>, index: usize) -> usize {
+        let function = program.functions.containing(program.instructions.all[index].ip());
+        self.used.get(&function).copied().unwrap_or(0)
+    }
+
+    pub fn slot(&self, index: usize) -> Option<TableSlot> {
+        self.slots.get(&index).copied()
+    }
+
+    /// How many slots to forget before the instruction.
+    pub fn forgotten_before(&self, index: usize) -> usize {
+        if self.starts.contains(&index) { self.within[&index] } else { 0 }
+    }
+
+    /// How many more to forget where control comes to it from code that is not optimized.
+    pub fn forgotten_on_entry(&self, index: usize) -> usize {
+        self.within.get(&index).map_or(0, |count| count - self.forgotten_before(index))
+    }
+}
+
+/// Whether a table that is remembered before the instruction may have masks after it.
+fn may_mask(program: &Program<'_>, index: usize) -> bool {
+    let instruction = &program.instructions.all[index];
+    let effects = program.effects[index];
+    let distance = (instruction.memory_displacement64() as i64).unsigned_abs();
+    let is_in_frame = instruction.memory_base() == Register::RSP
+        && instruction.memory_index() == Register::None
+        && instruction.segment_prefix() != Register::FS
+        && distance < TableSlot::FRAME_REACH as u64
+        && !matches!(instruction.mnemonic(), Mnemonic::Btc | Mnemonic::Btr | Mnemonic::Bts);
+    let is_harmless = match Class::of(instruction, &effects) {
+        Class::MemoryOperand => !effects.stores || is_in_frame,
+        // A marker has the runtime mask what its registers name.
+        Class::Inert => program.bytes_of(instruction) != cfx_abi::marker::CLASSIFY,
+        Class::Unchanged | Class::Branch => !effects.stores,
+        _ => false,
+    };
+    !is_harmless || effects.changes.overlaps(RegisterSet::gpr(Gpr::RSP))
+}

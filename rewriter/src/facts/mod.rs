@@ -1,0 +1,92 @@
+//! What is known of each instruction, from the code around it and from the profile.
+
+pub mod dataflow;
+pub mod definitions;
+mod liveness;
+mod published;
+
+use cfx_emit::tags::Flow;
+use cfx_formats::profile::{ModuleProfile, Site};
+use cfx_x86::effects::Effects;
+use cfx_x86::registers::RegisterSet;
+use iced_x86::{Instruction, InstructionInfoFactory};
+
+use crate::program::Program;
+
+pub struct Facts<'a, 'file> {
+    pub program: &'a Program<'file>,
+    pub profile: &'a ModuleProfile,
+    live_after: Vec<RegisterSet>,
+    /// The same, but that a branch needs no tags.
+    tags_needed: Vec<RegisterSet>,
+    /// By the number of a function.
+    is_profiled: Vec<bool>,
+}
+
+impl<'a, 'file> Facts<'a, 'file> {
+    pub fn of(program: &'a Program<'file>, profile: &'a ModuleProfile) -> Self {
+        let reads = |index: usize| program.effects[index].reads;
+        let reads_tags = |index: usize| match program.instruction(index).is_jcc_short_or_near() {
+            true => RegisterSet::NONE,
+            false => reads(index),
+        };
+        let mut is_profiled = vec![false; program.functions.count()];
+        for address in profile.sites.keys() {
+            is_profiled[program.functions.containing(*address)] = true;
+        }
+        let (live_after, tags_needed) =
+            (liveness::live_after(program, reads), liveness::live_after(program, reads_tags));
+        Self { program, profile, live_after, tags_needed, is_profiled }
+    }
+
+    pub fn effects(&self, index: usize) -> Effects {
+        self.program.effects[index]
+    }
+
+    /// What may be read after the instruction: for a branch or call, at its target.
+    pub fn live_after(&self, index: usize) -> RegisterSet {
+        self.live_after[index]
+    }
+
+    pub fn live_before(&self, index: usize) -> RegisterSet {
+        self.effects(index).live_before(self.live_after(index))
+            | liveness::read_by_landing_pad(self.program, index)
+    }
+
+    /// The registers whose tags may matter after the instruction.
+    pub fn tags_needed_after(&self, index: usize) -> RegisterSet {
+        self.tags_needed[index]
+    }
+
+    pub fn tags_needed_before(&self, index: usize) -> RegisterSet {
+        match self.program.instruction(index).is_jcc_short_or_near() {
+            true => self.tags_needed[index],
+            false => {
+                self.effects(index).live_before(self.tags_needed[index])
+                    | liveness::read_by_landing_pad(self.program, index)
+            }
+        }
+    }
+
+    /// How tags flow through `instruction`, which is the one at `index` or stands for it.
+    pub fn flow(
+        &self,
+        index: usize,
+        instruction: &Instruction,
+        info: &mut InstructionInfoFactory,
+    ) -> Flow {
+        let mut flow = Flow::of(instruction, &self.effects(index), self.tags_needed[index], info);
+        published::apply(self, index, &mut flow);
+        flow
+    }
+
+    /// What the profile saw of it. It lists only instructions that touch memory.
+    pub fn site(&self, index: usize) -> Option<&'a Site> {
+        self.profile.sites.get(&self.program.address(index))
+    }
+
+    /// Whether the profile saw any of its function.
+    pub fn is_profiled(&self, index: usize) -> bool {
+        self.is_profiled[self.program.function_of(index)]
+    }
+}

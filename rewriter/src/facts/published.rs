@@ -1,0 +1,81 @@
+//! Finds the instructions to which the rules in `cfx_emit::tags::rules` apply that need their context.
+
+use cfx_emit::tags::Flow;
+use cfx_emit::tags::rules::{
+    ScannedLanes, SizeRequest, is_size_limit, scanned_lanes, size_request,
+};
+use cfx_x86::registers::Gpr;
+use iced_x86::{Instruction, Mnemonic};
+
+use super::Facts;
+use super::definitions::{Location, Search};
+use crate::program::Program;
+
+/// How far before a request its sign is tested.
+const NEARBY: usize = 16;
+
+pub fn apply(facts: &Facts<'_, '_>, index: usize, flow: &mut Flow) {
+    let (program, instruction) = (facts.program, facts.program.instruction(index));
+    let destination = Gpr::containing(instruction.op0_register());
+    match (scanned_lanes(instruction), destination) {
+        (Some(ScannedLanes::Searches), _) => flow.publish_result(Gpr::RCX),
+        (Some(ScannedLanes::Finds), Some(position))
+            if reads_lanes(&mut Search::new(facts), index) =>
+        {
+            flow.publish_result(position)
+        }
+        _ => {}
+    }
+    let size = match size_request(instruction) {
+        Some(SizeRequest::Padded(size)) => follows_sign_test(program, index).then_some(size),
+        Some(SizeRequest::Compared([left, right])) => {
+            let is_limit = |register: Gpr| {
+                let setter = program.flow.leading_to(index).map(|at| program.instruction(at));
+                let mut setter =
+                    setter.filter(|it| Gpr::containing(it.op0_register()) == Some(register));
+                setter.next().is_some_and(|it| {
+                    it.mnemonic() == Mnemonic::Mov && it.try_immediate(1).is_ok_and(is_size_limit)
+                })
+            };
+            [(left, right), (right, left)]
+                .into_iter()
+                .find(|(_, limit)| is_limit(*limit))
+                .map(|(size, _)| size)
+        }
+        None => None,
+    };
+    size.inspect(|size| flow.publish_input(*size));
+}
+
+fn follows_sign_test(program: &Program<'_>, index: usize) -> bool {
+    let before = &program.instructions.all[index.saturating_sub(NEARBY)..index];
+    let is_test = |it: &Instruction| {
+        it.mnemonic() == Mnemonic::Test
+            && it.op0_register().is_gpr64()
+            && it.op0_register() == it.op1_register()
+    };
+    let mut after_test = before.iter().skip_while(|it| !is_test(it));
+    after_test.any(|it| matches!(it.mnemonic(), Mnemonic::Js | Mnemonic::Jns))
+}
+
+/// Whether, on every way here, an operand holds a bit for each byte of a vector.
+fn reads_lanes(search: &mut Search<'_, '_>, index: usize) -> bool {
+    let read = search.effects(index).reads;
+    let instruction = search.instruction(index);
+    let last_first = (0..instruction.op_count())
+        .rev()
+        .filter_map(|at| Gpr::containing(instruction.op_register(at)));
+    let mut operands = last_first.filter(|it| read.gprs().any(|register| register == *it));
+    operands.any(|register| {
+        let holds_lanes = search.deeper(|search| {
+            let writers = search.definitions(index, Location::Register(register))?.writers;
+            let gives_lanes = |writer: usize| match scanned_lanes(search.instruction(writer)) {
+                Some(ScannedLanes::Gathers) => true,
+                Some(ScannedLanes::Passes) => reads_lanes(search, writer),
+                _ => false,
+            };
+            writers.into_iter().all(gives_lanes).then_some(())
+        });
+        holds_lanes.is_some()
+    })
+}

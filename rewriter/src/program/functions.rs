@@ -1,0 +1,56 @@
+//! Divides a module's code into functions.
+
+use std::ops::Range;
+
+use iced_x86::Instruction;
+
+use crate::read::discover::Instructions;
+use crate::read::unwind::UnwindEntries;
+
+pub struct Functions {
+    starts: Vec<u64>,
+    /// Sorted addresses at which a function starts or ends.
+    bounds: Vec<u64>,
+}
+
+impl Functions {
+    /// Whatever is called starts a function too.
+    pub fn of(known: &[u64], unwind: &UnwindEntries<'_>, instructions: &Instructions) -> Self {
+        let calls = instructions.all.iter().filter(|instruction| instruction.is_call_near());
+        let starts =
+            sorted(known.iter().copied().chain(calls.map(Instruction::near_branch_target)));
+        let ends = unwind.entries.iter().map(|entry| entry.code.end);
+        Self { bounds: sorted(starts.iter().copied().chain(ends)), starts }
+    }
+
+    /// In address order.
+    pub fn starts(&self) -> &[u64] {
+        &self.starts
+    }
+
+    pub fn starts_at(&self, address: u64) -> bool {
+        self.starts.binary_search(&address).is_ok()
+    }
+
+    pub fn any_starts_in(&self, code: &Range<u64>) -> bool {
+        let first = self.starts.partition_point(|start| *start < code.start);
+        self.starts.get(first).is_some_and(|start| code.contains(start))
+    }
+
+    /// All numbers from [`Self::containing`] are below this.
+    pub fn count(&self) -> usize {
+        self.bounds.len() + 1
+    }
+
+    /// A number that the addresses of one function share. A gap between two counts as a function.
+    pub fn containing(&self, address: u64) -> usize {
+        self.bounds.partition_point(|bound| *bound <= address)
+    }
+}
+
+pub fn sorted(addresses: impl Iterator<Item = u64>) -> Vec<u64> {
+    let mut addresses: Vec<u64> = addresses.collect();
+    addresses.sort_unstable();
+    addresses.dedup();
+    addresses
+}

@@ -1,0 +1,9 @@
+//! From the bytes of an ELF file to its segments, unwind entries and instructions.
+
+pub mod call_sites;
+pub mod discover;
+pub mod linkage;
+mod marks;
+pub mod module;
+pub mod origins;
+pub mod unwind;

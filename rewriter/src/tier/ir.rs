@@ -1,0 +1,353 @@
+//! One version of a function, as the passes see it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+
+use cfx_emit::instructions::takes_knowledge;
+use cfx_emit::memory::MaskShare;
+use cfx_emit::reserved::RESERVED;
+use cfx_emit::tags::{Flow, Knowledge, Slots};
+use cfx_emit::{Address, Expect};
+use cfx_x86::classes::Class;
+use cfx_x86::effects::Effects;
+use cfx_x86::flow::{falls_through, is_call};
+use cfx_x86::registers::RegisterSet;
+use cranelift_entity::{PrimaryMap, entity_impl};
+use iced_x86::{Instruction, InstructionInfoFactory};
+
+use super::bindings::through_stub;
+use super::selection::{Chosen, Version};
+use super::values::Place;
+use crate::baseline::{Overrides, Replacement};
+use crate::facts::Facts;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TraceId(u32);
+entity_impl!(TraceId, "trace");
+
+pub struct Function {
+    pub version: Version,
+    pub traces: PrimaryMap<TraceId, Trace>,
+    /// The reserved registers that it names.
+    pub resident: RegisterSet,
+}
+
+pub struct Trace {
+    /// The position of its first instruction.
+    pub start: usize,
+    pub steps: Vec<Step>,
+    /// The slots that matter at its start.
+    pub live: Slots,
+    /// Whether it is usually entered from other code.
+    pub is_entry: bool,
+    /// Where control goes from its end, if that is within the function.
+    pub next: Option<TraceId>,
+    /// What the steps in a range take for granted, because of what came before them.
+    pub assumptions: Vec<(Range<usize>, Assumption)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Assumption {
+    /// This sequence holds a mask that is fresh for them.
+    Drawn(usize),
+    Aligned(Place),
+    /// A guard has been passed.
+    Guarded,
+}
+
+/// What a step does to the state that optimized code keeps.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Plain,
+    /// A direct jump, with its target if that is within the function.
+    Jump(Option<TraceId>),
+    /// Other code runs, or the translation assumes nothing. All tags are stored first.
+    Barrier,
+    Replaced(Replacement),
+}
+
+/// One instruction.
+#[derive(Clone)]
+pub struct Step {
+    /// The position of the instruction that it stands for.
+    pub index: usize,
+    pub instruction: Instruction,
+    pub effects: Effects,
+    pub class: Class,
+    pub flow: Flow,
+    pub role: Role,
+    pub live_after: RegisterSet,
+    pub tags_needed: RegisterSet,
+    pub expect: Expect,
+    /// What is known before it.
+    pub known: Knowledge,
+    /// The position of the instruction before which the program's state is as before this step. Only there
+    /// can other code take over.
+    pub boundary: Option<usize>,
+    /// Whether it must stay where it is.
+    pub is_pinned: bool,
+    /// Whether a channel overrides its translation.
+    pub is_special: bool,
+    pub share: Option<MaskShare>,
+    /// Addresses that must be those of granules, or the step is left before it starts.
+    pub must_be_aligned: Vec<Address>,
+    /// The same for operands of later steps, with their sizes, that must have no masks.
+    pub must_be_unmasked: Vec<(Address, usize)>,
+}
+
+impl Function {
+    pub fn lower(
+        facts: &Facts<'_, '_>,
+        chosen: &Chosen,
+        version: Version,
+        overrides: &dyn Overrides,
+    ) -> Self {
+        let (program, mut info) = (facts.program, InstructionInfoFactory::new());
+        let starts =
+            chosen.traces.iter().zip(0..).map(|(code, id)| (code.start, TraceId::from_u32(id)));
+        let starts: HashMap<usize, TraceId> = starts.collect();
+        let mut function = Self { version, traces: PrimaryMap::new(), resident: RegisterSet::NONE };
+        for code in &chosen.traces {
+            let step = |index| {
+                let mut step = Step::of(facts, index, overrides, &starts, &mut info);
+                step.expect = step.first_expectation(facts, version, chosen.has_drift);
+                step
+            };
+            let steps: Vec<Step> = code.clone().map(step).collect();
+            let last = &steps[steps.len() - 1];
+            let next = match last.role {
+                Role::Replaced(Replacement::Choice { join, .. }) => Some(join),
+                Role::Replaced(Replacement::Run) => None,
+                _ => program
+                    .instructions
+                    .at(last.instruction.next_ip())
+                    .filter(|_| falls_through(&last.instruction)),
+            };
+            for step in steps
+                .iter()
+                .filter(|step| matches!(step.role, Role::Plain) && step.instruction.op_count() > 0)
+            {
+                let named = (step.effects.reads | step.effects.changes) & RESERVED;
+                function.resident = named
+                    .vectors()
+                    .fold(function.resident, |set, it| set | RegisterSet::vector(it));
+            }
+            function.traces.push(Trace {
+                start: code.start,
+                live: Slots::live(facts.tags_needed_before(code.start)),
+                is_entry: program.functions.starts_at(program.address(code.start)),
+                next: next.and_then(|next| starts.get(&next).copied()),
+                steps,
+                assumptions: Vec::new(),
+            });
+        }
+        function
+    }
+
+    /// Checks what the writer relies on.
+    pub fn validate(&self) -> Result<(), String> {
+        for (id, trace) in &self.traces {
+            let Some((_, others)) = trace.steps.split_last() else {
+                return Err(format!("{id} is empty"));
+            };
+            if trace.steps[0].boundary != Some(trace.start) {
+                return Err(format!("{id} starts at no boundary"));
+            }
+            if others.iter().any(|step| matches!(step.role, Role::Barrier | Role::Replaced(_))) {
+                return Err(format!("other code runs within {id}"));
+            }
+            if let Some(step) =
+                trace.steps.iter().find(|step| step.can_leave() && step.boundary.is_none())
+            {
+                return Err(format!("{} has a guard and no boundary", step.instruction));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Trace {
+    pub fn last(&self) -> &Step {
+        &self.steps[self.steps.len() - 1]
+    }
+
+    /// Those that it leads to with its knowledge, each with the position of the step after which it does.
+    pub fn successors(&self) -> impl Iterator<Item = (usize, TraceId)> {
+        let jumps = self.steps.iter().enumerate().filter_map(|(at, step)| match step.role {
+            Role::Jump(target) => Some((at, target?)),
+            _ => None,
+        });
+        let onward = self.next.filter(|_| !matches!(self.last().role, Role::Barrier));
+        jumps.chain(onward.map(|next| (self.steps.len() - 1, next)))
+    }
+}
+
+impl Step {
+    fn of(
+        facts: &Facts<'_, '_>,
+        index: usize,
+        overrides: &dyn Overrides,
+        starts: &HashMap<usize, TraceId>,
+        info: &mut InstructionInfoFactory,
+    ) -> Self {
+        let (program, special) = (facts.program, overrides.special(index));
+        let original = program.instruction(index);
+        let shortened = through_stub(program, original);
+        let instruction = shortened.unwrap_or(*original);
+        let mut effects = shortened.map_or(facts.effects(index), |it| Effects::of(&it, info));
+        let class = Class::of(&instruction, &effects);
+        effects.reads |= special.unwrap_or_default();
+        let role = match overrides.replacement(index) {
+            Some(replacement) => Role::Replaced(replacement),
+            None if takes_knowledge(class, program.bytes_of(original)) => Role::Plain,
+            None if instruction.is_jcc_short_or_near() || instruction.is_jmp_short_or_near() => {
+                Role::Jump(program.target_of(&instruction).and_then(|it| starts.get(&it).copied()))
+            }
+            None => Role::Barrier,
+        };
+        Self {
+            index,
+            instruction,
+            effects,
+            class,
+            flow: facts.flow(index, original, info),
+            role,
+            live_after: facts.live_after(index),
+            tags_needed: facts.tags_needed_after(index),
+            expect: Expect::Anything,
+            known: Knowledge::default(),
+            boundary: Some(index),
+            is_pinned: program.is_guarded(index) || overrides.is_pinned(index),
+            is_special: special.is_some(),
+            share: None,
+            must_be_aligned: Vec::new(),
+            must_be_unmasked: Vec::new(),
+        }
+    }
+
+    /// [`super::demand`] refines [`Expect::Secret`].
+    fn first_expectation(
+        &self,
+        facts: &Facts<'_, '_>,
+        version: Version,
+        has_drift: bool,
+    ) -> Expect {
+        let instruction = &self.instruction;
+        let (constants, size) =
+            (facts.program.module.constants(), instruction.memory_size().size());
+        let address = instruction.ip_rel_memory_address();
+        let is_constant = instruction.is_ip_rel_memory_operand()
+            && !instruction.has_segment_prefix()
+            && self.class == Class::MemoryOperand
+            && !self.effects.stores
+            && !cfx_x86::classes::tests_distant_bit(instruction)
+            && constants.start <= address
+            && address.saturating_add(size as u64) <= constants.end;
+        match (version, facts.site(self.index)) {
+            _ if !self.flow.loads || !matches!(self.role, Role::Plain) => Expect::Anything,
+            _ if self.is_special => Expect::Secret,
+            _ if is_constant => Expect::Unmasked,
+            (Version::Public, _) => Expect::NoMask,
+            (Version::Secret { is_dense }, Some(site)) if site.secret_loads > 0 => {
+                let is_usual = is_dense || site.secret_loads >= site.executions;
+                if is_usual { Expect::Secret } else { Expect::Anything }
+            }
+            (_, None) => Expect::Anything,
+            _ if has_drift => Expect::Anything,
+            // Unmasking is no slower than a guard that keeps the flags, and can be moved.
+            (Version::Secret { is_dense: true }, _)
+                if self.needs_flags_kept()
+                    && self.class == Class::MemoryOperand
+                    && self.flow.sources.len() > 1 =>
+            {
+                Expect::Anything
+            }
+            // Public bytes beside secret ones have masks.
+            _ if size < 8 && self.class != Class::Stack => Expect::NoTag,
+            _ => Expect::NoMask,
+        }
+    }
+
+    pub fn live_before(&self) -> RegisterSet {
+        let live = self.effects.live_before(self.live_after);
+        if self.is_pinned { live | RegisterSet::CALLEE_SAVED } else { live }
+    }
+
+    pub fn needs_flags_kept(&self) -> bool {
+        self.live_before().overlaps(RegisterSet::FLAGS)
+    }
+
+    pub fn touches_memory(&self) -> bool {
+        self.effects.loads || self.effects.stores
+    }
+
+    pub fn is_call(&self) -> bool {
+        is_call(&self.instruction)
+    }
+
+    /// Whether its own load has a guard, given what is known.
+    pub fn is_guarded(&self) -> bool {
+        self.flow.loads
+            && matches!(
+                self.known.expectation(&self.flow, self.expect),
+                Expect::NoMask | Expect::NoTag
+            )
+    }
+
+    pub fn can_leave(&self) -> bool {
+        self.is_guarded() || !self.must_be_aligned.is_empty() || !self.must_be_unmasked.is_empty()
+    }
+
+    /// What is known after it, on a way that stays within the function.
+    pub fn known_after(&self, mut known: Knowledge) -> Knowledge {
+        match self.role {
+            Role::Plain => known.step(&self.flow, self.expect),
+            Role::Replaced(Replacement::Choice { secret, .. }) => {
+                known.set(secret, cfx_emit::tags::Secrecy::Secret)
+            }
+            _ => {}
+        }
+        known
+    }
+}
+
+impl fmt::Display for Function {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            formatter,
+            "function {:x}, {:?}",
+            self.traces.values().next().map_or(0, |it| it.steps[0].instruction.ip()),
+            self.version
+        )?;
+        for (id, trace) in &self.traces {
+            let Knowledge { public, secret, is_all_secret, .. } = trace.steps[0].known;
+            match is_all_secret {
+                true => writeln!(formatter, "{id}:")?,
+                false => writeln!(formatter, "{id}: public{public:?}; secret{secret:?}")?,
+            }
+            for step in &trace.steps {
+                write!(formatter, "  {:x}  {}", step.instruction.ip(), step.instruction)?;
+                if step.flow.loads && matches!(step.role, Role::Plain) {
+                    write!(
+                        formatter,
+                        "  ; loads {:?}",
+                        step.known.expectation(&step.flow, step.expect)
+                    )?;
+                }
+                if let Some(MaskShare { draws, is_aligned, .. }) = step.share {
+                    let [draws, is_aligned] =
+                        [(draws, "draws", "shares"), (is_aligned, ", aligned", "")]
+                            .map(|(it, yes, no)| if it { yes } else { no });
+                    write!(formatter, "  ; {draws} a mask{is_aligned}")?;
+                }
+                let guards = step.must_be_aligned.len() + step.must_be_unmasked.len();
+                if guards > 0 {
+                    write!(formatter, "  ; {guards} guards first")?;
+                }
+                writeln!(formatter)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! Optimized code: a second translation of whole functions, compiled for the tags that the profile saw.
+//!
+//! It computes few tags, because it knows them. What it takes for public it guards, and a failed guard leaves
+//! for the function's other version or for the baseline, with the tags stored. So the profile decides how fast
+//! the code is, and never what it masks. Control comes back at the start of the next trace.
+//!
+//! The passes, in order: [`selection`] chooses code and versions, [`ir`] lowers them, [`schedule`] frees
+//! accesses from live flags, [`demand`] finds what is worth a guard, [`propagation`] what is then known,
+//! [`masks`] shares masks, [`hoisting`] moves guards, and [`writer`] emits.
+
+mod bindings;
+mod demand;
+mod hoisting;
+mod ir;
+mod masks;
+mod propagation;
+mod schedule;
+mod selection;
+mod values;
+mod writer;
+
+use cfx_formats::settings::Masking;
+use cfx_x86::assembler::Position;
+
+use crate::baseline::{Code, Overrides};
+use crate::facts::Facts;
+use ir::Function;
+pub use selection::Selection;
+
+/// Returns the instructions at which the code can be entered, in order, each with its way in.
+pub fn write(
+    code: &mut Code,
+    facts: &Facts<'_, '_>,
+    selection: &Selection,
+    overrides: &dyn Overrides,
+) -> Vec<(usize, Position)> {
+    let (mut entries, mut sequences) = (Vec::new(), masks::Sequences::default());
+    let is_all_secret = code.emitter.known.is_all_secret;
+    for chosen in &selection.functions {
+        let versions = chosen.versions.iter().map(|version| {
+            let function = Function::lower(facts, chosen, *version, overrides);
+            optimize(function, facts, is_all_secret, &mut sequences)
+        });
+        let versions: Vec<Function> = versions.collect();
+        entries.extend(writer::write(code, facts, &versions, overrides));
+    }
+    entries
+}
+
+fn optimize(
+    mut function: Function,
+    facts: &Facts<'_, '_>,
+    is_all_secret: bool,
+    sequences: &mut masks::Sequences,
+) -> Function {
+    function.traces.values_mut().for_each(|trace| schedule::schedule(&mut trace.steps));
+    let wanted = demand::settle(&mut function, facts);
+    propagation::propagate(&mut function, &wanted, is_all_secret);
+    for trace in function.traces.values_mut() {
+        masks::share(trace, sequences);
+        hoisting::hoist(trace);
+    }
+    debug_assert_eq!(function.validate(), Ok(()), "{function}");
+    function
+}
+
+/// The optimized form of each function, as text.
+pub fn print(
+    facts: &Facts<'_, '_>,
+    masking: &Masking,
+    selection: &Selection,
+    overrides: &dyn Overrides,
+) -> String {
+    let mut sequences = masks::Sequences::default();
+    let versions = selection
+        .functions
+        .iter()
+        .flat_map(|chosen| chosen.versions.iter().map(move |it| (chosen, *it)));
+    let functions = versions.map(|(chosen, version)| {
+        let function = Function::lower(facts, chosen, version, overrides);
+        optimize(function, facts, masking.mask_everything, &mut sequences).to_string()
+    });
+    functions.collect()
+}

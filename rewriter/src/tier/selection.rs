@@ -1,0 +1,185 @@
+//! Chooses the code that is optimized, cuts it into traces, and says which versions each function gets.
+
+use std::ops::Range;
+
+use cfx_emit::instructions::takes_knowledge;
+use cfx_formats::settings::{Masking, Optimize};
+use cfx_x86::classes::Class;
+use cfx_x86::flow::is_call;
+
+use crate::baseline::Overrides;
+use crate::facts::Facts;
+
+/// Keeps the passes' searches short, and so the way through the baseline after a failed guard.
+const LONGEST_TRACE: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    /// For calls that meet no secret.
+    Public,
+    /// For the secrets that the profile saw. A `dense` function computes mostly on those, so there a value
+    /// that is only sometimes secret is taken for secret, and no tags are computed for it.
+    Secret { is_dense: bool },
+}
+
+pub struct Chosen {
+    /// Runs of instructions that control enters only at the first, in address order. Branches may leave
+    /// anywhere, and whatever lets other code run comes last.
+    pub traces: Vec<Range<usize>>,
+    /// A failed guard goes on to the next.
+    pub versions: Vec<Version>,
+    /// Whether the profile may have missed secrets in it.
+    pub has_drift: bool,
+}
+
+#[derive(Default)]
+pub struct Selection {
+    pub functions: Vec<Chosen>,
+    starts_trace: Vec<bool>,
+}
+
+impl Selection {
+    pub fn of(facts: &Facts<'_, '_>, masking: &Masking, overrides: &dyn Overrides) -> Self {
+        let program = facts.program;
+        let mut selection = Self {
+            functions: Vec::new(),
+            starts_trace: vec![false; program.instructions.all.len()],
+        };
+        if masking.optimize == Optimize::None {
+            return selection;
+        }
+        let mut has_drift = vec![false; program.functions.count()];
+        facts
+            .profile
+            .drift
+            .iter()
+            .for_each(|address| has_drift[program.functions.containing(*address)] = true);
+        let swept =
+            program.blocks.values().filter(|block| block.start < program.instructions.swept);
+        let blocks: Vec<_> = swept.cloned().collect();
+        for blocks in blocks
+            .chunk_by(|one, next| program.function_of(one.start) == program.function_of(next.start))
+        {
+            let has_drift = has_drift[program.function_of(blocks[0].start)];
+            // A function that ran is likely to take its other paths too, and one without memory leaves no trace.
+            let is_chosen = has_drift
+                || masking.optimize == Optimize::All
+                || facts.is_profiled(blocks[0].start)
+                || is_called_leaf(facts, blocks);
+            if is_chosen {
+                let traces = cut(facts, blocks, overrides);
+                traces.iter().for_each(|trace| selection.starts_trace[trace.start] = true);
+                let code = blocks[0].start..blocks[blocks.len() - 1].end;
+                let versions = versions(facts, code, has_drift, masking, overrides);
+                selection.functions.push(Chosen { traces, versions, has_drift });
+            }
+        }
+        selection
+    }
+
+    pub fn starts_trace(&self, index: usize) -> bool {
+        self.starts_trace[index]
+    }
+}
+
+/// Whether a profiled function leads to these blocks, which touch no memory before they leave.
+fn is_called_leaf(facts: &Facts<'_, '_>, blocks: &[Range<usize>]) -> bool {
+    let first = blocks[0].clone();
+    let touches_memory = |index: usize| facts.effects(index).loads || facts.effects(index).stores;
+    let is_reached =
+        facts.program.flow.sources(first.start).any(|source| facts.is_profiled(source));
+    let is_short = blocks.len() <= 4
+        && !facts.profile.sites.is_empty()
+        && facts.program.is_entered_indirectly(first.start);
+    !first.clone().any(touches_memory) && (is_reached || is_short)
+}
+
+fn cut(
+    facts: &Facts<'_, '_>,
+    blocks: &[Range<usize>],
+    overrides: &dyn Overrides,
+) -> Vec<Range<usize>> {
+    let program = facts.program;
+    let goes_on = |index: usize| {
+        let (instruction, edges) = (program.instruction(index), program.flow.edges[index]);
+        let class = Class::of(instruction, &facts.effects(index));
+        let is_plain = takes_knowledge(class, program.bytes_of(instruction))
+            || instruction.is_jcc_short_or_near();
+        is_plain
+            && !is_call(instruction)
+            && edges.next == Some(index as u32 + 1)
+            && overrides.replacement(index).is_none()
+    };
+    let mut traces: Vec<Range<usize>> = Vec::new();
+    for block in blocks {
+        let is_head =
+            program.flow.is_branched_to(block.start) || program.is_entered_indirectly(block.start);
+        for index in block.clone() {
+            // A long trace is cut where the flags are dead, which makes its guards cheap.
+            let is_full = |trace: &Range<usize>| {
+                trace.len() >= 2 * LONGEST_TRACE
+                    || trace.len() >= LONGEST_TRACE
+                        && !facts
+                            .live_before(index)
+                            .overlaps(cfx_x86::registers::RegisterSet::FLAGS)
+            };
+            match traces.last_mut() {
+                Some(last)
+                    if !(is_head && index == block.start)
+                        && goes_on(index - 1)
+                        && !is_full(last) =>
+                {
+                    last.end += 1
+                }
+                _ => traces.push(index..index + 1),
+            }
+        }
+    }
+    // Nothing leads to the padding after a jump.
+    let is_padding = |trace: &Range<usize>| {
+        program.flow.sources(trace.start).next().is_none()
+            && !program.is_entered_indirectly(trace.start)
+            && trace.clone().all(|index| {
+                Class::of(program.instruction(index), &facts.effects(index)) == Class::Inert
+            })
+    };
+    traces.retain(|trace| !is_padding(trace));
+    traces
+}
+
+fn versions(
+    facts: &Facts<'_, '_>,
+    code: Range<usize>,
+    has_drift: bool,
+    masking: &Masking,
+    overrides: &dyn Overrides,
+) -> Vec<Version> {
+    let (mut accesses, mut at_secret_sites, mut secret) = (0.0, 0.0, 0.0);
+    // What a function saves for its caller says nothing of its own work.
+    let is_own = |index: &usize| !facts.program.instruction(*index).is_stack_instruction();
+    for site in code.clone().filter(is_own).filter_map(|index| facts.site(index)) {
+        let secrets = site.secret_loads.max(site.secret_stores);
+        accesses += site.executions as f64;
+        at_secret_sites += if secrets > 0 { site.executions as f64 } else { 0.0 };
+        secret += secrets as f64;
+    }
+    let is_dense = at_secret_sites > 0.25 * accesses;
+    let meets_secrets = code
+        .clone()
+        .filter_map(|index| facts.site(index))
+        .any(|it| it.secret_loads > 0 || it.secret_stores > 0);
+    let is_overridden = code
+        .clone()
+        .any(|index| overrides.special(index).is_some() || overrides.replacement(index).is_some());
+    let is_unknown = has_drift || !facts.is_profiled(code.start);
+    if masking.mask_everything
+        || is_overridden
+        || is_dense && secret > 0.95 * at_secret_sites && !has_drift
+    {
+        vec![Version::Secret { is_dense }]
+    } else if meets_secrets || is_unknown {
+        vec![Version::Public, Version::Secret { is_dense }]
+    } else {
+        vec![Version::Public]
+    }
+}

@@ -1,0 +1,364 @@
+//! Emits the versions of one function, and the ways into them, between them and out of them.
+//!
+//! Other code is entered and left with all tags stored and the reserved registers at home. Within a function,
+//! each edge makes hold what its target knows.
+
+use std::collections::{BTreeSet, HashMap};
+
+use cfx_abi::tags::GRANULE;
+use cfx_emit::guards::{Probe, jump_if_any, jump_unless_aligned};
+use cfx_emit::memory::MaskShare;
+use cfx_emit::reserved::make_resident;
+use cfx_emit::tags::{Knowledge, Slot, Slots, conform, store_known};
+use cfx_emit::{Emitter, Site};
+use cfx_x86::assembler::{Label, Position, Section, Target};
+use cfx_x86::flow::falls_through;
+use cfx_x86::registers::RegisterSet;
+use cranelift_entity::{EntityRef, SecondaryMap};
+
+use super::ir::{Assumption, Function, Role, Step, Trace, TraceId};
+use super::masks::Sequences;
+use super::values::Values;
+use crate::baseline::{Code, Overrides, Replacement};
+use crate::facts::Facts;
+
+/// How many instructions on either side count as using a register soon.
+const NEARBY: usize = 4;
+
+/// So many tags are stored before a conditional jump, for both its ways.
+const MOST_STORED_FOR_BOTH: usize = 2;
+
+/// The places in one version that other code leads to.
+struct Labels {
+    entries: SecondaryMap<TraceId, Option<Label>>,
+    bodies: SecondaryMap<TraceId, Option<Label>>,
+    /// By the position of an instruction: its step, where an earlier version may go on.
+    landings: HashMap<usize, (TraceId, usize, Label)>,
+}
+
+struct Writer<'a, 'file> {
+    facts: &'a Facts<'a, 'file>,
+    overrides: &'a dyn Overrides,
+    versions: &'a [Function],
+    labels: Vec<Labels>,
+}
+
+/// Returns the start of each trace, with the way into its first version.
+pub fn write(
+    code: &mut Code,
+    facts: &Facts<'_, '_>,
+    versions: &[Function],
+    overrides: &dyn Overrides,
+) -> Vec<(usize, Position)> {
+    let assembler = &mut code.emitter.assembler;
+    let labels = versions.iter().enumerate().map(|(number, function)| {
+        let mut labels = Labels {
+            entries: SecondaryMap::new(),
+            bodies: SecondaryMap::new(),
+            landings: HashMap::new(),
+        };
+        for (id, trace) in &function.traces {
+            (labels.entries[id], labels.bodies[id]) =
+                (Some(assembler.label()), Some(assembler.label()));
+            for (at, step) in trace.steps.iter().enumerate().filter(|_| number > 0) {
+                labels
+                    .landings
+                    .extend(step.boundary.map(|index| (index, (id, at, assembler.label()))));
+            }
+        }
+        labels
+    });
+    let writer = Writer { facts, overrides, versions, labels: labels.collect() };
+    for (version, function) in versions.iter().enumerate() {
+        let mut is_fallen_into = false;
+        for id in function.traces.keys() {
+            writer.entry(code, version, id, is_fallen_into);
+            is_fallen_into = writer.trace(code, version, id);
+        }
+    }
+    let assembler = &code.emitter.assembler;
+    versions[0]
+        .traces
+        .iter()
+        .map(|(id, trace)| (trace.start, assembler.position_of(writer.entry_label(0, id))))
+        .collect()
+}
+
+impl Writer<'_, '_> {
+    fn entry_label(&self, version: usize, id: TraceId) -> Label {
+        self.labels[version].entries[id].expect("each trace has one")
+    }
+
+    fn body_label(&self, version: usize, id: TraceId) -> Label {
+        self.labels[version].bodies[id].expect("each trace has one")
+    }
+
+    /// Makes ready for code that stands before the instruction at `index`.
+    fn prepare(&self, e: &mut Emitter, index: usize) {
+        e.prepare_between(RegisterSet::NONE, self.facts.live_before(index));
+    }
+
+    /// Stores the tags and puts the reserved registers back, where these are live.
+    fn hand_over(&self, e: &mut Emitter, tags_needed: RegisterSet, live: RegisterSet) {
+        store_known(e, Slots::live(tags_needed));
+        make_resident(e, RegisterSet::NONE, live);
+    }
+
+    fn is_handed_over(&self, e: &Emitter, tags_needed: RegisterSet) -> bool {
+        !e.known.unstored.overlaps(Slots::live(tags_needed)) && e.resident.is_empty()
+    }
+
+    /// A way to `target`, which is other code for the instruction at `index`.
+    fn way_out(&self, e: &mut Emitter, index: usize, target: Target) -> Target {
+        let tags_needed = self.facts.tags_needed_before(index);
+        if self.is_handed_over(e, tags_needed) {
+            return target;
+        }
+        e.aside(|e| {
+            self.hand_over(e, tags_needed, self.facts.live_before(index));
+            e.assembler.jump(target);
+        })
+    }
+
+    /// Where a trace's instructions run if this version's guards for it fail.
+    fn fallback(&self, version: usize, id: TraceId) -> Target {
+        match version + 1 < self.versions.len() {
+            true => Target::Label(self.entry_label(version + 1, id)),
+            false => Target::Baseline(
+                self.facts.program.address(self.versions[version].traces[id].start),
+            ),
+        }
+    }
+
+    /// Makes hold what the trace knows at its start.
+    fn arrive(&self, e: &mut Emitter, version: usize, id: TraceId) {
+        let (function, trace) = (&self.versions[version], &self.versions[version].traces[id]);
+        self.prepare(e, trace.start);
+        conform(e, trace.steps[0].known, trace.live, |e| {
+            self.way_out(e, trace.start, self.fallback(version, id))
+        });
+        make_resident(e, function.resident, self.facts.live_before(trace.start));
+    }
+
+    fn entry(&self, code: &mut Code, version: usize, id: TraceId, is_fallen_into: bool) {
+        let trace = &self.versions[version].traces[id];
+        let is_inline = !is_fallen_into && self.facts.program.is_entered_indirectly(trace.start);
+        code.piece(self.facts.program.address(trace.start), is_inline, |e| {
+            e.assembler.section = if is_inline { Section::Hot } else { Section::Cold };
+            (e.known, e.resident) = (e.known.forgotten(), RegisterSet::NONE);
+            if version == 0 {
+                self.overrides.mark_entry(e, trace.start);
+            }
+            e.assembler.bind(self.entry_label(version, id));
+            self.arrive(e, version, id);
+            self.overrides.enter_optimized(e, trace.start);
+            if !is_inline {
+                e.assembler.jump(Target::Label(self.body_label(version, id)));
+            }
+            e.assembler.section = Section::Hot;
+            e.assembler.bind(self.body_label(version, id));
+        });
+    }
+
+    /// Returns whether control falls into the trace that is written next.
+    fn trace(&self, code: &mut Code, version: usize, id: TraceId) -> bool {
+        let (program, trace) = (self.facts.program, &self.versions[version].traces[id]);
+        for (at, step) in trace.steps.iter().enumerate() {
+            let waits = |(range, assumption): &(std::ops::Range<usize>, Assumption)| {
+                matches!(assumption, Assumption::Guarded) && range.contains(&at)
+            };
+            let is_boundary = step.boundary.is_some() && !trace.assumptions.iter().any(waits);
+            code.piece(program.address(step.boundary.unwrap_or(step.index)), is_boundary, |e| {
+                let landing =
+                    step.boundary.and_then(|index| self.labels[version].landings.get(&index));
+                landing.inspect(|(.., label)| e.assembler.bind(*label));
+                self.step(e, version, id, at);
+            });
+        }
+
+        let last = trace.last();
+        let onward = match last.role {
+            Role::Replaced(Replacement::Choice { join, .. }) => program.address(join),
+            Role::Replaced(Replacement::Run) => return false,
+            _ if falls_through(&last.instruction) => last.instruction.next_ip(),
+            _ => return false,
+        };
+        // A call that never returns may end its function, and an unwinder looks just before where it would.
+        let is_within = program.functions.containing(onward) == program.function_of(last.index);
+        code.piece(if is_within { onward } else { program.address(last.index) }, is_within, |e| {
+            let Some(next) = trace.next else {
+                let target = Target::Translation(onward);
+                match program.instructions.at(onward) {
+                    Some(index) => self.hand_over(
+                        e,
+                        self.facts.tags_needed_before(index),
+                        self.facts.live_before(index),
+                    ),
+                    None => self.hand_over(e, RegisterSet::ALL, RegisterSet::ALL),
+                }
+                e.assembler.jump(target);
+                return false;
+            };
+            // After other code has run, the first version gets another chance.
+            let is_barrier = matches!(last.role, Role::Barrier);
+            let next_version = if is_barrier { 0 } else { version };
+            self.arrive(e, next_version, next);
+            if is_barrier {
+                self.overrides.enter_optimized(e, self.versions[0].traces[next].start);
+            }
+            let follows = next_version == version && next.index() == id.index() + 1;
+            if !follows {
+                e.assembler.jump(Target::Label(self.body_label(next_version, next)));
+            }
+            follows
+        })
+    }
+
+    fn step(&self, e: &mut Emitter, version: usize, id: TraceId, at: usize) {
+        let (program, function) = (self.facts.program, &self.versions[version]);
+        let (trace, step) = (&function.traces[id], &function.traces[id].steps[at]);
+        // Storing more tags than was planned does no harm, but a landing does not know of it.
+        (e.known, e.resident) = (step.known, function.resident);
+        e.sequence = Sequences::alone(step.index);
+        self.overrides.before_optimized(e, step.index);
+        let exit =
+            step.boundary.filter(|_| step.can_leave()).map(|index| self.exit(e, version, index));
+        if let Some(exit) = exit {
+            e.prepare_between(RegisterSet::NONE, step.live_before());
+            step.must_be_aligned
+                .iter()
+                .for_each(|address| jump_unless_aligned(e, *address, GRANULE, exit));
+            for (address, size) in &step.must_be_unmasked {
+                jump_if_any(e, &Probe::of_mask(*address, *size), exit);
+            }
+        }
+        let nearby =
+            &trace.steps[at.saturating_sub(NEARBY)..trace.steps.len().min(at + NEARBY + 1)];
+        let original = (&step.instruction, program.bytes_of(program.instruction(step.index)));
+        let site = Site {
+            tags_needed: step.tags_needed,
+            callee: program.target_of(&step.instruction).map(|callee| program.instruction(callee)),
+            expect: step.expect,
+            exit,
+            is_optimized: matches!(step.role, Role::Plain),
+            share: step.share,
+            busy: nearby
+                .iter()
+                .fold(RegisterSet::NONE, |set, it| set | it.effects.reads | it.effects.changes),
+            ..Site::new(original, step.effects, &step.flow, step.live_after)
+        };
+        match step.role {
+            Role::Plain => {
+                self.overrides.translate(e, step.index, &site);
+            }
+            Role::Jump(target) => self.jump(e, version, (id, step), target),
+            Role::Barrier => {
+                self.hand_over(e, step.effects.live_before(step.tags_needed), step.live_before());
+                // Calls keep the stack pointer's alignment. If one did not, a mask would only be narrower.
+                let stack = e.known.public & Slot::STACK.into();
+                e.known = Knowledge { public: stack, ..e.known.forgotten() };
+                self.overrides.translate(e, step.index, &site);
+                e.known = Knowledge {
+                    public: if step.is_call() { stack } else { Slots::NONE },
+                    ..e.known.forgotten()
+                };
+            }
+            Role::Replaced(replacement) => {
+                if let Replacement::Run = replacement {
+                    self.hand_over(e, RegisterSet::ALL, step.live_before());
+                    e.known = e.known.forgotten();
+                }
+                self.overrides.replace(e, step.index);
+            }
+        }
+    }
+
+    fn jump(
+        &self,
+        e: &mut Emitter,
+        version: usize,
+        (from, step): (TraceId, &Step),
+        target: Option<TraceId>,
+    ) {
+        let (instruction, is_conditional) =
+            (&step.instruction, step.instruction.is_jcc_short_or_near());
+        let outside = Target::Translation(instruction.near_branch_target());
+        let take = |e: &mut Emitter| match (target, self.facts.program.target_of(instruction)) {
+            (Some(to), _) => {
+                self.arrive(e, version, to);
+                e.assembler.jump(Target::Label(self.body_label(version, to)));
+            }
+            (None, index) => {
+                let tags_needed =
+                    index.map_or(RegisterSet::ALL, |index| self.facts.tags_needed_before(index));
+                self.hand_over(e, tags_needed, step.live_after);
+                e.assembler.jump(outside);
+            }
+        };
+        if !is_conditional {
+            return take(e);
+        }
+        let way = match target {
+            Some(to) => {
+                let Trace { steps, live, .. } = &self.versions[version].traces[to];
+                let (tested, stored) = e.known.lacking(steps[0].known, *live);
+                let is_cheap = to <= from || stored.iter().count() <= MOST_STORED_FOR_BOTH;
+                if tested.is_empty()
+                    && is_cheap
+                    && (stored - e.known.unstored).is_empty()
+                    && !(steps[0].known.secret & stored).overlaps(e.known.public)
+                {
+                    store_known(e, stored);
+                    Target::Label(self.body_label(version, to))
+                } else {
+                    e.aside(take)
+                }
+            }
+            None if self.is_handed_over(e, step.tags_needed) => outside,
+            None => e.aside(take),
+        };
+        e.assembler.jump_if(instruction.condition_code(), way);
+    }
+
+    /// Where a guard leads that fails before the instruction at `index`.
+    fn exit(&self, e: &mut Emitter, version: usize, index: usize) -> Target {
+        let baseline = Target::Baseline(self.facts.program.address(index));
+        let landing = self.labels.get(version + 1).and_then(|labels| labels.landings.get(&index));
+        let Some(&(id, at, label)) = landing else { return self.way_out(e, index, baseline) };
+        let trace = &self.versions[version + 1].traces[id];
+        let (mut drawn, mut aligned) = (BTreeSet::new(), Vec::new());
+        for (_, assumption) in trace.assumptions.iter().filter(|(range, _)| range.contains(&at)) {
+            match *assumption {
+                Assumption::Drawn(sequence) => _ = drawn.insert(sequence),
+                Assumption::Aligned(place) if aligned.contains(&place) => {}
+                Assumption::Aligned(place) => aligned.push(place),
+                Assumption::Guarded => return self.way_out(e, index, baseline),
+            }
+        }
+        let values = (!aligned.is_empty()).then(|| Values::along(&trace.steps[..=at])[at]);
+        let addresses =
+            aligned.iter().map(|place| values?.address(*place, trace.steps[at].live_before()));
+        let Some(addresses) = addresses.collect::<Option<Vec<_>>>() else {
+            return self.way_out(e, index, baseline);
+        };
+        e.aside(|e| {
+            self.prepare(e, index);
+            if !addresses.is_empty() {
+                let misaligned = self.way_out(e, index, baseline);
+                addresses
+                    .iter()
+                    .for_each(|address| jump_unless_aligned(e, *address, GRANULE, misaligned));
+            }
+            let live = Slots::live(self.facts.tags_needed_before(index));
+            conform(e, trace.steps[at].known, live, |e| self.way_out(e, index, baseline));
+            for sequence in drawn {
+                e.scoped(|e| {
+                    let mask = e.borrow_vector();
+                    MaskShare { sequence, draws: true, is_aligned: false }
+                        .into_vector(e, mask, GRANULE);
+                });
+            }
+            e.assembler.jump(Target::Label(label));
+        })
+    }
+}

@@ -1,0 +1,12 @@
+//! Lays translated code out, describes it to unwinders and debuggers, and appends it all to the file.
+
+mod debugging;
+pub mod eager;
+mod exports;
+mod fragments;
+pub mod launcher;
+pub mod output;
+mod sections;
+mod symbols;
+pub mod translation;
+mod unwind;

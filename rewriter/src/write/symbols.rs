@@ -1,0 +1,146 @@
+//! Names translated code for debuggers and profilers.
+//!
+//! The usual paths of a function, in both copies, get its names, or `sub_ADDRESS` if the original has none. Its other
+//! fragments get the first of those with `.cold`.
+
+use std::ops::Range;
+
+use goblin::elf::section_header::SHN_LORESERVE;
+use goblin::elf::sym::{STB_LOCAL, STT_FUNC, STT_GNU_IFUNC};
+use goblin::elf::{SectionHeader, Sym};
+
+use super::sections::is_loaded;
+use crate::program::Program;
+use crate::read::module::Module;
+use crate::write::fragments;
+use crate::write::translation::Translation;
+
+/// Names may overlap in a file, so copying them could take far more room than they do.
+const LONGEST_NAME: usize = 2048;
+
+pub struct SymbolTable {
+    pub symbols: Vec<u8>,
+    pub names: Vec<u8>,
+    pub local_count: usize,
+}
+
+struct Named<'a> {
+    code: Range<u64>,
+    name: &'a str,
+}
+
+impl SymbolTable {
+    /// The translated code is in section `text`. The original's symbols keep their values.
+    pub fn of(program: &Program<'_>, translation: &Translation, text: usize) -> Self {
+        let module = program.module;
+        let mut table = Self { symbols: Vec::new(), names: vec![0], local_count: 0 };
+        table.add(Sym::default(), "");
+        table.add_originals(module, true);
+
+        let named = named_functions(module);
+        let bounds = bounds(program, &named);
+        for fragments in
+            fragments::by_part(translation, &bounds).chunk_by(|one, next| one.part == next.part)
+        {
+            let start = bounds[fragments[0].part];
+            let own = named[named.partition_point(|it| it.code.start < start)..].iter();
+            let mut names: Vec<&str> =
+                own.take_while(|it| it.code.start == start).map(|it| it.name).collect();
+            let made_up = format!("sub_{start:x}");
+            if names.is_empty() {
+                names.push(&made_up);
+            }
+            let symbol = |code: &Range<u64>| Sym {
+                st_info: STB_LOCAL << 4 | STT_FUNC,
+                st_shndx: text,
+                st_value: code.start,
+                st_size: code.end - code.start,
+                ..Sym::default()
+            };
+            // Of several names for one address, gdb shows the last.
+            let (usual, rare): (Vec<_>, Vec<_>) = fragments
+                .iter()
+                .partition(|fragment| fragment.is_optimized || fragment.code == fragments[0].code);
+            for fragment in usual {
+                names.iter().rev().for_each(|name| table.add(symbol(&fragment.code), name));
+            }
+            if !rare.is_empty() {
+                let st_name = table.name(&format!("{}.cold", names[0]));
+                let others = rare.iter().map(|fragment| Sym { st_name, ..symbol(&fragment.code) });
+                table.symbols.extend(others.flat_map(symbol_bytes));
+            }
+        }
+        table.local_count = table.symbols.len() / SYMBOL_SIZE;
+        table.add_originals(module, false);
+        table
+    }
+
+    fn add_originals(&mut self, module: &Module<'_>, local: bool) {
+        let sections: &[SectionHeader] = &module.elf.section_headers;
+        let is_kept =
+            |index| index >= SHN_LORESERVE as usize || sections.get(index).is_some_and(is_loaded);
+        for symbol in module.elf.syms.iter().filter(|it| (it.st_bind() == STB_LOCAL) == local) {
+            if let Some(name) = usable(module.elf.strtab.get_at(symbol.st_name))
+                && is_kept(symbol.st_shndx)
+            {
+                self.add(symbol, name);
+            }
+        }
+    }
+
+    fn add(&mut self, symbol: Sym, name: &str) {
+        let st_name = if name.is_empty() { 0 } else { self.name(name) };
+        self.symbols.extend(symbol_bytes(Sym { st_name, ..symbol }));
+    }
+
+    fn name(&mut self, name: &str) -> usize {
+        self.names.extend(name.bytes().chain([0]));
+        self.names.len() - name.len() - 1
+    }
+}
+
+pub const SYMBOL_SIZE: usize = 24;
+
+pub fn symbol_bytes(symbol: Sym) -> impl Iterator<Item = u8> {
+    let Sym { st_name, st_info, st_other, st_shndx, st_value, st_size } = symbol;
+    let kind = u64::from(st_info) | u64::from(st_other) << 8 | (st_shndx as u64) << 16;
+    [kind << 32 | st_name as u64, st_value, st_size].into_iter().flat_map(u64::to_le_bytes)
+}
+
+fn usable(name: Option<&str>) -> Option<&str> {
+    name.filter(|name| (1..=LONGEST_NAME).contains(&name.len()))
+}
+
+/// By address, and at one address the plainest name first: `read` before `__read`.
+fn named_functions<'a>(module: &Module<'a>) -> Vec<Named<'a>> {
+    let functions =
+        module.symbols().filter(|(it, _)| matches!(it.st_type(), STT_FUNC | STT_GNU_IFUNC));
+    let defined = functions.filter(|(symbol, _)| symbol.st_shndx != 0);
+    let mut named: Vec<_> = defined
+        .filter_map(|(symbol, name)| {
+            let code = symbol.st_value..symbol.st_value.saturating_add(symbol.st_size);
+            Some(Named { code, name: usable(Some(name))? })
+        })
+        .collect();
+    named.sort_by_key(|it| (it.code.start, it.name.len(), it.name));
+    named.dedup_by_key(|it| (it.code.start, it.name));
+    named
+}
+
+/// Where each symbol starts, and the end of the code. A function that is only inferred does not split
+/// one that has a name or an unwind entry.
+fn bounds(program: &Program<'_>, named: &[Named<'_>]) -> Vec<u64> {
+    let is_in_named = |address: &u64| {
+        let before = &named[..named.partition_point(|it| it.code.start <= *address)];
+        before.last().is_some_and(|it| it.code.contains(address))
+    };
+    let called = program.functions.starts().iter().filter(|start| !program.unwind.covers(**start));
+    let inferred = program.unwind.starts().chain(called.copied()).filter(|it| !is_in_named(it));
+    let span = program.module.code_span();
+    let starts = named.iter().map(|it| it.code.start).chain(inferred);
+    let mut bounds: Vec<u64> =
+        starts.filter(|start| span.contains(start)).chain([span.start, span.end]).collect();
+    bounds.sort_unstable();
+    bounds.dedup();
+    bounds
+}
