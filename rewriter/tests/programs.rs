@@ -9,6 +9,7 @@
 
 mod harness;
 mod reshaped;
+mod sources;
 mod surroundings;
 
 use std::fs;
@@ -16,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cfx_formats::settings::{Level, MaskGenerator, Masking};
-use harness::{BASELINE, EVERYTHING, INPUT_ONLY, assert_alike, harden, run, scratch};
+use harness::{BASELINE, EVERYTHING, SECRETS_ONLY, assert_alike, harden, run, scratch};
 
 /// glibc opens it to unwind a thread.
 const UNWINDER: &str = "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1";
@@ -65,7 +66,7 @@ fn check(file: &str) {
         assert!(!original.stdout.is_empty(), "{file} printed nothing: {original:?}");
         // The strongest masking for every build, and the others for the first.
         for masking in
-            [EVERYTHING, INPUT_ONLY, BASELINE].iter().take(if variant == 0 { 3 } else { 1 })
+            [EVERYTHING, SECRETS_ONLY, BASELINE].iter().take(if variant == 0 { 3 } else { 1 })
         {
             let hardened = outcome(&harden(
                 &program,
@@ -142,6 +143,12 @@ cases! {
     threads_racing_on_masked_words: "races.c",
     threads_with_every_kind_of_lock: "locks.c",
     processes_sharing_a_granule: "shared_bytes.c",
+    taking_turns: "turns.c",
+    a_holder_that_is_stopped_or_killed: "lost_turns.c",
+    futexes_beside_secrets: "masked_futexes.c",
+    memory_read_as_a_file: "own_memory.c",
+    masked_return_addresses: "masked_returns.c",
+    secret_and_public_copies_lie_apart: "separate_copies.c",
     an_unknown_ioctl: "unknown_ioctl.c",
     an_untranslated_instruction: "untranslated.c",
 }
@@ -149,7 +156,7 @@ cases! {
 #[test]
 fn an_unhardened_library_is_refused_by_name() {
     let folder = scratch("unhardened-library");
-    let program = harden(Path::new("/usr/bin/ls"), &[], &INPUT_ONLY, &folder);
+    let program = harden(Path::new("/usr/bin/ls"), &[], &SECRETS_ONLY, &folder);
     let output = run(Command::new(program).arg("-d").env("LD_PRELOAD", UNWINDER));
     assert_eq!(output.stdout, b".\n");
     assert!(

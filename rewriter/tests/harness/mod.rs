@@ -11,17 +11,19 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use cfx_abi::cpuid::Features;
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::settings::{Channels, Level, MaskGenerator, Masking, Optimize};
-use cfx_rewriter::{LauncherModule, LauncherSpec, inspect, launcher, rewrite};
+use cfx_rewriter::{
+    LauncherModule, LauncherSpec, PublicInput, Sources, inspect, launcher, rewrite,
+};
 
-/// Masks only what the program reads from the kernel or classifies.
-pub const INPUT_ONLY: Masking = Masking {
+/// Masks only secrets, as a build does by default.
+pub const SECRETS_ONLY: Masking = Masking {
     channels: Channels::CIPHERTEXT_ONLY,
     level: Level::Enhanced,
     masks: MaskGenerator::Weyl,
     mask_everything: false,
     optimize: Optimize::All,
 };
-pub const EVERYTHING: Masking = Masking { mask_everything: true, ..INPUT_ONLY };
+pub const EVERYTHING: Masking = Masking { mask_everything: true, ..SECRETS_ONLY };
 pub const BASELINE: Masking = Masking { optimize: Optimize::None, ..EVERYTHING };
 
 /// An emptied folder under Cargo's target folder.
@@ -61,6 +63,29 @@ pub fn harden_into(
     masking: &Masking,
     folder: &Path,
 ) -> PathBuf {
+    // As much input as can be is secret.
+    let sources = Sources {
+        files: vec!["/dev/zero".into()],
+        randomness: true,
+        only_public: Some(PublicInput::default()),
+        ..Sources::default()
+    };
+    write_launcher(store, sources, program, plugins, masking, folder)
+}
+
+/// The same with just these sources of secrets.
+pub fn harden_for(sources: Sources, program: &Path, masking: &Masking, folder: &Path) -> PathBuf {
+    write_launcher(&STORE, sources, program, &[], masking, folder)
+}
+
+fn write_launcher(
+    store: &Path,
+    sources: Sources,
+    program: &Path,
+    plugins: &[PathBuf],
+    masking: &Masking,
+    folder: &Path,
+) -> PathBuf {
     let interpreter = inspect(&fs::read(program).unwrap()).unwrap().interpreter;
     let mut originals: Vec<PathBuf> =
         [program.into()].into_iter().chain(interpreter.clone()).collect();
@@ -79,6 +104,7 @@ pub fn harden_into(
         store: store.into(),
         program: 0,
         drift_log: None,
+        sources,
         interpreter: interpreter.map(|_| 1),
         cpu_features: Features::of_this_processor().0,
         modules: originals

@@ -6,10 +6,10 @@ use std::process::{Command, Output};
 
 use cfx_abi::cpuid::Features;
 
-use crate::harness::{INPUT_ONLY, harden, run, scratch};
+use crate::harness::{SECRETS_ONLY, harden, run, scratch};
 
 fn hardened(program: &str, folder: &str) -> PathBuf {
-    harden(Path::new(program), &[], &INPUT_ONLY, &scratch(folder))
+    harden(Path::new(program), &[], &SECRETS_ONLY, &scratch(folder))
 }
 
 /// The launcher is `$0`.
