@@ -16,6 +16,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use cfx_abi::layout::SHADOW_BASE;
 use cfx_formats::settings::{Level, MaskGenerator, Masking};
 use harness::{BASELINE, EVERYTHING, SECRETS_ONLY, assert_alike, harden, run, scratch};
 
@@ -60,8 +61,12 @@ fn check(file: &str) {
             .next()
             .map(|command| build(command, &source, folder.join("plugin.so")));
         let plugins: Vec<PathBuf> = plugin.iter().cloned().chain([UNWINDER.into()]).collect();
-        let outcome =
-            |program: &Path| run(Command::new(program).args(&plugin).current_dir(&folder));
+        let outcome = |program: &Path| {
+            run(Command::new(program)
+                .args(&plugin)
+                .env("SHADOW_BASE", SHADOW_BASE.to_string())
+                .current_dir(&folder))
+        };
         let original = outcome(&program);
         assert!(!original.stdout.is_empty(), "{file} printed nothing: {original:?}");
         // The strongest masking for every build, and the others for the first.
@@ -201,9 +206,12 @@ fn soak_very_large_programs_survive_masking_everything() {
 #[test]
 fn every_level_and_generator_computes_the_same() {
     use MaskGenerator::{Aes, Rdrand, Weyl, Xorshift};
-    for (level, masks) in
-        [(Level::Fast, Xorshift), (Level::Max, Weyl), (Level::Enhanced, Aes), (Level::Max, Rdrand)]
-    {
+    for (level, masks) in [
+        (Level::Enhanced, Xorshift),
+        (Level::Max, Weyl),
+        (Level::Enhanced, Aes),
+        (Level::Max, Rdrand),
+    ] {
         check_stock(
             "/usr/bin/sort",
             &["-r", "/usr/include/stdio.h"],

@@ -4,7 +4,7 @@ use core::arch::asm;
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
-use cfx_abi::layout::{THREAD_AREA_SIZE, THREAD_AREAS};
+use cfx_abi::layout::{BOUNCE, SIGNAL_STACK, THREAD_AREA_SIZE, THREAD_AREAS};
 use cfx_abi::linear;
 use cfx_abi::tags::{TAG_BITS, Tags};
 use cfx_abi::thread::{Generators, NO_TABLE, Spill, ThreadPages};
@@ -22,14 +22,11 @@ use crate::signals::ThreadSignals;
 use crate::syscalls::{ExitWords, Mapped};
 use crate::turns::Turn;
 
-// Offsets in an area. The bounce buffer takes the rest of it, and is mapped as it is needed.
-pub const SIGNAL_STACK_START: u64 = 32 << 10;
-pub const SIGNAL_STACK_END: u64 = 128 << 10;
-pub const STACK_END: u64 = 256 << 10;
-pub const BOUNCE_START: u64 = STACK_END;
+// Offsets in an area. The bounce buffer is mapped as it is needed.
+pub const STACK_END: u64 = BOUNCE.start;
 pub const FIRST_MAPPING_END: u64 = 1 << 20;
 
-const _: () = assert!(size_of::<Thread>() as u64 <= SIGNAL_STACK_START);
+const _: () = assert!(size_of::<Thread>() as u64 <= SIGNAL_STACK.start);
 
 const AREA_COUNT: usize = ((THREAD_AREAS.end - THREAD_AREAS.start) / THREAD_AREA_SIZE) as usize;
 const UNMAPPED: u8 = 0;
@@ -147,8 +144,8 @@ impl Thread {
         let _ = unsafe {
             syscall!(
                 __NR_madvise,
-                area + SIGNAL_STACK_START,
-                THREAD_AREA_SIZE - SIGNAL_STACK_START,
+                area + SIGNAL_STACK.start,
+                THREAD_AREA_SIZE - SIGNAL_STACK.start,
                 MADV_DONTNEED
             )
         };

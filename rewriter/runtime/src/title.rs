@@ -1,8 +1,6 @@
 //! What `ps` shows. The kernel reads that from the launcher's stack, while the program changes its own
 //! copy: to say what a process is doing, or to hide a password.
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
 use linux_raw_sys::general as numbers;
 
 use crate::memory::access;
@@ -13,9 +11,6 @@ const OVERRUN: usize = 128;
 
 /// Watching a long list of file names would slow down each `open` of one.
 const MOST_WATCHED: usize = 2048;
-
-/// Of the public bytes that are watched, as they were last published.
-static CHECKSUM: AtomicU64 = AtomicU64::new(0);
 
 /// The strings of the arguments and the environment.
 pub struct Title {
@@ -30,8 +25,8 @@ impl Title {
     pub const NONE: Self = Self { shown: 0, own: 0, arguments_length: 0, length: 0 };
 }
 
-/// Brings the title up to date if this call waits, starts a process or could read the title back. Secret
-/// bytes are not published.
+/// Brings the title up to date if this call waits, starts a process or could read the title back. A secret
+/// that the program puts there is shown as question marks.
 pub fn publish_before(call: u32) {
     let is_due = matches!(
         call,
@@ -58,17 +53,17 @@ pub fn publish_before(call: u32) {
     );
     let title = &settings().title;
     let watched = title.length.min(title.arguments_length + OVERRUN).min(MOST_WATCHED);
-    if !is_due {
+    // SAFETY: the strings are the kernel's, and the runtime is done with them once the program runs.
+    let differs = |offset: usize, length| unsafe {
+        access::differs(title.own + offset as u64, (title.shown as *const u8).add(offset), length)
+    };
+    if !is_due || !differs(0, watched) {
         return;
     }
-    let mut checksum = 0_u64;
-    let _ = access::for_each_public(title.own, watched, |offset, byte| {
-        checksum = checksum.rotate_left(7).wrapping_add(u64::from(byte) << 16 | offset as u64);
-    });
-    if CHECKSUM.swap(checksum, Relaxed) != checksum {
-        // SAFETY: the strings are the kernel's, and the runtime is done with them once the program runs.
-        let _ = access::for_each_public(title.own, title.length, |offset, byte| unsafe {
-            (title.shown as *mut u8).add(offset).write(byte);
-        });
+    for offset in (0..title.length).filter(|offset| differs(*offset, 1)) {
+        let at = title.own + offset as u64;
+        let byte = if access::has_secret(at, 1) { b'?' } else { access::read(at).unwrap_or(0) };
+        // SAFETY: as above.
+        unsafe { (title.shown as *mut u8).add(offset).write(byte) };
     }
 }

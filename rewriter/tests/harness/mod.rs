@@ -63,9 +63,9 @@ pub fn harden_into(
     masking: &Masking,
     folder: &Path,
 ) -> PathBuf {
-    // As much input as can be is secret.
+    // The cases read these two files to get masked bytes. Most other input is secret too.
     let sources = Sources {
-        files: vec!["/dev/zero".into()],
+        files: vec!["/dev/zero".into(), "/usr/include/stdio.h".into()],
         randomness: true,
         only_public: Some(PublicInput::default()),
         ..Sources::default()

@@ -2,6 +2,7 @@
 // build: musl-gcc -O2 -pthread
 // Every kind of lock, each set up in masked memory, and those that the kernel releases for a dead owner.
 #define _GNU_SOURCE
+#include "../../../include/cfx.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -29,14 +30,9 @@ static pthread_mutex_t fresh[FRESH_LOCKS + 1];
 static _Atomic long reached[2];
 static pthread_t main_thread;
 
-/* Passes the object through the kernel, which gives it a mask. */
 static void mask(void *object, size_t size)
 {
-    int ends[2];
-    if (pipe(ends) || write(ends[1], object, size) != (ssize_t)size || read(ends[0], object, size) != (ssize_t)size)
-        abort();
-    close(ends[0]);
-    close(ends[1]);
+    cfx_classify(object, size);
 }
 
 static void initialize(void)

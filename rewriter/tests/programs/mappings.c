@@ -18,7 +18,7 @@ static unsigned long digest(const volatile char *bytes, size_t length)
     return hash;
 }
 
-/* Input is masked as it enters, whatever the profile. */
+/* The file is a secret, so it is masked as it enters. */
 static void fill(char *bytes, size_t length)
 {
     int file = open("/usr/include/stdio.h", O_RDONLY);

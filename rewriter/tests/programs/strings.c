@@ -27,7 +27,7 @@ static long run(int kind, char *to, char *from, long count, int is_backward)
     return (to - page) * 10000 + (from - page) + count;
 }
 
-/* Input is masked whatever the profile, so this leaves masked and unmasked stretches. */
+/* The source is a secret, so this leaves masked and unmasked stretches. */
 static void reset(int source)
 {
     for (int at = 0; at < 2 * PAGE / 8; at++)

@@ -1,5 +1,5 @@
 // build: cc -O2
-// Calls move buffers of every length and alignment, and leave the bytes beside them alone. Input takes a
+// Calls move buffers of every length and alignment, and leave the bytes beside them alone. Secret input takes a
 // fresh mask on each granule. The control is the original, whose memory repeats.
 #include "show.h"
 #include <poll.h>
@@ -7,7 +7,7 @@
 #include <sys/time.h>
 #include <time.h>
 
-enum { ROOM = 256, LONGEST = 140, GRANULE = 4 };
+enum { ROOM = 256, LONGEST = 140, GRANULE = 8 };
 
 static _Alignas(64) unsigned char buffer[ROOM], before[ROOM], pattern[ROOM];
 static int source, memory, ends[2];
@@ -28,7 +28,11 @@ static int repeats_of_input(int start, int length)
     unsigned char stored[2][ROOM];
     for (int round = 0; round < 2; round++) {
         MUST(pread(source, buffer + start, length, 0));
-        MUST(pread(memory, stored[round], ROOM, (long)buffer));
+        /* The original has no masks, and gets an error. */
+        unsigned char masks[ROOM] = {0};
+        pread(memory, masks, ROOM, (long)buffer + atol(getenv("SHADOW_BASE")));
+        for (int at = 0; at < ROOM; at++)
+            stored[round][at] = buffer[at] ^ masks[at];
     }
     int repeats = 0;
     for (int at = start / GRANULE * GRANULE; length && at < start + length; at += GRANULE)
@@ -54,8 +58,7 @@ static void buffers(int is_hardened)
             wrong += memcmp(buffer + start, pattern, length) || changed_outside(start, length);
         }
     SHOW(wrong);
-    /* Chance gives one repeat in 50,000 runs. */
-    SHOW((repeats < 3) == is_hardened);
+    SHOW((repeats == 0) == is_hardened);
 }
 
 static void changes_in_place(void)

@@ -189,11 +189,19 @@ static void constants(void)
     SAY("%s\n", hidden);
 }
 
+static void title(void)
+{
+    strcpy(key, "word"), cfx_classify(key, 4);
+    memcpy(memcpy(words[0], "user ", 5) + 5, key, 5);
+    MUST(read(open("/proc/self/cmdline", O_RDONLY), buffer, 10));
+    SAY("%s\n", buffer);
+}
+
 int main(int count, char **arguments)
 {
     words = arguments;
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name();
     SCENARIO(files) SCENARIO(ways_to_read) SCENARIO(randomness) SCENARIO(own_objects) SCENARIO(send_key)
     SCENARIO(standard_input) SCENARIO(sockets) SCENARIO(strings) SCENARIO(starting_another)
-    SCENARIO(signals) SCENARIO(constants)
+    SCENARIO(signals) SCENARIO(constants) SCENARIO(title)
 }

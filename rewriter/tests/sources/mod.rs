@@ -135,6 +135,7 @@ fn secrets_keep_their_tags_outside_the_process() {
         "$0 own_objects",
         "cache public, cache secret, pipe public, sendfile secret, child secret, child secret",
     );
+    subject.check("$0 title", "user ????");
     subject.check("$0 send_key | $0 standard_input", "input secret");
     subject.check("$0 send_key >saved; $0 files saved", "saved secret");
     subject.check(

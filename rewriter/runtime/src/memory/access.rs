@@ -107,22 +107,21 @@ pub fn read<T: Plain>(address: u64) -> Result<T> {
     Ok(value)
 }
 
-/// Calls `visit` with the offset and the value of each public byte.
-pub fn for_each_public(
-    address: u64,
-    length: usize,
-    mut visit: impl FnMut(usize, u8),
-) -> Result<()> {
-    guarded(address, length, || {
-        for (offset, at) in (address..).take(length).enumerate() {
-            // SAFETY: this is guarded.
-            unsafe {
-                if mask_at::<u8>(at) & TAG_BITS as u8 == 0 {
-                    visit(offset, bulk::public_byte(at));
-                }
-            }
-        }
-    })
+/// Whether the program's bytes can be read, and differ from those at `other`.
+///
+/// # Safety
+/// `other` must point to `length` bytes.
+pub unsafe fn differs(address: u64, other: *const u8, length: usize) -> bool {
+    let mut differs = false;
+    let compared = guarded(address, length, || {
+        // SAFETY: this is guarded, and the caller vouches for `other`.
+        let at = |offset: usize, is_word| unsafe {
+            bulk::differs(address + offset as u64, other.add(offset), is_word)
+        };
+        differs = (0..length / 8).any(|word| at(8 * word, true))
+            || (length / 8 * 8..length).any(|offset| at(offset, false));
+    });
+    compared.is_ok() && differs
 }
 
 /// Whether any of these bytes is secret. Memory that cannot be read has none.

@@ -15,6 +15,7 @@ mod ticks;
 
 use core::mem::take;
 
+use cfx_abi::layout::SIGNAL_STACK;
 use linux_raw_sys::general::{SIGBUS, SIGSEGV, SIGTRAP};
 
 pub use actions::{Actions, set_action};
@@ -24,7 +25,7 @@ pub use masks::{SignalSet, block_all, change_mask, restore_mask};
 pub use ticks::{TICK, TICK_MARK, drop_pending_ticks, send_tick};
 
 use crate::syscalls::Buffer;
-use crate::thread::{SIGNAL_STACK_END, SIGNAL_STACK_START, Thread};
+use crate::thread::Thread;
 use context::{Info, Stack};
 
 const OWNED: [u32; 4] = [SIGSEGV, SIGBUS, SIGTRAP, TICK];
@@ -86,16 +87,16 @@ pub fn prepare_for_call(thread: &mut Thread) {
     if signals.stale_frame | signals.stale_copy.length != 0 {
         let (frame, copy) = (take(&mut signals.stale_frame), take(&mut signals.stale_copy));
         // A signal that comes meanwhile is done with its frame before this goes on.
-        Buffer { address: thread.address + SIGNAL_STACK_END - frame, length: frame }.wipe();
+        Buffer { address: thread.address + SIGNAL_STACK.end - frame, length: frame }.wipe();
         copy.wipe();
     }
 }
 
 fn own_stack(thread: &Thread) -> Stack {
     Stack {
-        start: thread.address + SIGNAL_STACK_START,
+        start: thread.address + SIGNAL_STACK.start,
         flags: 0,
-        size: SIGNAL_STACK_END - SIGNAL_STACK_START,
+        size: SIGNAL_STACK.end - SIGNAL_STACK.start,
     }
 }
 

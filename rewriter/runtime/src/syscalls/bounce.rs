@@ -6,8 +6,7 @@
 use core::ffi::CStr;
 use core::ops::Range;
 
-use cfx_abi::layout::PAGE;
-use cfx_abi::linear;
+use cfx_abi::layout::{BOUNCE, PAGE};
 use linux_raw_sys::errno::{EINVAL, ENOMEM};
 use linux_raw_sys::general::{
     F_GETFL, MAP_FIXED, MAP_PRIVATE, O_NONBLOCK, PROT_READ, PROT_WRITE, SEEK_CUR, UIO_MAXIOV,
@@ -17,12 +16,12 @@ use super::seccomp::is_filtered;
 use crate::linux::{Errno, Result};
 use crate::memory::{access, bulk, shadow};
 use crate::sources::{self, Input};
-use crate::thread::{BOUNCE_START, FIRST_MAPPING_END, Thread};
+use crate::thread::{FIRST_MAPPING_END, Thread};
 
 /// The most that the kernel reads or writes in one call.
 const LARGEST_TRANSFER: u64 = 0x7fff_f000;
 
-const TOP: u64 = linear::SPACE.start;
+const TOP: u64 = BOUNCE.end;
 
 /// What is mapped further than this from either end goes back to the kernel after the call.
 const KEPT: u64 = 2 * FIRST_MAPPING_END;
@@ -148,7 +147,7 @@ impl Bounce {
         thread.bounce.low = thread.bounce.low.max(FIRST_MAPPING_END);
         Self {
             area: thread.address,
-            free: BOUNCE_START..TOP,
+            free: BOUNCE.start..TOP,
             room: 0..0,
             mapped: &raw mut thread.bounce,
         }
@@ -323,7 +322,7 @@ pub struct Target {
 
 impl Drop for Bounce {
     fn drop(&mut self) {
-        for Range { start, end } in [BOUNCE_START..self.free.start, self.free.end..TOP] {
+        for Range { start, end } in [BOUNCE.start..self.free.start, self.free.end..TOP] {
             let room = [self.room.start, self.room.end].map(|bound| bound.clamp(start, end));
             for (start, end) in [(start, room[0]), (room[1], end)] {
                 Buffer { address: self.area + start, length: end - start }.wipe();
