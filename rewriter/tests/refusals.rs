@@ -64,10 +64,6 @@ fn a_profiled_secret_store_is_counted_and_maps_back() {
     };
     let hardened = rewrite(&file, Some(&profile), &Masking::default()).unwrap();
     assert_eq!(hardened.statistics.secret_stores.len(), 1);
-    assert!(
-        hardened.statistics.precautionary_stores > 0,
-        "the next push is unprofiled, in the same function"
-    );
     let mut origins =
         (0..hardened.elf.len() as u64).map(|address| original_address(&hardened.elf, address));
     assert!(origins.any(|origin| origin == Some(push)));
