@@ -7,6 +7,7 @@ mod analysis;
 mod channels;
 mod commands;
 mod crypto;
+mod displacement;
 mod goal;
 mod markdown;
 mod nginx;
@@ -71,6 +72,8 @@ enum Part {
     Openssl,
     /// The steady state of the taint analysis
     Analysis,
+    /// Whether this processor takes a value for its mask
+    Displacement,
     /// Table ciphers and variable-time code, with the cache and timing channels closed
     Channels,
 }
@@ -145,10 +148,11 @@ fn measure_masking(filters: &Filters, workshop: &Workshop, out: &Path) -> Result
     let mut results = Results::begin(out, Sheet::Masking)?;
     let mut crypto = Crypto::new(workshop);
     crypto.measure(Build::Default, &filters.targets_for(Build::Default), &mut results)?;
-    for part in [Part::Ordinary, Part::Nginx, Part::Openssl, Part::Analysis] {
+    for part in [Part::Ordinary, Part::Nginx, Part::Openssl, Part::Analysis, Part::Displacement] {
         let section = match part {
             _ if !filters.has(part) => continue,
             Part::Ordinary => commands::ordinary(workshop),
+            Part::Displacement => displacement::measure(),
             Part::Nginx => nginx::measure(workshop),
             Part::Openssl => commands::openssl(workshop),
             _ => analysis::measure(workshop, &filters.targets(|it| it.paper.is_some())),

@@ -9,9 +9,10 @@ use crate::Part;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Build {
     Default,
+    /// Analysed on another target of the same library
+    Elsewhere,
+    /// The baseline alone, which is what an empty profile gives
     Unoptimized,
-    Fast,
-    Max,
     Aes,
     Xorshift,
     Rdrand,
@@ -21,10 +22,8 @@ impl Build {
     /// For `cfxctl harden`.
     pub fn options(self) -> &'static str {
         match self {
-            Self::Default => "",
+            Self::Default | Self::Elsewhere => "",
             Self::Unoptimized => "--optimize none",
-            Self::Fast => "--level fast",
-            Self::Max => "--level max",
             Self::Aes => "--masks aes",
             Self::Xorshift => "--masks xorshift",
             Self::Rdrand => "--masks rdrand",
@@ -54,10 +53,17 @@ impl Target {
         if self.paper.is_some() { Part::Paper } else { Part::Outside }
     }
 
+    /// The next target of the same program.
+    pub fn sibling(&self) -> &'static Self {
+        let alike = || TARGETS.iter().filter(|other| other.program == self.program);
+        let mut later = alike().chain(alike()).skip_while(|other| other.name != self.name);
+        later.nth(1).expect("the target is among them twice")
+    }
+
     pub fn builds(&self) -> &'static [Build] {
         match self.paper {
             Some(_) => Build::value_variants(),
-            None => &[Build::Default, Build::Unoptimized],
+            None => &[Build::Default, Build::Elsewhere, Build::Unoptimized],
         }
     }
 }

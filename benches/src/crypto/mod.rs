@@ -47,6 +47,10 @@ impl<'a> Crypto<'a> {
             return Ok(());
         }
         let mut ready = Vec::new();
+        for target in targets.iter().filter(|_| build == Build::Elsewhere) {
+            // Makes its keys.
+            Prepared::new(self.workshop, target.sibling())?;
+        }
         for target in targets {
             match Prepared::new(self.workshop, target) {
                 Ok(prepared) => ready.push(prepared),
@@ -75,7 +79,8 @@ impl<'a> Crypto<'a> {
     fn harden(&self, prepared: &Prepared, build: Build) -> Result<Verdict> {
         let (workshop, target) = (self.workshop, prepared.target);
         let (folder, program) = (folder(target), target.program);
-        let profile = format!("{folder}.json");
+        let analysed = if build == Build::Elsewhere { target.sibling() } else { target };
+        let profile = format!("{}.json", self::folder(analysed));
         let (earlier, operations) = match workshop.path(&profile).exists() {
             true => (format!("--profile {profile}"), 1),
             false => (String::new(), ANALYSED_OPERATIONS),
@@ -83,8 +88,7 @@ impl<'a> Crypto<'a> {
         let report: Report = document(&mut workshop.cfxctl(&format!(
             "harden --json --out {folder} {} {earlier} --secret-file {} -- ./{program} {}",
             build.options(),
-            target.key_file(Key::Throwaway),
-            target.arguments(Key::Throwaway, operations),
+            analysed.key_file(Key::Throwaway), analysed.arguments(Key::Throwaway, operations),
         ))?)?;
         if earlier.is_empty() {
             fs::copy(workshop.path(&folder).join("profile.json"), workshop.path(&profile))?;

@@ -103,6 +103,7 @@ impl Table {
         };
         let mut headings = vec!["Target".to_owned(), "Original".into()];
         headings.extend(builds.iter().map(|build| match build.options() {
+            "" if *build == Build::Elsewhere => "Analysed on another target".into(),
             "" => "Default".into(),
             options => format!("`{options}`"),
         }));
@@ -147,9 +148,7 @@ impl Table {
         let all = targets.iter().flat_map(|it| it.builds().iter().map(move |build| (it, *build)));
         let failure = |(target, build): (&&Target, Build)| match self.entry(target, build)? {
             Err(cause) => Some(format!("{target}, {build:?}: {cause}")),
-            // That level promises no better.
-            Ok(cell) => (cell.leaks && build != Build::Fast)
-                .then(|| format!("{target}, {build:?}: the build leaks")),
+            Ok(cell) => cell.leaks.then(|| format!("{target}, {build:?}: the build leaks")),
         };
         all.filter_map(failure).collect()
     }
@@ -172,12 +171,12 @@ mod tests {
         let mut table = Table::default();
         for (target, ratio) in TARGETS[..16].iter().zip([0.5, 4.5].repeat(8)) {
             table.insert(target, Build::Default, cell(ratio, false));
-            table.insert(target, Build::Fast, cell(1.0, true));
+            table.insert(target, Build::Aes, cell(1.0, false));
         }
         assert_eq!(verdicts(&table), ["met, with 0.50× to spare", "**missed by 1.00×**"]);
         let section = table.section(Part::Paper);
         assert!(section.text.contains("| **Geometric mean** |  | 1.50 (1.50–1.50) | 2.4 | 5.1 |"));
-        assert!(section.text.contains("| **Geometric mean** |  | 1.00 (1.00–1.00) † |"));
+        assert!(section.text.contains("| **Geometric mean** |  | 1.00 (1.00–1.00) |"));
         assert!(section.failures.is_empty());
 
         for spoilt in [cell(1.0, true), Err("it crashed".into())] {
