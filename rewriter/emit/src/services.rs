@@ -54,13 +54,19 @@ pub fn sample_slow_code(e: &mut Emitter) {
     call_runtime(e, Service::Drift, None);
 }
 
-/// Counts instructions that run in the baseline. Comes first in the translation of `site`, and destroys
-/// the flags.
-pub fn count_slow_code(e: &mut Emitter, instructions: u32, site: DriftSite, sample: Target) {
-    emit!(e, Code::Sub_rm32_imm8, thread!(block.slow_budget).data(), instructions.min(127));
+/// Counts instructions that run in slow code. Comes first in the translation of `site`, and destroys the
+/// flags. `sample` must lead to [`sample_slow_code`].
+pub fn count_slow_code(
+    e: &mut Emitter,
+    instructions: usize,
+    site: DriftSite,
+    sample: impl FnOnce(&mut Emitter),
+) {
+    let code = if instructions < 128 { Code::Sub_rm32_imm8 } else { Code::Sub_rm32_imm32 };
+    emit!(e, code, thread!(block.slow_budget).data(), instructions as u32);
     let is_due = e.aside(|e| {
         emit!(e, Code::Mov_rm32_imm32, thread!(staging.drift_site).data(), site.number);
-        e.assembler.jump(sample);
+        sample(e);
     });
     e.assembler.jump_if(ConditionCode::s, is_due);
 }

@@ -49,9 +49,9 @@ impl Baseline<'_, '_> {
                             *sample.get_or_insert_with(|| e.aside(services::sample_slow_code));
                         services::count_slow_code(
                             e,
-                            block.len() as u32,
+                            block.len(),
                             DriftSite::of(index, self.base),
-                            sample,
+                            |e| e.assembler.jump(sample),
                         );
                     }
                     untranslated.extend(

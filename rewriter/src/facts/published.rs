@@ -2,7 +2,7 @@
 
 use cfx_emit::tags::Flow;
 use cfx_emit::tags::rules::{
-    ScannedLanes, SizeRequest, is_size_limit, scanned_lanes, size_request,
+    LARGEST_TINY_CHUNK, ScannedLanes, SizeRequest, is_size_limit, scanned_lanes, size_request,
 };
 use cfx_x86::registers::Gpr;
 use iced_x86::{Instruction, Mnemonic};
@@ -27,7 +27,9 @@ pub fn apply(facts: &Facts<'_, '_>, index: usize, flow: &mut Flow) {
         _ => {}
     }
     let size = match size_request(instruction) {
-        Some(SizeRequest::Padded(size)) => follows_sign_test(program, index).then_some(size),
+        Some(SizeRequest::Padded(size)) => {
+            (follows_sign_test(program, index) || is_rounded_up(program, index)).then_some(size)
+        }
         Some(SizeRequest::Compared([left, right])) => {
             let is_limit = |register: Gpr| {
                 let setter = program.flow.leading_to(index).map(|at| program.instruction(at));
@@ -56,6 +58,14 @@ fn follows_sign_test(program: &Program<'_>, index: usize) -> bool {
     };
     let mut after_test = before.iter().skip_while(|it| !is_test(it));
     after_test.any(|it| matches!(it.mnemonic(), Mnemonic::Js | Mnemonic::Jns))
+}
+
+fn is_rounded_up(program: &Program<'_>, index: usize) -> bool {
+    let sum = program.instruction(index).op0_register();
+    program.instructions.all[index..].iter().take(NEARBY / 2).any(|it| {
+        (it.mnemonic(), it.op0_register()) == (Mnemonic::Cmp, sum)
+            && it.try_immediate(1).is_ok_and(|limit| limit == LARGEST_TINY_CHUNK)
+    })
 }
 
 /// Whether, on every way here, an operand holds a bit for each byte of a vector.

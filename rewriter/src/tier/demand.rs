@@ -34,8 +34,16 @@ impl Demand {
     }
 }
 
-/// Returns the slots to be guarded at the start of each trace.
-pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<TraceId, Slots> {
+/// What a way into a trace makes of the slots that are unknown there.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted {
+    pub guarded: Slots,
+    pub taken_for_secret: Slots,
+    /// These may have been secret on another way, and still keep their tags.
+    pub exact: Slots,
+}
+
+pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<TraceId, Wanted> {
     let (traces, version) = (&function.traces, function.version);
     let mut sources: SecondaryMap<TraceId, Vec<TraceId>> = SecondaryMap::new();
     for (id, trace) in traces {
@@ -62,8 +70,7 @@ pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<Tr
         is_wide(&step.instruction)
             || matches!(step.instruction.mnemonic(), Mnemonic::Vzeroupper | Mnemonic::Vzeroall)
     });
-    let borrows_vectors = !function.resident.is_empty()
-        || uses_vectors && version == Version::Secret { is_dense: true };
+    let borrows_vectors = !function.resident.is_empty() || uses_vectors && version.is_dense();
     let everywhere =
         if is_narrow && borrows_vectors { Slot::HIGH_HALVES.into() } else { Slots::NONE };
 
@@ -83,7 +90,13 @@ pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<Tr
             }
         });
         exact.into_iter().for_each(|at| trace.steps[at].expect = Expect::Anything);
-        wanted[id] = (at_start[id].public | everywhere) & trace.live;
+        let Demand { public, computed, .. } = at_start[id];
+        let (guarded, taken_for_secret) = match version {
+            Version::Wary { is_guessing: true } => (public & Slot::STACK.into(), computed - public),
+            Version::Wary { .. } => (public & Slot::STACK.into(), Slots::NONE),
+            _ => (public, Slots::NONE),
+        };
+        wanted[id] = Wanted { guarded: guarded | everywhere, taken_for_secret, exact: public };
     }
     wanted
 }
@@ -146,6 +159,7 @@ fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -
     let stores_no_secret = facts.site(step.index).is_some_and(|site| site.secret_stores == 0);
     let wants_inputs = match version {
         Version::Public => step.effects.stores || outputs.overlaps(Slots::live(step.tags_needed)),
+        Version::Wary { .. } => after.public.overlaps(outputs) || after.steers && sets_flags,
         Version::Secret { .. } => {
             step.effects.stores && stores_no_secret
                 || after.public.overlaps(outputs)

@@ -31,6 +31,8 @@ pub struct Function {
     pub traces: PrimaryMap<TraceId, Trace>,
     /// The reserved registers that it names.
     pub resident: RegisterSet,
+    /// Whether its instructions count as slow code.
+    pub is_slow: bool,
 }
 
 pub struct Trace {
@@ -107,11 +109,16 @@ impl Function {
         let starts =
             chosen.traces.iter().zip(0..).map(|(code, id)| (code.start, TraceId::from_u32(id)));
         let starts: HashMap<usize, TraceId> = starts.collect();
-        let mut function = Self { version, traces: PrimaryMap::new(), resident: RegisterSet::NONE };
+        let mut function = Self {
+            version,
+            traces: PrimaryMap::new(),
+            resident: RegisterSet::NONE,
+            is_slow: matches!(version, Version::Wary { .. }) && !chosen.has_drift,
+        };
         for code in &chosen.traces {
             let step = |index| {
                 let mut step = Step::of(facts, index, overrides, &starts, &mut info);
-                step.expect = step.first_expectation(facts, version, chosen.has_drift);
+                step.expect = step.first_expectation(facts, version);
                 step
             };
             let steps: Vec<Step> = code.clone().map(step).collect();
@@ -227,12 +234,7 @@ impl Step {
     }
 
     /// [`super::demand`] refines [`Expect::Secret`].
-    fn first_expectation(
-        &self,
-        facts: &Facts<'_, '_>,
-        version: Version,
-        has_drift: bool,
-    ) -> Expect {
+    fn first_expectation(&self, facts: &Facts<'_, '_>, version: Version) -> Expect {
         let instruction = &self.instruction;
         let (constants, size) =
             (facts.program.module.constants(), instruction.memory_size().size());
@@ -253,8 +255,11 @@ impl Step {
                 let is_usual = is_dense || site.secret_loads >= site.executions;
                 if is_usual { Expect::Secret } else { Expect::Anything }
             }
+            (Version::Wary { is_guessing }, site) => {
+                let is_secret = is_guessing || site.is_some_and(|site| site.secret_loads > 0);
+                if is_secret { Expect::Secret } else { Expect::Anything }
+            }
             (_, None) => Expect::Anything,
-            _ if has_drift => Expect::Anything,
             // Unmasking is no slower than a guard that keeps the flags, and can be moved.
             (Version::Secret { is_dense: true }, _)
                 if self.needs_flags_kept()

@@ -52,13 +52,16 @@ impl Sequences {
     }
 }
 
-pub fn share(trace: &mut Trace, sequences: &mut Sequences) {
+/// With `may_leave`, a misaligned address may leave the trace.
+pub fn share(trace: &mut Trace, sequences: &mut Sequences, may_leave: bool) {
     let values = Values::along(&trace.steps);
     let steps = trace.steps.iter().enumerate();
     let stores: Vec<_> =
         steps.filter_map(|(at, step)| SecretStore::of(at, step, &values[at])).collect();
     form_groups(trace, &stores, sequences);
-    prove_alignment(trace, &values, &stores);
+    if may_leave {
+        prove_alignment(trace, &values, &stores);
+    }
 }
 
 impl SecretStore {

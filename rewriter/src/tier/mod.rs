@@ -27,12 +27,14 @@ use crate::facts::Facts;
 use ir::Function;
 pub use selection::Selection;
 
-/// Returns the instructions at which the code can be entered, in order, each with its way in.
+/// Returns the instructions at which the code can be entered, in order, each with its way in. `base` is the
+/// address of the baseline.
 pub fn write(
     code: &mut Code,
     facts: &Facts<'_, '_>,
     selection: &Selection,
     overrides: &dyn Overrides,
+    base: u64,
 ) -> Vec<(usize, Position)> {
     let (mut entries, mut sequences) = (Vec::new(), masks::Sequences::default());
     let is_all_secret = code.emitter.known.is_all_secret;
@@ -42,7 +44,7 @@ pub fn write(
             optimize(function, facts, is_all_secret, &mut sequences)
         });
         let versions: Vec<Function> = versions.collect();
-        entries.extend(writer::write(code, facts, &versions, overrides));
+        entries.extend(writer::write(code, facts, &versions, overrides, base));
     }
     entries
 }
@@ -57,7 +59,11 @@ fn optimize(
     let wanted = demand::settle(&mut function, facts);
     propagation::propagate(&mut function, &wanted, is_all_secret);
     for trace in function.traces.values_mut() {
-        masks::share(trace, sequences);
+        masks::share(
+            trace,
+            sequences,
+            !matches!(function.version, selection::Version::Wary { .. }),
+        );
         hoisting::hoist(trace);
     }
     debug_assert_eq!(function.validate(), Ok(()), "{function}");

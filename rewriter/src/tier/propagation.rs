@@ -1,20 +1,19 @@
 //! Finds, forward, what is known of the tags before each step.
 
-use cfx_emit::tags::{Knowledge, Slots};
+use cfx_emit::tags::{Knowledge, Secrecy, Slots};
 use cranelift_entity::SecondaryMap;
 
+use super::demand::Wanted;
 use super::ir::{Function, Role, TraceId};
-use super::selection::Version;
 use crate::facts::dataflow::solve;
 
-/// `wanted` are the slots that a way into each trace guards, unless they are known.
 pub fn propagate(
     function: &mut Function,
-    wanted: &SecondaryMap<TraceId, Slots>,
+    wanted: &SecondaryMap<TraceId, Wanted>,
     is_all_secret: bool,
 ) {
     let nothing = Knowledge::nothing(is_all_secret);
-    let is_dense = function.version == Version::Secret { is_dense: true };
+    let is_dense = function.version.is_dense();
     let mut is_reached: SecondaryMap<TraceId, bool> = SecondaryMap::new();
     let mut returned_to = Vec::new();
     for (id, trace) in &function.traces {
@@ -25,7 +24,8 @@ pub fn propagate(
 
     let traces = &function.traces;
     let arriving = |id: TraceId, mut known: Knowledge| {
-        known.find_public(wanted[id]);
+        known.find_public(wanted[id].guarded);
+        known.set(known.unknown(wanted[id].taken_for_secret), Secrecy::Secret);
         known.meet(known, traces[id].live)
     };
     let transfer = |id: TraceId, mut known: Knowledge, send: &mut dyn FnMut(TraceId, Knowledge)| {
@@ -42,7 +42,7 @@ pub fn propagate(
         if is_dense {
             // An accumulator starts public. Its tags are not worth computing for that.
             let secret =
-                ((one.secret | other.secret) & Slots::REGISTERS) - wanted[id] - known.secret;
+                ((one.secret | other.secret) & Slots::REGISTERS) - wanted[id].exact - known.secret;
             (known.secret, known.unstored) = (known.secret | secret, known.unstored | secret);
         }
         known

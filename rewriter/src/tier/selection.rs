@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use cfx_emit::instructions::takes_knowledge;
 use cfx_formats::settings::{Masking, Optimize};
-use cfx_x86::classes::Class;
+use cfx_x86::classes::{Class, is_floating_point, is_plain_move};
 use cfx_x86::flow::is_call;
+use cfx_x86::registers::RegisterSet;
+use iced_x86::Mnemonic;
 
 use crate::baseline::Overrides;
 use crate::facts::Facts;
@@ -20,6 +22,16 @@ pub enum Version {
     /// For the secrets that the profile saw. A `dense` function computes mostly on those, so there a value
     /// that is only sometimes secret is taken for secret, and no tags are computed for it.
     Secret { is_dense: bool },
+    /// For secrets that the profile did not see. It guards no tag. With `is_guessing`, the profile saw none
+    /// here at all, and whatever the function computes with is taken for secret.
+    Wary { is_guessing: bool },
+}
+
+impl Version {
+    /// Whether a value that may be secret is taken to be.
+    pub fn is_dense(self) -> bool {
+        matches!(self, Self::Secret { is_dense: true } | Self::Wary { .. })
+    }
 }
 
 pub struct Chosen {
@@ -28,7 +40,7 @@ pub struct Chosen {
     pub traces: Vec<Range<usize>>,
     /// A failed guard goes on to the next.
     pub versions: Vec<Version>,
-    /// Whether the profile may have missed secrets in it.
+    /// Whether drift has been reported in it, so that its wary version need not report more.
     pub has_drift: bool,
 }
 
@@ -61,16 +73,23 @@ impl Selection {
             .chunk_by(|one, next| program.function_of(one.start) == program.function_of(next.start))
         {
             let has_drift = has_drift[program.function_of(blocks[0].start)];
-            // A function that ran is likely to take its other paths too, and one without memory leaves no trace.
-            let is_chosen = has_drift
-                || masking.optimize == Optimize::All
-                || facts.is_profiled(blocks[0].start)
-                || is_called_leaf(facts, blocks);
-            if is_chosen {
+            let code = blocks[0].start..blocks[blocks.len() - 1].end;
+            let is_wanted = has_drift || masking.optimize == Optimize::All;
+            let is_arithmetic = is_arithmetic(facts, code.clone());
+            // A function that ran is likely to take its other paths too, and a thunk leaves no trace.
+            if is_wanted
+                || is_arithmetic
+                || facts.is_profiled(code.start)
+                || is_thunk(facts, blocks)
+            {
                 let traces = cut(facts, blocks, overrides);
                 traces.iter().for_each(|trace| selection.starts_trace[trace.start] = true);
-                let code = blocks[0].start..blocks[blocks.len() - 1].end;
-                let versions = versions(facts, code, has_drift, masking, overrides);
+                let mut versions = profiled_versions(facts, code, masking, overrides);
+                let saw_secrets = versions != [Version::Public];
+                let is_dense = versions.iter().any(|version| version.is_dense());
+                if (is_wanted || is_arithmetic || is_dense) && !masking.mask_everything {
+                    versions.push(Version::Wary { is_guessing: is_arithmetic && !saw_secrets });
+                }
                 selection.functions.push(Chosen { traces, versions, has_drift });
             }
         }
@@ -83,7 +102,7 @@ impl Selection {
 }
 
 /// Whether a profiled function leads to these blocks, which touch no memory before they leave.
-fn is_called_leaf(facts: &Facts<'_, '_>, blocks: &[Range<usize>]) -> bool {
+fn is_thunk(facts: &Facts<'_, '_>, blocks: &[Range<usize>]) -> bool {
     let first = blocks[0].clone();
     let touches_memory = |index: usize| facts.effects(index).loads || facts.effects(index).stores;
     let is_reached =
@@ -92,6 +111,49 @@ fn is_called_leaf(facts: &Facts<'_, '_>, blocks: &[Range<usize>]) -> bool {
         && !facts.profile.sites.is_empty()
         && facts.program.is_entered_indirectly(first.start);
     !first.clone().any(touches_memory) && (is_reached || is_short)
+}
+
+/// Whether it is mostly what ciphers and big numbers are made of. Such code is slowest in the baseline, and
+/// is likely to meet secrets on a path that the analysis did not take.
+fn is_arithmetic(facts: &Facts<'_, '_>, code: Range<usize>) -> bool {
+    use Mnemonic as M;
+    let computes = |index: &usize| {
+        let (instruction, effects) = (facts.program.instruction(*index), facts.effects(*index));
+        let is_vector = effects.changes.overlaps(RegisterSet::VECTORS)
+            && effects.reads.overlaps(RegisterSet::VECTORS);
+        match instruction.mnemonic() {
+            M::Adc
+            | M::Sbb
+            | M::Adcx
+            | M::Adox
+            | M::Mul
+            | M::Mulx
+            | M::Imul
+            | M::Rol
+            | M::Ror
+            | M::Rorx
+            | M::Shl
+            | M::Shr
+            | M::Sar
+            | M::Shld
+            | M::Shrd
+            | M::And
+            | M::Andn
+            | M::Or
+            | M::Not
+            | M::Neg
+            | M::Bswap => true,
+            M::Xor | M::Add | M::Sub => {
+                !effects.stores
+                    && instruction.try_immediate(1).is_err()
+                    && instruction.op0_register() != instruction.op1_register()
+            }
+            _ => is_vector && !is_plain_move(instruction) && !is_floating_point(instruction),
+        }
+    };
+    let computing = code.clone().filter(computes).count();
+    let is_function = facts.program.functions.starts_at(facts.program.address(code.start));
+    is_function && computing >= 4 && 4 * computing >= code.len()
 }
 
 fn cut(
@@ -119,9 +181,7 @@ fn cut(
             let is_full = |trace: &Range<usize>| {
                 trace.len() >= 2 * LONGEST_TRACE
                     || trace.len() >= LONGEST_TRACE
-                        && !facts
-                            .live_before(index)
-                            .overlaps(cfx_x86::registers::RegisterSet::FLAGS)
+                        && !facts.live_before(index).overlaps(RegisterSet::FLAGS)
             };
             match traces.last_mut() {
                 Some(last)
@@ -147,10 +207,9 @@ fn cut(
     traces
 }
 
-fn versions(
+fn profiled_versions(
     facts: &Facts<'_, '_>,
     code: Range<usize>,
-    has_drift: bool,
     masking: &Masking,
     overrides: &dyn Overrides,
 ) -> Vec<Version> {
@@ -171,13 +230,9 @@ fn versions(
     let is_overridden = code
         .clone()
         .any(|index| overrides.special(index).is_some() || overrides.replacement(index).is_some());
-    let is_unknown = has_drift || !facts.is_profiled(code.start);
-    if masking.mask_everything
-        || is_overridden
-        || is_dense && secret > 0.95 * at_secret_sites && !has_drift
-    {
+    if masking.mask_everything || is_overridden || is_dense && secret > 0.95 * at_secret_sites {
         vec![Version::Secret { is_dense }]
-    } else if meets_secrets || is_unknown {
+    } else if meets_secrets {
         vec![Version::Public, Version::Secret { is_dense }]
     } else {
         vec![Version::Public]

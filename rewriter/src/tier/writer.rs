@@ -9,6 +9,7 @@ use cfx_abi::tags::GRANULE;
 use cfx_emit::guards::{Probe, jump_if_any, jump_unless_aligned};
 use cfx_emit::memory::MaskShare;
 use cfx_emit::reserved::make_resident;
+use cfx_emit::services::{DriftSite, count_slow_code, sample_slow_code};
 use cfx_emit::tags::{Knowledge, Slot, Slots, conform, store_known};
 use cfx_emit::{Emitter, Site};
 use cfx_x86::assembler::{Label, Position, Section, Target};
@@ -41,6 +42,7 @@ struct Writer<'a, 'file> {
     overrides: &'a dyn Overrides,
     versions: &'a [Function],
     labels: Vec<Labels>,
+    base: u64,
 }
 
 /// Returns the start of each trace, with the way into its first version.
@@ -49,6 +51,7 @@ pub fn write(
     facts: &Facts<'_, '_>,
     versions: &[Function],
     overrides: &dyn Overrides,
+    base: u64,
 ) -> Vec<(usize, Position)> {
     let assembler = &mut code.emitter.assembler;
     let labels = versions.iter().enumerate().map(|(number, function)| {
@@ -68,7 +71,7 @@ pub fn write(
         }
         labels
     });
-    let writer = Writer { facts, overrides, versions, labels: labels.collect() };
+    let writer = Writer { facts, overrides, versions, base, labels: labels.collect() };
     for (version, function) in versions.iter().enumerate() {
         let mut is_fallen_into = false;
         for id in function.traces.keys() {
@@ -221,6 +224,15 @@ impl Writer<'_, '_> {
         (e.known, e.resident) = (step.known, function.resident);
         e.sequence = Sequences::alone(step.index);
         self.overrides.before_optimized(e, step.index);
+        let can_count = |step: &Step| step.boundary.is_some() && !step.needs_flags_kept();
+        if function.is_slow && can_count(step) && !trace.steps[..at].iter().any(can_count) {
+            let index = step.boundary.unwrap_or(step.index);
+            count_slow_code(e, trace.steps.len(), DriftSite::of(index, self.base), |e| {
+                self.hand_over(e, self.facts.tags_needed_before(index), step.live_before());
+                e.known = e.known.forgotten();
+                sample_slow_code(e);
+            });
+        }
         let exit =
             step.boundary.filter(|_| step.can_leave()).map(|index| self.exit(e, version, index));
         if let Some(exit) = exit {

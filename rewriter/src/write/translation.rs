@@ -46,7 +46,7 @@ impl Translation {
             Baseline { facts, masking, base, has_faster }.write(&mut baseline, &overrides);
         let overrides = overrides.finish_baseline(&mut baseline);
         let mut optimized = Code::new(masking);
-        let entries = tier::write(&mut optimized, facts, &selection, &overrides);
+        let entries = tier::write(&mut optimized, facts, &selection, &overrides, base);
 
         let start = (base + baseline.emitter.assembler.total_length())
             .next_multiple_of(OPTIMIZED_ALIGNMENT);

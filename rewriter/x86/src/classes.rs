@@ -156,3 +156,9 @@ pub fn tests_distant_bit(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Bt | Bts | Btr | Btc)
         && instruction.op1_kind() == OpKind::Register
 }
+
+/// Whether its vector operands are taken as floating-point numbers, if only to be moved.
+pub fn is_floating_point(instruction: &Instruction) -> bool {
+    use iced_x86::MemorySize::{Float16, Float32, Float64};
+    matches!(instruction.memory_size().element_type(), Float16 | Float32 | Float64)
+}

@@ -345,11 +345,15 @@ pub fn size_request(instruction: &Instruction) -> Option<SizeRequest> {
 
 #[derive(Clone, Copy, Debug)]
 pub enum SizeRequest {
-    /// It is one if its sign has just been tested, as glibc does.
+    /// It is one if its sign has just been tested, or the sum is compared with [`LARGEST_TINY_CHUNK`] next,
+    /// as glibc does.
     Padded(Gpr),
     /// Either is one if the other has just been given a value that [`is_size_limit`], as musl does.
     Compared([Gpr; 2]),
 }
+
+/// glibc rounds a padded request up to its smallest chunk if it is no more than this.
+pub const LARGEST_TINY_CHUNK: u64 = 31;
 
 /// musl refuses what comes within a page or two of `PTRDIFF_MAX`.
 pub fn is_size_limit(value: u64) -> bool {

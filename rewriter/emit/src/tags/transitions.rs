@@ -6,9 +6,10 @@ use cfx_abi::tags::{GRANULE, Tags};
 use cfx_x86::assembler::Target;
 use cfx_x86::codes;
 use cfx_x86::registers::Gpr;
+use iced_x86::{Code, ConditionCode};
 
 use super::knowledge::Knowledge;
-use super::slots::{Slot, Slots, ones};
+use super::slots::{Slot, Slots};
 use crate::guards::{Probe, jump_if_any, jump_unless_aligned};
 use crate::{Address, Emitter};
 
@@ -76,26 +77,29 @@ pub fn conform(
     e.known = wanted;
 }
 
+/// Each slot is loaded alone: a load that spans two recent stores would wait until both have retired.
 fn test_public(e: &mut Emitter, slots: Slots, exit: Target) {
-    let (is_tested, mut probes) = (bytes_of(slots), Vec::new());
-    for (at, word) in is_tested.chunks(4).enumerate() {
-        let set = || (0..4).filter(|byte| word[*byte]);
-        let (Some(first), Some(last)) = (set().min(), set().max()) else { continue };
-        let (start, size) = match last - first {
-            0 => (first, 1),
-            1 => (first, 2),
-            _ => (0, 4),
-        };
-        let bits: u32 = set().map(|byte| 0xff << (8 * (byte - start))).sum();
-        let bits = (bits != ones(8 * size)).then_some(bits);
-        probes.push(Probe { address: thread!(block.tags).plus(4 * at + start), size, bits });
-    }
-    // Without the flags each test is slower, and cannot leave out any bytes.
-    if probes.len() > 1 || slots.has(Slot::STACK) || probes.iter().any(|it| it.bits.is_some()) {
+    let probes: Vec<Probe> =
+        (slots - Slot::STACK).iter().map(|slot| slot.whole().probe()).collect();
+    if probes.len() > 2 || slots.has(Slot::STACK) {
         e.borrow_flags();
     }
+    let has_sum =
+        !e.pool.flags_live && probes.len() > if e.pool.dead_gpr().is_some() { 2 } else { 4 };
+    let sum = has_sum.then(|| e.borrow_gpr());
     let exit = e.way_out(exit);
-    jump_if_any(e, &probes, exit);
+    if let Some(sum) = sum {
+        for (position, &Probe { address, size, .. }) in probes.iter().enumerate() {
+            match position {
+                0 => emit!(e, codes::mov_zero_extended(size), sum.sized(4), address.data()),
+                _ => emit!(e, codes::or(size), sum.sized(size), address.data()),
+            }
+        }
+        emit!(e, Code::Test_rm32_r32, sum.sized(4), sum.sized(4));
+        e.assembler.jump_if(ConditionCode::ne, exit);
+    } else {
+        jump_if_any(e, &probes, exit);
+    }
     if slots.has(Slot::STACK) {
         jump_unless_aligned(e, Address::at(Gpr::RSP), GRANULE, exit);
     }

@@ -1,9 +1,9 @@
 //! How a path of a linearized run gets past one instruction.
 
-use iced_x86::{Code, FlowControl, Instruction, MemorySize, Mnemonic, OpKind, Register};
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use crate::program::Program;
-use cfx_x86::classes::{Class, is_plain_move, tests_distant_bit};
+use cfx_x86::classes::{Class, is_floating_point, is_plain_move, tests_distant_bit};
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::direct_target;
 use cfx_x86::registers::{Gpr, RegisterSet};
@@ -122,10 +122,8 @@ fn classify_operand() -> [u8; 4] {
 
 /// x87 and MMX registers, the direction flag, and the flags of floating-point exceptions.
 fn uses_other_state(instruction: &Instruction) -> bool {
-    use {MemorySize as S, Mnemonic as M};
+    use Mnemonic as M;
 
-    let is_float =
-        matches!(instruction.memory_size().element_type(), S::Float16 | S::Float32 | S::Float64);
     let name = format!("{:?}", instruction.mnemonic());
     let name = name.strip_prefix('V').unwrap_or(&name).to_ascii_lowercase();
     let only_moves_bits = || {
@@ -133,7 +131,7 @@ fn uses_other_state(instruction: &Instruction) -> bool {
         is_plain_move(instruction) || kinds.split(' ').any(|kind| name.starts_with(kind))
     };
     cfx_x86::effects::uses_x87(instruction)
-        || is_float && !only_moves_bits()
+        || is_floating_point(instruction) && !only_moves_bits()
         || name.starts_with("cvt")
         || matches!(
             instruction.mnemonic(),
