@@ -78,7 +78,8 @@ pub fn measure() -> Section {
         }
     }
     let ratios = least.map(|seconds| seconds / least.into_iter().fold(f64::INFINITY, f64::min));
-    let headings = ["Displacement".into()].into_iter().chain(CANDIDATES.map(|(it, _)| it.to_string()));
+    let headings =
+        ["Displacement".into()].into_iter().chain(CANDIDATES.map(|(it, _)| it.to_string()));
     let row = ["Time, over the best".into()].into_iter().chain(ratios.map(|it| format!("{it:.2}")));
     let what = format!("The mask's displacement ({MASK_DISPLACEMENT}), over the best");
     Section {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::dependence::Dependence;
+use crate::dependence::{Dependence, Dependences};
 use crate::finding::FindingKind;
 use crate::profile::ModuleProfile;
 use crate::settings::Channels;
@@ -53,10 +53,10 @@ pub enum Spared {
 }
 
 impl ModuleProfile {
-    /// The profile for the rewriter, which closes all dependences that it is given.
-    pub fn to_close(&self, channels: Channels) -> Self {
-        let mut profile = Self { spared: Default::default(), ..self.clone() };
-        profile.dependences.retain(|&address, dependence| {
+    /// What the rewriter is to close: the dependences that open one of `channels`, but for those spared.
+    pub fn to_close(&self, channels: Channels) -> Dependences {
+        let mut due = self.dependences.clone();
+        due.retain(|&address, dependence| {
             let is_due = |kind: DependenceKind| {
                 channels.contains(FindingKind::from(kind).channel())
                     && self.why_spared(address, kind).is_none()
@@ -68,7 +68,7 @@ impl ModuleProfile {
             }
             DependenceKind::ALL.iter().any(|kind| kind.is_in(dependence))
         });
-        profile
+        due
     }
 
     pub fn why_spared(&self, address: u64, kind: DependenceKind) -> Option<&Spared> {
@@ -129,12 +129,12 @@ mod tests {
     fn the_rewriter_gets_what_is_asked_for_and_not_spared() {
         let profile = profile(&[(1, None), (2, Some(Spared::BelowThreshold))]);
         let due = |cache, timing, kind: DependenceKind| {
-            let all = profile.to_close(Channels { cache, timing }).dependences.into_iter();
+            let all = profile.to_close(Channels { cache, timing }).into_iter();
             Vec::from_iter(all.filter(|(_, it)| kind.is_in(it)).map(|(address, _)| address))
         };
         assert_eq!([due(false, true, Branch), due(false, true, Address)], [vec![1], vec![]]);
         assert_eq!([due(true, false, Branch), due(true, false, Address)], [vec![], vec![1, 2]]);
-        assert!(profile.to_close(Channels::CIPHERTEXT_ONLY).dependences.is_empty());
+        assert!(profile.to_close(Channels::CIPHERTEXT_ONLY).is_empty());
     }
 
     #[test]

@@ -1,6 +1,11 @@
 //! How one instruction let a secret steer what the host can see: a branch, an address or a latency.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
+
+/// By the address of the instruction.
+pub type Dependences = BTreeMap<u64, Dependence>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::closing::{DependenceKind, Spared};
-use crate::dependence::Dependence;
+use crate::dependence::Dependences;
 use crate::document::Document;
 
 #[derive(Debug, thiserror::Error)]
@@ -65,7 +65,7 @@ pub struct ModuleProfile {
     pub drift: BTreeSet<u64>,
     /// The instructions whose branch, address or latency depended on a secret.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub dependences: BTreeMap<u64, Dependence>,
+    pub dependences: Dependences,
     /// Those of them that are not to be closed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub spared: BTreeMap<u64, BTreeMap<DependenceKind, Spared>>,

@@ -88,7 +88,8 @@ impl<'a> Crypto<'a> {
         let report: Report = document(&mut workshop.cfxctl(&format!(
             "harden --json --out {folder} {} {earlier} --secret-file {} -- ./{program} {}",
             build.options(),
-            analysed.key_file(Key::Throwaway), analysed.arguments(Key::Throwaway, operations),
+            analysed.key_file(Key::Throwaway),
+            analysed.arguments(Key::Throwaway, operations),
         ))?)?;
         if earlier.is_empty() {
             fs::copy(workshop.path(&folder).join("profile.json"), workshop.path(&profile))?;

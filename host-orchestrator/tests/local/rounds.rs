@@ -97,8 +97,7 @@ fn an_address_that_linearizing_makes_secret_is_closed_in_a_later_round() {
     let first = sandbox.read("out/lib/steered");
     let profile = Profile::from_json(&sandbox.read("out/profile.json")).unwrap();
     let module = profile.modules.iter().find(|module| module.program).unwrap();
-    let module = module.to_close(report.masking.channels);
-    let again = cfx_rewriter::rewrite(&sandbox.read("steered"), Some(&module), &report.masking);
+    let again = cfx_rewriter::rewrite(&sandbox.read("steered"), Some(module), &report.masking);
     assert!(again.unwrap().elf == first);
 }
 

@@ -40,9 +40,10 @@ pub struct Overriding<'a, 'file> {
 
 impl<'a, 'file> Channels<'a, 'file> {
     pub fn plan(facts: &'a Facts<'a, 'file>, masking: &Masking, base: u64) -> Self {
-        let scans = if masking.channels.cache { Scans::plan(facts) } else { Scans::default() };
+        let due = facts.profile.to_close(masking.channels);
+        let scans = Scans::plan(facts, &due);
         let stretches = Stretches::of(facts.program, &scans);
-        let timing = masking.channels.timing.then(|| timing::Plan::of(facts));
+        let timing = masking.channels.timing.then(|| timing::Plan::of(facts, due));
         Self { facts, base, scans, stretches, timing, lacking: RefCell::default() }
     }
 

@@ -76,7 +76,7 @@ impl Store {
             match outcome {
                 Ok(findings) => {
                     let (module, open, _) = findings.clone();
-                    store.made.insert(path.into(), (job.to_close(path), findings));
+                    store.made.insert(path.into(), (job.profile_of(path).cloned(), findings));
                     store.open.extend(open);
                     store.modules.push(module);
                 }
@@ -176,10 +176,6 @@ impl Job<'_> {
         self.profile.modules.iter().find(|module| module.path == path)
     }
 
-    fn to_close(&self, path: &Path) -> Option<ModuleProfile> {
-        Some(self.profile_of(path)?.to_close(self.masking.channels))
-    }
-
     fn rewrite_all(&self, step: &Step) -> BTreeMap<&Path, Rewritten> {
         let mut names = Names::default();
         let paths = self.plan.modules.keys().map(PathBuf::as_path);
@@ -208,12 +204,11 @@ impl Job<'_> {
 
     fn rewrite(&self, path: &Path, file: &Path, step: &Step) -> Rewritten {
         interrupt::check()?;
-        let profile = self.to_close(path);
+        let profile = self.profile_of(path);
         let made = self.last.and_then(|last| last.made.get(path));
-        if let Some((_, findings)) = made.filter(|(given, _)| *given == profile) {
+        if let Some((_, findings)) = made.filter(|(given, _)| given.as_ref() == profile) {
             return Ok(findings.clone());
         }
-        let profile = profile.as_ref();
         if profile.is_some() {
             step.update(path.display());
         }

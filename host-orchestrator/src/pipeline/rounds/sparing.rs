@@ -83,7 +83,7 @@ pub fn abandon(profile: &mut Profile, after: &Survey, modules: &[ModuleReport]) 
 fn due(profile: &Profile, channels: Channels, kind: DependenceKind) -> Vec<(u64, Key)> {
     let mut due = Vec::new();
     for module in &profile.modules {
-        let dependences = module.to_close(channels).dependences.into_iter();
+        let dependences = module.to_close(channels).into_iter();
         due.extend(dependences.filter(|(_, it)| kind.is_in(it)).map(|(address, dependence)| {
             let executions = match kind {
                 DependenceKind::Branch => dependence.branch.map_or(0, |it| it.executions),

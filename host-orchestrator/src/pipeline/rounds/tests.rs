@@ -46,7 +46,7 @@ fn builds_with(
     let (before, tolerance) = (run(&Vec::from_iter(1..=branches)), Tolerance::default());
     let root = Root::new(Path::new("/"), Path::new("/"));
     let (rounds, profile) = Rounds::begin(&root, &before, Vec::new(), masking, &tolerance).unwrap();
-    let due = |it: &Profile| it.modules[0].to_close(Channels::ALL).dependences.len() as u64;
+    let due = |it: &Profile| it.modules[0].to_close(Channels::ALL).len() as u64;
     let (mut known, mut baseline) = (Vec::new(), Baseline::default());
     baseline.observation = before;
     let finished = rounds.run(profile, |profile, _| {

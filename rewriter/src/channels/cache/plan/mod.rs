@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use cfx_abi::layout::PAGE;
 use cfx_formats::closing::{Closing, DependenceKind};
-use cfx_formats::dependence::SecretAccess;
+use cfx_formats::dependence::{Dependences, SecretAccess};
 use iced_x86::{Instruction, Mnemonic};
 
 use super::shape::{Base, Scan, Start, WINDOW};
@@ -53,10 +53,13 @@ struct Plan {
 pub struct Scans(BTreeMap<u64, Result<Plan, Obstacle>>);
 
 impl Scans {
-    pub fn plan(facts: &Facts<'_, '_>) -> Self {
-        let (program, profile) = (facts.program, facts.profile);
-        let objects = widening::Objects::of(program.module, profile);
-        let plans = profile.dependences.iter().filter_map(|(address, dependence)| {
+    pub fn plan(facts: &Facts<'_, '_>, due: &Dependences) -> Self {
+        let program = facts.program;
+        if due.values().all(|dependence| dependence.access.is_none()) {
+            return Self::default();
+        }
+        let objects = widening::Objects::of(program.module);
+        let plans = due.iter().filter_map(|(address, dependence)| {
             let (access, index) = (dependence.access?, program.instructions.at(*address)?);
             Some((*address, plan(facts, &objects, index, &access)))
         });

@@ -6,7 +6,6 @@
 use std::ops::Range;
 
 use cfx_abi::layout::PAGE;
-use cfx_formats::profile::ModuleProfile;
 use goblin::elf::sym::STT_OBJECT;
 
 use super::LARGEST_LOAD;
@@ -70,10 +69,10 @@ pub struct Objects {
 }
 
 impl Objects {
-    pub fn of(module: &Module<'_>, profile: &ModuleProfile) -> Self {
+    pub fn of(module: &Module<'_>) -> Self {
         let range = |start: u64, length: u64| start.into()..i128::from(start) + i128::from(length);
-        let symbols = module.symbols().take_while(|_| !profile.dependences.is_empty());
-        let objects = symbols.filter(|(it, _)| it.st_type() == STT_OBJECT && it.st_size > 0);
+        let objects =
+            module.symbols().filter(|(it, _)| it.st_type() == STT_OBJECT && it.st_size > 0);
         let segments = module.segments().map(|segment| {
             let start = segment.p_vaddr / PAGE * PAGE;
             range(start, (segment.p_vaddr + segment.p_memsz).next_multiple_of(PAGE) - start)

@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use cfx_formats::closing::Closing;
 use cfx_formats::closing::DependenceKind;
-use cfx_formats::dependence::SecretBranch;
+use cfx_formats::dependence::{Dependences, SecretBranch};
 
 use super::is_division;
 use crate::facts::Facts;
@@ -32,6 +32,7 @@ pub struct Plan<'a, 'file> {
     pub(super) facts: &'a Facts<'a, 'file>,
     /// By the position of an instruction, as are the other maps.
     pub(super) branches: BTreeMap<usize, SecretBranch>,
+    due: Dependences,
     pub(super) conversions: HashMap<usize, Conversion>,
     pub(super) graph: Graph,
     /// Those with a secret branch.
@@ -39,8 +40,8 @@ pub struct Plan<'a, 'file> {
 }
 
 impl<'a, 'file> Plan<'a, 'file> {
-    pub fn of(facts: &'a Facts<'a, 'file>) -> Self {
-        let branches: BTreeMap<usize, SecretBranch> = (facts.profile.dependences.iter())
+    pub fn of(facts: &'a Facts<'a, 'file>, due: Dependences) -> Self {
+        let branches: BTreeMap<usize, SecretBranch> = (due.iter())
             .filter_map(|(address, it)| {
                 Some((facts.program.instructions.at(*address)?, it.branch?))
             })
@@ -54,11 +55,11 @@ impl<'a, 'file> Plan<'a, 'file> {
             facts.profile,
             &mut Clobbers::new(facts, &graph, &conversions),
         );
-        Self { facts, branches, conversions, graph, functions }
+        Self { facts, due, branches, conversions, graph, functions }
     }
 
     pub fn has_secret_division(&self, index: usize) -> bool {
-        let dependence = || self.facts.profile.dependences.get(&self.facts.program.address(index));
+        let dependence = || self.due.get(&self.facts.program.address(index));
         is_division(self.facts.program.instruction(index))
             && dependence().is_some_and(|it| it.slow_operands > 0)
     }
@@ -75,7 +76,7 @@ impl<'a, 'file> Plan<'a, 'file> {
 
     pub fn closings(&self) -> Vec<Closing> {
         let (mut closings, instructions) = (Vec::new(), &self.facts.program.instructions);
-        for (&address, dependence) in &self.facts.profile.dependences {
+        for (&address, dependence) in &self.due {
             let Some(index) = instructions.at(address) else { continue };
             let mut add = |kind, outcome: Result<String, &str>| {
                 let (is_closed, detail) = (outcome.is_ok(), outcome.unwrap_or_else(str::to_owned));
