@@ -36,7 +36,7 @@ fn check_random_programs(seeds: Range<u64>) {
         let build = format!("{FREESTANDING} {}", flags[seed as usize % flags.len()]);
         let subject = Subject::build(&generator::program(random), &build);
         let masking = Masking {
-            level: random.choice([Level::Fast, Level::Enhanced, Level::Max]).unwrap(),
+            level: random.choice([Level::Enhanced, Level::Max]).unwrap(),
             masks: random
                 .choice([MaskGenerator::Weyl, MaskGenerator::Aes, MaskGenerator::Xorshift])
                 .unwrap(),

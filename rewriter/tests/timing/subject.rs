@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cfx_abi::cpuid::Features;
-use cfx_abi::drift::{Event, MAGIC, SLOTS_END, SLOTS_START};
+use cfx_abi::drift::{COUNTS_END, Event, MAGIC, SLOTS_END, SLOTS_START};
 use cfx_formats::closing::Closing;
 use cfx_formats::dependence::{Dependence, SecretBranch};
 use cfx_formats::profile::{ModuleProfile, Site, sha256_hex};
@@ -74,6 +74,7 @@ impl Subject {
             program: 0,
             drift_log: Some(folder.join("drift.log")),
             interpreter: None,
+            sources: Default::default(),
             cpu_features: Features::of_this_processor().0,
             modules: vec![LauncherModule {
                 original_paths: vec![original],
@@ -91,7 +92,7 @@ impl Subject {
 impl Hardened {
     pub fn run(&self, case: &str) -> String {
         let mut log = MAGIC.to_le_bytes().to_vec();
-        log.resize(SLOTS_END, 0);
+        log.resize(COUNTS_END, 0);
         fs::write(self.folder.join("drift.log"), log).unwrap();
         shell(&self.folder, &format!("./hardened {case}"))
     }
@@ -99,8 +100,13 @@ impl Hardened {
     /// That of the last run.
     pub fn drift(&self) -> Vec<u32> {
         let log = fs::read(self.folder.join("drift.log")).unwrap();
-        let words = log[SLOTS_START..].as_chunks().0.iter().copied().map(u64::from_le_bytes);
-        words.filter_map(Event::from_word).map(|event| event.address).collect()
+        let words =
+            log[SLOTS_START..SLOTS_END].as_chunks().0.iter().copied().map(u64::from_le_bytes);
+        words
+            .filter_map(Event::from_word)
+            .filter(|it| it.is_deviation)
+            .map(|it| it.address)
+            .collect()
     }
 
     pub fn closed_by(&self, method: &str) -> usize {
