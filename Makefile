@@ -57,6 +57,7 @@ lint: packages
 kernels: packages
 	images/build-kernel.sh
 	images/build-kernel.sh --unpatched
+	images/build-firmware.sh
 	kernel-patch/build-selftests.sh
 
 packages:

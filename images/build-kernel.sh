@@ -77,17 +77,5 @@ build() {
     sha256sum bzImage System.map config inputs.txt >SHA256SUMS
 }
 
-# Kbuild refuses a tree whose path has spaces or colons, and other signs may reach its shell commands.
-build_anywhere() {
-    if [[ $1 != *[!A-Za-z0-9/._-]* ]]; then
-        build "$1"
-        return
-    fi
-    plain=$(mktemp -d /var/tmp/cfx-kernel.XXXXXX)
-    trap 'rm -rf "$plain"' EXIT
-    build "$plain"
-    mv "$plain"/* "$1"
-}
-
 folder=$(cached kernel "$(inputs) $(declare -f kbuild build)" build_anywhere)
 printf '%s\n' "$folder/bzImage"

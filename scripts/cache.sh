@@ -7,7 +7,8 @@ cache_root() {
 
 # cached NAME KEY BUILDER: prints the folder that `BUILDER FOLDER` filled for KEY, building it first
 # if need be. The marker is written last, so an interrupted build is never reused. A builder that leaves
-# a SHA256SUMS has it checked at each use, and runs again if a file has changed.
+# a SHA256SUMS has it checked at each use, and runs again if a file has changed. With CFX_ONLY_CACHED set,
+# it fails instead of building.
 cached() {
     local name=$1 key=$2 builder=$3 folder
     folder=$(realpath -m "$(cache_root)")/$name-$(printf '%s' "$key" | sha256sum | cut -c1-16)
@@ -22,6 +23,7 @@ cached() {
             rm "$folder/.complete"
         fi
         if [ ! -e "$folder/.complete" ]; then
+            [ -z "${CFX_ONLY_CACHED:-}" ] || exit 1
             echo "cfx: building $name once, into $folder" >&2
             rm -rf "$folder"
             mkdir "$folder"
@@ -39,6 +41,19 @@ cached() {
         fi
         printf '%s\n' "$folder"
     ) 9>"$folder.lock"
+}
+
+# A BUILDER that calls `build`. Makefiles refuse a tree whose path has spaces or colons, and other signs may
+# reach their shell commands.
+build_anywhere() {
+    if [[ $1 != *[!A-Za-z0-9/._-]* ]]; then
+        build "$1"
+        return
+    fi
+    plain=$(mktemp -d /var/tmp/cfx-build.XXXXXX)
+    trap 'rm -rf "$plain"' EXIT
+    build "$plain"
+    mv "$plain"/* "$1"
 }
 
 is_intact() {

@@ -15,6 +15,8 @@ build_packages=(
 run_packages=(
     # the guest kernel
     "$kernel_source" gcc libc6-dev make flex bison bc patch libelf-dev xz-utils
+    # the firmware
+    nasm uuid-dev python3
     # guests and images
     qemu-system-x86 crun skopeo cpio ca-certificates
     # the throwaway keys of presets
@@ -22,7 +24,7 @@ run_packages=(
 )
 test_packages=(
     shellcheck ucspi-tcp libsodium-dev libmbedtls-dev nettle-dev libgcrypt20-dev libwolfssl-dev musl-tools
-    sqlite3 perl python3 python3-venv libpython3.11-testsuite
+    sqlite3 perl python3-venv libpython3.11-testsuite
     # table look-ups and variable-time integers
     libtomcrypt-dev libtommath-dev
     # other linkers, strip tools and runtimes, and a debugger

@@ -59,6 +59,11 @@ impl Authority {
         &self.root
     }
 
+    /// Whether a VCEK needs no chain.
+    pub fn has_ask(&self) -> bool {
+        self.built_in.is_some()
+    }
+
     pub fn describe(&self) -> String {
         let owner = if self.root.is_simulated() { "the development root" } else { "AMD's" };
         format!("{owner} {}", self.root.name())

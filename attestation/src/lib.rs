@@ -5,8 +5,8 @@
 //! report, certificates ──┴──▶ evidence ──▶ verify ◀────────────────────────┘
 //! ```
 //!
-//! [`verify::verify`] reads no file, socket or clock. Only [`collateral::Cache::fill`] uses the
-//! network.
+//! [`verify::verify`] reads no file, socket or clock. Only [`collateral::Cache::fill`] and
+//! [`collateral::Cache::gather`] use the network.
 
 pub mod authority;
 pub mod collateral;

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::encoding::{self, hex_array};
+
 #[derive(Debug, thiserror::Error)]
 #[error("no such product; cfx knows Milan, Genoa and Turin")]
 pub struct UnknownProduct;
@@ -36,7 +38,36 @@ impl Product {
 
     /// How much of a report's chip id a VCEK names. The rest is zero.
     pub fn chip_id_bytes(self) -> usize {
-        if self == Self::Turin { 8 } else { 64 }
+        if self == Self::Turin { SHORT_CHIP_ID } else { 64 }
+    }
+}
+
+const SHORT_CHIP_ID: usize = 8;
+
+/// Padded with zeros, as in a report. As text it is hex, without the padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChipId(pub [u8; 64]);
+
+impl ChipId {
+    /// Whether it is a Turin's.
+    pub fn is_short(&self) -> bool {
+        self.0[SHORT_CHIP_ID..].iter().all(|byte| *byte == 0)
+    }
+}
+
+impl fmt::Display for ChipId {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let used = if self.is_short() { &self.0[..SHORT_CHIP_ID] } else { &self.0 };
+        formatter.write_str(&hex::encode(used))
+    }
+}
+
+impl FromStr for ChipId {
+    type Err = encoding::Error;
+
+    fn from_str(text: &str) -> Result<Self, encoding::Error> {
+        let Ok(short) = hex_array::<SHORT_CHIP_ID>(text) else { return hex_array(text).map(Self) };
+        Ok(Self(std::array::from_fn(|index| short.get(index).copied().unwrap_or(0))))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The ATTESTATION_REPORT structure of AMD's SEV-SNP firmware ABI.
 //!
-//! Versions 2 to 5 differ only in giving meaning to reserved bytes. A report keeps the bytes that it
+//! Versions 2 to 6 differ only in giving meaning to reserved bytes. A report keeps the bytes that it
 //! came as, so that the signature also covers those which cfx does not interpret.
 
 use std::ops::RangeInclusive;
@@ -10,13 +10,18 @@ pub use cfx_formats::production::report_layout::{REPORT_BYTES, SCALAR_BYTES, SIG
 use crate::encoding;
 use crate::product::{Cpuid, KeyKind};
 
-pub const VERSIONS: RangeInclusive<u32> = 2..=5;
+pub const VERSIONS: RangeInclusive<u32> = 2..=6;
 pub const ECDSA_P384_SHA384: u32 = 1;
 
+/// SMT is allowed; debugging and migration agents are not. Bit 17 must be set.
+pub const POLICY_USUAL: u64 = 0x3_0000;
 pub const POLICY_MIGRATION_AGENT: u64 = 1 << 18;
 pub const POLICY_DEBUG: u64 = 1 << 19;
 pub const POLICY_NO_PAGE_MOVES: u64 = 1 << 25;
+pub const PLATFORM_SMT: u64 = 1;
 pub const PLATFORM_CIPHERTEXT_HIDING: u64 = 1 << 4;
+/// Since its last reset, the firmware has found no two addresses that reach the same memory.
+pub const PLATFORM_ALIAS_CHECK: u64 = 1 << 5;
 
 pub(crate) mod offset {
     use cfx_formats::production::report_layout;
@@ -36,6 +41,8 @@ pub(crate) mod offset {
     pub const CHIP_ID: usize = 0x1a0;
     pub const COMMITTED_TCB: usize = 0x1e0;
     pub const LAUNCH_TCB: usize = 0x1f0;
+    pub const LAUNCH_MITIGATIONS: usize = 0x1f8;
+    pub const CURRENT_MITIGATIONS: usize = 0x200;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -117,6 +124,29 @@ impl Report {
     /// The TCB that the chip had when the guest started.
     pub fn launch_tcb(&self) -> [u8; 8] {
         self.field(offset::LAUNCH_TCB)
+    }
+
+    /// The TCB below which the host can no longer take the chip.
+    pub fn committed_tcb(&self) -> [u8; 8] {
+        self.field(offset::COMMITTED_TCB)
+    }
+
+    pub fn has_alias_check(&self) -> bool {
+        self.platform_info() & PLATFORM_ALIAS_CHECK != 0
+    }
+
+    /// The mitigations that the firmware had verified when the guest started, one in each bit.
+    pub fn launch_mitigations(&self) -> u64 {
+        self.mitigations(offset::LAUNCH_MITIGATIONS)
+    }
+
+    pub fn current_mitigations(&self) -> u64 {
+        self.mitigations(offset::CURRENT_MITIGATIONS)
+    }
+
+    /// Before version 5 the bytes are reserved, and show none.
+    fn mitigations(&self, offset: usize) -> u64 {
+        if self.version() >= 5 { u64::from_le_bytes(self.field(offset)) } else { 0 }
     }
 
     /// Reports have it from version 3 on.

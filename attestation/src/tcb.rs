@@ -78,6 +78,12 @@ impl Tcb {
     pub fn reaches(&self, floor: &Self) -> bool {
         floor.levels().all(|(part, least)| self.0.get(&part).is_some_and(|level| *level >= least))
     }
+
+    /// The highest floor that both reach.
+    pub(crate) fn lowest(&self, other: &Self) -> Self {
+        let lower = |(part, level): (Part, u8)| Some((part, level.min(*other.0.get(&part)?)));
+        Self(self.levels().filter_map(lower).collect())
+    }
 }
 
 impl fmt::Display for Tcb {

@@ -28,6 +28,8 @@ for stage in staging production; do
 done
 openssl pkey -in production-key.pem -pubout -out public-key.pem
 
+show firmware build --out firmware
+export CFX_FIRMWARE=$work/firmware/OVMF.fd
 show harden --workload workload.toml
 skopeo copy --quiet oci:workload.release/image:hardened oci-archive:hardened.tar
 echo "skopeo accepts the hardened image"

@@ -1,5 +1,7 @@
 //! What verifying an attestation report found.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
 use crate::document::Document;
@@ -49,4 +51,26 @@ pub enum Outcome {
     Failed,
     /// The policy asks for nothing here, or there was nothing to check against.
     NotChecked,
+}
+
+/// The hardware that a workload trusts. `cfxctl trust show --json` prints it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pins {
+    pub products: BTreeSet<String>,
+    /// By chip id in hex, or `provider:NAME` for a VLEK. One that has not reported yet has no floor.
+    pub hosts: BTreeMap<String, Option<Floor>>,
+}
+
+impl Document for Pins {
+    const KIND: &'static str = "list of trusted hosts";
+    const VERSION: u32 = 1;
+}
+
+/// The most that a host has shown, and so the least that it must show again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Floor {
+    pub product: String,
+    pub tcb: String,
+    pub alias_check: bool,
+    pub mitigations: u64,
 }

@@ -48,7 +48,7 @@ pub struct Statement {
     pub manifest: Signed,
     pub command_line: String,
     pub cpus: u16,
-    /// Absent for a simulated guest, whose bundle has no firmware.
+    /// Absent for a simulated guest that booted without firmware.
     pub vcpu_type: Option<String>,
     /// For a simulated guest, in PEM.
     pub development_root: Option<String>,

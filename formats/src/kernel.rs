@@ -1,4 +1,4 @@
-//! The guest kernel: what was built, and what a running one protects.
+//! The guest kernel and firmware: what was built, and what a running kernel protects.
 
 use std::path::PathBuf;
 use std::{fs, io};
@@ -17,6 +17,18 @@ pub struct BuiltKernel {
 
 impl Document for BuiltKernel {
     const KIND: &'static str = "kernel description";
+    const VERSION: u32 = 1;
+}
+
+/// What `cfxctl firmware build --json` prints.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BuiltFirmware {
+    pub image: PathBuf,
+    pub sha256: String,
+}
+
+impl Document for BuiltFirmware {
+    const KIND: &'static str = "firmware description";
     const VERSION: u32 = 1;
 }
 

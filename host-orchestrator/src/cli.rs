@@ -9,11 +9,12 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::commands::attest::Attest;
 use crate::commands::audit::AuditOptions;
+use crate::commands::builds::{Firmware, Kernel};
 use crate::commands::doctor::Doctor;
 use crate::commands::init::Init;
-use crate::commands::kernel::Kernel;
 use crate::commands::locate::Locate;
 use crate::commands::schedule::Schedule;
+use crate::commands::trust::Trust;
 use crate::commands::{drift, manual, report};
 use crate::fleet::commands::arguments::FleetCommand;
 use crate::hosts::HostOptions;
@@ -55,6 +56,12 @@ pub enum Command {
     /// Build the kernel that guests boot
     #[command(subcommand)]
     Kernel(Kernel),
+    /// Build the firmware that checks what guests boot
+    #[command(subcommand)]
+    Firmware(Firmware),
+    /// Show or change the chips on which a workload's guests get their secrets
+    #[command(subcommand)]
+    Trust(Trust),
     /// Verify SEV-SNP attestation reports, and compute the measurements to expect
     #[command(subcommand)]
     Attest(Attest),

@@ -27,7 +27,7 @@ pub mod terminal;
 pub mod workload;
 
 use cli::{Cli, Command};
-use commands::{attest, audit, doctor, drift, init, kernel, locate, manual, schedule};
+use commands::{attest, audit, builds, doctor, drift, init, locate, manual, schedule, trust};
 use terminal::failure::Failure;
 
 pub fn run(cli: Cli) -> Result<(), Failure> {
@@ -48,7 +48,9 @@ pub fn run(cli: Cli) -> Result<(), Failure> {
         Command::Bench(arguments) => local::bench(&arguments),
         Command::Drift(arguments) => drift::show(&arguments),
         Command::Locate(arguments) => locate::locate(&arguments),
-        Command::Kernel(kernel::Kernel::Build(arguments)) => kernel::build(&arguments),
+        Command::Kernel(builds::Kernel::Build(arguments)) => builds::kernel(&arguments),
+        Command::Firmware(builds::Firmware::Build(arguments)) => builds::firmware(&arguments),
+        Command::Trust(command) => trust::run(&command),
         Command::Attest(command) => attest::run(&command),
         Command::Fleet(command) => fleet::commands::run(&command),
         Command::Schedule(schedule) => schedule::run(&schedule),

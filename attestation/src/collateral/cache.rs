@@ -66,7 +66,7 @@ impl Cache {
         value.map(Some).map_err(|reason| Error::Damaged { path, reason })
     }
 
-    fn ensure<T: Signed>(
+    pub(super) fn ensure<T: Signed>(
         &self,
         entry: &Entry<T>,
         server: &KeyServer,

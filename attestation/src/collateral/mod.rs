@@ -3,6 +3,7 @@
 
 mod cache;
 mod entries;
+mod gather;
 pub mod key_server;
 pub mod table;
 
@@ -45,6 +46,7 @@ pub enum Error {
 }
 
 /// A report, and whatever came with it.
+#[derive(Clone)]
 pub struct Supplied {
     pub report: Report,
     /// The VCEK or VLEK, and its chain, in any order. There may be none.

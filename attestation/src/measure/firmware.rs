@@ -36,7 +36,8 @@ pub enum Flaw {
     ResetBlock,
 }
 
-pub fn check(image: &[u8]) -> Result<(), Flaw> {
+/// Returns the address at which the firmware looks for the kernel's hashes.
+pub fn check(image: &[u8]) -> Result<usize, Flaw> {
     if image.is_empty() || !image.len().is_multiple_of(PAGE) {
         return Err(Flaw::Size);
     }
@@ -48,7 +49,7 @@ pub fn check(image: &[u8]) -> Result<(), Flaw> {
     if !fits || hashes.peek().is_none() || hashes.any(|(_, size)| *size != PAGE) {
         return Err(Flaw::KernelHashes);
     }
-    value(RESET_BLOCK).map(drop).ok_or(Flaw::ResetBlock)
+    value(RESET_BLOCK).and(value(KERNEL_HASHES)).ok_or(Flaw::ResetBlock)
 }
 
 /// The table is itself an entry, and is read from its end. As in `sev`, the last entry read wins.

@@ -1,6 +1,7 @@
 //! The launch measurement that a guest will have under QEMU with `kernel-hashes=on`.
 
 mod firmware;
+mod hashes;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -10,6 +11,8 @@ use sev::measurement::snp::{SnpMeasurementArgs, snp_calc_launch_digest};
 use sev::measurement::vcpu_types::CpuType;
 use sev::measurement::vmsa::{GuestFeatures, VMMType};
 use tempfile::NamedTempFile;
+
+pub use self::hashes::HashTable;
 
 /// The feature that every SNP guest has.
 pub const SNP_ACTIVE: u64 = 1;
@@ -68,10 +71,9 @@ pub fn measure(launch: &Launch) -> Result<[u8; 48], Error> {
     if command_line.trim() != command_line || command_line.contains('\0') {
         return Err(Error::CommandLine);
     }
-    let vcpu_type = CpuType::try_from(launch.vcpu_type)
-        .map_err(|_| Error::VcpuType(launch.vcpu_type.into()))?;
+    let vcpu_type = vcpu_type(launch.vcpu_type)?;
 
-    let ovmf = checked_firmware(launch.ovmf)?;
+    let ovmf = checked_firmware(launch.ovmf)?.1;
     let boot_file = |path| snapshot(path, MOST_BOOT_FILE_BYTES).map(|(_, copy)| copy);
     let (kernel, initrd) = (boot_file(launch.kernel)?, launch.initrd.map(boot_file).transpose()?);
 
@@ -90,26 +92,50 @@ pub fn measure(launch: &Launch) -> Result<[u8; 48], Error> {
     crate::encoding::hex_array(&digest.get_hex_ld()).map_err(|it| Error::Digest(it.to_string()))
 }
 
-/// Refuses any firmware but OVMF's AmdSev build.
-pub fn check_firmware(path: &Path) -> Result<(), Error> {
-    checked_firmware(path).map(drop)
+/// Refuses a type whose measurement cannot be computed.
+pub fn check_vcpu_type(name: &str) -> Result<(), Error> {
+    vcpu_type(name).map(drop)
 }
 
-fn checked_firmware(path: &Path) -> Result<NamedTempFile, Error> {
+/// Only the family, model and stepping are measured, and all versions of these models share them.
+fn vcpu_type(name: &str) -> Result<CpuType, Error> {
+    let is_versioned = |(model, version): &(&str, &str)| {
+        ["EPYC-Milan", "EPYC-Genoa", "EPYC-Turin"].contains(model) && version.parse::<u8>().is_ok()
+    };
+    let model = name.rsplit_once("-v").filter(is_versioned).map_or(name, |(model, _)| model);
+    CpuType::try_from(model).map_err(|_| Error::VcpuType(name.into()))
+}
+
+/// The SHA-256 of firmware that has the tables of OVMF's AmdSev build. Having them does not mean
+/// that it checks what it boots: only the hash can tell that.
+pub fn firmware_sha256(path: &Path) -> Result<[u8; 32], Error> {
+    Ok(openssl::sha::sha256(&checked_firmware(path)?.0))
+}
+
+fn checked_firmware(path: &Path) -> Result<(Vec<u8>, NamedTempFile), Error> {
     let (bytes, copy) = snapshot(path, MOST_FIRMWARE_BYTES)?;
-    firmware::check(&bytes).map_err(|flaw| Error::Firmware { path: path.into(), flaw })?;
-    Ok(copy)
+    hashes_address(&bytes, path)?;
+    Ok((bytes, copy))
 }
 
-/// `sev` takes paths, reads without a limit and does not say which file failed. It gets a copy of
-/// the bytes that were checked.
-fn snapshot(path: &Path, most_bytes: u64) -> Result<(Vec<u8>, NamedTempFile), Error> {
+fn hashes_address(firmware: &[u8], path: &Path) -> Result<usize, Error> {
+    firmware::check(firmware).map_err(|flaw| Error::Firmware { path: path.into(), flaw })
+}
+
+fn read(path: &Path, most_bytes: u64) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     (File::open(path).and_then(|file| file.take(most_bytes + 1).read_to_end(&mut bytes)))
         .map_err(|cause| Error::Unreadable { path: path.into(), cause })?;
     if bytes.len() as u64 > most_bytes {
         return Err(Error::TooLarge(path.into()));
     }
+    Ok(bytes)
+}
+
+/// `sev` takes paths, reads without a limit and does not say which file failed. It gets a copy of
+/// the bytes that were checked.
+fn snapshot(path: &Path, most_bytes: u64) -> Result<(Vec<u8>, NamedTempFile), Error> {
+    let bytes = read(path, most_bytes)?;
     let copy = NamedTempFile::new().and_then(|mut copy| copy.write_all(&bytes).map(|()| copy));
     Ok((bytes, copy.map_err(|cause| Error::Copy { path: path.into(), cause })?))
 }

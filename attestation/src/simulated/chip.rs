@@ -6,7 +6,9 @@ use openssl::sha::sha384;
 use super::issuer::{Holder, Role};
 use super::{Error, Signer};
 use crate::product::{KeyKind, Product};
-use crate::report::{ECDSA_P384_SHA384, REPORT_BYTES, Report, SCALAR_BYTES, SIGNED_BYTES, offset};
+use crate::report::{
+    ECDSA_P384_SHA384, POLICY_USUAL, REPORT_BYTES, Report, SCALAR_BYTES, SIGNED_BYTES, offset,
+};
 use crate::tcb::Tcb;
 use crate::x509::extensions::{self, IA5_STRING, INTEGER};
 use crate::x509::{Certificate, Validity};
@@ -31,8 +33,7 @@ pub struct Guest {
 
 impl Default for Guest {
     fn default() -> Self {
-        // QEMU's default: SMT is allowed, and reserved bit 17 is set as the firmware demands.
-        let policy = 0x3_0000;
+        let policy = POLICY_USUAL;
         Self { policy, vmpl: 0, measurement: [0; 48], host_data: [0; 32], report_data: [0; 64] }
     }
 }

@@ -26,3 +26,15 @@ pub fn compared<T: PartialEq + Display>(name: &str, expected: Option<T>, found: 
         None => not_checked(name, found),
     }
 }
+
+/// As [`compared`], where any of `allowed` will do. None means no demand.
+pub fn among<T: PartialEq + Display>(name: &str, allowed: &[T], found: T) -> Check {
+    if allowed.is_empty() {
+        return not_checked(name, found);
+    }
+    judged(name, allowed.contains(&found), alternatives(allowed), found)
+}
+
+pub fn alternatives<T: Display>(values: impl IntoIterator<Item = T>) -> String {
+    Vec::from_iter(values.into_iter().map(|it| it.to_string())).join(" or ")
+}

@@ -5,6 +5,7 @@
 
 mod checks;
 mod guest;
+pub mod pins;
 mod platform;
 mod policy;
 mod text;
@@ -13,7 +14,7 @@ mod trust;
 use std::time::SystemTime;
 
 use cfx_formats::attestation::{Outcome, Verdict};
-pub use policy::Policy;
+pub use policy::{BadDemand, Policy, launch_policy};
 pub use text::describe;
 
 use crate::report::Report;

@@ -1,5 +1,7 @@
 //! A certificate revocation list.
 
+use std::sync::Arc;
+
 use std::cmp::Ordering;
 
 use openssl::nid::Nid;
@@ -8,8 +10,9 @@ use openssl::x509::{CrlStatus, X509Crl};
 use super::certificate::entry;
 use super::{Certificate, Signed, Validity};
 
+#[derive(Clone)]
 pub struct Crl {
-    x509: X509Crl,
+    x509: Arc<X509Crl>,
     der: Vec<u8>,
     validity: Validity,
 }
@@ -22,7 +25,7 @@ impl Signed for Crl {
         // A list that promises no next update is never taken as current.
         let until = x509.next_update().unwrap_or(x509.last_update());
         let validity = Validity::of(x509.last_update(), until)?;
-        Some(Self { der: x509.to_der().ok()?, x509, validity })
+        Some(Self { der: x509.to_der().ok()?, x509: Arc::new(x509), validity })
     }
 
     fn der(&self) -> &[u8] {

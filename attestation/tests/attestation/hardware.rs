@@ -68,3 +68,16 @@ fn a_development_root_cannot_vouch_for_amds_signer() {
     let evidence = Evidence { crl, ..load(&folder, "milan", &["milan-vcek.pem"]) };
     expect(&["revocation"], &evidence, &MILAN.policy());
 }
+
+#[test]
+fn real_platforms_show_their_alias_check_mitigations_and_committed_tcb() {
+    let Some(folder) = real_evidence::folder() else { return };
+    for (name, mitigations) in [("milan", "0x0"), ("genoa", "0x0"), ("turin", "0x3f")] {
+        let evidence = load(&folder, name, &[&format!("{name}-vcek.pem")]);
+        let minimum_tcb = Some(evidence.key.tcb(name.parse().unwrap()));
+        let policy = Policy { minimum_tcb, require_alias_check: true, ..Policy::default() };
+        assert_found(&expect(&[], &evidence, &policy), "mitigations", mitigations);
+    }
+    let policy = Policy { require_alias_check: true, allow_debug: true, ..Policy::default() };
+    expect(&["alias-check"], &load(&folder, "debug", &["debug-vcek.der"]), &policy);
+}

@@ -1,6 +1,6 @@
 //! Each field of a genuine report is refused alone, and by name.
 
-use cfx_attestation::product::{KeyKind, Product};
+use cfx_attestation::product::{ChipId, KeyKind, Product};
 use cfx_attestation::simulated::Guest;
 use cfx_attestation::verify::{Policy, describe};
 use cfx_formats::attestation::{Outcome, Verdict};
@@ -9,11 +9,11 @@ use cfx_formats::document::Document;
 use crate::fixtures::{CLOUD, IDENTITY, MILAN, TURIN, World, assert_found, expect};
 
 #[test]
-fn versions_2_to_5_are_accepted_on_each_product() {
+fn versions_2_to_6_are_accepted_on_each_product() {
     let genoa = World::new(Product::Genoa, KeyKind::Vcek);
     for (world, product) in [(&*MILAN, "Milan"), (&genoa, "Genoa"), (&TURIN, "Turin")] {
         for version in 0..8 {
-            let failures: &[_] = if matches!(version, 2..=5) { &[] } else { &["version"] };
+            let failures: &[_] = if matches!(version, 2..=6) { &[] } else { &["version"] };
             let verdict = expect(failures, &world.edited(&[(0, &[version])]), &world.policy());
             assert_eq!(verdict.product.as_deref(), Some(product));
         }
@@ -65,33 +65,56 @@ fn a_policy_can_require_hiding_and_fixed_pages() {
 }
 
 #[test]
-fn the_floor_holds_for_the_reported_and_the_launch_tcb() {
+fn the_floor_holds_for_the_reported_the_launch_and_the_committed_tcb() {
     let floor = |world: &World, text: &str| Policy {
         minimum_tcb: Some(text.parse().unwrap()),
         ..world.policy()
     };
-    let both = ["tcb-floor", "launch-tcb-floor"];
+    let all = ["tcb-floor", "launch-tcb-floor", "committed-tcb-floor"];
     expect(&[], &MILAN.evidence(), &floor(&MILAN, "bootloader=1,tee=2,snp=24,microcode=219"));
-    expect(&both, &MILAN.evidence(), &floor(&MILAN, "snp=25,microcode=1"));
+    expect(&all, &MILAN.evidence(), &floor(&MILAN, "snp=25,microcode=1"));
     expect(&[], &TURIN.evidence(), &floor(&TURIN, "fmc=1,bootloader=2,tee=3,snp=4"));
-    expect(&both, &TURIN.evidence(), &floor(&TURIN, "snp=5"));
-    expect(&both[1..], &MILAN.edited(&[(0x1f6, &[23])]), &floor(&MILAN, "snp=24"));
+    expect(&all, &TURIN.evidence(), &floor(&TURIN, "snp=5"));
+    expect(&all[1..2], &MILAN.edited(&[(0x1f6, &[23])]), &floor(&MILAN, "snp=24"));
+    expect(&all[2..], &MILAN.edited(&[(0x1e6, &[23])]), &floor(&MILAN, "snp=24"));
+}
+
+#[test]
+fn a_policy_can_require_products_the_alias_check_and_mitigations() {
+    let only = |products: &[_]| Policy { products: products.into(), ..MILAN.policy() };
+    expect(&[], &MILAN.evidence(), &only(&[Product::Genoa, Product::Milan]));
+    expect(&["allowed-product"], &MILAN.evidence(), &only(&[Product::Turin]));
+
+    let policy = Policy { require_alias_check: true, minimum_mitigations: 5, ..MILAN.policy() };
+    let report = |version, platform, launch, current| {
+        MILAN.edited(&[
+            (0, &[version]),
+            (0x40, &[platform]),
+            (0x1f8, &[launch]),
+            (0x200, &[current]),
+        ])
+    };
+    assert_found(&expect(&[], &report(5, 0x21, 5, 7), &policy), "smt", "on");
+    expect(&["alias-check"], &report(5, 0xdf, 5, 5), &policy);
+    for evidence in [report(5, 0x20, 4, 5), report(5, 0x20, 5, 3), report(4, 0x20, 5, 5)] {
+        expect(&["mitigations"], &evidence, &policy);
+    }
 }
 
 #[test]
 fn an_expected_chip_must_be_proven() {
     let masked = |world: &World| world.edited(&[(0x1a0, &[0; 64])]);
     for world in [&*MILAN, &CLOUD] {
-        let policy = |id| Policy { chip_id: Some(id), ..world.policy() };
+        let policy = |id| Policy { chip_ids: vec![ChipId([3; 64]), ChipId(id)], ..world.policy() };
         expect(&[], &world.evidence(), &policy(IDENTITY.chip_id));
         expect(&["chip-id"], &world.evidence(), &policy([2; 64]));
         expect(&["chip-id"], &masked(world), &policy([2; 64]));
         let verdict = expect(&[], &masked(world), &world.policy());
         assert_eq!(verdict.check("chip-id").unwrap().outcome, Outcome::NotChecked);
     }
-    let chip_id = Some(IDENTITY.chip_id);
-    expect(&[], &masked(&MILAN), &Policy { chip_id, ..MILAN.policy() });
-    expect(&["chip-id"], &masked(&CLOUD), &Policy { chip_id, ..CLOUD.policy() });
+    let chip_ids = vec![ChipId(IDENTITY.chip_id)];
+    expect(&[], &masked(&MILAN), &Policy { chip_ids: chip_ids.clone(), ..MILAN.policy() });
+    expect(&["chip-id"], &masked(&CLOUD), &Policy { chip_ids, ..CLOUD.policy() });
 }
 
 #[test]

@@ -27,9 +27,18 @@ impl Default for RolloutPolicy {
 #[serde(default, deny_unknown_fields)]
 pub struct AttestationDemands {
     pub min_tcb: Option<String>,
+    /// Each list replaces what the first enrolment pinned.
+    pub products: Vec<String>,
+    pub chip_ids: Vec<String>,
+    pub require_alias_check: bool,
+    pub min_mitigations: u64,
     pub require_crl: bool,
     pub require_ciphertext_hiding: bool,
     pub require_no_page_moves: bool,
     /// A mirror of AMD's.
     pub key_server: Option<String>,
+    /// Firmware to accept beside cfx's own.
+    pub firmware_sha256: Option<String>,
+    /// Whether real guests may run on the machine that holds the operator's key.
+    pub trust_local_host: bool,
 }

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use cfx_formats::doctor::NeededBy::{EveryGuest, Registries, SnpGuests};
-use cfx_formats::doctor::{Diagnosis, Finding};
+use cfx_formats::doctor::{Diagnosis, Finding, NeededBy};
 use clap::Args;
 
-use crate::guest::{self, Product};
+use crate::guest::{self, Build};
 use crate::hosts::{self, Host};
 use crate::system::interrupt;
 use crate::system::janitor::Scratch;
@@ -20,7 +20,7 @@ pub struct Doctor {
     /// Examine this libvirt host [default: QEMU on this machine]
     #[arg(long, value_name = "LIBVIRT_URI")]
     pub connect: Option<String>,
-    /// The firmware that workloads name in guest.firmware [default: CFX_FIRMWARE, or the installed]
+    /// The firmware that workloads name in guest.firmware [default: CFX_FIRMWARE, or cfx's own]
     #[arg(long, value_name = "FILE")]
     pub firmware: Option<PathBuf>,
     /// Print JSON instead of a line for each need
@@ -32,9 +32,10 @@ pub fn doctor(options: &Doctor) -> Result<(), Failure> {
     let host = Host::open(options.connect.as_deref())?;
     let mut findings = host.findings().to_vec();
     // These are needed on this machine, whichever host runs the guests.
-    findings.push(firmware(options.firmware.clone()));
-    findings.push(packages("kernel packages", Product::Kernel)?);
-    findings.push(packages("initramfs packages", Product::Initramfs)?);
+    findings.push(firmware(options.firmware.clone())?);
+    findings.push(packages(EveryGuest, "kernel packages", Build::Kernel.check_packages())?);
+    let initramfs = guest::check_initramfs_packages(Scratch::temporary()?.path());
+    findings.push(packages(EveryGuest, "initramfs packages", initramfs)?);
     findings.push(skopeo());
     interrupt::check()?;
 
@@ -58,19 +59,27 @@ pub fn doctor(options: &Doctor) -> Result<(), Failure> {
     )))
 }
 
-fn firmware(named: Option<PathBuf>) -> Finding {
-    match hosts::usable_firmware(named) {
-        Ok(path) => SnpGuests.finding("firmware", path.display()),
-        Err(error) => SnpGuests.finding("firmware", error).lacking(hosts::FIRMWARE_REMEDY),
+fn firmware(named: Option<PathBuf>) -> Result<Finding, Failure> {
+    match hosts::named_firmware(named, None) {
+        Ok(Some(path)) => Ok(SnpGuests.finding("firmware", path.display())),
+        Ok(None) => packages(SnpGuests, "firmware", Build::Firmware.check_packages()),
+        Err(error) => Ok(SnpGuests.finding("firmware", error).lacking(hosts::FIRMWARE_REMEDY)),
     }
 }
 
-fn packages(subject: &str, product: Product) -> Result<Finding, Failure> {
-    match guest::check_packages(product, Scratch::temporary()?.path()) {
-        Ok(()) => Ok(EveryGuest.finding(subject, "installed on this machine")),
-        Err(guest::Error::Tool(tool::Error::Failed(said))) => {
+fn packages(
+    guests: NeededBy,
+    subject: &str,
+    checked: Result<(), guest::Error>,
+) -> Result<Finding, Failure> {
+    match checked {
+        Ok(()) => Ok(guests.finding(subject, "all that it takes is installed on this machine")),
+        Err(
+            error @ (guest::Error::Tool(tool::Error::Failed(_)) | guest::Error::Damaged { .. }),
+        ) => {
+            let said = error.to_string();
             let (found, remedy) = said.split_once("; ").unwrap_or((&said, "install them"));
-            Ok(EveryGuest.finding(subject, found).lacking(remedy))
+            Ok(guests.finding(subject, found).lacking(remedy))
         }
         Err(error) => Err(error.into()),
     }

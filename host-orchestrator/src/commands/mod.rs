@@ -3,11 +3,12 @@
 
 pub mod attest;
 pub mod audit;
+pub mod builds;
 pub mod doctor;
 pub mod drift;
 pub mod init;
-pub mod kernel;
 pub mod locate;
 pub mod manual;
 pub mod report;
 pub mod schedule;
+pub mod trust;

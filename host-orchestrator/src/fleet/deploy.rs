@@ -13,7 +13,7 @@ use cfx_formats::enrollment::Health;
 use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::production::Command;
 
-use super::launch::{Launch, Shape};
+use super::launch::Launch;
 use super::revision::{DISK, Revision, short};
 use super::session::Session;
 use super::state::{GuestRecord, Observation};
@@ -53,7 +53,7 @@ impl<'a> Deployment<'a> {
             let is_lost = matches!(reached, Err(Error::Link(_) | Error::Refused(_)))
                 && guest.observed.health == Health::Unhealthy;
             interrupt::check()?;
-            if guest.launch.shape == Shape::of(&self.revision) && !is_lost {
+            if guest.launch.fits(&self.revision) && !is_lost {
                 return reached;
             }
             outgoing = reached.ok();
@@ -66,6 +66,7 @@ impl<'a> Deployment<'a> {
         }
         let (launch, files) =
             (Launch::expected(self.fleet, &self.revision, &mode)?, self.revision.boot_files()?);
+        let launch = launch.demanding(guest.launch.demands.clone());
 
         let step = Step::start(format_args!("{}: relaunching ({})", guest.name, mode.label()));
         (guest.revision, guest.observed) =
@@ -77,7 +78,7 @@ impl<'a> Deployment<'a> {
         let started =
             launch.start(self.fleet, &guest.name, (&host, &mode), files, &guest.handle.ports)?;
         guest.handle = started.handle().clone();
-        guest.launch = Launch { demands: guest.launch.demands.clone(), ..launch };
+        guest.launch = launch;
         let session = self.greet(guest).map_err(|error| with_console(&guest.handle, error))?;
         self.fleet.state.save_guest(guest)?;
         started.keep();

@@ -99,8 +99,12 @@ pub enum Error {
     /// Any other check that was made and failed.
     #[error("{0}")]
     Failed(String),
-    #[error("attestation.min_tcb: {0}")]
-    Floor(String),
+    #[error("{0} names its hosts in attestation.chip_ids; change that list, and roll it out")]
+    ListedChips(PathBuf),
+    #[error("{0} is not one of the workload's hosts; `cfxctl trust show` lists them")]
+    UnknownHost(String),
+    #[error(transparent)]
+    Demand(#[from] cfx_attestation::verify::BadDemand),
     #[error(transparent)]
     Report(#[from] report::Error),
     #[error(transparent)]

@@ -4,6 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cfx_attestation::measure::{self, SNP_ACTIVE};
+use cfx_attestation::report::POLICY_USUAL;
+use cfx_attestation::verify::launch_policy;
 use cfx_channel::binding;
 use cfx_formats::enrollment::PublishedPort;
 use cfx_formats::production::BOOT_OPTION;
@@ -25,11 +27,17 @@ const DISK_MIB: u64 = 64 << 10;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub shape: Shape,
-    /// The state's copy of the firmware and the type of vCPU, unless it is simulated.
+    /// The state's copy of the firmware and the type of vCPU, unless it booted without firmware.
     pub platform: Option<(PathBuf, String)>,
     #[serde(with = "hex")]
     pub measurement: [u8; 48],
     pub demands: AttestationDemands,
+    #[serde(default = "usual_policy")]
+    policy: u64,
+}
+
+fn usual_policy() -> u64 {
+    POLICY_USUAL
 }
 
 /// What a running guest cannot change.
@@ -66,16 +74,24 @@ impl Shape {
 
 impl Launch {
     pub fn expected(fleet: &Fleet, revision: &Revision, mode: &Mode) -> Result<Self, Error> {
-        let platform = match mode {
-            Mode::Simulated => None,
-            Mode::Snp { firmware, vcpu_type } => {
-                Some((fleet.state.keep_firmware(firmware)?, vcpu_type.clone()))
-            }
+        let platform = match mode.platform() {
+            Some((firmware, cpu)) => Some((fleet.state.keep_firmware(firmware)?, cpu.to_owned())),
+            None => None,
         };
         let (shape, files) = (Shape::of(revision), revision.boot_files()?);
         let measurement = measure(&files, &command_line(), shape.cpus, platform.as_ref())?;
         let demands = revision.workload.settings.attestation.clone();
-        Ok(Self { shape, platform, measurement, demands })
+        Ok(Self { shape, platform, measurement, policy: launch_policy(&demands), demands })
+    }
+
+    /// For a guest that has not started yet.
+    pub fn demanding(self, demands: AttestationDemands) -> Self {
+        Self { policy: launch_policy(&demands), demands, ..self }
+    }
+
+    /// Whether the running guest can take `revision`, and meet its present demands.
+    pub fn fits(&self, revision: &Revision) -> bool {
+        self.shape == Shape::of(revision) && self.policy == launch_policy(&self.demands)
     }
 
     /// `earlier` has the ports of the guest that this one replaces, which its clients know.
@@ -107,6 +123,7 @@ impl Launch {
             host_data,
             disk_mib: Some(DISK_MIB),
             extra_command_line: BOOT_OPTION.into(),
+            policy: self.policy,
             mode: mode.clone(),
         };
         let folder = fleet.state.guest_folder(name);

@@ -61,6 +61,10 @@ impl Fleet {
             measurement: guest.launch.measurement,
             demands: guest.launch.demands.clone(),
             development_root: root.transpose()?,
+            history: Some(trust::History {
+                pins: self.state.pin_file(&guest.workload, guest.handle.simulated),
+                is_new: guest.revision.is_none(),
+            }),
         })
     }
 

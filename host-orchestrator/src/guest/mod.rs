@@ -2,15 +2,18 @@
 
 mod agent;
 mod boot_files;
+mod builds;
 mod greeting;
 mod link;
 
 use std::io;
+use std::path::PathBuf;
 
 use cfx_formats::frames::FrameError;
 
 pub use self::agent::Agent;
-pub use self::boot_files::{BootFiles, Flavour, Product, cached_kernel, check_packages};
+pub use self::boot_files::{BootFiles, check_initramfs_packages};
+pub use self::builds::{Build, SUMS};
 pub use self::greeting::{greet, with_console};
 pub use self::link::{Link, PATIENCE, persist};
 use crate::hosts;
@@ -23,6 +26,8 @@ pub enum Error {
     Tool(#[from] tool::Error),
     #[error("cannot prepare the guest: {0}")]
     Prepare(#[from] io::Error),
+    #[error("{path} does not have the hash that {SUMS} lists beside it; {remedy}")]
+    Damaged { path: PathBuf, remedy: &'static str },
     #[error(transparent)]
     Host(#[from] hosts::Error),
     #[error("the guest did not boot within {seconds} s (timeouts.boot); {console}")]

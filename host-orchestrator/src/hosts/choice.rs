@@ -1,24 +1,17 @@
 //! Where a workload's guests run, and whether they are real. None is emulated unless someone asks.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use cfx_attestation::encoding::hex_array;
 use cfx_attestation::measure;
+use cfx_formats::workload::Workload;
 use clap::Args;
 
-use super::{Error, Host, Mode};
-use crate::system::environment;
+use super::machine::MOST_CPUS;
+use super::{Error, Host, Mode, USUAL_VCPU_TYPE, named_firmware};
+use crate::guest::Build;
 use crate::workload::file::WorkloadFile;
-
-/// The first processor with SEV-SNP, so every host can offer it.
-const USUAL_VCPU_TYPE: &str = "EPYC-Milan";
-
-/// Debian's place, and Fedora's.
-const USUAL_FIRMWARE: [&str; 2] =
-    ["/usr/share/ovmf/OVMF.amdsev.fd", "/usr/share/edk2/ovmf/OVMF.amdsev.fd"];
-
-pub const FIRMWARE_REMEDY: &str = "build edk2's OvmfPkg/AmdSev/AmdSevX64.dsc, or take it from a \
-    distribution newer than Debian 12, and name it in guest.firmware or CFX_FIRMWARE";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Args)]
 pub struct HostOptions {
@@ -31,38 +24,82 @@ pub struct HostOptions {
 }
 
 impl HostOptions {
-    /// A host, and a mode that it can launch.
+    /// A host for production guests, and a mode that it can launch.
     pub fn choose(&self, workload: &WorkloadFile) -> Result<(Host, Mode), Error> {
-        let settings = &workload.settings.guest;
-        let host = Host::open(self.connect.as_deref())?;
-        let simulated = environment_asks_to_simulate()? || self.simulate || settings.simulate;
-        host.check(simulated)?;
-        if simulated {
-            return Ok((host, Mode::Simulated));
+        let (host, simulated) = self.open(&workload.settings)?;
+        let is_trusted = workload.settings.attestation.trust_local_host;
+        if !simulated && host.is_this_machine() && !is_trusted {
+            return Err(Error::KeysOnHost(host.name().into()));
         }
-        let named = settings.firmware.as_ref().map(|path| workload.locate(path));
-        let firmware =
-            usable_firmware(named).map_err(|cause| Error::UnusableFirmware(cause.into()))?;
-        let vcpu_type = settings.vcpu_type.as_deref().unwrap_or(USUAL_VCPU_TYPE).into();
-        Ok((host, Mode::Snp { firmware, vcpu_type }))
+        Ok((host, mode(workload, simulated)?))
+    }
+
+    /// Staging needs no key and no production file, so its guests may run on this machine.
+    pub fn choose_for_staging(&self, workload: &WorkloadFile) -> Result<(Host, Mode), Error> {
+        let (host, simulated) = self.open(&workload.settings)?;
+        Ok((host, mode(workload, simulated)?))
+    }
+
+    /// Also says whether guests are to be simulated.
+    fn open(&self, settings: &Workload) -> Result<(Host, bool), Error> {
+        if let Some(cpus) = settings.guest.cpus.filter(|cpus| cpus.get() > MOST_CPUS) {
+            return Err(Error::Cpus(cpus.get()));
+        }
+        let vcpu_type = settings.guest.vcpu_type.as_deref();
+        vcpu_type.map_or(Ok(()), measure::check_vcpu_type).map_err(Error::VcpuType)?;
+        let host = Host::open(self.connect.as_deref())?;
+        let simulated = asks_to_simulate(self.simulate || settings.guest.simulate)?;
+        host.check(simulated)?;
+        Ok((host, simulated))
+    }
+
+    /// For a guest that belongs to no workload. It boots through firmware even if it is simulated.
+    pub fn choose_for_probe(
+        &self,
+        firmware: Option<PathBuf>,
+        vcpu_type: &str,
+    ) -> Result<(Host, Mode), Error> {
+        measure::check_vcpu_type(vcpu_type)?;
+        let (host, simulated) =
+            (Host::open(self.connect.as_deref())?, asks_to_simulate(self.simulate)?);
+        host.check(simulated)?;
+        let firmware = usable_firmware(firmware, None)?.map_or_else(own_firmware, Ok)?;
+        let mode = match simulated {
+            true => Mode::Simulated { firmware: Some(firmware) },
+            false => Mode::Snp { firmware, vcpu_type: vcpu_type.into() },
+        };
+        Ok((host, mode))
     }
 }
 
-fn environment_asks_to_simulate() -> Result<bool, Error> {
+fn mode(workload: &WorkloadFile, simulated: bool) -> Result<Mode, Error> {
+    let Workload { guest, attestation, .. } = &workload.settings;
+    let named = guest.firmware.as_ref().map(|path| workload.locate(path));
+    let also_accepted = attestation.firmware_sha256.as_deref().and_then(|it| hex_array(it).ok());
+    let firmware = usable_firmware(named, also_accepted)?;
+    if simulated {
+        return Ok(Mode::Simulated { firmware });
+    }
+    let vcpu_type = guest.vcpu_type.as_deref().unwrap_or(USUAL_VCPU_TYPE).into();
+    Ok(Mode::Snp { firmware: firmware.map_or_else(own_firmware, Ok)?, vcpu_type })
+}
+
+fn usable_firmware(
+    named: Option<PathBuf>,
+    also_accepted: Option<[u8; 32]>,
+) -> Result<Option<PathBuf>, Error> {
+    named_firmware(named, also_accepted).map_err(|cause| Error::UnusableFirmware(cause.into()))
+}
+
+fn own_firmware() -> Result<PathBuf, Error> {
+    Build::Firmware.obtain().map_err(|cause| Error::Build(cause.into()))
+}
+
+/// Whether `asked`, or else the environment, wants emulated guests.
+pub fn asks_to_simulate(asked: bool) -> Result<bool, Error> {
     match &*env::var_os("CFX_SIMULATE").unwrap_or_default().to_string_lossy() {
         "1" => Ok(true),
-        "" | "0" => Ok(false),
+        "" | "0" => Ok(asked),
         other => Err(Error::SimulateVariable(other.into())),
     }
-}
-
-/// The firmware that is `named`, or in `CFX_FIRMWARE`, or installed. Any other build than AmdSev would
-/// boot a kernel that the measurement does not cover, or hang.
-pub fn usable_firmware(named: Option<PathBuf>) -> Result<PathBuf, Error> {
-    let path = named
-        .or_else(|| environment::variable("CFX_FIRMWARE").map(PathBuf::from))
-        .or_else(|| USUAL_FIRMWARE.iter().map(Path::new).find(|it| it.exists()).map(Into::into))
-        .ok_or(Error::NoFirmware)?;
-    measure::check_firmware(&path)?;
-    std::path::absolute(&path).map_err(Error::at(&path))
 }

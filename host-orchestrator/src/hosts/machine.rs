@@ -1,8 +1,9 @@
 //! What a guest is made of, whichever back end launches it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cfx_attestation::measure::HashTable;
 use cfx_formats::enrollment::PublishedPort;
 
 use super::Error;
@@ -10,6 +11,15 @@ use crate::guest::BootFiles;
 
 /// With no reboot allowed, a panic ends the guest. On a busy host the timer check would cause one.
 const COMMAND_LINE: &str = "console=ttyS0 panic=-1 no_timer_check";
+
+/// Shows a kernel that dies before its serial driver starts.
+pub const EARLY_CONSOLE: &str = "earlyprintk=serial";
+
+/// The first processor with SEV-SNP, so every host can offer it.
+pub const USUAL_VCPU_TYPE: &str = "EPYC-Milan";
+
+/// `NR_CPUS` of the guest kernel, which would leave any more idle.
+pub(super) const MOST_CPUS: u16 = 64;
 
 /// The kernel would silently drop the rest, and OVMF appends a few words of its own.
 const LONGEST_COMMAND_LINE: usize = 2000;
@@ -21,18 +31,30 @@ pub(super) const REDUCED_PHYSICAL_BITS: u8 = 1;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Mode {
     Snp {
-        /// OVMF's AmdSev build, on this machine.
+        /// On this machine.
         firmware: PathBuf,
         /// QEMU's name for it.
         vcpu_type: String,
     },
-    /// Under QEMU's emulator, without memory encryption.
-    Simulated,
+    /// Under QEMU's emulator, without memory encryption. Without firmware, QEMU starts the kernel.
+    Simulated { firmware: Option<PathBuf> },
 }
 
 impl Mode {
     pub fn is_simulated(&self) -> bool {
-        *self == Self::Simulated
+        matches!(self, Self::Simulated { .. })
+    }
+
+    pub fn firmware(&self) -> Option<&Path> {
+        self.platform().map(|(firmware, _)| firmware)
+    }
+
+    /// The firmware and the type of vCPU that the measurement covers.
+    pub fn platform(&self) -> Option<(&Path, &str)> {
+        match self {
+            Self::Snp { firmware, vcpu_type } => Some((firmware, vcpu_type)),
+            Self::Simulated { firmware } => Some((firmware.as_deref()?, USUAL_VCPU_TYPE)),
+        }
     }
 
     /// For progress lines.
@@ -55,7 +77,18 @@ pub struct Machine<'a> {
     /// A blank, sparse, writable disk: `/dev/vda`.
     pub disk_mib: Option<u64>,
     pub extra_command_line: String,
+    /// The SEV-SNP guest policy. The measurement does not cover it; each report shows it.
+    pub policy: u64,
     pub mode: Mode,
+}
+
+/// The memory of a guest that has `usable` MiB left for programs and files.
+pub fn memory_mib_for(usable: u64) -> u64 {
+    const KERNEL: u64 = 64;
+    // The kernel's record of each page takes 1/64 of it.
+    let private = KERNEL + usable + usable / 48;
+    // An encrypted guest gives 6% of all its memory to bounce buffers, within these bounds.
+    private + (private * 6).div_ceil(94).clamp(64, 1024)
 }
 
 /// The exact kernel command line of a guest, which its measurement covers.
@@ -70,6 +103,25 @@ impl Machine<'_> {
 
     pub(super) fn host_data_base64(&self) -> String {
         BASE64_STANDARD.encode(self.host_data)
+    }
+
+    /// QEMU's arguments that give an emulated guest's firmware what it gives a confidential one's: the
+    /// table of hashes, and a kernel whose header it has not edited. `kernel` is the path on the host.
+    pub(super) fn simulated_hashes(&self, kernel: &Path) -> Result<Vec<String>, Error> {
+        let Mode::Simulated { firmware: Some(firmware) } = &self.mode else {
+            return Ok(Vec::new());
+        };
+        let BootFiles { kernel: own, initramfs } = self.files;
+        let table = HashTable::new(firmware, own, initramfs, &self.command_line())?;
+        let not_text = || Error::Setting { what: "kernel", value: kernel.display().to_string() };
+        let kernel = kernel.to_str().ok_or_else(not_text)?.replace(',', ",,");
+        let mut arguments = vec!["-fw_cfg".into(), format!("name=opt/boot/kernel,file={kernel}")];
+        for (index, word) in table.bytes.as_chunks().0.iter().enumerate() {
+            let (address, word) = (table.address + 8 * index, u64::from_le_bytes(*word));
+            let store = format!("loader,addr={address:#x},data={word:#x},data-len=8");
+            arguments.extend(["-device".into(), store]);
+        }
+        Ok(arguments)
     }
 
     pub(super) fn disk_bytes(&self) -> Option<u64> {
@@ -93,6 +145,20 @@ impl Machine<'_> {
             _ if self.disk_mib == Some(0) => refuse("disk size", "0 MiB"),
             Mode::Snp { vcpu_type, .. } if !is_word(vcpu_type) => refuse("vCPU type", vcpu_type),
             _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_of_any_size_keeps_its_usable_memory() {
+        for usable in [16, 900, 1024, 4096, 16 << 10, 1 << 20] {
+            let all = memory_mib_for(usable);
+            let left = all - (all * 6 / 100).clamp(64, 1024) - all / 64;
+            assert!((usable + 60..=usable + 64 + usable / 100).contains(&left), "{usable}: {left}");
         }
     }
 }

@@ -7,11 +7,13 @@
 //! Nothing here knows what a guest runs, or what is said over the agent's port.
 
 mod choice;
+mod firmware;
 mod guest;
 pub mod libvirt;
 mod machine;
 mod network;
 pub mod qemu;
+mod remedies;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -19,15 +21,15 @@ use std::sync::OnceLock;
 
 use cfx_formats::doctor::Finding;
 
-pub use self::choice::{FIRMWARE_REMEDY, HostOptions, usable_firmware};
+pub use self::choice::{HostOptions, asks_to_simulate};
+pub use self::firmware::{FIRMWARE_REMEDY, check_firmware, named_firmware};
 pub use self::guest::{Guest, Handle};
-pub use self::machine::{Machine, Mode, command_line};
+pub use self::machine::{
+    EARLY_CONSOLE, Machine, Mode, USUAL_VCPU_TYPE, command_line, memory_mib_for,
+};
 pub use self::network::LocalPorts;
 use crate::system::interrupt::Interrupted;
 use crate::system::tool;
-
-/// SMT is allowed; debugging and migration agents are not. Bit 17 must be set.
-pub const SNP_POLICY: u64 = 0x30000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -43,8 +45,25 @@ pub enum Error {
     Unfit { host: String, found: String, remedy: String },
     #[error("CFX_SIMULATE is {0:?}; set it to 1 or 0")]
     SimulateVariable(String),
-    #[error("OVMF's AmdSev build is not installed on this machine")]
-    NoFirmware,
+    #[error(
+        "{0} would run the guest beside the operator's key and the production files, which its host \
+         must not see; name another machine with --connect qemu+ssh://HOST/system. If you trust this \
+         one with them, put attestation.trust_local_host = true in the workload"
+    )]
+    KeysOnHost(String),
+    #[error(
+        "{path} (SHA-256 {sha256}) is not cfx's firmware, and other builds let the host boot its own \
+         code unmeasured"
+    )]
+    ForeignFirmware { path: PathBuf, sha256: String },
+    #[error(transparent)]
+    Build(Box<crate::guest::Error>),
+    #[error("guest.vcpu_type: {0}")]
+    VcpuType(cfx_attestation::measure::Error),
+    #[error("guest.cpus is {0}, and the guest kernel runs at most {most}", most = machine::MOST_CPUS)]
+    Cpus(u16),
+    #[error("{cause}\n  -> {remedy}")]
+    Explained { cause: Box<Error>, remedy: &'static str },
     #[error(transparent)]
     Firmware(#[from] cfx_attestation::measure::Error),
     #[error("{0}; {FIRMWARE_REMEDY}")]
@@ -135,6 +154,11 @@ impl Host {
         self.uri().unwrap_or("this machine")
     }
 
+    /// Whether its guests would run on the machine that runs this process.
+    pub fn is_this_machine(&self) -> bool {
+        self.uri.as_ref().is_none_or(libvirt::Uri::is_this_machine)
+    }
+
     pub fn findings(&self) -> &[Finding] {
         &self.survey().findings
     }
@@ -175,6 +199,6 @@ impl Host {
         machine.validate()?;
         self.check(machine.mode.is_simulated())?;
         let folder = std::path::absolute(folder).map_err(Error::at(folder))?;
-        self.backend.launch(machine, self.survey(), &folder)
+        self.backend.launch(machine, self.survey(), &folder).map_err(remedies::explain)
     }
 }

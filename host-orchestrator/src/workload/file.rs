@@ -5,9 +5,10 @@ use std::path::{self, Path, PathBuf};
 use std::{fmt, fs};
 
 use cfx_attestation::collateral::KeyServer;
-use cfx_attestation::tcb::Tcb;
+use cfx_attestation::encoding::hex_array;
+use cfx_attestation::verify::Policy;
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::workload::{AttestationDemands, File, Seconds, Workload};
+use cfx_formats::workload::{File, Seconds, Workload};
 
 use super::Error;
 use crate::oci::{Image, Source};
@@ -63,12 +64,13 @@ impl WorkloadFile {
 
     /// These are next read once a guest has been relaunched, when it is too late to keep the old one.
     fn check_attestation(&self) -> Result<(), Error> {
-        let AttestationDemands { min_tcb, key_server, .. } = &self.settings.attestation;
+        let demands = &self.settings.attestation;
         let invalid = |key, cause| Error::Demand { path: self.path.clone(), key, cause };
-        if let Some(Err(cause)) = min_tcb.as_deref().map(str::parse::<Tcb>) {
-            return Err(invalid("min_tcb", cause.to_string()));
+        Policy::demanding(demands).map_err(|bad| invalid(bad.key, bad.cause))?;
+        if let Some(Err(cause)) = demands.firmware_sha256.as_deref().map(hex_array::<32>) {
+            return Err(invalid("firmware_sha256", cause.to_string()));
         }
-        match key_server.as_deref().map(KeyServer::new) {
+        match demands.key_server.as_deref().map(KeyServer::new) {
             Some(Err(cause)) => Err(invalid("key_server", cause.to_string())),
             _ => Ok(()),
         }

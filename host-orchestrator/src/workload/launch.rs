@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use cfx_attestation::verify::launch_policy;
 use cfx_formats::agent::{MountedFile, Request};
 use cfx_formats::enrollment::PublishedPort;
 use cfx_formats::workload::{Port, Workload};
@@ -10,10 +11,9 @@ use super::Error;
 use super::container::Container;
 use super::file::{Mount, Stage, WorkloadFile};
 use crate::guest::{self, Agent, BootFiles};
-use crate::hosts::{Guest, Host, HostOptions, Machine, Mode};
+use crate::hosts::{EARLY_CONSOLE, Guest, Host, HostOptions, Machine, Mode, memory_mib_for};
 
 const USUAL_MEMORY_MIB: u32 = 1024;
-const KERNEL_MEMORY_MIB: u64 = 128;
 
 /// The analyzer's code cache and journal. Its taint also doubles the workload's own memory.
 const ANALYZER_MEMORY_MIB: u64 = 1024;
@@ -41,7 +41,7 @@ impl<'a> Launcher<'a> {
     ) -> Result<Self, Error> {
         let (mounts, kernel) = (workload.mounts(Stage::Staging)?, workload.kernel()?);
         // Better to hear of an unfit host before the kernel is built than after.
-        let (host, mode) = options.choose(workload)?;
+        let (host, mode) = options.choose_for_staging(workload)?;
         let files = BootFiles::prepare(kernel, scratch)?;
         Ok(Self { workload, host, mode, mounts, files })
     }
@@ -59,7 +59,8 @@ impl<'a> Launcher<'a> {
             ports: &Vec::from_iter(settings.ports.iter().map(any)),
             host_data: [0; 32],
             disk_mib: None,
-            extra_command_line: String::new(),
+            extra_command_line: EARLY_CONSOLE.into(),
+            policy: launch_policy(&settings.attestation),
             mode: self.mode.clone(),
         };
         let guest = self.host.launch(&machine, folder)?;
@@ -73,7 +74,7 @@ impl<'a> Launcher<'a> {
         let mounted: u64 = self.mounts.iter().map(|mount| mount.contents.len() as u64).sum();
         let files = (container.image.tree.footprint() + mounted).div_ceil(1 << 20);
         let settings = &self.workload.settings;
-        memory_mib(settings) + files + working_memory_mib(settings) + ANALYZER_MEMORY_MIB
+        memory_mib_for(files + 2 * working_memory_mib(settings) + ANALYZER_MEMORY_MIB)
     }
 
     fn load(&self, container: &Container, agent: &mut Agent) -> Result<(), guest::Error> {
@@ -98,7 +99,7 @@ impl Loaded {
 
 /// A production guest's, whose image is on a disk.
 pub fn memory_mib(workload: &Workload) -> u64 {
-    KERNEL_MEMORY_MIB + working_memory_mib(workload)
+    memory_mib_for(working_memory_mib(workload))
 }
 
 fn working_memory_mib(workload: &Workload) -> u64 {

@@ -39,7 +39,7 @@ fn doctor_names_what_is_lacking_and_whether_simulation_works() {
     assert!(String::from_utf8(lines).unwrap().contains("lacking  QEMU 9.1: version 9.0\n"));
     let diagnosis = diagnose(&mut doctor);
     assert!(diagnosis.can_launch_simulated && !diagnosis.can_launch_snp);
-    assert!(remedy(&diagnosis, "firmware").unwrap().contains("AmdSev"));
+    assert!(remedy(&diagnosis, "firmware").unwrap().contains("cfxctl firmware build"));
     assert_eq!(remedy(&diagnosis, "kernel packages"), None);
 
     let bare = project.folder.join("bare");

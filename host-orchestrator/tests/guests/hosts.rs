@@ -11,7 +11,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use cfx_formats::enrollment::PublishedPort;
-use cfxctl::guest::{BootFiles, greet};
+use cfxctl::guest::{BootFiles, Build, greet};
 use cfxctl::hosts::{Error, Handle, Host, Machine, Mode};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
@@ -35,7 +35,8 @@ pub fn machine(files: &BootFiles) -> Machine<'_> {
         host_data: [0xfb; 32],
         disk_mib: Some(1024),
         extra_command_line: " cfx.note=<a>,&'b' ".into(),
-        mode: Mode::Simulated,
+        policy: 0x3_0000,
+        mode: Mode::Simulated { firmware: None },
     }
 }
 
@@ -52,7 +53,11 @@ fn console(guest: &Handle) -> String {
 /// `volumes` lists the files that the host holds for guests.
 pub fn check_life(host: &Host, project: &Project, volumes: impl Fn() -> Vec<PathBuf>) {
     let files = BootFiles::prepare(None, &project.folder.join("boot")).unwrap();
-    let (machine, folder) = (machine(&files), project.folder.join("tmp"));
+    let mode = Mode::Simulated { firmware: Some(Build::Firmware.obtain().unwrap()) };
+    // As in an encrypted guest, every device's data passes through bounce buffers.
+    let extra_command_line = machine(&files).extra_command_line + "swiotlb=force";
+    let machine = Machine { mode, extra_command_line, memory_mib: 256, ..machine(&files) };
+    let folder = project.folder.join("tmp");
     let guest = host.launch(&machine, &folder).unwrap();
     fs::remove_file(&files.initramfs).unwrap();
     let json = serde_json::to_string(guest.handle()).unwrap();
@@ -69,9 +74,14 @@ pub fn check_life(host: &Host, project: &Project, volumes: impl Fn() -> Vec<Path
     }
     let said = console(&handle);
     assert!(
-        said.contains(&format!("Kernel command line: {}\r\n", machine.command_line())),
+        said.contains(&format!(
+            "Kernel command line: {} initrd=initrd\r\n",
+            machine.command_line()
+        )),
         "{said}"
     );
+    assert!(said.contains("efi: EFI v2.7 by EDK II"), "{said}");
+    assert!(said.contains("software IO TLB: area num"), "{said}");
     assert!(said.contains("[vda] 2097152 512-byte logical blocks"), "{said}");
     let sizes = volumes().into_iter().map(|path| path.metadata().unwrap());
     let disks = Vec::from_iter(sizes.filter(|it| it.len() == 1 << 30));

@@ -37,10 +37,24 @@ fn both_kernels_have_the_production_settings_and_differ_only_in_the_patches() {
         assert!(common.contains(wanted), "{wanted}");
     }
 
+    for wanted in ["CRYPTO_AES_NI_INTEL", "PANIC_ON_OOPS", "SECCOMP_FILTER"] {
+        assert!(common.contains(wanted), "{wanted}");
+    }
+    for unwanted in
+        ["CRYPTO_AES", "CRYPTO_AES_TI", "EFI_PARTITION", "SERIAL_8250_PCI", "BPF_SYSCALL"]
+    {
+        assert!(!common.contains(unwanted), "{unwanted}");
+    }
+
     let patched = built(&mut build(&project, &[]));
     assert_eq!((unpatched.patched, patched.patched), (false, true));
     assert_eq!(patched.image, project.folder.join("kernel/bzImage"));
     assert_eq!(patched.sha256, sha256_hex(&fs::read(&patched.image).unwrap()));
+    // The kernel makes these calls in the order of their addresses, and the driver asks for AES once.
+    let map = fs::read_to_string(patched.image.with_file_name("System.map")).unwrap();
+    let [aes, driver] = ["aesni_intel", "sev_guest"]
+        .map(|name| map.find(&format!("__initcall__kmod_{name}__")).unwrap());
+    assert!(aes < driver);
     let own = options(&patched);
     assert!(own.difference(&common).eq(["ACPI_DENY_RAM_ACCESS", "X86_UNIQUE_REGSAVE"]));
     assert!(common.difference(&own).eq(["ACPI_LPIT", "ACPI_MADT_WAKEUP"]));

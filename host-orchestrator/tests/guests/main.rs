@@ -6,6 +6,7 @@ mod bad_workloads;
 mod disk;
 mod doctor;
 mod exercises;
+mod firmware;
 mod fleet;
 mod hardened_image;
 mod hosts;

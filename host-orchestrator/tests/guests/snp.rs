@@ -7,6 +7,8 @@ use std::process::{Command, Output};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cfx_attestation::verify::launch_policy;
+use cfx_formats::workload::AttestationDemands;
 use cfxctl::guest::BootFiles;
 use cfxctl::hosts::libvirt::{Volumes, description};
 use cfxctl::hosts::{Machine, Mode, qemu};
@@ -24,7 +26,9 @@ pub fn backports() -> PathBuf {
 
 fn snp_machine<'a>(project: &Project, files: &'a BootFiles) -> Machine<'a> {
     let firmware = project.write("firmware", [0xf4; 65536]).folder.join("firmware");
-    Machine { mode: Mode::Snp { firmware, vcpu_type: "EPYC-Milan".into() }, ..machine(files) }
+    let demands = AttestationDemands { require_no_page_moves: true, ..Default::default() };
+    let mode = Mode::Snp { firmware, vcpu_type: "EPYC-Milan".into() };
+    Machine { mode, policy: launch_policy(&demands), ..machine(files) }
 }
 
 #[test]
@@ -40,7 +44,7 @@ fn the_domain_fits_libvirts_schema_and_its_text_stays_text() {
         disk: Some(path("disk")),
         console: path("console"),
     };
-    let xml = description("cfx-a", &machine, &volumes);
+    let xml = description("cfx-a", &machine, &volumes).unwrap();
     let xmllint = |xml: &str, option: &str, value: OsString| {
         let file = project.write("domain.xml", xml).folder.join("domain.xml");
         Command::new("xmllint").args(["--nonet", option]).arg(value).arg(file).output().unwrap()
@@ -62,7 +66,7 @@ fn the_domain_fits_libvirts_schema_and_its_text_stays_text() {
         ("//cmdline", machine.command_line()),
         ("//cpu/model[@fallback='forbid']", "EPYC-Milan".into()),
         ("//launchSecurity[@type='sev-snp']/@kernelHashes", "yes".into()),
-        ("//launchSecurity/policy", "0x00030000".into()),
+        ("//launchSecurity/policy", "0x02030000".into()),
         ("//launchSecurity/hostData", BASE64_STANDARD.encode(machine.host_data)),
     ] {
         let found = xmllint(&xml, "--xpath", format!("string({place})").into()).stdout;
@@ -102,7 +106,7 @@ fn qemu_10_takes_every_argument_and_then_asks_for_kvm() {
     // Without the link from the machine to its encryption, QEMU builds all the rest.
     let expected = [
         ("/objects/snp", "host-data", json!(BASE64_STANDARD.encode(machine.host_data))),
-        ("/objects/snp", "policy", json!(0x30000)),
+        ("/objects/snp", "policy", json!(0x203_0000)),
         ("/objects/snp", "kernel-hashes", json!(true)),
         ("/objects/snp", "cbitpos", json!(51)),
         ("/machine", "memory-backend", json!("/objects/ram")),

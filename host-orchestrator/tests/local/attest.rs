@@ -95,13 +95,19 @@ fn each_option_reaches_its_check() {
 
     let lax = format!("{SIMULATED} {files} --vmpl 1 --allow-debug --allow-migration-agent");
     let hex = |byte: &str, count| byte.repeat(count);
-    let cases: [(&[&str], String); 11] = [
+    let cases: [(&[&str], String); 14] = [
         (&[], format!("--measurement {} --chip-id {}", hex("AB", 48), hex("07", 8))),
         (&["measurement"], format!("--measurement {}", hex("00", 48))),
         (&["host-data"], format!("--host-data {}", hex("01", 32))),
         (&["report-data"], format!("--report-data {}", hex("01", 64))),
         (&["chip-id"], format!("--chip-id {}", hex("07", 64))),
-        (&["tcb-floor", "launch-tcb-floor"], "--min-tcb fmc=6".into()),
+        (&["tcb-floor", "launch-tcb-floor", "committed-tcb-floor"], "--min-tcb fmc=6".into()),
+        (
+            &[],
+            format!("--products genoa,Turin --chip-id {} --chip-id {}", hex("01", 8), hex("07", 8)),
+        ),
+        (&["allowed-product"], "--products Milan,Genoa".into()),
+        (&["alias-check", "mitigations"], "--require-alias-check --min-mitigations 0x3f".into()),
         (&["revocation", "ciphertext-hiding"], "--require-crl --require-ciphertext-hiding".into()),
         (&["page-moves"], "--require-no-page-moves".into()),
         (&["revocation"], "--crl revoked.crl".into()),

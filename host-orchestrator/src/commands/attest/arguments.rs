@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use cfx_attestation::collateral::key_server::AMD_KEY_SERVER;
-use cfx_attestation::encoding::{self, hex_array};
-use cfx_attestation::product::Product;
+use cfx_attestation::encoding::hex_array;
+use cfx_attestation::product::{ChipId, Product};
 use cfx_attestation::tcb::Tcb;
 use clap::{Args, Subcommand};
 
@@ -65,9 +65,18 @@ pub struct PolicyOptions {
     /// The data that the guest must have put into the report, such as a nonce (64 bytes)
     #[arg(long, value_name = "HEX", value_parser = hex_array::<64>)]
     pub report_data: Option<[u8; 64]>,
-    /// The chip to expect (64 bytes, or Turin's 8)
-    #[arg(long, value_name = "HEX", value_parser = chip_id)]
-    pub chip_id: Option<[u8; 64]>,
+    /// A chip to accept (64 bytes, or Turin's 8; repeatable) [default: any]
+    #[arg(long = "chip-id", value_name = "HEX")]
+    pub chip_ids: Vec<ChipId>,
+    /// The products to accept, separated by commas [default: Milan,Genoa,Turin]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub products: Vec<Product>,
+    /// The bits that the launch and the current mitigation vector must both have
+    #[arg(long, value_name = "HEX", default_value = "0", value_parser = bits)]
+    pub min_mitigations: u64,
+    /// Refuse unless the firmware has found no aliases in memory
+    #[arg(long)]
+    pub require_alias_check: bool,
     /// The least patch levels, such as snp=24,microcode=219; also fmc, bootloader and tee
     #[arg(long, value_name = "LEVELS")]
     pub min_tcb: Option<Tcb>,
@@ -131,7 +140,7 @@ pub struct Measure {
     #[arg(long, value_name = "NAME")]
     pub vcpu_type: String,
     /// The SEV features that the host gives the vCPUs
-    #[arg(long, value_name = "HEX", default_value = "0x1", value_parser = features)]
+    #[arg(long, value_name = "HEX", default_value = "0x1", value_parser = bits)]
     pub guest_features: u64,
     /// Print the measurement as JSON
     #[arg(long)]
@@ -143,11 +152,6 @@ fn time(text: &str) -> Result<SystemTime, humantime::TimestampError> {
     humantime::parse_rfc3339_weak(&format!("{text}{midnight}"))
 }
 
-fn chip_id(text: &str) -> Result<[u8; 64], encoding::Error> {
-    let padding = if hex_array::<8>(text).is_ok() { 64 - 8 } else { 0 };
-    hex_array(&format!("{text}{}", "00".repeat(padding)))
-}
-
-fn features(text: &str) -> Result<u64, std::num::ParseIntError> {
+fn bits(text: &str) -> Result<u64, std::num::ParseIntError> {
     u64::from_str_radix(text.strip_prefix("0x").unwrap_or(text), 16)
 }

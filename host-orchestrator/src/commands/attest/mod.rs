@@ -36,7 +36,10 @@ fn verify(options: &VerifyReport) -> Result<(), Failure> {
         // Whoever names a list expects it to count.
         require_crl: wanted.require_crl || options.crl.is_some(),
         minimum_tcb: wanted.min_tcb.clone(),
-        chip_id: wanted.chip_id,
+        products: wanted.products.clone(),
+        chip_ids: wanted.chip_ids.clone(),
+        require_alias_check: wanted.require_alias_check,
+        minimum_mitigations: wanted.min_mitigations,
         vmpl: wanted.vmpl,
         allow_debug: wanted.allow_debug,
         allow_migration_agent: wanted.allow_migration_agent,

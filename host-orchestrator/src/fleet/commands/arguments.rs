@@ -228,6 +228,9 @@ pub struct VerifyEvidence {
     /// The operator's public key, as `evidence export` prints it
     #[arg(long, value_name = "HEX", value_parser = hex_array::<32>)]
     pub operator_key: [u8; 32],
+    /// Also accept firmware with this hash, which you have checked yourself [default: cfx's own only]
+    #[arg(long, value_name = "HEX", value_parser = hex_array::<32>)]
+    pub firmware_sha256: Option<[u8; 32]>,
     /// Also accept a simulated guest, which proves nothing
     #[arg(long)]
     pub allow_simulated: bool,

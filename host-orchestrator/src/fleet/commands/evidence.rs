@@ -25,6 +25,7 @@ use crate::fleet::revision::{INITRAMFS, KERNEL, Revision};
 use crate::fleet::trust::{self, Expectation};
 use crate::fleet::{Error, Fleet, launch};
 use crate::guest::BootFiles;
+use crate::hosts;
 use crate::system::output_folder::OutputFolder;
 use crate::terminal;
 
@@ -66,17 +67,30 @@ pub fn export(options: &ExportEvidence) -> Result<(), Error> {
     })?;
     let operator = fleet.key.public();
     out.write_document(Bundle::FILE_NAME, &Bundle { operator_key: operator.0, statement })?;
-    let trace = trace(out.path(), operator, guest.handle.simulated)?;
+    let trace = trace(out.path(), operator, guest.handle.simulated, Firmware::AsLaunched)?;
     out.commit()?;
     Ok(print(&trace, options.json)?)
 }
 
 pub fn verify(options: &VerifyEvidence) -> Result<(), Error> {
-    let trace = trace(&options.folder, PublicKey(options.operator_key), options.allow_simulated)?;
+    let (operator, firmware) =
+        (PublicKey(options.operator_key), Firmware::OwnOr(options.firmware_sha256));
+    let trace = trace(&options.folder, operator, options.allow_simulated, firmware)?;
     Ok(print(&trace, options.json)?)
 }
 
-fn trace(folder: &Path, operator: PublicKey, allow_simulated: bool) -> Result<Trace, Error> {
+/// What will do as the bundle's firmware. The operator's own choice does not bind whoever verifies.
+enum Firmware {
+    AsLaunched,
+    OwnOr(Option<[u8; 32]>),
+}
+
+fn trace(
+    folder: &Path,
+    operator: PublicKey,
+    allow_simulated: bool,
+    firmware: Firmware,
+) -> Result<Trace, Error> {
     let refuse = |reason: &dyn std::fmt::Display| {
         Error::Failed(format!("the evidence is refused: {reason}"))
     };
@@ -100,6 +114,11 @@ fn trace(folder: &Path, operator: PublicKey, allow_simulated: bool) -> Result<Tr
         if sha256_hex(&fs::read(&path).map_err(Error::at(&path))?) != *sha256 {
             return Err(refuse(&format_args!("{name} is not the release's")));
         }
+    }
+    if let (Firmware::OwnOr(other), Some(_)) = (firmware, &statement.vcpu_type) {
+        let remedy = "if you have checked it yourself, pass --firmware-sha256";
+        hosts::check_firmware(&folder.join(FIRMWARE), other)
+            .map_err(|cause| refuse(&format_args!("{cause}; {remedy}")))?;
     }
     let measurement = check_report(folder, operator, &statement)?;
     Ok(Trace {
@@ -132,6 +151,7 @@ fn check_report(
         measurement: launch::measure(&files, command_line, *cpus, platform.as_ref())?,
         demands: statement.demands.clone(),
         development_root: root.map(Authority::development).transpose()?,
+        history: None,
     };
     let certificates = statement.certificates.iter().map(parse).collect::<Result<_, _>>()?;
     let crl = statement.revocation_list.as_ref().map(|it| Crl::parse(it.as_bytes())).transpose()?;

@@ -6,6 +6,7 @@ mod drift;
 pub mod files;
 mod guests;
 mod locks;
+mod pins;
 mod revisions;
 mod rollouts;
 mod schema;
@@ -22,6 +23,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::guests::{GuestRecord, Observation, check_name};
+pub use self::pins::PinFile;
 pub use self::rollouts::{Phase, Rollout, StepState};
 use super::Error;
 use crate::system::environment;

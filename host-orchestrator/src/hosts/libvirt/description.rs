@@ -4,7 +4,7 @@ use cfx_formats::agent::PORT_NAME;
 use quick_xml::escape::escape;
 
 use crate::hosts::machine::{C_BIT, REDUCED_PHYSICAL_BITS};
-use crate::hosts::{Machine, Mode, SNP_POLICY, network};
+use crate::hosts::{Error, Machine, Mode, network};
 
 /// Paths on the guest's host.
 pub struct Volumes {
@@ -17,7 +17,7 @@ pub struct Volumes {
 
 /// libvirt's own user-mode network can neither be restricted nor, in every version, forward a port. So
 /// the network goes to QEMU as arguments.
-pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> String {
+pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> Result<String, Error> {
     let Machine { memory_mib, cpus, .. } = machine;
     let (domain, title, line) =
         (escape(domain), escape(machine.name), escape(machine.command_line()));
@@ -29,7 +29,9 @@ pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> String
     let disk = volumes.disk.as_deref().map(disk).unwrap_or_default();
     let argument = |text: String| format!("<qemu:arg value='{}'/>", escape(text));
     let network = network::arguments(machine.ports).map(argument).concat();
-    format!(
+    let hashes = machine.simulated_hashes(volumes.kernel.as_ref())?;
+    let hashes = String::from_iter(hashes.into_iter().map(argument));
+    Ok(format!(
         "<domain type='{kind}' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
   <name>{domain}</name>
   <title>{title}</title>
@@ -58,10 +60,10 @@ pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> String
     <controller type='usb' model='none'/>
     <memballoon model='none'/>
   </devices>
-  <qemu:commandline>{network}</qemu:commandline>
+  <qemu:commandline>{network}{hashes}</qemu:commandline>
 </domain>
 "
-    )
+    ))
 }
 
 fn platform(machine: &Machine) -> String {
@@ -69,6 +71,7 @@ fn platform(machine: &Machine) -> String {
         return "<cpu mode='maximum'><feature policy='disable' name='la57'/></cpu>".into();
     };
     let (vcpu_type, host_data) = (escape(vcpu_type), machine.host_data_base64());
+    let policy = machine.policy;
     // The measurement covers the model, so libvirt must not substitute a near one.
     format!(
         "<cpu mode='custom' match='exact' check='none'>
@@ -78,7 +81,7 @@ fn platform(machine: &Machine) -> String {
   <launchSecurity type='sev-snp' kernelHashes='yes'>
     <cbitpos>{C_BIT}</cbitpos>
     <reducedPhysBits>{REDUCED_PHYSICAL_BITS}</reducedPhysBits>
-    <policy>{SNP_POLICY:#010x}</policy>
+    <policy>{policy:#010x}</policy>
     <hostData>{host_data}</hostData>
   </launchSecurity>"
     )

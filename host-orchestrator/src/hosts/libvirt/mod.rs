@@ -25,7 +25,7 @@ pub use self::description::{Volumes, description};
 pub(super) use self::tunnel::tunnel;
 pub(super) use self::uri::Uri;
 use super::guest::{Custody, Instance, LONGEST_CONSOLE, Place};
-use super::{Backend, Error, Guest, Handle, Machine, Mode, Survey, network};
+use super::{Backend, Error, Guest, Handle, Machine, Survey, network};
 use crate::system::janitor::{Cleanup, Janitor};
 
 const DESTROY: &str = include_str!("destroy.sh");
@@ -48,14 +48,15 @@ impl Backend for Libvirt {
         let volumes = Volumes {
             kernel: domain.upload("kernel", &machine.files.kernel)?,
             initramfs: domain.upload("initramfs", &machine.files.initramfs)?,
-            firmware: match &machine.mode {
-                Mode::Snp { firmware, .. } => Some(domain.upload("firmware", firmware)?),
-                Mode::Simulated => None,
-            },
+            firmware: machine
+                .mode
+                .firmware()
+                .map(|it| domain.upload("firmware", it))
+                .transpose()?,
             disk: machine.disk_bytes().map(|bytes| domain.create("disk", bytes)).transpose()?,
             console: domain.create(CONSOLE, 0)?,
         };
-        let xml = description(&domain.name, machine, &volumes);
+        let xml = description(&domain.name, machine, &volumes)?;
         let file = NamedTempFile::new_in(folder)
             .and_then(|mut file| file.write_all(xml.as_bytes()).map(|()| file))
             .map_err(Error::at(folder))?;

@@ -63,7 +63,7 @@ fn storage(uri: &Uri, pool: Option<&str>) -> Finding {
 
 fn daemon(version: Option<Version>) -> Finding {
     let found = version.map_or("of an unknown version".into(), |it| format!("version {it}"));
-    let remedy = "on Debian 12: apt-get install -t bookworm-backports libvirt-daemon-system";
+    let remedy = "use Debian 13, or on Debian 12: apt-get install -t bookworm-backports libvirt-daemon-system";
     SnpGuests
         .finding(&format!("libvirt {FIRST_LIBVIRT_WITH_SNP}"), found)
         .lacking_unless(version >= Some(FIRST_LIBVIRT_WITH_SNP), remedy)

@@ -1,6 +1,7 @@
 //! A libvirt URI that names a QEMU host.
 
 use std::fmt::Display;
+use std::net::IpAddr;
 
 use fluent_uri::encoding::{EStr, Encoder};
 use serde::{Deserialize, Serialize};
@@ -51,6 +52,17 @@ impl Uri {
     /// A name for this machine counts as remote too: it may be one end of a tunnel.
     pub fn is_remote(&self) -> bool {
         !self.host.is_empty()
+    }
+
+    /// As far as the name tells. With a port, even this machine's name may lead into a tunnel.
+    pub fn is_this_machine(&self) -> bool {
+        let first_label = |name: &str| name.split('.').next().unwrap_or(name).to_ascii_lowercase();
+        let own = first_label(&rustix::system::uname().nodename().to_string_lossy());
+        let is_own = match self.host.parse::<IpAddr>() {
+            Ok(address) => address.is_loopback(),
+            Err(_) => ["localhost", &own].contains(&&*first_label(&self.host)),
+        };
+        !self.is_remote() || is_own && self.port.is_none_or(|port| port == 22)
     }
 
     pub fn check_ports_in_reach(&self) -> Result<(), Error> {

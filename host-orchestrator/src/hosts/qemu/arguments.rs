@@ -8,7 +8,10 @@ use cfx_formats::agent::PORT_NAME;
 use super::{AGENT_SOCKET, CONSOLE, DISK, MONITOR_SOCKET};
 use crate::hosts::machine::{C_BIT, REDUCED_PHYSICAL_BITS};
 use crate::hosts::network::{self, VIRTIO};
-use crate::hosts::{Error, Machine, Mode, SNP_POLICY};
+use crate::hosts::{Error, Machine, Mode};
+
+/// As under libvirt: a guest that breaks into QEMU can start no program and gain no privilege.
+const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
 /// QEMU is to run in the guest's folder. Lists of options name files relative to it, and other paths
 /// are whole arguments. So no comma in a path can end a value, and no depth of folders can overflow a
@@ -21,18 +24,18 @@ pub fn arguments(machine: &Machine) -> Result<Vec<OsString>, Error> {
     let memory = format!("{}M", machine.memory_mib);
 
     match &machine.mode {
-        Mode::Simulated => {
+        Mode::Simulated { .. } => {
             add("-machine", "q35".into());
             // Processors take turns. At once, QEMU can run a stale `int3` after the kernel has
             // patched its own code, and the guest then dies as it boots.
             add("-accel", if machine.cpus > 1 { "tcg,thread=single" } else { "tcg" }.into());
             add("-cpu", "max,la57=off".into());
         }
-        Mode::Snp { firmware, vcpu_type } => {
-            let host_data = machine.host_data_base64();
+        Mode::Snp { vcpu_type, .. } => {
+            let (host_data, policy) = (machine.host_data_base64(), machine.policy);
             let snp = format!(
                 "sev-snp-guest,id=snp,cbitpos={C_BIT},reduced-phys-bits={REDUCED_PHYSICAL_BITS},\
-                 policy={SNP_POLICY:#x},kernel-hashes=on,host-data={host_data}"
+                 policy={policy:#x},kernel-hashes=on,host-data={host_data}"
             );
             add(
                 "-machine",
@@ -42,9 +45,12 @@ pub fn arguments(machine: &Machine) -> Result<Vec<OsString>, Error> {
             add("-cpu", vcpu_type.into());
             add("-object", format!("memory-backend-memfd,id=ram,size={memory},share=on").into());
             add("-object", snp.into());
-            add("-bios", whole(firmware)?);
         }
     }
+    if let Some(firmware) = machine.mode.firmware() {
+        add("-bios", whole(firmware)?);
+    }
+    add("-sandbox", SANDBOX.into());
     add("-name", format!("guest={}", machine.name.replace(',', ",,")).into());
     add("-m", memory.into());
     add("-smp", machine.cpus.to_string().into());
@@ -63,6 +69,8 @@ pub fn arguments(machine: &Machine) -> Result<Vec<OsString>, Error> {
         add("-drive", format!("if=none,id=disk,format=raw,file={DISK},werror=report").into());
         add("-device", format!("virtio-blk-pci,drive=disk,{VIRTIO}").into());
     }
+    let hashes = machine.simulated_hashes(whole(&machine.files.kernel)?.as_ref())?;
+    arguments.extend(hashes.into_iter().map(Into::into));
     arguments.extend(network::arguments(machine.ports).map(Into::into));
     Ok(arguments)
 }

@@ -91,7 +91,8 @@ fn qemu() -> Finding {
 
 pub fn judge_qemu(version: Option<Version>) -> Finding {
     let found = version.map_or("of an unknown version".into(), |it| format!("version {it}"));
-    let remedy = format!("on Debian 12: apt-get install -t bookworm-backports {PACKAGE}");
+    let remedy =
+        format!("use Debian 13, or on Debian 12: apt-get install -t bookworm-backports {PACKAGE}");
     SnpGuests
         .finding(&format!("QEMU {FIRST_QEMU_WITH_SNP}"), found)
         .lacking_unless(version >= Some(FIRST_QEMU_WITH_SNP), &remedy)

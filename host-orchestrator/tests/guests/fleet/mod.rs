@@ -9,3 +9,4 @@ mod relay;
 mod rollouts;
 mod scale;
 mod service;
+mod trust;
