@@ -40,7 +40,7 @@ pub enum Command {
     Doctor(Doctor),
     /// Analyse a command or a workload, and rewrite it so that no secret memory block repeats
     Harden(Harden),
-    /// Check that a hardened program gives the original's output and repeats no secret block
+    /// Check that a hardened program gives the original's output and masks every secret store
     Verify(Verify),
     /// Show what hardening did and left open
     Report(report::Show),
@@ -49,7 +49,7 @@ pub enum Command {
     Audit(AuditOptions),
     /// Measure the time and memory that a hardened program takes, against the original
     Bench(Bench),
-    /// List where unprofiled code in a hardened program has loaded masked data
+    /// List where a hardened program has run in slow code, and how much
     Drift(drift::Show),
     /// Map a crash address back to the original module, offset and symbol
     Locate(Locate),
@@ -102,14 +102,14 @@ pub struct Harden {
     pub tolerance: ToleranceOptions,
     #[command(flatten)]
     pub exercising: ExerciseOptions,
-    /// Also protect what an earlier run saw: the profile.json of its folder (repeatable)
+    /// Also optimize for what an earlier run saw: the profile.json of its folder (repeatable)
     #[arg(long = "profile", value_name = "FILE")]
     pub profiles: Vec<PathBuf>,
     /// Also harden this library, or all in this folder, so that the program can load it later; for a
     /// workload, a path in the image (repeatable)
     #[arg(long = "module", value_name = "PATH")]
     pub modules: Vec<PathBuf>,
-    /// Also protect the places where an earlier build drifted: its folder, its drift.log, or the
+    /// Also optimize the places where an earlier build drifted: its folder, its drift.log, or the
     /// JSON of `cfxctl drift` (repeatable)
     #[arg(long, value_name = "PATH")]
     pub drift: Vec<PathBuf>,
@@ -136,9 +136,9 @@ impl Harden {
     }
 }
 
-#[derive(Debug, Args)]
+#[derive(Debug, Default, PartialEq, Args)]
 pub struct SecretSources {
-    /// A file whose contents are secret (repeatable)
+    /// A file whose contents are secret, or a folder of such (repeatable)
     #[arg(long = "secret-file", value_name = "PATH")]
     pub files: Vec<PathBuf>,
     /// A socket whose input is secret: its Unix path, or tcp:PORT (repeatable)
@@ -147,6 +147,9 @@ pub struct SecretSources {
     /// An inherited descriptor whose input is secret; 0 is standard input (repeatable)
     #[arg(long = "secret-fd", value_name = "N")]
     pub descriptors: Vec<u32>,
+    /// An environment variable whose value is secret (repeatable)
+    #[arg(long = "secret-env", value_name = "NAME")]
+    pub variables: Vec<String>,
     /// Do not treat the random numbers that the program draws as secret
     #[arg(long)]
     pub public_randomness: bool,
@@ -154,14 +157,13 @@ pub struct SecretSources {
 
 #[derive(Debug, Args)]
 pub struct MaskingOptions {
-    /// The least that a secret store refreshes: fast (the bytes stored), enhanced (32 bits) or
-    /// max (64 bits) [default: enhanced]
+    /// enhanced or max: at both, a secret store refreshes the aligned 64 bits [default: enhanced]
     #[arg(long, value_name = "LEVEL")]
     pub level: Option<Level>,
     /// The mask generator: weyl, aes, xorshift or rdrand [default: weyl]
     #[arg(long, value_name = "GENERATOR")]
     pub masks: Option<MaskGenerator>,
-    /// Mask every store, whatever the analysis saw
+    /// Mask every store, secret or not
     #[arg(long)]
     pub mask_everything: bool,
     /// The code that gets an optimized copy: none, profiled (what the analysis saw) or all
