@@ -23,6 +23,7 @@ test: kernels
 
 # The long runs, one at a time: they load the machine, and print what they measure.
 soak: kernels
+	scripts/install-packages.sh --soak
 	$(CARGO) test --workspace --no-fail-fast -- --ignored --test-threads 1 --nocapture soak_
 
 # docs/performance.md has the filters that ARGS takes. PROFILE=dev saves the release build.
