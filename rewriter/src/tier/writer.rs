@@ -179,11 +179,13 @@ impl Writer<'_, '_> {
             });
         }
 
-        let last = trace.last();
+        // The last step may have been moved there, and so not stand for the last instruction.
+        let (last, closing) =
+            (trace.last(), program.instruction(trace.start + trace.steps.len() - 1));
         let onward = match last.role {
             Role::Replaced(Replacement::Choice { join, .. }) => program.address(join),
             Role::Replaced(Replacement::Run) => return false,
-            _ if falls_through(&last.instruction) => last.instruction.next_ip(),
+            _ if falls_through(closing) => closing.next_ip(),
             _ => return false,
         };
         // A call that never returns may end its function, and an unwinder looks just before where it would.

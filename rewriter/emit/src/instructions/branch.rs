@@ -5,20 +5,21 @@
 //! public, so a `ret` has no guard: one that meets a mask faults, and the runtime sees to it.
 
 use cfx_abi::module::BRANCH_TABLE_DISPLACEMENT;
+use cfx_abi::tags::GRANULE;
 use cfx_x86::assembler::Target;
 use cfx_x86::registers::Gpr;
 use iced_x86::{Code, Instruction, OpKind, Register};
 
 use super::{stack, with_tags};
 use crate::address::{self, borrows_for_address};
-use crate::memory::load;
+use crate::guards::jump_unless_aligned;
+use crate::memory::{clear_mask, load};
 use crate::tags::Tag;
 use crate::{Address, Emitter, Site};
 
 pub(super) fn translate(e: &mut Emitter, site: &Site<'_>) {
     let instruction = site.instruction;
     let target = Target::Translation(instruction.near_branch_target());
-    let return_slot = Address::of_stack(e).minus(8);
     match instruction.code() {
         Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => e.assembler.jump(target),
         code if code.is_jcc_short_or_near() => e.assembler.jump_if(code.condition_code(), target),
@@ -36,27 +37,46 @@ pub(super) fn translate(e: &mut Emitter, site: &Site<'_>) {
             });
             e.assembler.jump(target);
         }
-        Code::Call_rel32_64 => {
-            stack::unmask_slot(e, return_slot);
-            e.assembler.call(target);
-        }
+        Code::Call_rel32_64 => call(e, |e| e.assembler.call(target), |e| e.assembler.jump(target)),
         code @ (Code::Call_rm64 | Code::Jmp_rm64) => {
             let in_register = resolve_into_register(e, instruction);
             if in_register.is_none() {
                 resolve_target(e, instruction);
             }
-            if code == Code::Call_rm64 {
-                stack::unmask_slot(e, return_slot);
-            }
-            match in_register {
+            let go = |e: &mut Emitter, code| match in_register {
                 Some(register) => emit!(e, code, register.full()),
                 None => emit!(e, code, thread!(staging.branch_target).data()),
+            };
+            match code {
+                Code::Call_rm64 => call(e, |e| go(e, code), |e| go(e, Code::Jmp_rm64)),
+                _ => go(e, code),
             }
         }
         Code::Retnq => emit!(e, Code::Retnq),
         Code::Retnq_imm16 => emit!(e, Code::Retnq_imm16, u32::from(instruction.immediate16())),
         _ => e.refuse(),
     }
+}
+
+/// A return address that is not aligned shares its granules, so a secret beside it may come to mask only its
+/// low bytes, and `ret` would then go astray without a fault. Such an address is pushed as a secret: with
+/// its top bit flipped it is sure to fault.
+fn call(e: &mut Emitter, call: impl FnOnce(&mut Emitter), jump: impl FnOnce(&mut Emitter)) {
+    let (slot, back) = (Address::of_stack(e).minus(8), e.assembler.label());
+    if !slot.is_known_multiple_of(GRANULE) {
+        let misaligned = e.aside(|e| {
+            e.scoped(|e| {
+                let address = e.borrow_gpr();
+                e.assembler.load_address(address.0, Target::Label(back));
+                stack::push(e, address, Tag::Secret);
+            });
+            jump(e);
+        });
+        jump_unless_aligned(e, slot, GRANULE, misaligned);
+    }
+    clear_mask(e, slot, GRANULE);
+    call(e);
+    e.assembler.bind(back);
 }
 
 /// Leaves the translation of an indirect branch's target in a dead register, if there is one.

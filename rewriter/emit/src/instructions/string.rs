@@ -121,8 +121,10 @@ fn step(e: &mut Emitter, operation: Operation, size: usize) {
             let left = if operation == Operation::Scan { Gpr::RAX } else { e.borrow_gpr() };
             if operation == Operation::Compare {
                 load_element(e, left, SOURCE, size);
+                follow(e, &[operand], flags);
+            } else {
+                follow(e, &[lanes(left, size)], flags);
             }
-            follow(e, &[if left == Gpr::RAX { lanes(left, size) } else { operand }], flags);
             load_element(e, value, DESTINATION, size);
             follow(e, &[operand, flags], flags);
             emit!(e, codes::cmp(size), left.sized(size), value.sized(size));

@@ -47,7 +47,7 @@ pub fn store_tags(e: &mut Emitter, loaded: Loaded, (into, width): (Address, usiz
     let Loaded { address, size, steered_by, may_be_pointer } = loaded;
     let secret_address = |e: &mut Emitter| {
         if !may_be_pointer {
-            return emit!(e, codes::store_immediate(width), into.data(), ones(size));
+            return emit!(e, codes::store_immediate(width), into.data(), ones(size.min(8 * width)));
         }
         memory::call(e, Routine::LookUp, address, None);
         if into != Slot::OPERAND.address() {

@@ -217,6 +217,10 @@ fn unless_faulting(
         emit!(e, Code::Mov_rm64_imm32, on_fault, 0);
     };
     e.fork(announce, attempt, |e| {
+        // The scan has not wiped its registers, and high halves that are known to be zero are not restored.
+        if e.known.has_no_high_halves() {
+            emit!(e, Code::VEX_Vzeroupper);
+        }
         e.give_back_since(depth);
         e.assembler.jump(failed);
     });
