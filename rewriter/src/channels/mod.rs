@@ -1,6 +1,6 @@
 //! Closes the cache and timing channels, by overriding the translation of what a secret steers.
 
-mod cache;
+pub mod cache;
 mod runs;
 mod timing;
 

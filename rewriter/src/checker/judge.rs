@@ -5,13 +5,13 @@ use cfx_emit::reserved::make_resident;
 use cfx_emit::tags::{Flow, Slot, Slots, store_known};
 use cfx_emit::{Emitter, Site, instructions};
 use cfx_x86::assembler::Target;
-use cfx_x86::registers::{Gpr, RegisterSet, Vector};
+use cfx_x86::registers::{RegisterSet, Vector};
 use fastrand::Rng;
 use iced_x86::{InstructionInfoFactory, Mnemonic};
 
 use super::machine::{Ending, Machine, ORIGINAL, Registers, TRANSLATED, TRANSLATED_TARGET, WINDOW};
 use super::properties::{mask_fault, missing_tag, plain_spill, wrong_tag};
-use super::state;
+use super::state::{self, xor};
 use super::trial::Trial;
 
 pub enum Verdict {
@@ -73,20 +73,13 @@ pub fn prepare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Regi
     let random = &mut Rng::with_seed(trial.seed);
     machine.take_drift_flag();
     machine.place(TRANSLATED, &[translation, &Machine::ending(Ending::FellThrough)].concat());
-    machine.data().copy_from_slice(&xor(&trial.values, &trial.masks));
-    machine.masks().copy_from_slice(&trial.masks);
-    random.fill(machine.thread_block_bytes());
-    let block = &mut machine.thread().block;
-    state::seed(block, random);
-    (block.thread_pointer, block.gate) = (trial.registers.fs_base, Machine::DEVIATION_SERVICE);
-    block.alone = if trial.is_alone { u64::MAX } else { 0 };
-    block.unmasked_tables.fill(cfx_abi::thread::NO_TABLE.into());
-    block.tags = trial.tags;
+    let mut tags = trial.tags;
     for slot in trial.known.unstored.iter() {
-        state::update(&mut block.tags, slot, |bits| !bits);
+        state::update(&mut tags, slot, |bits| !bits);
     }
-    let mut registers = Registers { fs_base: Machine::THREAD, ..trial.registers.clone() };
-    state::leave_at_home(block, &mut registers, trial.resident, random);
+    let memory = (&trial.values[..], &trial.masks[..]);
+    let registers = state::enter(machine, (&trial.registers, trial.resident), memory, tags, random);
+    machine.thread().block.alone = if trial.is_alone { u64::MAX } else { 0 };
     registers
 }
 
@@ -123,7 +116,8 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
     if trial.known.is_all_secret {
         tags = Tags { high_halves: tags.high_halves, ..Tags::ALL_SECRET };
     }
-    let actual = Outcome { ending, registers, values: xor(machine.data(), &masks), masks, tags };
+    let mut actual =
+        Outcome { ending, registers, values: xor(machine.data(), &masks), masks, tags };
 
     // A call pushes the address after its translation, and only a return goes to an address as it is.
     let mnemonic = trial.instruction.mnemonic();
@@ -134,11 +128,7 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
         let slot = (expected.registers.general[4] - WINDOW) as usize;
         expected.values[slot..slot + 8].copy_from_slice(&(TRANSLATED + after as u64).to_le_bytes());
     }
-    if matches!(mnemonic, Mnemonic::Pushf | Mnemonic::Pushfq | Mnemonic::Popf | Mnemonic::Popfq) {
-        // These may use the word below the red zone.
-        let end = (trial.registers.general[4] - WINDOW - cfx_abi::linear::RED_ZONE) as usize;
-        expected.values[end - 8..end].copy_from_slice(&actual.values[end - 8..end]);
-    }
+    actual.values[trial.scratch_memory()].copy_from_slice(&expected.values[trial.scratch_memory()]);
     if expected.ending == Ending::AtOriginalTarget && mnemonic != Mnemonic::Ret {
         expected.ending = Ending::AtTranslatedTarget;
     }
@@ -162,11 +152,7 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
     })
 }
 
-pub fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
-    left.iter().zip(right).map(|(left, right)| left ^ right).collect()
-}
-
-pub fn first_difference(left: &[u8], right: &[u8]) -> Option<usize> {
+fn first_difference(left: &[u8], right: &[u8]) -> Option<usize> {
     (left != right)
         .then(|| left.iter().zip(right).take_while(|(left, right)| left == right).count())
 }
@@ -174,23 +160,9 @@ pub fn first_difference(left: &[u8], right: &[u8]) -> Option<usize> {
 fn register_difference(trial: &Trial, expected: &Registers, outcome: &Outcome) -> Option<String> {
     let actual = &outcome.registers;
     let is_live = |part: RegisterSet| trial.live_after.overlaps(part);
-    for (index, number) in (0..16).enumerate() {
-        if is_live(RegisterSet::gpr(Gpr(number)))
-            && expected.general[index] != actual.general[index]
-        {
-            return Some(format!("{:?} differs", Gpr(number).full()));
-        }
-        let halves = [
-            (RegisterSet::low_half(Vector(number)), 0..2),
-            (RegisterSet::high_half(Vector(number)), 2..4),
-        ];
-        for (half, lanes) in halves {
-            if is_live(half)
-                && expected.vectors[index][lanes.clone()] != actual.vectors[index][lanes.clone()]
-            {
-                return Some(format!("lanes {lanes:?} of ymm{number} differ"));
-            }
-        }
+    let flags = trial.compared_flags();
+    if let Some(fault) = state::register_difference(expected, actual, trial.live_after, flags) {
+        return Some(fault);
     }
     let has_high_half = |it: Vector| {
         is_live(RegisterSet::high_half(it)) && actual.vectors[usize::from(it.0)][2..] != [0; 2]
@@ -199,9 +171,6 @@ fn register_difference(trial: &Trial, expected: &Registers, outcome: &Outcome) -
         && (0..16).map(Vector).any(has_high_half)
     {
         return Some("a high half is in use unnoticed".into());
-    }
-    if (expected.flags ^ actual.flags) & trial.compared_flags() != 0 {
-        return Some(format!("the flags are {:#x} instead of {:#x}", actual.flags, expected.flags));
     }
     // The x87 instruction and data pointers name the translation's own addresses.
     let x87_differs =

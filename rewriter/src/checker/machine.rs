@@ -22,6 +22,9 @@ const CODE_SIZE: u64 = 16 << 20;
 pub const WINDOW: u64 = 0x2000_0000;
 pub const WINDOW_SIZE: usize = PAGE as usize;
 
+/// Jumps to the staged branch target, so that a run which is stepped stops there.
+const RETURN: u64 = ORIGINAL + 0xc0;
+
 const CONTROL: u64 = 0x3000_0000;
 
 #[repr(C, align(32))]
@@ -58,6 +61,7 @@ struct Control {
 const REGISTERS: u64 = CONTROL + offset_of!(Control, registers) as u64;
 const ENDING: u64 = CONTROL + offset_of!(Control, ending) as u64;
 const ON_FAULT: u64 = CONTROL + offset_of!(Control, thread.staging.on_fault) as u64;
+const BRANCH_TARGET: u64 = CONTROL + offset_of!(Control, thread.staging.branch_target) as u64;
 const EXIT: u64 = CONTROL + offset_of!(Control, exit) as u64;
 
 /// The right to use the fixed mappings, which one test holds at a time.
@@ -98,6 +102,10 @@ impl Machine {
         let resume = (CONTROL + offset_of!(Control, thread.staging.resume) as u64) as u32;
         let go_on = [&set_flag.concat()[..], &[0xff, 0x24, 0x25], &resume.to_le_bytes()];
         machine.place(Self::DEVIATION_SERVICE, &go_on.concat());
+        machine.place(
+            RETURN,
+            &[&[0xff, 0x24, 0x25][..], &(BRANCH_TARGET as u32).to_le_bytes()].concat(),
+        );
         catch_faults();
         machine
     }
@@ -172,11 +180,36 @@ fn map(address: u64, length: u64) {
     assert_eq!(mapped as u64, address);
 }
 
+/// Stands in for the runtime after a `ret` to a masked address. That faults at the `ret`, or seldom after it.
+fn mend_return(registers: &mut [i64]) -> bool {
+    const RET: u8 = 0xc3;
+    let [at, top] = [libc::REG_RIP, libc::REG_RSP].map(|it| registers[it as usize] as u64);
+    let is_before = (MODULE..ORIGINAL + CODE_SIZE).contains(&at);
+    let slot = if is_before { top } else { top.wrapping_sub(8) };
+    if !(WINDOW..WINDOW + PAGE - 8).contains(&slot) {
+        return false;
+    }
+    // SAFETY: the code, the window, its shadow and the staging page are mapped.
+    unsafe {
+        let [data, mask] = [slot, SHADOW_BASE + slot].map(|it| (it as *const u64).read_unaligned());
+        if mask == 0 || if is_before { *(at as *const u8) != RET } else { data != at } {
+            return false;
+        }
+        *(BRANCH_TARGET as *mut u64) = data ^ mask;
+    }
+    (registers[libc::REG_RIP as usize], registers[libc::REG_RSP as usize]) =
+        (RETURN as i64, slot as i64 + 8);
+    true
+}
+
 fn catch_faults() {
     /// Runs with a foreign FS base, so it must not touch thread-local storage.
     extern "C" fn on_fault(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucontext_t) {
         // SAFETY: the kernel passes a valid context, and both words are mapped.
         unsafe {
+            if mend_return(&mut (*context).uc_mcontext.gregs) {
+                return;
+            }
             *(ENDING as *mut Ending) = Ending::Faulted;
             let announced = std::mem::take(&mut *(ON_FAULT as *mut i64));
             (*context).uc_mcontext.gregs[libc::REG_RIP as usize] =

@@ -4,11 +4,14 @@
 //! values, the translation with random tags, and masks to match. The outcomes must agree, and the processor
 //! also says which bytes of them depend on a secret.
 
+mod blocks;
 mod forms;
 mod judge;
 mod machine;
 mod properties;
+mod scans;
 mod state;
+mod stepping;
 mod trial;
 
 use iced_x86::Instruction;

@@ -4,22 +4,16 @@ use cfx_abi::tags::{GRANULE, TAG_BITS, Tags};
 use cfx_emit::Expect;
 use cfx_emit::tags::{Lanes, Slot, Slots};
 use cfx_x86::classes::{Class, is_plain_move, tests_distant_bit};
-use cfx_x86::registers::{Gpr, RegisterSet, Vector};
+use cfx_x86::registers::RegisterSet;
 use fastrand::Rng;
 use iced_x86::{InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::judge::{Outcome, run_original};
 use super::machine::{Machine, WINDOW};
-use super::state::tags_of;
-use super::trial::{STATUS_FLAGS, Trial};
-
-fn is_tagged(mask: u8) -> bool {
-    mask & 0x80 != 0
-}
-
-fn granules(bytes: &[u8]) -> impl Iterator<Item = u64> {
-    bytes.as_chunks::<GRANULE>().0.iter().map(|word| u64::from_le_bytes(*word))
-}
+use super::state::{
+    change_secrets, granules, is_tagged, masks_return_address, tags_of, untagged_register, update,
+};
+use super::trial::Trial;
 
 /// A mask has a tag or is zero, and is new wherever a secret byte was written or overwritten.
 pub fn mask_fault(trial: &Trial, outcome: &Outcome) -> Option<String> {
@@ -62,10 +56,6 @@ fn steering(trial: &Trial) -> Slots {
     registers.into_iter().flat_map(Lanes::of).map(|lanes| lanes.slot).collect()
 }
 
-fn bytes_of(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
 /// Runs the original again with other secrets. Whatever comes out otherwise must have a tag.
 pub fn missing_tag(
     machine: &mut Machine,
@@ -84,64 +74,27 @@ pub fn missing_tag(
     {
         return None;
     }
-    let (mut registers, mut values, fixed) =
-        (trial.registers.clone(), trial.values.clone(), steering(trial));
-    let mut noise = |tags: u32| {
-        u64::from_le_bytes(std::array::from_fn(|byte| {
-            if tags >> byte & 1 != 0 { random.u8(..) } else { 0 }
-        }))
-    };
-    let tags = |slot: Slot| if fixed.has(slot) { 0 } else { tags_of(&trial.tags, slot) };
-    for number in 0..16 {
-        registers.general[usize::from(number)] ^=
-            Slot::gpr(Gpr(number)).map_or(0, |slot| noise(tags(slot)));
-        let (vector, lanes) = (Vector(number), &mut registers.vectors[usize::from(number)]);
-        let high = if trial.tags.high_halves == 0 { 0 } else { tags(Slot::high_half(vector)) };
-        let both = tags(Slot::low_half(vector)) | high << 16;
-        lanes.iter_mut().zip(0..).for_each(|(lane, at)| *lane ^= noise(both >> (8 * at)));
-    }
-    registers.flags ^= noise(if tags(Slot::FLAGS) == 0 { 0 } else { 3 }) & STATUS_FLAGS;
+    let (mut registers, mut values, mut tags) =
+        (trial.registers.clone(), trial.values.clone(), trial.tags);
+    steering(trial).iter().for_each(|slot| _ = update(&mut tags, slot, |_| 0));
+    change_secrets(&mut registers, &tags, &mut random);
     let may_change = trial.changeable_memory();
     for (_, value) in values
         .iter_mut()
         .enumerate()
         .filter(|(at, _)| is_tagged(trial.masks[*at]) && may_change(*at))
     {
-        *value ^= noise(1) as u8;
+        *value ^= random.u8(..);
     }
     let other = run_original(machine, trial, &registers, &values)?;
 
-    let differs = |one: &[u8], two: &[u8]| {
-        (0..one.len()).filter(|at| one[*at] != two[*at]).fold(0_u32, |bits, at| bits | 1 << at)
-    };
-    let (one, two, live) = (&expected.registers, &other.registers, Slots::live(trial.live_after));
-    let mut changed = Vec::new();
-    for number in 0..16 {
-        let (at, vector) = (usize::from(number), Vector(number));
-        let general = differs(&one.general[at].to_le_bytes(), &two.general[at].to_le_bytes());
-        changed.extend(Slot::gpr(Gpr(number)).map(|slot| (slot, general)));
-        let both = differs(&bytes_of(&one.vectors[at]), &bytes_of(&two.vectors[at]));
-        changed.extend([
-            (Slot::low_half(vector), both & 0xffff),
-            (Slot::high_half(vector), both >> 16),
-        ]);
-    }
-    if let Some((slot, _)) = changed
-        .iter()
-        .find(|(slot, bits)| live.has(*slot) && bits & !tags_of(&actual.tags, *slot) != 0)
-    {
-        return Some(format!("a secret is untagged in{:?}", Slots::from(*slot)));
-    }
-    let is_public = |slot| tags_of(&actual.tags, slot) == 0;
-    if (one.flags ^ two.flags) & trial.compared_flags() != 0 && is_public(Slot::FLAGS) {
-        return Some("secret flags are untagged".into());
-    }
-    if one.x87[32..160] != two.x87[32..160] && is_public(Slot::X87) {
-        return Some("a secret x87 register is untagged".into());
-    }
+    let both = [&expected.registers, &other.registers];
+    let bare = untagged_register(both, &actual.tags, trial.live_after, trial.compared_flags());
     let is_bare =
         |at: &usize| expected.values[*at] != other.values[*at] && !is_tagged(actual.masks[*at]);
-    (0..values.len()).find(is_bare).map(|at| format!("a secret is untagged at {at:#x}"))
+    bare.or_else(|| {
+        (0..values.len()).find(is_bare).map(|at| format!("a secret is untagged at {at:#x}"))
+    })
 }
 
 /// Nothing is secret that no secret went into, a copy keeps its tags, and a secret address gives a secret.
@@ -150,6 +103,7 @@ pub fn wrong_tag(trial: &Trial, actual: &Outcome) -> Option<String> {
     let live = Slots::from(trial.live_after) | Slot::X87;
     let has_tags = |tags: &Tags, slots: Slots| slots.iter().any(|slot| tags_of(tags, slot) != 0);
     if trial.expect == Expect::Secret
+        || masks_return_address(instruction, &trial.registers)
         || matches!(instruction.mnemonic(), Mnemonic::Rdrand | Mnemonic::Rdseed)
     {
         return None;

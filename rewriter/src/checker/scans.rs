@@ -1,20 +1,29 @@
 //! Judges scans: against the original instruction, and by the addresses that they touch.
 
+use std::cell::{Cell, RefCell};
+
+use cfx_abi::tags::GRANULE;
 use cfx_abi::thread::TABLE_SLOTS;
+use cfx_emit::services::DriftSite;
+use cfx_emit::{Emitter, Expect, Generator, Site, instructions};
+use cfx_x86::classes::Class;
+use cfx_x86::effects::Effects;
+use cfx_x86::registers::{Gpr, RegisterSet};
 use fastrand::Rng;
 use iced_x86::{Decoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::judge::{self, Verdict};
-use super::machine::{MODULE, Machine, Registers, TRANSLATED, WINDOW, WINDOW_SIZE};
+use super::machine::{Ending, MODULE, Machine, TRANSLATED, WINDOW, WINDOW_SIZE};
+use super::state::granules;
+use super::stepping::Watch;
 use super::trial::{Liveness, Trial};
 use super::{LIBRARIES, forms};
-use crate::code::effects::Effects;
-use crate::code::registers::{Gpr, RegisterSet};
-use crate::translate::{Class, TableSlot};
-use crate::treatment::{Base, Scan, Start, is_scannable};
+use crate::channels::cache::{Base, Scan, Scanning, Start, TableSlot, is_scannable};
 
-/// Where a trial's scan lies.
-pub struct Table {
+/// A trial's scan, and where it lies.
+struct Table {
+    scan: Scan,
+    slot: Option<TableSlot>,
     /// From the start of the window. It may run past its end.
     bytes: std::ops::Range<usize>,
     holds_operand: bool,
@@ -23,8 +32,9 @@ pub struct Table {
 
 impl Table {
     /// Drift is raised just where the scan cannot serve, and a store refreshes its table and nothing else.
-    pub fn fault(&self, trial: &Trial, masks: &[u8], deviated: bool) -> Option<String> {
+    fn fault(&self, trial: &Trial, machine: &mut Machine) -> Option<String> {
         const WIDEST_OVERRUN: usize = 32;
+        let deviated = machine.take_drift_flag();
         let must_deviate = !self.holds_operand || self.is_stored_to && !trial.is_alone;
         let may_fault = self.bytes.end + WIDEST_OVERRUN > WINDOW_SIZE;
         if deviated != must_deviate && !(deviated && may_fault) {
@@ -32,14 +42,34 @@ impl Table {
         } else if deviated || trial.class == Class::Stack {
             return None;
         }
-        let unit = usize::from(trial.masking.level.granule()).max(4);
-        let rewritten = self.bytes.start / unit * unit..self.bytes.end.next_multiple_of(unit);
-        let is_wrong = |at: &usize| {
-            let is_fresh = masks[*at..][..4] != trial.masks[*at..][..4];
-            is_fresh != (self.is_stored_to && rewritten.contains(at))
-        };
-        (0..WINDOW_SIZE).step_by(4).find(is_wrong).map(|at| format!("the mask at {at:#x} is wrong"))
+        let rewritten = self.bytes.start / GRANULE..self.bytes.end.div_ceil(GRANULE);
+        let mut masks = granules(&trial.masks).zip(granules(machine.masks())).enumerate();
+        let wrong = masks.find(|(number, (old, new))| {
+            let is_rewritten = self.is_stored_to && rewritten.contains(number);
+            if is_rewritten { new == old || *new == 0 } else { new != old }
+        });
+        wrong.map(|(number, _)| format!("the mask at {:#x} is wrong", number * GRANULE))
     }
+}
+
+/// Also answers whether the instruction left enough registers for its scan.
+fn translation(trial: &Trial, scan: Scan, table_slot: Option<TableSlot>) -> (Vec<u8>, bool) {
+    let (routines, is_scanned) = (RefCell::default(), Cell::new(false));
+    let site = DriftSite::of(0, TRANSLATED);
+    let translate = |e: &mut Emitter, at: &Site<'_>| {
+        let table_slot = table_slot.filter(|_| at.is_optimized);
+        let scanning = Scanning { scan, site, table_slot, routines: &routines, spent: None };
+        let at = &Site { expect: Expect::Secret, share: None, ..*at };
+        // The code that runs is written last.
+        is_scanned.set(instructions::attempt(e, |e| scanning.translate(e, at)));
+        is_scanned.get() || {
+            routines.take();
+            scanning.report(e, at);
+            instructions::translate(e, at)
+        }
+    };
+    let code = judge::translation(trial, translate);
+    (code.unwrap_or_else(|| panic!("{} has no translation", trial.instruction)), is_scanned.get())
 }
 
 fn effects_of(instruction: &Instruction) -> Effects {
@@ -69,7 +99,7 @@ fn operand_address(trial: &Trial) -> Option<u64> {
 }
 
 /// Lays a table around the operand, or now and then beside it.
-fn add_scan(trial: &mut Trial, random: &mut Rng) -> Option<()> {
+fn add_scan(trial: &mut Trial, random: &mut Rng) -> Option<Table> {
     let instruction = trial.instruction;
     let size = instruction.memory_size().size() as u32;
     let (base, index) = (instruction.memory_base(), instruction.memory_index());
@@ -101,22 +131,20 @@ fn add_scan(trial: &mut Trial, random: &mut Rng) -> Option<()> {
     };
     let scan = Scan { start, last, stride, size };
     trial.live_after |= scan.reads() - effects_of(&instruction).changes;
-    trial.treatment.scan = Some(scan);
+    trial.expect = Expect::Secret;
     let first = usize::try_from(first.checked_sub(WINDOW)?).ok().filter(|it| *it >= 0x20)?;
     let is_stored_to = effects_of(&instruction).stores && trial.class != Class::Stack;
-    trial.table = Some(Table {
-        bytes: first..first + scan.length() as usize,
-        holds_operand: offset <= last && offset % stride == 0,
-        is_stored_to,
-    });
     let is_constant = trial.masks.iter().all(|mask| *mask == 0) && random.bool();
     let constants = (WINDOW as u32, if is_constant { 2 * WINDOW_SIZE as u32 } else { 0x20 });
     let may_call = random.bool() && has_stack(trial);
-    if let Some(hints) = trial.hints.as_mut().filter(|_| random.u8(..4) > 0) {
-        hints.table_slot =
-            Some(TableSlot { number: random.usize(..TABLE_SLOTS), constants, may_call });
-    }
-    Some(())
+    let slot = TableSlot { number: random.usize(..TABLE_SLOTS), constants, may_call };
+    Some(Table {
+        scan,
+        slot: (random.u8(..4) > 0).then_some(slot),
+        bytes: first..first + scan.length() as usize,
+        holds_operand: offset <= last && offset % stride == 0,
+        is_stored_to,
+    })
 }
 
 /// Points RSP at a stack outside the window, unless the instruction uses it.
@@ -183,21 +211,21 @@ fn check(forms: &[Instruction], rounds: usize, seed: u64) {
     for form in &forms {
         for liveness in Liveness::ALL.into_iter().flat_map(|liveness| vec![liveness; rounds]) {
             let mut trial = Trial::random(form, liveness, &mut random);
-            let Some(()) = add_scan(&mut trial, &mut random) else { continue };
-            let (code, outcome) = judge::translation(&trial).unwrap_or_else(|| panic!("{form}"));
+            let Some(mut table) = add_scan(&mut trial, &mut random) else { continue };
+            let (code, is_scanned) = translation(&trial, table.scan, table.slot);
             // Such an instruction is reported open, and has to raise drift.
-            if let Some(table) = trial.table.as_mut().filter(|_| outcome.lacks_scan) {
-                table.holds_operand = false;
-                unscanned += 1;
+            table.holds_operand &= is_scanned;
+            unscanned += usize::from(!is_scanned);
+            let fault = match judge::compare(&mut machine, &trial, &code) {
+                Verdict::Agree => table.fault(&trial, &mut machine),
+                Verdict::Differ(difference) => Some(difference),
+                Verdict::OriginalFaulted => continue,
+            };
+            if let Some(fault) = fault {
+                failures.push(format!("{form}, {:?}, {:?}: {fault}", table.scan, table.slot));
+                break;
             }
-            match judge::compare(&mut machine, &trial, &code) {
-                Verdict::Agree => agreed += 1,
-                Verdict::Differ(difference) => {
-                    failures.push(format!("{form}: {difference}"));
-                    break;
-                }
-                Verdict::OriginalFaulted => {}
-            }
+            agreed += 1;
         }
     }
     println!("{} forms, {agreed} scans agreed, {unscanned} lacked registers", forms.len());
@@ -246,17 +274,21 @@ fn soak_scans_of_forms_decoded_from_random_bytes() {
 }
 
 /// The address of each instruction that the translation runs, and of all that it loads and stores.
-fn trace(machine: &mut Machine, trial: &Trial) -> Vec<u64> {
-    let code = judge::translation(trial).unwrap().0;
-    judge::prepare(machine, trial, &code);
+fn trace(machine: &mut Machine, trial: &Trial, code: &[u8]) -> Vec<u64> {
+    let registers = judge::prepare(machine, trial, code);
     let watched: Vec<u64> = (TRANSLATED..).take(code.len()).collect();
-    let registers = Registers { fs_base: Machine::THREAD, ..trial.registers.clone() };
     let (mut addresses, mut info) = (Vec::new(), InstructionInfoFactory::new());
-    for moment in machine.trace(TRANSLATED, &registers, &watched).2 {
+    let (ending, moments) =
+        machine.trace(TRANSLATED, &registers, Watch { addresses: &watched, path: &[] });
+    assert_eq!(ending, Ending::FellThrough);
+    for moment in moments {
         let bytes = &code[(moment.address - TRANSLATED) as usize..];
         let instruction = Decoder::with_ip(64, bytes, moment.address, 0).decode();
         let value = |register, _, _| {
-            Some(Gpr::containing(register).map_or(0, |it| moment.general[usize::from(it.0)]))
+            Some(
+                Gpr::containing(register)
+                    .map_or(0, |it| moment.registers.general[usize::from(it.0)]),
+            )
         };
         let accesses = info.info(&instruction).used_memory().iter();
         addresses.push(moment.address);
@@ -279,17 +311,18 @@ fn a_scan_touches_the_same_addresses_whatever_the_index() {
         let start = indexed_start(&mut trial, 0).unwrap();
         let table_slot =
             Some(TableSlot { number: 0, constants: (0, 0), may_call: has_stack(&mut trial) });
-        trial.hints = trial.hints.map(|hints| crate::translate::Hints { table_slot, ..hints });
-        trial.is_alone = true;
-        trial.treatment.reports_drift = false;
-        // This generator may have to try again.
-        trial.masking.masks = Default::default();
+        (trial.is_alone, trial.expect) = (true, Expect::Secret);
+        // Another generator may have to try again.
+        trial.generator = Generator::Weyl;
         let indices = [0, last, random.u32(..=last) / stride * stride].map(|it| it / scale);
         for scan in [None, Some(Scan { start, last, stride, size })] {
-            trial.treatment.scan = scan;
+            let code = match scan {
+                Some(scan) => translation(&trial, scan, table_slot).0,
+                None => judge::translation(&trial, instructions::translate).unwrap(),
+            };
             let [first, second, third] = indices.map(|index| {
                 trial.registers.general[form.memory_index().number()] = index.into();
-                trace(&mut machine, &trial)
+                trace(&mut machine, &trial, &code)
             });
             assert_eq!(first == second && first == third, scan.is_some(), "{form}, {scan:?}");
             compared += 1;

@@ -1,15 +1,52 @@
 //! The state of a thread as the program sees it, with tags, and as translated code keeps it.
 
 use cfx_abi::tags::{GRANULE, TAG_BITS, Tags};
-use cfx_abi::thread::{FIRST_RESERVED, Spill, ThreadBlock};
+use cfx_abi::thread::{FIRST_RESERVED, NO_TABLE, Spill, ThreadBlock};
 use cfx_emit::tags::{Knowledge, Slot, Slots};
+use cfx_x86::flow::is_call;
 use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use fastrand::Rng;
+use iced_x86::{Instruction, RflagsBits};
 
-use super::machine::{Registers, WINDOW_SIZE};
+use super::machine::{Machine, Registers, WINDOW_SIZE};
+
+pub const STATUS_FLAGS: u64 = 0x8d5;
+
+pub fn is_tagged(mask: u8) -> bool {
+    mask & 0x80 != 0
+}
+
+pub fn granules(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    bytes.as_chunks::<GRANULE>().0.iter().map(|word| u64::from_le_bytes(*word))
+}
+
+pub fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
+    left.iter().zip(right).map(|(left, right)| left ^ right).collect()
+}
+
+/// Gives the machine a thread in this state, and returns the registers that translated code starts with.
+pub fn enter(
+    machine: &mut Machine,
+    (registers, resident): (&Registers, RegisterSet),
+    (values, masks): (&[u8], &[u8]),
+    tags: Tags,
+    random: &mut Rng,
+) -> Registers {
+    machine.data().copy_from_slice(&xor(values, masks));
+    machine.masks().copy_from_slice(masks);
+    random.fill(machine.thread_block_bytes());
+    let block = &mut machine.thread().block;
+    seed(block, random);
+    (block.thread_pointer, block.gate) = (registers.fs_base, Machine::DEVIATION_SERVICE);
+    (block.tags, block.resident, block.slow_budget) = (tags, 0, i32::MAX);
+    block.unmasked_tables.fill(NO_TABLE.into());
+    let mut registers = Registers { fs_base: Machine::THREAD, ..registers.clone() };
+    leave_at_home(block, &mut registers, resident, random);
+    registers
+}
 
 /// Seeds the generators as the runtime does.
-pub fn seed(block: &mut ThreadBlock, random: &mut Rng) {
+fn seed(block: &mut ThreadBlock, random: &mut Rng) {
     let generators = &mut block.generators;
     let others = [&mut generators.aes[..], &mut generators.aes_key, &mut generators.xorshift];
     others.into_iter().flatten().for_each(|word| *word = random.u64(..));
@@ -28,7 +65,7 @@ fn at_home(resident: RegisterSet) -> impl Iterator<Item = usize> {
 }
 
 /// Puts the reserved registers that are not `resident` in their homes, and leaves junk in their places.
-pub fn leave_at_home(
+fn leave_at_home(
     block: &mut ThreadBlock,
     registers: &mut Registers,
     resident: RegisterSet,
@@ -112,4 +149,87 @@ pub fn random_knowledge(tags: &Tags, random: &mut Rng) -> Knowledge {
         }
     }
     known
+}
+
+/// Gives each tagged byte of the registers another value.
+pub fn change_secrets(registers: &mut Registers, tags: &Tags, random: &mut Rng) {
+    let mut noise = |tags: u32| {
+        let byte = |at: usize| if tags >> at & 1 != 0 { random.u8(..) } else { 0 };
+        u64::from_le_bytes(std::array::from_fn(byte))
+    };
+    for number in 0..16 {
+        registers.general[usize::from(number)] ^=
+            Slot::gpr(Gpr(number)).map_or(0, |slot| noise(tags_of(tags, slot)));
+        let (vector, lanes) = (Vector(number), &mut registers.vectors[usize::from(number)]);
+        let high = if tags.high_halves == 0 { 0 } else { tags_of(tags, Slot::high_half(vector)) };
+        let both = tags_of(tags, Slot::low_half(vector)) | high << 16;
+        lanes.iter_mut().zip(0..).for_each(|(lane, at)| *lane ^= noise(both >> (8 * at)));
+    }
+    registers.flags ^= noise(if tags_of(tags, Slot::FLAGS) == 0 { 0 } else { 3 }) & STATUS_FLAGS;
+}
+
+/// The bits of RFLAGS but for the status flags that are not `live`.
+pub fn flag_bits(live: RegisterSet) -> u64 {
+    use RflagsBits as F;
+    let status = [(F::CF, 0), (F::PF, 2), (F::AF, 4), (F::ZF, 6), (F::SF, 7), (F::OF, 11)];
+    let dead = status.into_iter().filter(|(flag, _)| !live.overlaps(RegisterSet::flags(*flag)));
+    !dead.fold(0, |bits, (_, position)| bits | 1 << position)
+}
+
+/// Each register and each half of a vector that differs, with a bit for each byte that does.
+fn differences(one: &Registers, two: &Registers) -> impl Iterator<Item = (RegisterSet, u32)> {
+    let bytes = |one: &[u64], two: &[u64]| {
+        let changes = one.iter().zip(two).flat_map(|(one, two)| (one ^ two).to_le_bytes());
+        if one == two { 0 } else { changes.zip(0..).map(|(it, at)| u32::from(it != 0) << at).sum() }
+    };
+    let parts = (0..16).flat_map(move |number| {
+        let (at, vector) = (usize::from(number), Vector(number));
+        let both: u32 = bytes(&one.vectors[at], &two.vectors[at]);
+        [
+            (RegisterSet::gpr(Gpr(number)), bytes(&one.general[at..=at], &two.general[at..=at])),
+            (RegisterSet::low_half(vector), both & 0xffff),
+            (RegisterSet::high_half(vector), both >> 16),
+        ]
+    });
+    parts.filter(|(_, bytes)| *bytes != 0)
+}
+
+/// Compares what is `live`, and these bits of the flags.
+pub fn register_difference(
+    expected: &Registers,
+    actual: &Registers,
+    live: RegisterSet,
+    flags: u64,
+) -> Option<String> {
+    match differences(expected, actual).find(|(part, _)| live.overlaps(*part)) {
+        Some((part, _)) if part == RegisterSet::gpr(Gpr::RSP) => Some("RSP differs".into()),
+        Some((part, _)) => Some(format!("the register{:?} differs", Slots::from(part))),
+        None => ((expected.flags ^ actual.flags) & flags != 0)
+            .then(|| format!("the flags are {:#x} instead of {:#x}", actual.flags, expected.flags)),
+    }
+}
+
+/// Whatever differs between two runs with different secrets must have a tag, if that is `needed`.
+pub fn untagged_register(
+    [one, two]: [&Registers; 2],
+    tags: &Tags,
+    needed: RegisterSet,
+    flags: u64,
+) -> Option<String> {
+    let changed = differences(one, two).filter(|(part, _)| needed.overlaps(*part));
+    let mut slots =
+        changed.filter_map(|(part, bytes)| Some((Slots::from(part).iter().next()?, bytes)));
+    let is_public = |slot| tags_of(tags, slot) == 0;
+    let bare = match slots.find(|(slot, bytes)| bytes & !tags_of(tags, *slot) != 0) {
+        Some((slot, _)) => slot,
+        None if (one.flags ^ two.flags) & flags != 0 && is_public(Slot::FLAGS) => Slot::FLAGS,
+        None if one.x87[32..160] != two.x87[32..160] && is_public(Slot::X87) => Slot::X87,
+        None => return None,
+    };
+    Some(format!("a secret is untagged in{:?}", Slots::from(bare)))
+}
+
+/// Whether it is a call with a stack that is not aligned, which pushes its return address as a secret.
+pub fn masks_return_address(instruction: &Instruction, before: &Registers) -> bool {
+    is_call(instruction) && !before.general[usize::from(Gpr::RSP.0)].is_multiple_of(GRANULE as u64)
 }

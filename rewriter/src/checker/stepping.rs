@@ -3,66 +3,123 @@
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use cfx_abi::layout::SHADOW_BASE;
+use cfx_abi::tags::Tags;
+use cfx_abi::thread::ThreadBlock;
+use cfx_emit::reserved::RESERVED;
+use cfx_x86::registers::RegisterSet;
 
 use super::machine::{Ending, Machine, Registers, WINDOW, WINDOW_SIZE, handle};
+use super::state::fetch_from_home;
 
 const TRAP_FLAG: u64 = 0x100;
-const MOST_MOMENTS: usize = 4096;
+const MOST_MOMENTS: usize = 8192;
 
-/// The state before the instruction at `address`.
+/// The state before the instruction at `address`, as the program sees it. The x87 registers are left out.
 pub struct Moment {
     pub address: u64,
-    pub general: [u64; 16],
-    pub data: [u8; WINDOW_SIZE],
+    pub registers: Registers,
+    /// Only translated code has any, and masks.
+    pub tags: Tags,
+    pub values: [u8; WINDOW_SIZE],
     pub masks: [u8; WINDOW_SIZE],
 }
 
+/// Where a run is recorded.
+#[derive(Clone, Copy)]
+pub struct Watch<'a> {
+    /// Sorted.
+    pub addresses: &'a [u64],
+    /// Sends control to these in turn, whichever of the `addresses` it comes to.
+    pub path: &'a [u64],
+}
+
 struct Recording<'a> {
-    watched: &'a [u64],
+    watch: Watch<'a>,
+    start: &'a Registers,
     moments: Vec<Moment>,
 }
 
 static RECORDING: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
 
 impl Machine {
-    /// As [`Self::run`], and the state each time that control reaches one of the sorted addresses.
+    /// As [`Self::run`], with the state each time that control reaches a watched address. Translated code is
+    /// known by its FS base.
     pub fn trace(
         &mut self,
         entry: u64,
         registers: &Registers,
-        watched: &[u64],
-    ) -> (Ending, Registers, Vec<Moment>) {
-        let mut recording = Recording { watched, moments: Vec::with_capacity(MOST_MOMENTS) };
+        watch: Watch<'_>,
+    ) -> (Ending, Vec<Moment>) {
+        let moments = Vec::with_capacity(MOST_MOMENTS);
+        let mut recording = Recording { watch, start: registers, moments };
         RECORDING.store((&raw mut recording).cast(), Ordering::SeqCst);
         handle(libc::SIGTRAP, on_step);
-        let (ending, last) =
-            self.run(entry, &Registers { flags: registers.flags | TRAP_FLAG, ..registers.clone() });
-        assert!(recording.moments.len() < MOST_MOMENTS);
-        (ending, last, recording.moments)
+        let stepped = Registers { flags: registers.flags | TRAP_FLAG, ..registers.clone() };
+        let (ending, _) = self.run(entry, &stepped);
+        (ending, recording.moments)
     }
 }
 
-/// Runs with a foreign FS base, so it must not allocate.
+/// Runs with a foreign FS base, so it must not allocate. A run that goes on for too long is made to fault.
 extern "C" fn on_step(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucontext_t) {
-    use libc::{
-        REG_R8, REG_RAX, REG_RBP, REG_RBX, REG_RCX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP,
-    };
     // SAFETY: the kernel passes a valid context. Traps come only while `trace` waits for the run to end.
-    let (saved, recording) = unsafe {
+    let (context, Recording { watch, start, moments }) = unsafe {
         (
-            &(*context).uc_mcontext.gregs,
+            &mut (*context).uc_mcontext,
             &mut *RECORDING.load(Ordering::SeqCst).cast::<Recording<'_>>(),
         )
     };
-    let address = saved[REG_RIP as usize] as u64;
-    if recording.watched.binary_search(&address).is_ok() && recording.moments.len() < MOST_MOMENTS {
-        let first = [REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI];
-        let place = |number: usize| {
-            first.get(number).map_or_else(|| REG_R8 as usize + number - 8, |it| *it as usize)
-        };
-        // SAFETY: the window and its shadow are mapped.
-        let [data, masks] = [WINDOW, SHADOW_BASE + WINDOW].map(|at| unsafe { *(at as *const _) });
-        let general = std::array::from_fn(|number| saved[place(number)] as u64);
-        recording.moments.push(Moment { address, general, data, masks });
+    let mut registers = (*start).clone();
+    let next = &mut context.gregs[libc::REG_RIP as usize];
+    if watch.addresses.binary_search(&(*next as u64)).is_err() {
+        return;
+    } else if moments.len() == MOST_MOMENTS {
+        return *next = 0;
+    }
+    let address = watch.path.get(moments.len()).copied().unwrap_or(*next as u64);
+    *next = address as i64;
+    read_registers(context, &mut registers);
+
+    // SAFETY: the window, its shadow and the thread's block are mapped.
+    let ([mut values, shadow], block) = unsafe {
+        let read = |at: u64| *(at as *const [u8; WINDOW_SIZE]);
+        ([WINDOW, SHADOW_BASE + WINDOW].map(read), &*(Machine::THREAD as *const ThreadBlock))
+    };
+    let (mut tags, mut masks) = (Tags::default(), [0; WINDOW_SIZE]);
+    if start.fs_base == Machine::THREAD {
+        let resident =
+            RESERVED.vectors().zip(0..).filter(|(_, bit)| block.resident >> bit & 1 != 0);
+        let resident =
+            resident.fold(RegisterSet::NONE, |set, (it, _)| set | RegisterSet::vector(it));
+        fetch_from_home(block, &mut registers, resident);
+        values.iter_mut().zip(&shadow).for_each(|(value, mask)| *value ^= mask);
+        (tags, masks) = (block.tags, shadow);
+    }
+    moments.push(Moment { address, registers, tags, values, masks });
+}
+
+fn read_registers(context: &libc::mcontext_t, registers: &mut Registers) {
+    use libc::{REG_R8, REG_RAX, REG_RBP, REG_RBX, REG_RCX, REG_RDI, REG_RDX, REG_RSI, REG_RSP};
+    /// In an `xsave` area: the bits of the parts that are not all zero, and for each half of the vector
+    /// registers its bit and its place.
+    const IN_USE: usize = 512;
+    const HALVES: [(u32, usize); 2] = [(1, 160), (2, 576)];
+
+    let first = [REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI];
+    for (value, place) in registers.general.iter_mut().zip(first.into_iter().chain(REG_R8..)) {
+        *value = context.gregs[place as usize] as u64;
+    }
+    registers.flags = context.gregs[libc::REG_EFL as usize] as u64;
+    // SAFETY: on a processor with AVX, the kernel's frame holds an aligned `xsave` area with those parts.
+    let word = |offset: usize| unsafe { *context.fpregs.cast::<u64>().byte_add(offset) };
+    for (number, lanes) in registers.vectors.iter_mut().enumerate() {
+        *lanes = std::array::from_fn(|lane| {
+            let (bit, start) = HALVES[lane / 2];
+            if word(IN_USE) >> bit & 1 == 0 {
+                0
+            } else {
+                word(start + 16 * number + 8 * (lane % 2))
+            }
+        });
     }
 }

@@ -1,5 +1,8 @@
 //! Draws a random state in which an instruction's operands fall inside the machine's window.
 
+use std::ops::Range;
+
+use cfx_abi::linear::RED_ZONE;
 use cfx_abi::tags::Tags;
 use cfx_abi::thread::SHARED_MASKS;
 use cfx_emit::instructions::general::stores_in_one_piece;
@@ -13,14 +16,12 @@ use cfx_x86::effects::Effects;
 use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use fastrand::Rng;
 use iced_x86::{
-    Encoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register, RflagsBits,
-    UsedMemory,
+    Encoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register, UsedMemory,
 };
 
 use super::machine::{ORIGINAL, ORIGINAL_TARGET, Registers, WINDOW, WINDOW_SIZE};
-use super::state::{random_knowledge, random_masks, random_tags};
+use super::state::{STATUS_FLAGS, flag_bits, random_knowledge, random_masks, random_tags};
 
-pub const STATUS_FLAGS: u64 = 0x8d5;
 const DIRECTION_FLAG: u64 = 0x400;
 const DEFAULT_MXCSR: u32 = 0x1f80;
 
@@ -167,12 +168,17 @@ impl Trial {
 
     /// The bits of RFLAGS that are live and defined afterwards, and the control flags.
     pub fn compared_flags(&self) -> u64 {
-        use RflagsBits as F;
-        let defined = self.live_after - RegisterSet::flags(self.instruction.rflags_undefined());
-        let status = [(F::CF, 0), (F::PF, 2), (F::AF, 4), (F::ZF, 6), (F::SF, 7), (F::OF, 11)];
-        let dead =
-            status.into_iter().filter(|(flag, _)| !defined.overlaps(RegisterSet::flags(*flag)));
-        !dead.fold(0, |bits, (_, position)| bits | 1 << position)
+        flag_bits(self.live_after - RegisterSet::flags(self.instruction.rflags_undefined()))
+    }
+
+    /// The offsets in the window that the translation may use: for flags, the word below the red zone.
+    pub fn scratch_memory(&self) -> Range<usize> {
+        use Mnemonic::{Popf, Popfq, Pushf, Pushfq};
+        if !matches!(self.instruction.mnemonic(), Pushf | Pushfq | Popf | Popfq) {
+            return 0..0;
+        }
+        let end = (self.registers.general[4] - WINDOW - RED_ZONE) as usize;
+        end - 8..end
     }
 
     /// Whether the byte at an offset in the window may be any other. The rest of a saved state is control.
@@ -181,10 +187,12 @@ impl Trial {
             InstructionInfoFactory::new().info(&self.instruction).used_memory().first().copied();
         let is_state = matches!(self.class, Class::SaveState | Class::RestoreState);
         let area = operand.filter(|_| is_state).and_then(|it| self.address_of(&it));
+        let scratch = self.scratch_memory();
         move |at| {
-            area.is_none_or(
-                |area| matches!((WINDOW + at as u64).wrapping_sub(area), 160..416 | 576..),
-            )
+            !scratch.contains(&at)
+                && area.is_none_or(
+                    |area| matches!((WINDOW + at as u64).wrapping_sub(area), 160..416 | 576..),
+                )
         }
     }
 

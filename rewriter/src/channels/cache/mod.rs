@@ -8,3 +8,9 @@ mod stretches;
 pub use emit::{Routines, Scanning, forget_tables};
 pub use plan::Scans;
 pub use stretches::Stretches;
+#[cfg(test)]
+pub use {
+    emit::TableSlot,
+    plan::is_scannable,
+    shape::{Base, Scan, Start},
+};
