@@ -57,6 +57,8 @@ pub struct ThreadBlock {
     pub gate: u64,
     /// All ones until the process starts a thread or maps writable shared memory, and zero from then on.
     pub alone: u64,
+    /// Not zero once the process has mapped a shared file that it can write. Its masks cannot be written.
+    pub has_shared_files: u64,
     /// The `MXCSR_MASK` field of this processor's `fxsave` area.
     pub mxcsr_mask: u64,
     pub linear: crate::linear::State,

@@ -161,3 +161,42 @@ pub fn fork_on_sharing(
         e.fork(test, alone, shared);
     }
 }
+
+/// Jumps if the process may store to a shared file.
+pub fn jump_if_sharing_files(e: &mut Emitter, target: Target) {
+    jump_if_any(e, &[Probe::whole(thread!(block.has_shared_files), 1)], target);
+}
+
+/// Chooses `maskless` where the mask of `address` cannot be written, as in a shared file. Other programs use
+/// that without taking turns, so a store there must be the original one, neither wider nor in several steps.
+pub fn fork_on_masks(
+    e: &mut Emitter,
+    address: Address,
+    usual: impl FnOnce(&mut Emitter),
+    maskless: impl FnOnce(&mut Emitter),
+) {
+    let on_fault = thread!(staging.on_fault);
+    let test = |e: &mut Emitter, maskless| {
+        let try_writing = |e: &mut Emitter| {
+            let [tried, has_mask, done] = [(); 3].map(|()| e.assembler.label());
+            // Code that catches faults already gives up at such memory.
+            jump_if_any(e, &[Probe::whole(on_fault, 8)], Target::Label(done));
+            e.scoped(|e| {
+                let scratch = e.borrow_gpr();
+                e.assembler.load_address(scratch.0, Target::Label(tried));
+                emit!(e, Code::Mov_rm64_r64, on_fault.data(), scratch.full());
+                emit!(e, Code::Movzx_r32_rm8, scratch.sized(4), address.mask());
+                emit!(e, Code::Mov_rm8_r8, address.mask(), scratch.sized(1));
+                e.assembler.bind(tried);
+            });
+            // The runtime clears it at a fault.
+            jump_if_any(e, &[Probe::whole(on_fault, 8)], Target::Label(has_mask));
+            e.assembler.jump(maskless);
+            e.assembler.bind(has_mask);
+            emit!(e, Code::Mov_rm64_imm32, on_fault.data(), 0);
+            e.assembler.bind(done);
+        };
+        e.fork(jump_if_sharing_files, |_| {}, try_writing);
+    };
+    e.fork(test, usual, maskless);
+}

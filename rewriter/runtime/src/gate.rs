@@ -158,6 +158,7 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
 
 /// Goes on at the thread's `continuation`, by way of any signal that is waiting.
 pub fn leave(thread: &mut Thread) -> ! {
+    thread.catch_up();
     let exit_jump = &raw mut thread.exit_jump;
     // SAFETY: the writes are to this thread's own field, which a signal handler also sets to the trap: one
     // that comes before the test is seen by it, and one that comes after has the last word. The saved

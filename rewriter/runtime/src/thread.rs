@@ -16,7 +16,7 @@ use linux_raw_sys::general::{
 use crate::drift::FIRST_BUDGET;
 use crate::linux::{self, Errno, Result};
 use crate::manifest::ModuleIndex;
-use crate::memory::{bulk, is_mapped, shadow};
+use crate::memory::{bulk, has_shared_files, is_mapped, shadow};
 use crate::message::stop_unless_explained;
 use crate::signals::ThreadSignals;
 use crate::syscalls::{ExitWords, Mapped};
@@ -108,6 +108,11 @@ impl Thread {
         thread.exit_words = ExitWords::default();
         thread.reseed();
         Ok(thread)
+    }
+
+    /// Must come before translated code runs again, since another thread may have mapped something.
+    pub fn catch_up(&mut self) {
+        self.pages.block.has_shared_files = has_shared_files().into();
     }
 
     /// Makes the reserved registers zero, and all registers public.

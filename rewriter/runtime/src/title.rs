@@ -1,6 +1,8 @@
 //! What `ps` shows. The kernel reads that from the launcher's stack, while the program changes its own
 //! copy: to say what a process is doing, or to hide a password.
 
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use linux_raw_sys::general as numbers;
 
 use crate::memory::access;
@@ -11,6 +13,9 @@ const OVERRUN: usize = 128;
 
 /// Watching a long list of file names would slow down each `open` of one.
 const MOST_WATCHED: usize = 2048;
+
+/// Of the watched bytes, as they were last published.
+static CHECKSUM: AtomicU64 = AtomicU64::new(0);
 
 /// The strings of the arguments and the environment.
 pub struct Title {
@@ -23,10 +28,17 @@ pub struct Title {
 
 impl Title {
     pub const NONE: Self = Self { shown: 0, own: 0, arguments_length: 0, length: 0 };
+
+    /// Whether it has changed since this was last asked.
+    pub fn has_changed(&self) -> bool {
+        let watched = self.length.min(self.arguments_length + OVERRUN).min(MOST_WATCHED);
+        let checksum = access::checksum(self.own, watched);
+        CHECKSUM.swap(checksum, Relaxed) != checksum
+    }
 }
 
-/// Brings the title up to date if this call waits, starts a process or could read the title back. A secret
-/// that the program puts there is shown as question marks.
+/// Brings the title up to date if this call waits, starts a process or could read the title back. Secret bytes
+/// then become question marks.
 pub fn publish_before(call: u32) {
     let is_due = matches!(
         call,
@@ -52,18 +64,11 @@ pub fn publish_before(call: u32) {
             | numbers::__NR_openat
     );
     let title = &settings().title;
-    let watched = title.length.min(title.arguments_length + OVERRUN).min(MOST_WATCHED);
-    // SAFETY: the strings are the kernel's, and the runtime is done with them once the program runs.
-    let differs = |offset: usize, length| unsafe {
-        access::differs(title.own + offset as u64, (title.shown as *const u8).add(offset), length)
-    };
-    if !is_due || !differs(0, watched) {
-        return;
-    }
-    for offset in (0..title.length).filter(|offset| differs(*offset, 1)) {
-        let at = title.own + offset as u64;
-        let byte = if access::has_secret(at, 1) { b'?' } else { access::read(at).unwrap_or(0) };
-        // SAFETY: as above.
-        unsafe { (title.shown as *mut u8).add(offset).write(byte) };
+    if is_due && title.has_changed() {
+        for (offset, at) in (title.own..).take(title.length).enumerate() {
+            let byte = if access::has_secret(at, 1) { b'?' } else { access::read(at).unwrap_or(0) };
+            // SAFETY: the strings are the kernel's, and the runtime is done with them once the program runs.
+            unsafe { (title.shown as *mut u8).add(offset).write(byte) };
+        }
     }
 }

@@ -34,13 +34,16 @@ pub const ELF64: Ctx = Ctx { container: Container::Big, le: Endian::Little };
 pub struct Module<'a> {
     pub file: &'a [u8],
     pub elf: Elf<'a>,
+    /// Whether it may call `cfx_classify`, which can give masks to its read-only data.
+    classifies: bool,
 }
 
 impl<'a> Module<'a> {
     pub fn parse(file: &'a [u8]) -> Result<Self, Error> {
         check_identity(file)?;
         check_length(file)?;
-        let module = Self { file, elf: Elf::parse(file).map_err(malformed)? };
+        let classifies = memchr::memmem::find(file, &cfx_abi::marker::CLASSIFY).is_some();
+        let module = Self { file, elf: Elf::parse(file).map_err(malformed)?, classifies };
         module.check_segments()?;
         module.check_contents()?;
         linkage::check_size(&module.elf)?;
@@ -82,8 +85,12 @@ impl<'a> Module<'a> {
         start / PAGE * PAGE..end.next_multiple_of(PAGE)
     }
 
-    /// The pages before the first segment that is writable, or whose tail the loader has to zero.
+    /// The pages before the first segment that is writable, or whose tail the loader has to zero, if they
+    /// never get a mask.
     pub fn constants(&self) -> Range<u64> {
+        if self.classifies {
+            return 0..0;
+        }
         let is_written = |it: &&ProgramHeader| it.is_write() || it.p_memsz > it.p_filesz;
         let read_only = || self.segments().take_while(|segment| !is_written(segment));
         let start = read_only().next().map_or(0, |first| first.p_vaddr / PAGE * PAGE);

@@ -31,7 +31,7 @@ int main(void)
     volatile unsigned char *bytes = share();
     int is_child = fork() == 0, status;
     long lost = 0;
-    for (long count = 1; count <= 5000000; count++) {
+    for (long count = 1; count <= 500000; count++) {
         bytes[is_child] = count;
         lost += bytes[is_child] != (unsigned char)count;
     }

@@ -124,10 +124,9 @@ fn by_class(e: &mut Emitter, site: &Site<'_>) {
 fn follow_tags(e: &mut Emitter, site: &Site<'_>) -> Expect {
     let (flow, needed) = (site.flow, Slots::live(site.tags_needed) | Slot::OPERAND);
     e.known.set(flow.spoiled, Secrecy::Secret);
-    // A landing pad may read what a faulting load was to overwrite.
+    // A signal handler or a landing pad may read what a faulting load was to overwrite.
     let may_fault = !site.instruction.is_stack_instruction();
-    let kept =
-        if may_fault { site.live_after & RegisterSet::CALLEE_SAVED } else { RegisterSet::NONE };
+    let kept = if may_fault { site.live_after & RegisterSet::GPRS } else { RegisterSet::NONE };
     e.prepare_between(site.effects.reads & RegisterSet::GPRS, site.live_before() | kept);
     e.pool.busy = site.busy;
     let expect = e.known.expectation(flow, site.expect);

@@ -10,6 +10,7 @@ use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 
 use super::general::{Access, Direct};
 use crate::address::{self, borrows_for_address};
+use crate::guards::fork_on_masks;
 use crate::memory::load;
 use crate::tags::Tag;
 use crate::{Address, Emitter, Site};
@@ -45,12 +46,16 @@ pub fn translate(e: &mut Emitter, site: &Site<'_>, is_unmasked: bool) {
     let direct = Direct::of(site, address, size, tag);
     let is_atomic = instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg;
     if is_encodable && site.effects.stores && (is_atomic || is_unmasked || !site.effects.loads) {
-        direct.store.unless_plain(e, is_unmasked, as_written, |e| {
+        let general = |e: &mut Emitter| {
             Access { site, address, size, memory: &Direct { must_rewrite: true, ..direct } }
                 .emit(e);
             if is_atomic {
                 emit!(e, Code::Mfence);
             }
+        };
+        direct.store.unless_plain(e, is_unmasked, as_written, |e| match is_atomic {
+            true => fork_on_masks(e, address, general, as_written),
+            false => general(e),
         });
     } else {
         Access { site, address, size, memory: &direct }.emit(e);

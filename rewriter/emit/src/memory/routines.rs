@@ -14,7 +14,7 @@ use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use iced_x86::{Code, ConditionCode, Register};
 
 use super::{Store, Value, clear_mask, load, widen};
-use crate::guards::fork_on_alignment;
+use crate::guards::{fork_on_alignment, fork_on_masks};
 use crate::scratch::{Loan, Pool};
 use crate::tags::{Knowledge, Slot, Slots, Tag, loads};
 use crate::{Address, Emitter};
@@ -153,7 +153,9 @@ fn write(e: &mut Emitter, variant: Variant) -> (Label, RegisterSet) {
             (Routine::Store { size, is_secret }, Some(value)) => {
                 let constant = |is_secret| if is_secret { Tag::Secret } else { Tag::Public };
                 let tag = is_secret.map_or(Tag::In(Slot::OPERAND.address()), constant);
-                store_anywhere(e, Store::new(Address::at(Gpr::RCX), size, tag), value);
+                let store = Store::new(Address::at(Gpr::RCX), size, tag);
+                let as_it_is = |e: &mut Emitter| store.store_as_it_is(e, Value::Vector(value));
+                fork_on_masks(e, store.address, |e| store_anywhere(e, store, value), as_it_is);
             }
             _ => loads::look_up(e, Gpr::RCX),
         }

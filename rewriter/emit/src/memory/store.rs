@@ -10,7 +10,9 @@ use cfx_x86::registers::{Gpr, Vector};
 use iced_x86::{Code, ConditionCode};
 
 use super::{MaskShare, Routine, call, load, widen};
-use crate::guards::{Probe, fork_on_alignment, jump_if_any, jump_unless_aligned};
+use crate::guards::{
+    Probe, fork_on_alignment, jump_if_any, jump_if_sharing_files, jump_unless_aligned,
+};
 use crate::scratch::zero;
 use crate::tags::Tag;
 use crate::{Address, Emitter};
@@ -103,7 +105,11 @@ impl Store {
                     let value = self.in_gpr(e, value);
                     widen::merge(e, self, value);
                 };
-                fork_on_alignment(e, address, size, merged, anywhere);
+                let is_unusual = |e: &mut Emitter, unusual| {
+                    jump_unless_aligned(e, address, size, unusual);
+                    jump_if_sharing_files(e, unusual);
+                };
+                e.fork(is_unusual, merged, anywhere);
             }
             _ => anywhere(e),
         }

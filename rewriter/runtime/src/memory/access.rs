@@ -107,21 +107,19 @@ pub fn read<T: Plain>(address: u64) -> Result<T> {
     Ok(value)
 }
 
-/// Whether the program's bytes can be read, and differ from those at `other`.
-///
-/// # Safety
-/// `other` must point to `length` bytes.
-pub unsafe fn differs(address: u64, other: *const u8, length: usize) -> bool {
-    let mut differs = false;
-    let compared = guarded(address, length, || {
-        // SAFETY: this is guarded, and the caller vouches for `other`.
-        let at = |offset: usize, is_word| unsafe {
-            bulk::differs(address + offset as u64, other.add(offset), is_word)
-        };
-        differs = (0..length / 8).any(|word| at(8 * word, true))
-            || (length / 8 * 8..length).any(|offset| at(offset, false));
+/// Changes when the bytes do, but tells nothing of a secret among them: a masked granule counts by its mask.
+pub fn checksum(address: u64, length: usize) -> u64 {
+    let (start, mut sum) = (address / 8 * 8, 0_u64);
+    let _ = guarded(address, length, || {
+        for at in (start..address + length as u64).step_by(8) {
+            // SAFETY: this is guarded, and a granule lies within one page.
+            let word = unsafe {
+                Some(mask_at(at)).filter(|mask| *mask != 0).unwrap_or_else(|| bulk::public_word(at))
+            };
+            sum = (sum.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        }
     });
-    compared.is_ok() && differs
+    sum
 }
 
 /// Whether any of these bytes is secret. Memory that cannot be read has none.
@@ -280,13 +278,18 @@ pub fn make_secret(range: &Range<u64>) -> Result<()> {
     })
 }
 
-/// For a word of up to eight bytes that the kernel is to read in place. Beside a secret it keeps a mask.
-pub fn make_public(address: u64, length: usize) {
-    if has_secret(address, length as u64) {
-        let _ = match length {
-            4 => read::<u32>(address).and_then(|word| write(address, &word)),
-            _ => read::<u64>(address).and_then(|word| write(address, &word)),
-        };
+/// Takes the mask off an aligned word that the kernel is to use in place. A secret beside it keeps its half
+/// of the mask and is not stored again.
+pub fn make_public<T: Plain + PartialEq>(address: u64) {
+    if mask::<T>(address).is_ok_and(|mask| mask != T::zeroed())
+        && let Ok(word) = read::<T>(address)
+        && write(address, &word).is_ok()
+    {
+        // SAFETY: this is guarded.
+        let _ = guarded(address, size_of::<T>(), || unsafe {
+            bulk::write_raw(address + SHADOW_BASE, T::zeroed().as_bytes());
+            bulk::write_raw(address, word.as_bytes());
+        });
     }
 }
 

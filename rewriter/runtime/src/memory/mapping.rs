@@ -1,6 +1,7 @@
 //! `mmap` and its relatives. They keep the program inside the arena and mirror each change in the shadow.
 
 use core::ops::Range;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cfx_abi::layout::{ARENA, PAGE};
 use cfx_abi::module::HIGH_CODE_START;
@@ -26,6 +27,19 @@ pub(super) const HUGE_PAGE: u64 = 2 << 20;
 
 /// The bits that say how a mapping is shared.
 const MAP_TYPE: u32 = 0xf;
+
+static HAS_WRITTEN_FILES: AtomicBool = AtomicBool::new(false);
+static HAS_SHARED_MASKS: AtomicBool = AtomicBool::new(false);
+
+/// Whether the program has ever mapped shared anonymous memory.
+pub fn has_shared_masks() -> bool {
+    HAS_SHARED_MASKS.load(Relaxed)
+}
+
+/// Whether the program could ever store to memory that can have no masks.
+pub fn has_shared_files() -> bool {
+    HAS_WRITTEN_FILES.load(Relaxed)
+}
 
 pub struct AddressSpace {
     /// Where the runtime may place a mapping.
@@ -192,11 +206,12 @@ impl Process {
             }
             if sharing == MAP_SHARED {
                 self.memory.shared_anonymous.insert(&range);
+                HAS_SHARED_MASKS.store(true, Relaxed);
             }
             self.keep_masks_off_constants(&range);
         }
         if protection & PROT_WRITE != 0 {
-            writable::set(&range, true);
+            self.note_writable(&range, true);
         }
         if let Some(header) = header {
             let loaded = Loaded { bias: address.wrapping_sub(header.address), header, module };
@@ -205,6 +220,13 @@ impl Process {
                 .inspect_err(|_| _ = self.unmap(address, length))?;
         }
         Ok(address)
+    }
+
+    pub(super) fn note_writable(&self, range: &Range<u64>, is_writable: bool) {
+        writable::set(range, is_writable);
+        if is_writable && self.memory.shared_files.within(range).next().is_some() {
+            HAS_WRITTEN_FILES.store(true, Relaxed);
+        }
     }
 
     pub(super) fn note_shared_file(&mut self, range: &Range<u64>) {
@@ -272,7 +294,7 @@ impl Process {
     }
 
     fn protect_masks(&self, range: &Range<u64>, protection: u32) -> Result<()> {
-        writable::set(range, protection & PROT_WRITE != 0);
+        self.note_writable(range, protection & PROT_WRITE != 0);
         self.memory.shared_files.gaps(range).try_for_each(|part| shadow::protect(&part, protection))
     }
 

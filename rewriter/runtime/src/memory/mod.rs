@@ -11,5 +11,5 @@ pub mod shadow;
 mod stack;
 pub mod writable;
 
-pub use mapping::{AddressSpace, Request};
+pub use mapping::{AddressSpace, Request, has_shared_files, has_shared_masks};
 pub use remap::is_mapped;

@@ -43,7 +43,7 @@ impl Process {
         unsafe { syscall!(__NR_shmat, segment, address, flags) }?;
         self.memory.segments.0[slot] = (address, length);
         self.note_shared_file(&range);
-        super::writable::set(&range, flags & SHM_RDONLY == 0);
+        self.note_writable(&range, flags & SHM_RDONLY == 0);
         Ok(address)
     }
 

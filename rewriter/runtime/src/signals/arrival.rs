@@ -21,7 +21,7 @@ use crate::message::say;
 use crate::modules;
 use crate::process::{PROCESS, settings};
 use crate::startup::debugger::call_showing_program;
-use crate::syscalls::is_likely_to_wait;
+use crate::syscalls::{is_likely_to_wait, prepare_for_being_killed};
 use crate::thread::Thread;
 
 /// The answer to a call that a signal came before: deliver the signal, then make the call again.
@@ -72,6 +72,7 @@ pub unsafe fn interruptible_call(number: u32, arguments: &Arguments) -> Result {
     // SAFETY: the FS base is set, and the caller holds no reference to the turn.
     let thread = unsafe { Thread::current() };
     let likely_to_wait = thread.turn.has_waiters() && is_likely_to_wait(number, arguments);
+    prepare_for_being_killed(thread);
     thread.turn.lend(likely_to_wait);
     if number == __NR_execve || number == __NR_execveat {
         thread.turn.drop_ticks();
@@ -233,6 +234,7 @@ fn deliver_waiting(thread: &mut Thread, context: &mut Context, is_from_gate: boo
     frame::note_stale(thread, context);
     if PROCESS.lock().modules.is_between_instructions(context.rip) {
         thread.turn.pass_if_asked();
+        thread.catch_up();
     }
 }
 

@@ -169,6 +169,7 @@ pub fn build(
         // SAFETY: the kernel put 16 bytes there.
         access::write(random, unsafe { &*(*bytes as *const [u8; 16]) })?;
     }
+    title.has_changed();
     let end = stack_pointer + 8 * words as u64;
     PROCESS.lock().auxiliary_vector = end - size_of_val(kernel.auxiliary) as u64..end;
     Ok((stack_pointer, title))

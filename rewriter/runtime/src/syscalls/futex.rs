@@ -16,7 +16,7 @@ use cfx_abi::syscalls::Signature;
 
 use super::marshal;
 use crate::linux::{Arguments, Errno, Result};
-use crate::memory::access;
+use crate::memory::{access, has_shared_files, has_shared_masks};
 use crate::process::PROCESS;
 use crate::signals::{RESTART, interruptible_call};
 use crate::thread::Thread;
@@ -171,7 +171,7 @@ pub fn end_thread(thread: &mut Thread) {
     if is_left_to_kernel {
         // The list must outlast the kernel's walk, so the kernel tells who joins, too.
         show_robust_list(robust_list);
-        access::make_public(thread_id, 4);
+        access::make_public::<u32>(thread_id);
         // SAFETY: the word is the program's.
         let _ = unsafe { syscall!(__NR_set_tid_address, thread_id) };
         return;
@@ -185,13 +185,17 @@ pub fn end_thread(thread: &mut Thread) {
     }
 }
 
-/// Lets the kernel read a robust list, which it does when the whole process ends.
-pub fn show_robust_list(head: u64) {
-    for_each_robust_lock(
-        head,
-        |link| access::make_public(link, 8),
-        |lock| access::make_public(lock, 4),
-    );
+/// The kernel releases the robust locks of a process that ends, and one that is killed makes no last call.
+/// That matters only where other processes can see them.
+pub fn prepare_for_being_killed(thread: &Thread) {
+    if has_shared_files() || has_shared_masks() {
+        show_robust_list(thread.exit_words.robust_list);
+    }
+}
+
+/// Lets the kernel read a robust list.
+fn show_robust_list(head: u64) {
+    for_each_robust_lock(head, access::make_public::<u64>, access::make_public::<u32>);
 }
 
 /// The list's entries are locks that this thread holds, so no other changes their links.

@@ -22,7 +22,7 @@ use linux_raw_sys::general as numbers;
 use linux_raw_sys::prctl::{PR_GET_AUXV, PR_GET_TID_ADDRESS, PR_SET_SECCOMP};
 
 pub use bounce::{Bounce, Buffer, Mapped};
-pub use futex::ExitWords;
+pub use futex::{ExitWords, prepare_for_being_killed};
 pub use seccomp::is_filtered;
 pub use vdso::Vdso;
 
@@ -212,16 +212,8 @@ fn dispatch(
         numbers::__NR_prctl if a as u32 == PR_GET_TID_ADDRESS => {
             access::write(b, &thread.exit_words.thread_id).map(|()| 0)
         }
-        numbers::__NR_set_robust_list => {
-            // Now, because a thread that is killed makes no last call.
-            futex::show_robust_list(a);
-            marshal::call(thread, number, arguments, signature)
-                .inspect(|_| thread.exit_words.robust_list = a)
-        }
-        numbers::__NR_exit_group => {
-            futex::show_robust_list(thread.exit_words.robust_list);
-            marshal::call(thread, number, arguments, signature)
-        }
+        numbers::__NR_set_robust_list => marshal::call(thread, number, arguments, signature)
+            .inspect(|_| thread.exit_words.robust_list = a),
         numbers::__NR_setuid | numbers::__NR_setreuid | numbers::__NR_setresuid => {
             thread.turn.expect_other_user(PROCESS.lock().memory.shares_masks());
             marshal::call(thread, number, arguments, signature)
@@ -237,10 +229,7 @@ fn dispatch(
         numbers::__NR_readlink | numbers::__NR_readlinkat => {
             paths::read_link(thread, number, arguments, signature)
         }
-        numbers::__NR_execve | numbers::__NR_execveat => {
-            futex::show_robust_list(thread.exit_words.robust_list);
-            exec::execute(thread, number, arguments)
-        }
+        numbers::__NR_execve | numbers::__NR_execveat => exec::execute(thread, number, arguments),
 
         numbers::__NR_sendmsg => messages::send(thread, a, b, c),
         numbers::__NR_recvmsg => messages::receive(thread, a, b, c),
