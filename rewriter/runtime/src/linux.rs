@@ -227,20 +227,38 @@ impl Drop for File {
     }
 }
 
-/// Compares without loading the string, whose other bytes may be secret, into a register.
+/// Compares a byte that may be secret without loading it into a register. The answer is public.
+fn is_equal(byte: &u8, wanted: u8) -> bool {
+    let answer: u64;
+    // SAFETY: only the byte is read.
+    unsafe {
+        asm!(
+            "xor eax, eax; cmp [{byte}], {wanted}; sete al; .byte {public}; lea rax, [rax]",
+            byte = in(reg) byte, wanted = in(reg_byte) wanted,
+            public = const cfx_abi::marker::PUBLIC_PREFIX,
+            out("rax") answer, options(nostack, readonly),
+        );
+    }
+    answer != 0
+}
+
+/// For a string whose later bytes may be secret.
 pub fn starts_with(string: &CStr, start: &[u8]) -> bool {
-    let is_equal = |(byte, wanted): (&u8, &u8)| {
-        let answer: u64;
-        // SAFETY: only the byte is read.
-        unsafe {
-            asm!(
-                "xor eax, eax; cmp [{byte}], {wanted}; sete al; .byte {public}; lea rax, [rax]",
-                byte = in(reg) byte, wanted = in(reg_byte) *wanted,
-                public = const cfx_abi::marker::PUBLIC_PREFIX,
-                out("rax") answer, options(nostack, readonly),
-            );
+    let mut pairs = string.to_bytes().iter().zip(start);
+    string.count_bytes() >= start.len() && pairs.all(|(byte, wanted)| is_equal(byte, *wanted))
+}
+
+/// A string whose bytes may be secret, and whose length is not.
+///
+/// # Safety
+/// As for [`CStr::from_ptr`].
+pub unsafe fn string_at(start: *const u8) -> &'static CStr {
+    let mut length = 0;
+    // SAFETY: the caller vouches for all bytes up to the NUL.
+    unsafe {
+        while !is_equal(&*start.add(length), 0) {
+            length += 1;
         }
-        answer != 0
-    };
-    string.count_bytes() >= start.len() && string.to_bytes().iter().zip(start).all(is_equal)
+        CStr::from_bytes_with_nul_unchecked(core::slice::from_raw_parts(start, length + 1))
+    }
 }

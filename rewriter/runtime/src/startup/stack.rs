@@ -9,7 +9,7 @@ use linux_raw_sys::auxvec::{
 };
 
 use super::load::Image;
-use crate::linux::Result;
+use crate::linux::{self, Result};
 use crate::memory::access;
 use crate::process::PROCESS;
 use crate::signals::FRAME_GROWTH;
@@ -55,8 +55,11 @@ impl KernelStack {
     pub fn environment(
         &self,
     ) -> impl DoubleEndedIterator<Item = &'static CStr> + ExactSizeIterator + Clone {
-        let pointers = &self.vectors[self.arguments().len() + 2..self.vectors.len() - 1];
-        pointers.iter().map(|pointer| self.string_at(*pointer))
+        self.variables().iter().map(|pointer| self.string_at(*pointer))
+    }
+
+    fn variables(&self) -> &'static [u64] {
+        &self.vectors[self.arguments().len() + 2..self.vectors.len() - 1]
     }
 
     /// The strings that the program gets.
@@ -107,7 +110,7 @@ impl KernelStack {
 
     fn string_at(&self, address: u64) -> &'static CStr {
         // SAFETY: callers pass only pointers from the vectors, which are to strings.
-        unsafe { CStr::from_ptr(address as *const _) }
+        unsafe { linux::string_at(address as *const _) }
     }
 }
 
@@ -127,8 +130,10 @@ pub fn build(
     let started_as = push(kernel.started_as().to_bytes_with_nul(), 0..0)?;
 
     // Strings keep their order and stay adjacent, which programs that set their own title rely on.
-    let before_handover = kernel.environment().position(handover::is_part).unwrap_or(usize::MAX);
-    let handed_over = kernel.environment().skip(before_handover);
+    let before_handover =
+        kernel.environment().position(handover::is_part).unwrap_or(kernel.variables().len());
+    let handed_over =
+        kernel.variables()[before_handover..].iter().map(|pointer| kernel.string_at(*pointer));
     let mut next_string = started_as;
     for (slot, string) in kernel.strings().rev() {
         next_string = push(
