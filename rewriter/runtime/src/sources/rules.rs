@@ -3,7 +3,6 @@
 use core::ffi::CStr;
 
 use cfx_abi::manifest::{self, Kind};
-use linux_raw_sys::elf::ELFMAG;
 use linux_raw_sys::general::{AT_FDCWD, S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFREG, statx};
 
 use super::descriptors::{self, Arrival, identity, kind, status_at, status_of};
@@ -323,7 +322,7 @@ impl Rules {
                 || self
                     .all(Kind::PublicFile)
                     .any(|public| paths().any(|path| is_within(path, public)))
-                || kind(status) == S_IFREG && linux::read_at(number.into(), 0) == Ok(ELFMAG))
+                || real.or(opened).is_some_and(is_library))
     }
 
     fn leads_through_secret_folder(&self, folder: i32, path: &CStr) -> bool {
@@ -338,6 +337,13 @@ impl Rules {
             status_at(folder, text(&part)).is_ok_and(|status| self.names(&status))
         })
     }
+}
+
+/// By its name: a look at its contents would put the start of a key on the runtime's stack.
+fn is_library(path: &CStr) -> bool {
+    let name = path.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+    let mut parts = name.rsplit(|byte| *byte == b'.');
+    parts.find(|part| !part.iter().all(u8::is_ascii_digit)) == Some(b"so") && parts.next().is_some()
 }
 
 /// Whether `path` is `other`, or lies in it.
