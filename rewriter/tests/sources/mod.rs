@@ -22,9 +22,16 @@ impl Subject {
         let folder = scratch(&format!("sources-{name}")).canonicalize().unwrap();
         fs::create_dir_all(folder.join("keys/old")).unwrap();
         fs::create_dir(folder.join("bin")).unwrap();
-        for file in
-            ["key", "other-key", "linked-key", "keys/old/key", "data", "other-data", "settings"]
-        {
+        for file in [
+            "key",
+            "other-key",
+            "linked-key",
+            "keys/old/key",
+            "data",
+            "other-data",
+            "settings",
+            "libplugin.so.1",
+        ] {
             fs::write(folder.join(file), format!("{file:64}")).unwrap();
         }
         symlink("../linked-key", folder.join("keys/link")).unwrap();
@@ -116,8 +123,8 @@ fn a_key_is_found_under_any_name() {
         ..Sources::default()
     });
     subject.check(
-        "$0 files -key other-key other-data settings /etc/passwd flows",
-        "other-key secret, other-data public, settings public, /etc/passwd public, flows public",
+        "$0 files -key other-key other-data settings /etc/passwd libplugin.so.1",
+        "other-key secret, other-data public, settings public, /etc/passwd public, libplugin.so.1 public",
     );
     // The key has moved into the place that the data had.
     subject.check("$0 files -v -key other-key data", "other-key secret, data public");

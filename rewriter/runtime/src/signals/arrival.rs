@@ -10,7 +10,7 @@ use linux_raw_sys::general::{
     SIGILL, SIGSEGV, SIGTRAP,
 };
 
-use super::context::{Context, Info, TRAP_FLAG};
+use super::context::{Context, Info};
 use super::frame::Cause;
 use super::masks::SignalSet;
 use super::{Waiting, frame, returns, shared_files};
@@ -135,10 +135,7 @@ unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Conte
         && (in_runtime || thread.signals.is_waiting() || !thread.turn.is_asked_for())
     {
         // The gate passes the turn on by itself. A tick that was blocked may end a later wait.
-        if context.rip == address_of(interruptible_end)
-            && linux::decode(context.rax) == Err(Errno(EINTR))
-            && !thread.signals.is_waiting()
-        {
+        if ends_a_wait(context) && !thread.signals.is_waiting() {
             context.rip = address_of(interruptible_cancel);
         }
         frame::note_stale(thread, context);
@@ -160,9 +157,7 @@ unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Conte
     } else if is_fault {
         on_fault(thread, info, context);
     } else if !thread.signals.is_waiting() {
-        let has_returned = context.rip == address_of(interruptible_end);
-        let interrupts = has_returned && linux::decode(context.rax) == Err(Errno(EINTR));
-        let wait_mask = thread.signals.wait_mask.filter(|_| interrupts);
+        let wait_mask = thread.signals.wait_mask.filter(|_| ends_a_wait(context));
         if in_runtime && info.is_from_seccomp() {
             // The call was not made, so nothing must be copied back.
             context.rax = linux::encode(Err(Errno(ENOSYS)));
@@ -178,6 +173,13 @@ unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Conte
             step_or_deliver(thread, context, false);
         }
     }
+}
+
+/// Whether the signal has made a call of the program's fail with `EINTR`.
+fn ends_a_wait(context: &Context) -> bool {
+    // SAFETY: the field is valid. Anywhere else RAX may be a secret, so the read must not be made early.
+    let answer = || unsafe { (&raw const context.rax).read_volatile() };
+    context.rip == address_of(interruptible_end) && linux::decode(answer()) == Err(Errno(EINTR))
 }
 
 /// Has the signal delivered as the runtime leaves.
@@ -197,7 +199,7 @@ fn step_or_deliver(thread: &mut Thread, context: &mut Context, in_runtime: bool)
         // Nor may it see what a decoy has stored. The run asks for the signal as it ends.
         thread.pages.block.linear.signal_waits = 1;
         thread.signals.steps_left = 0;
-        context.rflags &= !TRAP_FLAG;
+        context.set_trap_flag(false);
         return;
     }
     if thread.signals.steps_left > 0
@@ -205,11 +207,11 @@ fn step_or_deliver(thread: &mut Thread, context: &mut Context, in_runtime: bool)
         && !PROCESS.lock().modules.is_between_instructions(context.rip)
         && !moves_flags(context.rip)
     {
-        context.rflags |= TRAP_FLAG;
+        context.set_trap_flag(true);
         return;
     }
     thread.signals.steps_left = 0;
-    context.rflags &= !TRAP_FLAG;
+    context.set_trap_flag(false);
     if !in_runtime {
         deliver_waiting(thread, context, false);
     }

@@ -1,10 +1,10 @@
 //! The kernel's signal frame on x86-64.
 
+use core::arch::asm;
+
 use linux_raw_sys::general::{SIGSYS, SYS_SECCOMP};
 
 use super::masks::SignalSet;
-
-pub const TRAP_FLAG: u64 = 0x100;
 
 /// Where in the `xsave` area of a frame the kernel puts a magic number and the area's size.
 pub const SIZE_WORDS: u64 = 464;
@@ -71,6 +71,20 @@ pub fn vector_state_size([magic, size]: [u32; 2]) -> usize {
 }
 
 impl Context {
+    /// The other flags may be secret, so they stay out of registers.
+    pub fn set_trap_flag(&mut self, is_set: bool) {
+        const TRAP_FLAG: u32 = 0x100;
+        let set = if is_set { TRAP_FLAG } else { 0 };
+        // SAFETY: only the field changes.
+        unsafe {
+            asm!(
+                "and dword ptr [{flags}], {others}; or [{flags}], {set:e}",
+                flags = in(reg) &raw mut self.rflags, others = const !TRAP_FLAG.cast_signed(), set = in(reg) set,
+                options(nostack),
+            );
+        }
+    }
+
     /// By the processor's numbering.
     pub fn general(&mut self, number: usize) -> &mut u64 {
         match number {
