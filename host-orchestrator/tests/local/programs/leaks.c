@@ -1,4 +1,4 @@
-// cc: -pthread -fno-strict-aliasing -Wl,-z,now
+// cc: -pthread -Wno-unused-but-set-variable -fno-strict-aliasing -Wl,-z,now
 /* leaks KEY_FILE CASE...: each case lets a key of 64 bytes, or the hexadecimal one in $K, show in repeating
  * blocks. The part to trace lies between two calls of getppid.
  */
@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #define APART __attribute__((noipa)) static
-#define TRACED(code) do { getppid(); code; getppid(); } while (0)
+#define TRACED(...) do { getppid(); __VA_ARGS__; getppid(); } while (0)
 
 /* One bit of each byte, to keep the traces short. */
 #define FOR_BITS(bytes) for (int at = 0, bit; at < 64 && (bit = (bytes)[at] >> at % 8 & 1, 1); at++)
