@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::sync::{Mutex, MutexGuard, Once};
 
 use cfx_abi::layout::{GS_BASE, MASK_DISPLACEMENT, PAGE, SHADOW_BASE, WRITABLE_PAGES};
-use cfx_abi::module::branch_table_entry;
+use cfx_abi::module::{Origin, branch_table_entry};
 use cfx_abi::thread::ThreadPages;
 
 /// Where the original instruction and its translation are placed, and where each branches to.
@@ -55,6 +55,8 @@ struct Control {
     exit: u64,
     host_stack: u64,
     host_fs_base: u64,
+    /// Where the module's origins are.
+    origins: u64,
     ending: Ending,
 }
 
@@ -73,6 +75,8 @@ impl Machine {
     pub const THREAD: u64 = CONTROL;
     /// Stands in for the runtime: sets the flag of site zero, and goes on.
     pub const DEVIATION_SERVICE: u64 = ORIGINAL + 0xe0;
+    /// A jump here faults, and goes on at the baseline of the site that is staged.
+    pub const DRIFT_SERVICE: u64 = ORIGINAL - PAGE;
 
     pub fn acquire() -> Self {
         static LOCK: Mutex<()> = Mutex::new(());
@@ -138,6 +142,12 @@ impl Machine {
         self.bytes(address, code.len()).copy_from_slice(code);
     }
 
+    /// For [`Self::DRIFT_SERVICE`].
+    pub fn place_origins(&mut self, address: u64, origins: &[u8]) {
+        self.place(address, origins);
+        self.control().origins = address;
+    }
+
     pub fn data(&mut self) -> &mut [u8] {
         self.bytes(WINDOW, WINDOW_SIZE)
     }
@@ -180,6 +190,25 @@ fn map(address: u64, length: u64) {
     assert_eq!(mapped as u64, address);
 }
 
+fn sample_drift(registers: &mut [i64]) -> bool {
+    /// More than any one block takes.
+    const BUDGET: i32 = 300;
+    let next = &mut registers[libc::REG_RIP as usize];
+    if *next as u64 != Machine::DRIFT_SERVICE {
+        return false;
+    }
+    // SAFETY: the control block is mapped, and code that counts has had its origins placed.
+    unsafe {
+        let Control { thread, origins, .. } = &mut *(CONTROL as *mut Control);
+        let origin = *origins as usize + Origin::SIZE * thread.staging.drift_site as usize;
+        let origin = Origin::numbered(&*(origin as *const [u8; Origin::SIZE]), 0);
+        thread.staging.branch_target = origin.map_or(0, |it| it.translated.into());
+        thread.block.slow_budget = BUDGET;
+    }
+    *next = RETURN as i64;
+    true
+}
+
 /// Stands in for the runtime after a `ret` to a masked address. That faults at the `ret`, or seldom after it.
 fn mend_return(registers: &mut [i64]) -> bool {
     const RET: u8 = 0xc3;
@@ -207,7 +236,8 @@ fn catch_faults() {
     extern "C" fn on_fault(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucontext_t) {
         // SAFETY: the kernel passes a valid context, and both words are mapped.
         unsafe {
-            if mend_return(&mut (*context).uc_mcontext.gregs) {
+            let registers = &mut (*context).uc_mcontext.gregs;
+            if sample_drift(registers) || mend_return(registers) {
                 return;
             }
             *(ENDING as *mut Ending) = Ending::Faulted;

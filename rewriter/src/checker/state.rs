@@ -38,7 +38,7 @@ pub fn enter(
     let block = &mut machine.thread().block;
     seed(block, random);
     (block.thread_pointer, block.gate) = (registers.fs_base, Machine::DEVIATION_SERVICE);
-    (block.tags, block.resident, block.slow_budget) = (tags, 0, i32::MAX);
+    (block.tags, block.resident) = (tags, 0);
     block.unmasked_tables.fill(NO_TABLE.into());
     let mut registers = Registers { fs_base: Machine::THREAD, ..registers.clone() };
     leave_at_home(block, &mut registers, resident, random);

@@ -319,12 +319,9 @@ impl Step {
 
 impl fmt::Display for Function {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            formatter,
-            "function {:x}, {:?}",
-            self.traces.values().next().map_or(0, |it| it.steps[0].instruction.ip()),
-            self.version
-        )?;
+        let first_steps = self.traces.values().take(1).flat_map(|trace| &trace.steps);
+        let start = first_steps.map(|step| step.instruction.ip()).min().unwrap_or(0);
+        writeln!(formatter, "function {start:x}, {:?}", self.version)?;
         for (id, trace) in &self.traces {
             let Knowledge { public, secret, is_all_secret, .. } = trace.steps[0].known;
             match is_all_secret {

@@ -82,7 +82,6 @@ impl Flow {
         match instruction.mnemonic() {
             M::Syscall => flow.cleared = gprs(&[0, 1, 11]),
             M::Cpuid => flow.cleared = gprs(&[0, 1, 2, 3]),
-            M::Emms | M::Femms | M::Fninit => flow.cleared = Slot::X87.into(),
             // The high halves keep their tags, which does no harm and saves sixteen stores.
             M::Vzeroupper => flow.cleared = Slot::HIGH_HALVES.into(),
             M::Vzeroall => flow.cleared = Slots::from(RegisterSet::VECTORS) | Slot::HIGH_HALVES,

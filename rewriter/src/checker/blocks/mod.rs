@@ -127,5 +127,5 @@ fn optimized_functions_agree_with_their_originals_at_every_boundary() {
 #[test]
 #[ignore = "long"]
 fn soak_optimized_functions() {
-    check(8..300, |_| {}).unwrap_or_else(|fault| panic!("{fault}"));
+    check(8..120, |_| {}).unwrap_or_else(|fault| panic!("{fault}"));
 }

@@ -210,7 +210,7 @@ impl<'a> Writer<'a> {
     }
 
     fn rare_access(&mut self, size: usize) {
-        match self.random.u8(..8) {
+        match self.random.u8(..9) {
             0 => line!(self, "xchg {}, {}", self.memory(size), self.register(size)),
             1 => {
                 let operation = self.pick(["lock xadd", "lock cmpxchg", "xadd"]);
@@ -220,6 +220,13 @@ impl<'a> Writer<'a> {
             3 => line!(self, "push {}; pop {}", self.source(8), self.memory(8)),
             4 => line!(self, "mov [{} + 3], dh", self.pointer()),
             5 => line!(self, "fild {}; fistp {}", self.source(4), self.memory(8)),
+            // The registers keep their values when they are marked empty.
+            6 => line!(
+                self,
+                "movq mm0, {}; emms; movq {}, mm0; emms",
+                self.source(8),
+                self.memory(8)
+            ),
             // A look-up, whose index may be secret.
             _ => {
                 let (index, table) = (Gpr(self.pick(self.data.clone())), self.pointer());

@@ -81,6 +81,10 @@ impl Start {
     /// Sets up a run of translated code, and returns the registers to start it with.
     pub fn prepare(&self, machine: &mut Machine, random: &mut Rng) -> Registers {
         let memory = (&self.values[..], &self.masks[..]);
-        state::enter(machine, (&self.registers, RegisterSet::NONE), memory, self.tags, random)
+        let registers =
+            state::enter(machine, (&self.registers, RegisterSet::NONE), memory, self.tags, random);
+        let block = &mut machine.thread().block;
+        (block.gate, block.slow_budget) = (Machine::DRIFT_SERVICE, random.i32(0..100));
+        registers
     }
 }

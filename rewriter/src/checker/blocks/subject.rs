@@ -121,11 +121,14 @@ impl<'a, 'file> Subject<'a, 'file> {
         let table = &at(header.address + header.branch_table_offset)[..length];
         machine.bytes(branch_table_entry(header.original_start), length).copy_from_slice(table);
 
+        let origins = &at(header.origins_address)[..header.origin_count as usize * Origin::SIZE];
+        machine.place_origins(header.origins_address, origins);
+
         let end = ORIGINAL_TARGET as u32;
         let end = Origin { translated: end, original: end, is_boundary: true };
         let (mut boundaries, mut furthest) = (vec![(end, Tier::Baseline)], 0);
         for number in 0..header.origin_count as u32 {
-            let origin = Origin::numbered(at(header.origins_address), number).unwrap();
+            let origin = Origin::numbered(origins, number).unwrap();
             // A function's other versions follow its first, and go over the same instructions.
             let tier = match origin.original {
                 _ if !origin.is_boundary => continue,

@@ -1,0 +1,153 @@
+//! Each pass of the optimizer, seen at work in the listing of a small function. That the code is right is
+//! the checkers' business: these fail when it is merely slower.
+
+use std::fs;
+use std::process::Command;
+
+use cfx_formats::profile::{ModuleProfile, Site};
+use cfx_formats::settings::Masking;
+use cfx_rewriter::listing;
+
+const EXECUTIONS: u64 = 100;
+
+/// What the made-up profile says of the loads through RSI.
+#[derive(Clone, Copy)]
+enum Secrets {
+    Never,
+    Sometimes,
+    Always,
+}
+
+/// One version of the function.
+struct Version {
+    name: String,
+    /// What is known at its start.
+    entry: String,
+    /// Each instruction, without its address, and with what the passes have noted.
+    steps: Vec<String>,
+}
+
+/// The versions of a library's one function, in order.
+fn versions(body: &str, secrets: Secrets) -> Vec<Version> {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, library) = (folder.path().join("subject.s"), folder.path().join("subject.so"));
+    let head = ".intel_syntax noprefix; .globl subject; .type subject, @function; subject:";
+    fs::write(&source, format!("{head} .cfi_startproc; {body}; .cfi_endproc\n")).unwrap();
+    let mut cc = Command::new("cc");
+    let output =
+        cc.args(["-shared", "-nostdlib", "-o"]).arg(&library).arg(&source).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let elf = fs::read(library).unwrap();
+    let symbols = goblin::elf::Elf::parse(&elf).unwrap().dynsyms;
+    let start = symbols.iter().find(|symbol| symbol.st_value != 0).unwrap().st_value;
+
+    let (mut profile, masking) = (ModuleProfile::default(), Masking::default());
+    let unprofiled = listing(&elf, &profile, &masking).unwrap();
+    let blocks = unprofiled.split("function ").next().unwrap();
+    let secret_count = match secrets {
+        Secrets::Never => 0,
+        Secrets::Sometimes => EXECUTIONS / 2,
+        Secrets::Always => EXECUTIONS,
+    };
+    for (address, text) in instructions(blocks).filter(|(address, _)| *address >= start) {
+        if ["[", "push", "pop", "call", "ret"].iter().any(|sign| text.contains(sign)) {
+            let count = |operand| if text.contains(operand) { secret_count } else { 0 };
+            let (secret_loads, secret_stores) = (count("[rsi"), count("[rdi"));
+            let site =
+                Site { executions: EXECUTIONS, secret_loads, secret_stores, ..Site::default() };
+            profile.sites.insert(address, site);
+        }
+    }
+
+    let (text, heading) = (listing(&elf, &profile, &masking).unwrap(), format!("{start:x}, "));
+    println!("{text}");
+    let versions = text.split("function ").filter_map(|version| version.strip_prefix(&heading));
+    let parsed = versions.map(|version| Version {
+        name: version.split_whitespace().next().unwrap().into(),
+        entry: version.lines().nth(1).unwrap().into(),
+        steps: instructions(version).map(|(_, text)| text.into()).collect(),
+    });
+    parsed.collect()
+}
+
+fn instructions(listing: &str) -> impl Iterator<Item = (u64, &str)> {
+    let lines = listing.lines().filter_map(|line| line.strip_prefix("  ")?.split_once("  "));
+    lines.map(|(address, text)| (u64::from_str_radix(address, 16).unwrap(), text))
+}
+
+/// The steps of the version that runs first.
+fn steps(body: &str, secrets: Secrets) -> Vec<String> {
+    versions(body, secrets).remove(0).steps
+}
+
+const SUM: &str = "mov rax, [rsi]; add rax, [rdx]; mov [rdi], rax; ret";
+
+#[test]
+fn a_function_gets_versions_for_what_it_met() {
+    let names = |secrets| versions(SUM, secrets).into_iter().map(|it| it.name).collect::<Vec<_>>();
+    assert_eq!(names(Secrets::Never), ["Public"]);
+    assert_eq!(names(Secrets::Sometimes), ["Public", "Secret", "Wary"]);
+    assert_eq!(names(Secrets::Always), ["Secret", "Wary"]);
+}
+
+#[test]
+fn what_the_profile_calls_public_is_guarded_and_the_rest_taken_for_secret() {
+    let [public, secret, wary] = &versions(SUM, Secrets::Sometimes)[..] else { panic!() };
+    assert_eq!(public.entry, "trace0: public RDX RSI RDI; secret");
+    assert_eq!(
+        public.steps[..2],
+        ["mov rax,[rsi]  ; loads NoMask", "add rax,[rdx]  ; loads NoMask"]
+    );
+    assert_eq!(
+        secret.steps[..2],
+        ["mov rax,[rsi]  ; loads Secret", "add rax,[rdx]  ; loads NoMask"]
+    );
+    assert_eq!(wary.entry, "trace0: public; secret");
+}
+
+#[test]
+fn a_value_that_is_only_copied_keeps_its_tags() {
+    let copy = steps("mov rax, [rsi]; mov [rdi], rax; ret", Secrets::Always);
+    assert_eq!(copy[..2], ["mov rax,[rsi]  ; loads Anything", "mov [rdi],rax"]);
+}
+
+#[test]
+fn constants_are_loaded_without_their_masks() {
+    let load = steps("add rax, [rip + 1f]; ret; 1: .quad 0", Secrets::Never);
+    assert!(load[0].ends_with("; loads Unmasked"), "{load:?}");
+}
+
+#[test]
+fn stores_to_different_words_share_a_mask_and_a_test_of_alignment() {
+    let body = "add rax, [rsi]; mov [rdi], rax; mov [rdi + 8], rax; mov [rdi + 16], rax; \
+                mov [rdi + 8], rax; xor eax, eax; ret";
+    let expected = [
+        "mov [rdi],rax  ; draws a mask, aligned  ; 1 guards first",
+        "mov [rdi+8],rax  ; shares a mask, aligned",
+        "mov [rdi+10h],rax  ; shares a mask, aligned",
+        "mov [rdi+8],rax  ; draws a mask, aligned",
+    ];
+    assert_eq!(steps(body, Secrets::Always)[1..5], expected);
+}
+
+#[test]
+fn the_guards_of_the_last_pops_move_to_where_the_flags_are_dead() {
+    let body = "push rbx; push rbp; xor eax, eax; pop rbp; pop rbx; ret";
+    let expected =
+        ["xor eax,eax  ; 2 guards first", "pop rbp  ; loads Unmasked", "pop rbx  ; loads Unmasked"];
+    assert_eq!(steps(body, Secrets::Never)[2..5], expected);
+}
+
+#[test]
+fn a_load_moves_out_of_a_chain_of_carries() {
+    let body = "add rax, rcx; mov r8, [rsi]; adc rdx, r8; ret";
+    let expected = ["mov r8,[rsi]  ; loads Secret", "add rax,rcx", "adc rdx,r8"];
+    assert_eq!(steps(body, Secrets::Always)[..3], expected);
+}
+
+#[test]
+fn calls_and_jumps_skip_their_stubs() {
+    let steps = steps("push rax; call other@PLT; pop rax; jmp other@PLT", Secrets::Never);
+    assert!(steps[1].starts_with("call qword ptr ["), "{steps:?}");
+    assert!(steps[3].starts_with("jmp qword ptr ["), "{steps:?}");
+}
