@@ -1,5 +1,6 @@
 //! Each pass of the optimizer, seen at work in the listing of a small function. That the code is right is
 //! the checkers' business: these fail when it is merely slower.
+#![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 use std::fs;
 use std::process::Command;

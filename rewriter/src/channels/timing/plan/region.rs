@@ -113,7 +113,6 @@ impl Region {
                 Place::At(index) | Place::Again(index) => facts.live_before(index),
                 Place::Return => clobbers.live_at_return(order.all_instructions().collect()),
             };
-            let live = live;
             let saved = live & (region.clobbered(since, position - 1) | RegisterSet::FLAGS);
             // A path that goes on from here brings registers of its own, and the station borrows dead ones.
             region.clobbers[position - start] |= saved | (RegisterSet::ALL - live);
