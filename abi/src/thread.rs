@@ -15,6 +15,9 @@ pub const SPILL_SLOTS: usize = 12;
 /// different slots, so that no draw waits for the one before.
 pub const SHARED_MASKS: usize = 64;
 
+/// With one budget, each block of slow code would wait for the count of the last.
+pub const SLOW_BUDGETS: usize = 13;
+
 /// How many tables a thread can know to have no masks.
 pub const TABLE_SLOTS: usize = 16;
 
@@ -44,9 +47,9 @@ pub struct ThreadBlock {
     /// A bit for each reserved register, from the first, in which optimized code holds the program's value.
     /// Zero wherever the runtime is entered by its gate.
     pub resident: u32,
-    /// The baseline translation takes one from this for each instruction that it runs. Below zero, it asks
-    /// for [`Service::Drift`].
-    pub slow_budget: i32,
+    /// Slow code takes one for each instruction that it runs, from the budget that its site's number picks.
+    /// Below zero, it asks for [`Service::Drift`].
+    pub slow_budgets: [i32; SLOW_BUDGETS],
     /// The program's registers while the runtime runs.
     pub saved: SavedRegisters,
     /// The base registers of tables that optimized code scans without their masks.
@@ -146,7 +149,7 @@ pub enum Service {
     SystemCall,
     Cpuid,
     Classify,
-    /// Count a sample of slow code at `drift_site`, fill `slow_budget` again, and go on at that site's start.
+    /// Count a sample of slow code at `drift_site`, fill its budget again, and go on at that site's start.
     Drift,
     /// Record that a channel was not closed at `drift_site`, set its flag, and go on at `resume`. The flag
     /// of site `n` is the mask of the `n`th byte of the module's translated code.

@@ -5,6 +5,8 @@
  * nanoseconds of the operations alone. Without it the program's output is the same in every run.
  * With it one more operation comes first, so that the times are those of the steady state.
  *
+ * With no arguments it only names its targets, which leaves the library's profile empty.
+ *
  * A program's first line, `// cc: FLAGS`, says how to link it.
  */
 #include <fcntl.h>
@@ -123,5 +125,5 @@ static int run_named(int argc, char **argv, const struct target *targets, size_t
     for (size_t at = 0; at < target_count; at++)
         fprintf(stderr, " %s", targets[at].name);
     fputc('\n', stderr);
-    return 2;
+    return argc == 1 ? 0 : 2;
 }

@@ -11,7 +11,9 @@ pub enum Build {
     Default,
     /// Analysed on another target of the same library
     Elsewhere,
-    /// The baseline alone, which is what an empty profile gives
+    /// Analysed on a run that does not call the library
+    Unprofiled,
+    /// The baseline alone
     Unoptimized,
     Aes,
     Xorshift,
@@ -22,7 +24,7 @@ impl Build {
     /// For `cfxctl harden`.
     pub fn options(self) -> &'static str {
         match self {
-            Self::Default | Self::Elsewhere => "",
+            Self::Default | Self::Elsewhere | Self::Unprofiled => "",
             Self::Unoptimized => "--optimize none",
             Self::Aes => "--masks aes",
             Self::Xorshift => "--masks xorshift",
@@ -63,7 +65,7 @@ impl Target {
     pub fn builds(&self) -> &'static [Build] {
         match self.paper {
             Some(_) => Build::value_variants(),
-            None => &[Build::Default, Build::Elsewhere, Build::Unoptimized],
+            None => &[Build::Default, Build::Elsewhere, Build::Unprofiled, Build::Unoptimized],
         }
     }
 }

@@ -75,32 +75,46 @@ impl<'a> Crypto<'a> {
         Ok(())
     }
 
-    /// The first build of a target analyses it. The others take over that profile.
     fn harden(&self, prepared: &Prepared, build: Build) -> Result<Verdict> {
         let (workshop, target) = (self.workshop, prepared.target);
         let (folder, program) = (folder(target), target.program);
-        let analysed = if build == Build::Elsewhere { target.sibling() } else { target };
-        let profile = format!("{}.json", self::folder(analysed));
-        let (earlier, operations) = match workshop.path(&profile).exists() {
-            true => (format!("--profile {profile}"), 1),
-            false => (String::new(), ANALYSED_OPERATIONS),
+        let verdict = match build {
+            Build::Unprofiled => {
+                let line = format!("harden --json --out {folder} -- ./{program}");
+                document::<Report>(&mut workshop.cfxctl(&line)?)?;
+                // That run met no secret, so all is left to `verify`.
+                Verdict::Protected
+            }
+            Build::Elsewhere => self.analyse(target.sibling(), build, &folder)?,
+            _ => self.analyse(target, build, &folder)?,
         };
-        let report: Report = document(&mut workshop.cfxctl(&format!(
-            "harden --json --out {folder} {} {earlier} --secret-file {} -- ./{program} {}",
-            build.options(),
-            analysed.key_file(Key::Throwaway),
-            analysed.arguments(Key::Throwaway, operations),
-        ))?)?;
-        if earlier.is_empty() {
-            fs::copy(workshop.path(&folder).join("profile.json"), workshop.path(&profile))?;
-        }
         let operations = prepared.operations_in(VERIFIED_WORK, 1, ANALYSED_OPERATIONS);
         let arguments = format!(
             "--secret-file {} -- {}",
             target.key_file(Key::Production),
             target.arguments(Key::Production, operations)
         );
-        workshop.verify(report.verification.verdict, &folder, &arguments)
+        workshop.verify(verdict, &folder, &arguments)
+    }
+
+    /// The first build from a target analyses it. The others take over that profile.
+    fn analyse(&self, target: &Target, build: Build, out: &str) -> Result<Verdict> {
+        let (workshop, profile) = (self.workshop, format!("{}.json", folder(target)));
+        let (earlier, operations) = match workshop.path(&profile).exists() {
+            true => (format!("--profile {profile}"), 1),
+            false => (String::new(), ANALYSED_OPERATIONS),
+        };
+        let report: Report = document(&mut workshop.cfxctl(&format!(
+            "harden --json --out {out} {} {earlier} --secret-file {} -- ./{} {}",
+            build.options(),
+            target.key_file(Key::Throwaway),
+            target.program,
+            target.arguments(Key::Throwaway, operations),
+        ))?)?;
+        if earlier.is_empty() {
+            fs::copy(workshop.path(out).join("profile.json"), workshop.path(&profile))?;
+        }
+        Ok(report.verification.verdict)
     }
 
     fn time(&self, prepared: &Prepared, build: Build, verdict: Verdict) -> Result<Cell> {

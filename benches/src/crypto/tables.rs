@@ -104,6 +104,7 @@ impl Table {
         let mut headings = vec!["Target".to_owned(), "Original".into()];
         headings.extend(builds.iter().map(|build| match build.options() {
             "" if *build == Build::Elsewhere => "Analysed on another target".into(),
+            "" if *build == Build::Unprofiled => "Empty profile".into(),
             "" => "Default".into(),
             options => format!("`{options}`"),
         }));

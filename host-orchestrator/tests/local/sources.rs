@@ -29,7 +29,11 @@ fn a_variable_is_protected_and_its_value_is_recorded_nowhere() {
     assert_protected(&sandbox.report().verification);
     run(&sandbox, 0, "cfxctl verify out");
     run(&sandbox, 1, "cfxctl audit --channels ciphertext --secret-env K -- ./sources variable K");
-    run(&sandbox, 0, "cfxctl audit --channels ciphertext --secret-env K -- out/bin/sources variable K");
+    run(
+        &sandbox,
+        0,
+        "cfxctl audit --channels ciphertext --secret-env K -- out/bin/sources variable K",
+    );
     sandbox.run(1, &format!("grep -r {VALUE} out"));
 
     for (options, message) in [

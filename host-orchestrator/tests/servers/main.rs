@@ -15,6 +15,7 @@ mod minisign;
 mod nginx;
 mod server_mode;
 mod site;
+mod spread;
 mod ssh_agent;
 mod stock;
 #[path = "../support/waiting.rs"]

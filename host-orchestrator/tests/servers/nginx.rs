@@ -13,8 +13,8 @@ use crate::waiting::eventually;
 use crate::{core_dump, malformed};
 
 const ORIGINAL: &str = "/usr/sbin/nginx";
-const HARDENED: &str = "out/bin/nginx";
-const ARGUMENTS: &str = "-e stderr -p . -c nginx.conf";
+pub const HARDENED: &str = "out/bin/nginx";
+pub const ARGUMENTS: &str = "-e stderr -p . -c nginx.conf";
 const WORKERS: usize = 3;
 const NOBODY: u64 = 65534;
 
@@ -52,7 +52,7 @@ fn soak_nginx_keeps_an_rsa_key_out_of_cores() {
     site.assert_verified();
 }
 
-fn site() -> Site {
+pub fn site() -> Site {
     let site = Site::of("nginx");
     site.localize("nginx.conf");
     // The kernel then spreads connections over the workers, and each says who it is.
@@ -60,7 +60,7 @@ fn site() -> Site {
     site
 }
 
-fn harden(site: &Site) {
+pub fn harden(site: &Site) {
     site.harden_for_https("--stop-signal QUIT", "", &format!("{ORIGINAL} {ARGUMENTS}"));
 }
 

@@ -99,6 +99,11 @@ fn soak_ripgrep_searches_a_secret_folder() {
 #[test]
 #[ignore = "a long run"]
 fn soak_python_serves_tls() {
+    assert_first_try(&python_site().sandbox);
+}
+
+/// With `server.py`, hardened.
+pub fn python_site() -> Site {
     let site = site();
     let server = format!(
         "import http.server, ssl\n\
@@ -112,5 +117,5 @@ fn soak_python_serves_tls() {
     site.sandbox.write("server.py", server);
     site.sandbox.write("index.html", "Hello\n");
     site.harden_for_https("", "", "/usr/bin/python3 server.py");
-    assert_first_try(&site.sandbox);
+    site
 }

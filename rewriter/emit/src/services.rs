@@ -1,6 +1,6 @@
 //! Calls to the runtime.
 
-use cfx_abi::thread::Service;
+use cfx_abi::thread::{SLOW_BUDGETS, Service};
 use cfx_x86::assembler::Target;
 use cfx_x86::registers::{Gpr, RegisterSet};
 use iced_x86::{Code, ConditionCode, Register};
@@ -63,7 +63,8 @@ pub fn count_slow_code(
     sample: impl FnOnce(&mut Emitter),
 ) {
     let code = if instructions < 128 { Code::Sub_rm32_imm8 } else { Code::Sub_rm32_imm32 };
-    emit!(e, code, thread!(block.slow_budget).data(), instructions as u32);
+    let budget = thread!(block.slow_budgets).plus(4 * (site.number as usize % SLOW_BUDGETS));
+    emit!(e, code, budget.data(), instructions as u32);
     let is_due = e.aside(|e| {
         emit!(e, Code::Mov_rm32_imm32, thread!(staging.drift_site).data(), site.number);
         sample(e);

@@ -7,6 +7,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cfx_abi::drift::{self, COUNTS_END, Event, Header, SLOTS_END, SLOTS_START};
 use cfx_abi::layout::{PAGE, SHADOW_BASE};
+use cfx_abi::thread::SLOW_BUDGETS;
 use linux_raw_sys::errno::EINVAL;
 use linux_raw_sys::general::{
     AT_FDCWD, MADV_POPULATE_WRITE, MAP_SHARED, O_CLOEXEC, O_NONBLOCK, O_RDWR, PROT_READ, PROT_WRITE,
@@ -20,7 +21,7 @@ use crate::thread::Thread;
 
 /// How many slow instructions lie between samples. The distance starts short, so that a short run
 /// registers, and grows to where a sample's few microseconds do not matter.
-pub const FIRST_BUDGET: i32 = 1 << 12;
+pub const FIRST_BUDGET: i32 = 1 << 10;
 const LARGEST_BUDGET: i32 = 1 << 20;
 
 /// Where the log is mapped, or zero.
@@ -111,11 +112,13 @@ fn site(thread: &Thread, is_deviation: bool) -> Site {
 /// Counts the budget that was used up, and gives a new one. Returns where the site starts.
 pub fn sample(thread: &mut Thread) -> u64 {
     let Site { event, start, .. } = site(thread, false);
-    let (given, left) = (thread.budget_given, &mut thread.pages.block.slow_budget);
+    let budget = thread.pages.staging.drift_site as usize % SLOW_BUDGETS;
+    let (given, left) =
+        (thread.budgets_given[budget], &mut thread.pages.block.slow_budgets[budget]);
     record(event, given.abs_diff(*left).into());
     // Uneven steps, so that samples do not keep to one place in a loop.
     *left = if given < LARGEST_BUDGET { given + given / 4 + 1 } else { given / 2 + given % 8191 };
-    thread.budget_given = *left;
+    thread.budgets_given[budget] = *left;
     start
 }
 

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use cfx_abi::layout::{BOUNCE, SIGNAL_STACK, THREAD_AREA_SIZE, THREAD_AREAS};
 use cfx_abi::linear;
 use cfx_abi::tags::{TAG_BITS, Tags};
-use cfx_abi::thread::{Generators, NO_TABLE, Spill, ThreadPages};
+use cfx_abi::thread::{Generators, NO_TABLE, SLOW_BUDGETS, Spill, ThreadPages};
 use linux_raw_sys::errno::EAGAIN;
 use linux_raw_sys::general::{
     MADV_DONTNEED, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_READ, PROT_WRITE,
@@ -50,8 +50,8 @@ pub struct Thread {
     /// While the runtime touches the program's memory, the stack pointer to go back to on a fault.
     pub recovery: u64,
     pub bounce: Mapped,
-    /// What the block's `slow_budget` last started from.
-    pub budget_given: i32,
+    /// What the block's `slow_budgets` last started from.
+    pub budgets_given: [i32; SLOW_BUDGETS],
     pub turn: Turn,
     /// Whether the thread shares memory with the process, but not descriptors.
     pub has_private_descriptors: bool,
@@ -95,8 +95,8 @@ impl Thread {
         thread.is_vfork_child = false;
         thread.has_private_descriptors = false;
         thread.turn = Turn::default();
-        thread.budget_given = FIRST_BUDGET;
-        thread.pages.block.slow_budget = FIRST_BUDGET;
+        thread.budgets_given = [FIRST_BUDGET; SLOW_BUDGETS];
+        thread.pages.block.slow_budgets = thread.budgets_given;
         thread.pages.block.tag_bits = [TAG_BITS; 4];
         thread.pages.block.unmasked_tables.fill(NO_TABLE.into());
         thread.clear_registers();

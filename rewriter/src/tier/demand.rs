@@ -7,7 +7,7 @@ use cfx_emit::tags::{Lanes, Slot, Slots};
 use cfx_x86::effects::is_wide;
 use cfx_x86::registers::RegisterSet;
 use cranelift_entity::SecondaryMap;
-use iced_x86::{Mnemonic, Register};
+use iced_x86::{Instruction, Mnemonic, Register};
 
 use super::ir::{Function, Role, Step, Trace, TraceId};
 use super::selection::Version;
@@ -20,6 +20,8 @@ struct Demand {
     public: Slots,
     /// What is computed with, and not only copied.
     computed: Slots,
+    /// What goes into a store that nearly always wrote a secret.
+    feeds_secret: Slots,
     /// Whether the flags decide a branch that no secret was seen to.
     steers: bool,
 }
@@ -29,6 +31,7 @@ impl Demand {
         Self {
             public: self.public | other.public,
             computed: self.computed | other.computed,
+            feeds_secret: self.feeds_secret | other.feeds_secret,
             steers: self.steers || other.steers,
         }
     }
@@ -39,8 +42,9 @@ impl Demand {
 pub struct Wanted {
     pub guarded: Slots,
     pub taken_for_secret: Slots,
-    /// These may have been secret on another way, and still keep their tags.
-    pub exact: Slots,
+    /// These are taken for secret if they are on any way in. An accumulator starts public, and its tags
+    /// are not worth computing for that.
+    pub merged: Slots,
 }
 
 pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<TraceId, Wanted> {
@@ -90,13 +94,17 @@ pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<Tr
             }
         });
         exact.into_iter().for_each(|at| trace.steps[at].expect = Expect::Anything);
-        let Demand { public, computed, .. } = at_start[id];
-        let (guarded, taken_for_secret) = match version {
-            Version::Wary { is_guessing: true } => (public & Slot::STACK.into(), computed - public),
-            Version::Wary { .. } => (public & Slot::STACK.into(), Slots::NONE),
-            _ => (public, Slots::NONE),
+        let Demand { public, computed, feeds_secret, .. } = at_start[id];
+        let taken_for_secret = match version {
+            Version::Wary { is_guessing: true } => computed - public,
+            _ => (feeds_secret & computed) - public,
         };
-        wanted[id] = Wanted { guarded: guarded | everywhere, taken_for_secret, exact: public };
+        let guarded = match version {
+            Version::Wary { is_guessing: false } => public & Slot::STACK.into(),
+            _ => public,
+        };
+        let merged = if version.is_dense() { Slots::REGISTERS - public } else { taken_for_secret };
+        wanted[id] = Wanted { guarded: guarded | everywhere, taken_for_secret, merged };
     }
     wanted
 }
@@ -159,6 +167,7 @@ fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -
     let stores_no_secret = facts.site(step.index).is_some_and(|site| site.secret_stores == 0);
     let wants_inputs = match version {
         Version::Public => step.effects.stores || outputs.overlaps(Slots::live(step.tags_needed)),
+        Version::Wary { is_guessing: true } if is_of_big_numbers(instruction) => false,
         Version::Wary { .. } => after.public.overlaps(outputs) || after.steers && sets_flags,
         Version::Secret { .. } => {
             step.effects.stores && stores_no_secret
@@ -175,10 +184,24 @@ fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -
         public |= addressing.map(|lanes| lanes.slot).collect::<Slots>() | flow.address;
     }
     let is_computed = flow.kind == Kind::Computation || after.computed.overlaps(outputs);
+    let stores_secrets = version != Version::Public
+        && !instruction.is_stack_instruction()
+        && facts.site(step.index).is_some_and(|it| 20 * it.secret_stores > 19 * it.executions);
+    let mut feeds_secret = after.feeds_secret - flow.replaced();
+    if stores_secrets || after.feeds_secret.overlaps(outputs) {
+        feeds_secret |= inputs;
+    }
     Demand {
         public: public | stack,
+        feeds_secret,
         computed: (after.computed - flow.replaced())
             | if is_computed { inputs } else { Slots::NONE },
         steers: after.steers && !sets_flags,
     }
+}
+
+/// A branch on its result is more likely to be a secret one than its operands are to be public.
+fn is_of_big_numbers(instruction: &Instruction) -> bool {
+    use Mnemonic as M;
+    matches!(instruction.mnemonic(), M::Mul | M::Mulx | M::Adc | M::Sbb | M::Adcx | M::Adox)
 }

@@ -1,6 +1,6 @@
 //! Finds, forward, what is known of the tags before each step.
 
-use cfx_emit::tags::{Knowledge, Secrecy, Slots};
+use cfx_emit::tags::{Knowledge, Secrecy};
 use cranelift_entity::SecondaryMap;
 
 use super::demand::Wanted;
@@ -13,7 +13,6 @@ pub fn propagate(
     is_all_secret: bool,
 ) {
     let nothing = Knowledge::nothing(is_all_secret);
-    let is_dense = function.version.is_dense();
     let mut is_reached: SecondaryMap<TraceId, bool> = SecondaryMap::new();
     let mut returned_to = Vec::new();
     for (id, trace) in &function.traces {
@@ -39,12 +38,8 @@ pub fn propagate(
     };
     let join = |id: TraceId, one: Knowledge, other: Knowledge| {
         let mut known = one.meet(other, traces[id].live);
-        if is_dense {
-            // An accumulator starts public. Its tags are not worth computing for that.
-            let secret =
-                ((one.secret | other.secret) & Slots::REGISTERS) - wanted[id].exact - known.secret;
-            (known.secret, known.unstored) = (known.secret | secret, known.unstored | secret);
-        }
+        let secret = ((one.secret | other.secret) & wanted[id].merged) - known.secret;
+        (known.secret, known.unstored) = (known.secret | secret, known.unstored | secret);
         known
     };
     let seeds = traces.iter().rev().filter(|(id, trace)| trace.is_entry || !is_reached[*id]);

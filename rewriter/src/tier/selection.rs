@@ -22,8 +22,8 @@ pub enum Version {
     /// For the secrets that the profile saw. A `dense` function computes mostly on those, so there a value
     /// that is only sometimes secret is taken for secret, and no tags are computed for it.
     Secret { is_dense: bool },
-    /// For secrets that the profile did not see. It guards no tag. With `is_guessing`, the profile saw none
-    /// here at all, and whatever the function computes with is taken for secret.
+    /// For secrets that the profile did not see. It guards no tag, unless `is_guessing`: then the profile saw
+    /// none here at all, addresses and counts are guarded, and all else that is computed with is taken for secret.
     Wary { is_guessing: bool },
 }
 
