@@ -1,6 +1,6 @@
 //! Lets optimized code find out once that a table has no masks, and then scan its data alone.
 //!
-//! The thread remembers the base register of such a table. [`crate::optimize`] has it forget wherever that
+//! The thread remembers the base register of such a table. Optimized code has it forget wherever that
 //! may have changed, and so does the runtime after a signal handler.
 
 use super::routines::RETURN_SLOT;
