@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 
+use cfx_abi::layout::{PAGE, WRITABLE_PAGES};
 use cfx_x86::assembler::{JRCXZ, Target};
 use cfx_x86::codes;
 use cfx_x86::registers::Gpr;
@@ -160,6 +161,17 @@ pub fn fork_on_sharing(
         };
         e.fork(test, alone, shared);
     }
+}
+
+/// Jumps unless the program is known to be able to write at `address`. Destroys that, and the flags.
+pub fn jump_unless_writable(e: &mut Emitter, address: Gpr, target: Target) {
+    let pages = WRITABLE_PAGES.end - WRITABLE_PAGES.start;
+    emit!(e, Code::Shr_rm64_imm8, address.full(), PAGE.ilog2());
+    emit!(e, Code::Cmp_rm64_imm32, address.full(), pages as i32);
+    e.assembler.jump_if(ConditionCode::ae, target);
+    emit!(e, Code::Bts_rm64_imm8, address.full(), WRITABLE_PAGES.start.ilog2());
+    emit!(e, Code::Cmp_rm8_imm8, Address::at(address).data(), 0);
+    e.assembler.jump_if(ConditionCode::e, target);
 }
 
 /// Jumps if the process may store to a shared file.

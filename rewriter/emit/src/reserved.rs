@@ -2,7 +2,7 @@
 //!
 //! No calling convention is trusted, so in most code every register is live. Scratch therefore comes from
 //! four registers whose program values lie in masked *homes*. An instruction that names one fetches it and
-//! puts it back. Optimized code may instead make it *resident* for a whole function.
+//! puts it back. Optimized code may instead make it *resident* for whole traces.
 
 use core::mem::offset_of;
 

@@ -203,7 +203,7 @@ fn sample_drift(registers: &mut [i64]) -> bool {
         let origin = *origins as usize + Origin::SIZE * thread.staging.drift_site as usize;
         let origin = Origin::numbered(&*(origin as *const [u8; Origin::SIZE]), 0);
         thread.staging.branch_target = origin.map_or(0, |it| it.translated.into());
-        thread.block.slow_budget = BUDGET;
+        thread.block.slow_budgets.fill(BUDGET);
     }
     *next = RETURN as i64;
     true

@@ -5,14 +5,14 @@ use cfx_emit::tags::rules::{
     LARGEST_TINY_CHUNK, ScannedLanes, SizeRequest, is_size_limit, scanned_lanes, size_request,
 };
 use cfx_x86::registers::Gpr;
-use iced_x86::{Instruction, Mnemonic};
+use iced_x86::Mnemonic;
 
 use super::Facts;
 use super::definitions::{Location, Search};
 use crate::program::Program;
 
-/// How far before a request its sign is tested.
-const NEARBY: usize = 16;
+/// How soon after a request is padded it is compared.
+const NEARBY: usize = 8;
 
 pub fn apply(facts: &Facts<'_, '_>, index: usize, flow: &mut Flow) {
     let (program, instruction) = (facts.program, facts.program.instruction(index));
@@ -27,9 +27,7 @@ pub fn apply(facts: &Facts<'_, '_>, index: usize, flow: &mut Flow) {
         _ => {}
     }
     let size = match size_request(instruction) {
-        Some(SizeRequest::Padded(size)) => {
-            (follows_sign_test(program, index) || is_rounded_up(program, index)).then_some(size)
-        }
+        Some(SizeRequest::Padded(size)) => is_rounded_up(program, index).then_some(size),
         Some(SizeRequest::Compared([left, right])) => {
             let is_limit = |register: Gpr| {
                 let setter = program.flow.leading_to(index).map(|at| program.instruction(at));
@@ -49,20 +47,9 @@ pub fn apply(facts: &Facts<'_, '_>, index: usize, flow: &mut Flow) {
     size.inspect(|size| flow.publish_input(*size));
 }
 
-fn follows_sign_test(program: &Program<'_>, index: usize) -> bool {
-    let before = &program.instructions.all[index.saturating_sub(NEARBY)..index];
-    let is_test = |it: &Instruction| {
-        it.mnemonic() == Mnemonic::Test
-            && it.op0_register().is_gpr64()
-            && it.op0_register() == it.op1_register()
-    };
-    let mut after_test = before.iter().skip_while(|it| !is_test(it));
-    after_test.any(|it| matches!(it.mnemonic(), Mnemonic::Js | Mnemonic::Jns))
-}
-
 fn is_rounded_up(program: &Program<'_>, index: usize) -> bool {
     let sum = program.instruction(index).op0_register();
-    program.instructions.all[index..].iter().take(NEARBY / 2).any(|it| {
+    program.instructions.all[index..].iter().take(NEARBY).any(|it| {
         (it.mnemonic(), it.op0_register()) == (Mnemonic::Cmp, sum)
             && it.try_immediate(1).is_ok_and(|limit| limit == LARGEST_TINY_CHUNK)
     })

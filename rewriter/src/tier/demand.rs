@@ -74,7 +74,8 @@ pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<Tr
         is_wide(&step.instruction)
             || matches!(step.instruction.mnemonic(), Mnemonic::Vzeroupper | Mnemonic::Vzeroall)
     });
-    let borrows_vectors = !function.resident.is_empty() || uses_vectors && version.is_dense();
+    let has_residents = traces.values().any(|trace| !trace.resident.is_empty());
+    let borrows_vectors = has_residents || uses_vectors && version.is_dense();
     let everywhere =
         if is_narrow && borrows_vectors { Slot::HIGH_HALVES.into() } else { Slots::NONE };
 

@@ -6,7 +6,6 @@ use std::ops::Range;
 
 use cfx_emit::instructions::takes_knowledge;
 use cfx_emit::memory::MaskShare;
-use cfx_emit::reserved::RESERVED;
 use cfx_emit::tags::{Flow, Knowledge, Slots};
 use cfx_emit::{Address, Expect};
 use cfx_x86::classes::Class;
@@ -29,8 +28,6 @@ entity_impl!(TraceId, "trace");
 pub struct Function {
     pub version: Version,
     pub traces: PrimaryMap<TraceId, Trace>,
-    /// The reserved registers that it names.
-    pub resident: RegisterSet,
     /// Whether its instructions count as slow code.
     pub is_slow: bool,
 }
@@ -41,6 +38,8 @@ pub struct Trace {
     pub steps: Vec<Step>,
     /// The slots that matter at its start.
     pub live: Slots,
+    /// The reserved registers that hold the program's values throughout it.
+    pub resident: RegisterSet,
     /// Whether it is usually entered from other code.
     pub is_entry: bool,
     /// Where control goes from its end, if that is within the function.
@@ -112,7 +111,6 @@ impl Function {
         let mut function = Self {
             version,
             traces: PrimaryMap::new(),
-            resident: RegisterSet::NONE,
             is_slow: matches!(version, Version::Wary { .. }) && !chosen.has_drift,
         };
         for code in &chosen.traces {
@@ -131,18 +129,10 @@ impl Function {
                     .at(last.instruction.next_ip())
                     .filter(|_| falls_through(&last.instruction)),
             };
-            for step in steps
-                .iter()
-                .filter(|step| matches!(step.role, Role::Plain) && step.instruction.op_count() > 0)
-            {
-                let named = (step.effects.reads | step.effects.changes) & RESERVED;
-                function.resident = named
-                    .vectors()
-                    .fold(function.resident, |set, it| set | RegisterSet::vector(it));
-            }
             function.traces.push(Trace {
                 start: code.start,
                 live: Slots::live(facts.tags_needed_before(code.start)),
+                resident: RegisterSet::NONE,
                 is_entry: program.functions.starts_at(program.address(code.start)),
                 next: next.and_then(|next| starts.get(&next).copied()),
                 steps,

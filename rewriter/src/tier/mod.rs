@@ -5,8 +5,8 @@
 //! the code is, and never what it masks. Control comes back at the start of the next trace.
 //!
 //! The passes, in order: [`selection`] chooses code and versions, [`ir`] lowers them, [`schedule`] frees
-//! accesses from live flags, [`demand`] finds what is worth a guard, [`propagation`] what is then known,
-//! [`masks`] shares masks, [`hoisting`] moves guards, and [`writer`] emits.
+//! accesses from live flags, [`residence`] places the reserved registers, [`demand`] finds what is worth a guard,
+//! [`propagation`] what is then known, [`masks`] shares masks, [`hoisting`] moves guards, and [`writer`] emits.
 
 mod bindings;
 mod demand;
@@ -14,6 +14,7 @@ mod hoisting;
 mod ir;
 mod masks;
 mod propagation;
+mod residence;
 mod schedule;
 mod selection;
 mod values;
@@ -56,6 +57,7 @@ fn optimize(
     sequences: &mut masks::Sequences,
 ) -> Function {
     function.traces.values_mut().for_each(|trace| schedule::schedule(&mut trace.steps));
+    residence::settle(&mut function);
     let wanted = demand::settle(&mut function, facts);
     propagation::propagate(&mut function, &wanted, is_all_secret);
     for trace in function.traces.values_mut() {

@@ -135,12 +135,12 @@ impl Writer<'_, '_> {
 
     /// Makes hold what the trace knows at its start.
     fn arrive(&self, e: &mut Emitter, version: usize, id: TraceId) {
-        let (function, trace) = (&self.versions[version], &self.versions[version].traces[id]);
+        let trace = &self.versions[version].traces[id];
         self.prepare(e, trace.start);
         conform(e, trace.steps[0].known, trace.live, |e| {
             self.way_out(e, trace.start, self.fallback(version, id))
         });
-        make_resident(e, function.resident, self.facts.live_before(trace.start));
+        make_resident(e, trace.resident, self.facts.live_before(trace.start));
     }
 
     fn entry(&self, code: &mut Code, version: usize, id: TraceId, is_fallen_into: bool) {
@@ -223,7 +223,7 @@ impl Writer<'_, '_> {
         let (program, function) = (self.facts.program, &self.versions[version]);
         let (trace, step) = (&function.traces[id], &function.traces[id].steps[at]);
         // Storing more tags than was planned does no harm, but a landing does not know of it.
-        (e.known, e.resident) = (step.known, function.resident);
+        (e.known, e.resident) = (step.known, trace.resident);
         e.sequence = Sequences::alone(step.index);
         self.overrides.before_optimized(e, step.index);
         let can_count = |step: &Step| step.boundary.is_some() && !step.needs_flags_kept();
@@ -314,10 +314,11 @@ impl Writer<'_, '_> {
         }
         let way = match target {
             Some(to) => {
-                let Trace { steps, live, .. } = &self.versions[version].traces[to];
+                let Trace { steps, live, resident, .. } = &self.versions[version].traces[to];
                 let (tested, stored) = e.known.lacking(steps[0].known, *live);
                 let is_cheap = to <= from || stored.iter().count() <= MOST_STORED_FOR_BOTH;
                 if tested.is_empty()
+                    && *resident == e.resident
                     && is_cheap
                     && (stored - e.known.unstored).is_empty()
                     && !(steps[0].known.secret & stored).overlaps(e.known.public)

@@ -3,6 +3,7 @@
  * blocks. The part to trace lies between two calls of getppid.
  */
 #include <fcntl.h>
+#include <immintrin.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -93,6 +94,12 @@ APART void wipe(void)
     TRACED(FOR_BITS(key) slot[0] = bit, clear(slot));
 }
 
+/* A conditional copy in constant time. */
+__attribute__((target("avx2"))) APART void selector(void)
+{
+    TRACED(FOR_BITS(key) _mm_maskstore_epi32((int *)slot, _mm_set1_epi32(-bit), _mm_set1_epi32(at)));
+}
+
 APART void mapped_key(void)
 {
     static volatile size_t size = 32;
@@ -177,6 +184,7 @@ int main(int argc, char **argv)
         CASE(x87);
         CASE(environment);
         CASE(wipe);
+        CASE(selector);
         CASE(mapped_key);
         CASE(own_file);
         CASE(rare_path);

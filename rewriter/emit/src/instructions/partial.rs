@@ -5,9 +5,10 @@ use cfx_x86::codes;
 use cfx_x86::registers::{Gpr, Vector};
 use iced_x86::{Code, ConditionCode, Mnemonic, OpKind, Register};
 
-use crate::memory::{Store, Value};
+use crate::guards::{jump_if_sharing_files, jump_unless_writable};
+use crate::memory::{Store, Value, load};
 use crate::scratch::zero;
-use crate::tags::{Secrecy, Slot, Slots, Tag, dynamic};
+use crate::tags::{Lanes, Secrecy, Slot, Slots, Tag, dynamic};
 use crate::{Address, Emitter, Site, address};
 
 /// A bit for each byte of a register: its top one.
@@ -45,7 +46,8 @@ pub(super) fn load(e: &mut Emitter, site: &Site<'_>) {
     emit!(e, codes::vector_xor(size), destination, destination, mask.sized(size));
 }
 
-/// Where masks are involved, it goes an element at a time.
+/// Where masks are involved, it goes an element at a time. That would show a secret selector, so for one the
+/// whole operand is blended, unless some of it cannot be written.
 pub(super) fn store(e: &mut Emitter, site: &Site<'_>) {
     let instruction = site.instruction;
     let has_operand = instruction.op0_kind() == OpKind::Memory;
@@ -66,12 +68,30 @@ pub(super) fn store(e: &mut Emitter, site: &Site<'_>) {
         _ => 1,
     };
     let (size, tag) = (value.size(), Tag::of(e, Slot::OPERAND, value.size()));
+    let Some(lanes) = Lanes::of(selector).next() else { return e.refuse() };
+    let selector_tag = Tag::of(e, lanes.slot, size);
     let as_written = |e: &mut Emitter| {
         site.execute(e, if has_operand { address.put_into(instruction) } else { *instruction })
     };
     Store::new(address.of_unknown_alignment(), size, tag).unless_plain(e, false, as_written, |e| {
         e.borrow_flags();
         let (selected, piece) = (e.borrow_gpr(), e.borrow_gpr());
+        let (by_elements, done) = (e.assembler.label(), e.assembler.label());
+        if !matches!(selector_tag, Tag::Public) {
+            let by_elements = Target::Label(by_elements);
+            if let Tag::In(tags) = selector_tag {
+                emit!(e, codes::cmp_immediate(size / 8), tags.data(), 0);
+                e.assembler.jump_if(ConditionCode::e, by_elements);
+            }
+            jump_if_sharing_files(e, by_elements);
+            for offset in [0, size - 1] {
+                emit!(e, Code::Lea_r64_m, piece.full(), address.plus(offset).data());
+                jump_unless_writable(e, piece, by_elements);
+            }
+            e.scoped(|e| blend(e, address, element, selector, value));
+            e.assembler.jump(Target::Label(done));
+        }
+        e.assembler.bind(by_elements);
         top_bits(e, selected, selector);
         for offset in (0..size).step_by(element) {
             let skipped = e.assembler.label();
@@ -94,5 +114,20 @@ pub(super) fn store(e: &mut Emitter, site: &Site<'_>) {
             Store::new(address.plus(offset), element, tag).rewrite(e, Value::General(piece));
             e.assembler.bind(skipped);
         }
+        e.assembler.bind(done);
     });
+}
+
+fn blend(e: &mut Emitter, address: Address, element: usize, selector: Register, value: Register) {
+    let (size, blended) = (value.size(), e.borrow_vector());
+    let code = match (element, size) {
+        (1, _) => Code::VEX_Vpblendvb_xmm_xmm_xmmm128_xmm,
+        (4, 16) => Code::VEX_Vblendvps_xmm_xmm_xmmm128_xmm,
+        (4, _) => Code::VEX_Vblendvps_ymm_ymm_ymmm256_ymm,
+        (_, 16) => Code::VEX_Vblendvpd_xmm_xmm_xmmm128_xmm,
+        _ => Code::VEX_Vblendvpd_ymm_ymm_ymmm256_ymm,
+    };
+    load::vector(e, blended, address, size);
+    emit!(e, code, blended.sized(size), blended.sized(size), value, selector);
+    Store::new(address, size, Tag::Secret).rewrite(e, Value::Vector(blended));
 }

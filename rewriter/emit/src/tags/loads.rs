@@ -2,7 +2,6 @@
 
 use alloc::vec::Vec;
 
-use cfx_abi::layout::{PAGE, WRITABLE_PAGES};
 use cfx_abi::marker::PUBLIC_PREFIX;
 use cfx_abi::tags::TAG_BITS;
 use cfx_x86::assembler::Target;
@@ -12,7 +11,7 @@ use iced_x86::{Code, ConditionCode};
 
 use super::knowledge::Secrecy;
 use super::slots::{Slot, Slots, ones};
-use crate::guards::{Probe, jump_if_any};
+use crate::guards::{Probe, jump_if_any, jump_unless_writable};
 use crate::memory::{self, Routine};
 use crate::{Address, Emitter};
 
@@ -107,23 +106,16 @@ pub(crate) fn tags_into(e: &mut Emitter, tags: Gpr, address: Address, size: usiz
 pub(crate) fn look_up(e: &mut Emitter, word: Gpr) {
     let (operand, at) = (Slot::OPERAND.address().data(), Address::at(word));
     let (value, done) = (e.borrow_gpr(), e.assembler.label());
-    let stays_secret =
-        |e: &mut Emitter, condition| e.assembler.jump_if(condition, Target::Label(done));
+
     emit!(e, Code::Mov_rm32_imm32, operand, ones(8));
     emit!(e, Code::Mov_r64_rm64, value.full(), at.mask());
     emit!(e, Code::Test_rm64_r64, thread!(block.tag_bits).data(), value.full());
-    stays_secret(e, ConditionCode::ne);
+    e.assembler.jump_if(ConditionCode::ne, Target::Label(done));
     // Which entry of a table this is, its address has shown already.
     emit!(e, Code::Xor_r64_rm64, value.full(), at.data());
     e.assembler.bytes(&[PUBLIC_PREFIX]);
     emit!(e, Code::Lea_r64_m, value.full(), Address::at(value).data());
-    emit!(e, Code::Shr_rm64_imm8, value.full(), PAGE.ilog2());
-    let pages = WRITABLE_PAGES.end - WRITABLE_PAGES.start;
-    emit!(e, Code::Cmp_rm64_imm32, value.full(), pages as i32);
-    stays_secret(e, ConditionCode::ae);
-    emit!(e, Code::Bts_rm64_imm8, value.full(), WRITABLE_PAGES.start.ilog2());
-    emit!(e, Code::Cmp_rm8_imm8, Address::at(value).data(), 0);
-    stays_secret(e, ConditionCode::e);
+    jump_unless_writable(e, value, Target::Label(done));
     emit!(e, Code::Mov_rm32_imm32, operand, 0);
     e.assembler.bind(done);
 }

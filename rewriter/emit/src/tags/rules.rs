@@ -344,8 +344,7 @@ pub fn size_request(instruction: &Instruction) -> Option<SizeRequest> {
 
 #[derive(Clone, Copy, Debug)]
 pub enum SizeRequest {
-    /// It is one if its sign has just been tested, or the sum is compared with [`LARGEST_TINY_CHUNK`] next,
-    /// as glibc does.
+    /// It is one if the sum is compared with [`LARGEST_TINY_CHUNK`] next, as glibc does.
     Padded(Gpr),
     /// Either is one if the other has just been given a value that [`is_size_limit`], as musl does.
     Compared([Gpr; 2]),

@@ -84,7 +84,7 @@ impl Start {
         let registers =
             state::enter(machine, (&self.registers, RegisterSet::NONE), memory, self.tags, random);
         let block = &mut machine.thread().block;
-        (block.gate, block.slow_budget) = (Machine::DRIFT_SERVICE, random.i32(0..100));
+        (block.gate, block.slow_budgets) = (Machine::DRIFT_SERVICE, [random.i32(0..16); _]);
         registers
     }
 }
