@@ -28,6 +28,9 @@ pub const HAS_LINEAR_COPY: [u8; 4] = [0x0f, 0x1f, 0x84, 0xd6];
 /// A `nop` after each call in linearized code, by which a return knows that it stays there.
 pub const LINEAR_RETURN: [u8; 4] = [0x0f, 0x1f, 0x43, 0xd6];
 
+/// A `nop` between two repetitions of a string instruction. It is a boundary, as the instruction's start is.
+pub const REPETITION: [u8; 4] = [0x0f, 0x1f, 0x42, 0xd6];
+
 /// What the verifier answers, in place of 0, when the runtime sets the GS base. DynamoRIO cannot
 /// single-step, and the runtime has to know.
 pub const GS_BASE_EMULATED: u64 = 1;

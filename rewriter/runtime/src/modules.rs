@@ -6,6 +6,7 @@ use core::ops::Range;
 
 use cfx_abi::layout::ARENA;
 use cfx_abi::manifest::Kind;
+use cfx_abi::marker;
 use cfx_abi::module::{HIGH_CODE_START, Header, LOW_CODE_END, Origin, branch_table_entry};
 use linux_raw_sys::elf::ELFMAG;
 use linux_raw_sys::errno::{EACCES, ENOMEM};
@@ -198,9 +199,11 @@ impl Modules {
     pub fn is_between_instructions(&self, address: u64) -> bool {
         self.running_at(address).is_none_or(|module| {
             let origin = module.origin(address);
+            // SAFETY: translated code is readable, and the bytes are within it.
+            let next = || unsafe { (address as *const [u8; 4]).read() };
             origin.is_some_and(|origin| {
                 origin.is_boundary && module.bias + u64::from(origin.translated) == address
-            })
+            }) || address + 4 <= module.translated().end && next() == marker::REPETITION
         })
     }
 

@@ -81,6 +81,7 @@ pub(super) fn translate(e: &mut Emitter, site: &Site<'_>) {
     }
 
     let (again, done) = (e.assembler.here(), e.assembler.label());
+    e.assembler.bytes(&cfx_abi::marker::REPETITION);
     e.assembler.short_branch(&[JRCXZ], Target::Label(done));
     if matches!(operation, Operation::Fill | Operation::Copy) {
         e.scoped(|e| burst(e, operation, size));
