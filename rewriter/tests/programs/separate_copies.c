@@ -23,13 +23,18 @@ int main(void)
     MUST(pipe(keys)), MUST(pipe(requests));
     pid_t child = MUST(fork());
     if (child == 0)
-        _exit(read(keys[0], pin, 16) + read(requests[0], request, 16) + read(dup2(keys[0], 20), pin, 16));
+        _exit(read(keys[0], pin, 16) + read(requests[0], request, 16) + read(dup2(keys[0], 20), pin, 16)
+              + read(dup2(requests[0], 32), request, 16));
     cfx_classify(pin, 16);
     unsigned long first_key = buffer_of_next_call(child, keys[0]);
     MUST(write(keys[1], pin, 16));
     unsigned long guess = buffer_of_next_call(child, requests[0]);
     MUST(write(requests[1], "7294", 4));
     unsigned long later_key = buffer_of_next_call(child, 20);
+    /* Guesses that count as secret stay apart from the key too. */
+    MUST(write(requests[1], pin, 16)), MUST(read(requests[0], request, 16));
+    MUST(write(keys[1], pin, 16));
+    SHOW(buffer_of_next_call(child, 32) != later_key);
     kill(child, SIGKILL), wait(NULL);
     SHOW(first_key != guess && later_key != guess);
 }

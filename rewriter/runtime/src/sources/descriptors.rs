@@ -34,7 +34,7 @@ pub struct Descriptor {
     /// Whether it is secret whatever was written to it.
     pub is_source: bool,
     /// For the ledger: a socket's inode number, or else a hash of 60 bits.
-    key: u64,
+    pub key: u64,
 }
 
 /// Zero where nothing is known.

@@ -7,7 +7,7 @@ mod ledger;
 mod memory_file;
 mod rules;
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use cfx_abi::manifest::Kind;
 use linux_raw_sys::general::GRND_NONBLOCK;
@@ -27,6 +27,10 @@ use crate::syscalls::Buffer;
 pub enum Input {
     Public,
     Secret,
+    /// From a descriptor. What an attacker sends may count as secret too.
+    SecretObject {
+        lane: u64,
+    },
     /// It may turn out secret while the call waits. `position` is `None` for the descriptor's own.
     Undecided {
         number: u32,
@@ -35,12 +39,33 @@ pub enum Input {
     },
 }
 
+/// The lanes before this are for secrets that come from no descriptor.
+const FIRST_SHARED_LANE: u64 = 4;
+const SHARED_LANES: u64 = 12;
+
+fn shared_lane(number: u64) -> u64 {
+    FIRST_SHARED_LANE + u64::from(number as u32) % SHARED_LANES
+}
+
+/// Keys are read early, so the first secret objects each keep a lane to themselves.
+fn own_lane(key: u64) -> Option<u64> {
+    static OWNERS: [AtomicU64; 12] = [const { AtomicU64::new(0) }; _];
+    let claims = |owner: &AtomicU64| {
+        key != 0
+            && (owner.load(Relaxed) == key
+                || owner.compare_exchange(0, key, Relaxed, Relaxed).is_ok())
+    };
+    OWNERS.iter().position(claims).map(|index| FIRST_SHARED_LANE + SHARED_LANES + index as u64)
+}
+
 impl Input {
     pub fn from_descriptor(number: u64, position: Option<u64>) -> Self {
         let descriptor = Descriptor::of(number as u32);
         match descriptor.object {
             Object::Memory => Self::Undecided { number: number as u32, descriptor, position },
-            _ if descriptor.yields_secrets() => Self::Secret,
+            _ if descriptor.yields_secrets() => Self::SecretObject {
+                lane: own_lane(descriptor.key).unwrap_or_else(|| shared_lane(number)),
+            },
             Object::Other => Self::Public,
             _ => Self::Undecided { number: number as u32, descriptor, position },
         }
@@ -63,11 +88,23 @@ impl Input {
         }
     }
 
+    /// Which of the bounce buffer's places for secrets the bytes go to, if any. A stream may bring a key or an
+    /// attacker's guesses, and which is known only afterwards.
+    pub fn lane(self) -> Option<u64> {
+        match self {
+            Self::Public => None,
+            Self::Secret => Some(0),
+            Self::SecretObject { lane } => Some(lane),
+            Self::Undecided { descriptor, .. } if descriptor.object == Object::File => None,
+            Self::Undecided { number, .. } => Some(shared_lane(number.into())),
+        }
+    }
+
     /// After the call: whether these bytes, which it has read, are secret.
     pub fn settle(self, read: Buffer) -> Result<bool> {
         Ok(match self {
             Self::Public => false,
-            Self::Secret => true,
+            Self::Secret | Self::SecretObject { .. } => true,
             Self::Undecided { number, descriptor, position } => {
                 descriptor.object == Object::Memory && memory_file::unmask(number, position, read)?
                     || descriptor.yields_secrets()

@@ -195,16 +195,7 @@ impl Bounce {
     pub fn room(&mut self, length: u64, input: Input) -> Result<Buffer> {
         const LANE: u64 = 68 << 10;
         let before = self.free.clone();
-        // A stream may bring a key or an attacker's guesses, and which is known only afterwards. So each
-        // has a place of its own, below that of secrets.
-        let lane = match input {
-            Input::Undecided { number, .. } if !sources::is_regular_file(number.into()) => {
-                Some(8 + u64::from(number % 16))
-            }
-            _ => None,
-        };
-        let is_high = lane.is_some() || matches!(input, Input::Secret);
-        let skipped = lane.map_or(0, |lane| lane * LANE);
+        let (is_high, skipped) = (input.lane().is_some(), input.lane().unwrap_or(0) * LANE);
         let buffer = self.allocate_as(length.saturating_add(skipped), is_high)?.first(length);
         self.room = if is_high { self.free.end..before.end } else { before.start..self.free.start };
         Ok(buffer)
