@@ -1,11 +1,15 @@
 //! Secrets are followed, in the original and in the hardened run, where control leaves the usual path.
 
+use cfx_formats::report::{Verdict, Verification};
+
 use crate::harness::{Sandbox, assert_protected, expect_status};
 
 /// The secret stores that each detour ends with. All others together are far fewer.
 const ROUNDS: u64 = 10_000;
 
-fn assert_followed(compiler: &str, source: &str, detours: u64) {
+const COMPILER: &str = "c++ -O2 -Wall -Wextra -Werror -pthread";
+
+fn followed(compiler: &str, source: &str, detours: u64) -> Verification {
     let (sandbox, name) = (Sandbox::new(), source.split('.').next().unwrap());
     let source = format!("{}/tests/local/programs/{source}", env!("CARGO_MANIFEST_DIR"));
     expect_status(
@@ -14,18 +18,24 @@ fn assert_followed(compiler: &str, source: &str, detours: u64) {
     );
     let arguments = format!("--secret-file key1 --public-randomness -- ./{name}");
     let verification = sandbox.harden(&arguments).verification;
-    assert_protected(&verification);
     assert_eq!(verification.warnings, [""; 0]);
-    let runs = [Some(verification.before), verification.after];
-    assert_eq!(runs.map(|run| run.unwrap().secret_stores / ROUNDS), [detours; 2]);
+    let runs = [Some(&verification.before), verification.after.as_ref()];
+    assert_eq!(runs.map(|run| run.unwrap().secret_stores / ROUNDS), [detours; 2], "{verification:#?}");
+    verification
 }
 
 #[test]
 fn signals_jumps_unwinding_plugins_children_and_filters_lose_no_secret() {
-    assert_followed("c++ -O2 -Wall -Wextra -Werror -pthread", "detours.cc", 13);
+    assert_protected(&followed(COMPILER, "detours.cc", 11));
+}
+
+#[test]
+fn a_secret_in_a_shared_file_mapping_has_no_mask_and_is_not_called_protected() {
+    let verification = followed(&format!("{COMPILER} -DSHARED_FILES"), "detours.cc", 2);
+    assert_eq!(verification.verdict, Verdict::Leaks);
 }
 
 #[test]
 fn a_rust_panic_loses_no_secret() {
-    assert_followed("rustc -O", "panics.rs", 1);
+    assert_protected(&followed("rustc -O", "panics.rs", 1));
 }

@@ -41,7 +41,7 @@ fn slow_instructions_in(sandbox: &Sandbox, name: &str) -> u64 {
 #[test]
 fn a_missed_path_is_protected_at_once_and_measured_until_it_is_optimized() {
     let sandbox = hardened();
-    let paths = [("stores", "loads_and_stores"), ("callees", "passes_on")];
+    let paths = [("stores", "loads_and_stores"), ("callees", "through_callees")];
     for (action, name) in paths {
         assert_protected(&sandbox.verify(0, &format!("-- key2 {action}")));
         let arguments = format!("key2 {action} long");
@@ -73,7 +73,7 @@ fn drift_is_recorded_by_daemons_and_threads_and_never_stops_a_program() {
     sandbox.assert_same_output("./bypaths", "out/bin/bypaths", "key2 stores daemon");
     assert!(slow_instructions_in(&sandbox, "loads_and_stores") > 0);
     sandbox.assert_same_output("./bypaths", "out/bin/bypaths", "key2 callees thread");
-    assert!(slow_instructions_in(&sandbox, "passes_on") > 0);
+    assert!(slow_instructions_in(&sandbox, "through_callees") > 0);
     sandbox.write("events.json", sandbox.run(0, "cfxctl drift --json out").stdout);
 
     let expected = sandbox.run(0, "./bypaths key2 result");
@@ -85,7 +85,7 @@ fn drift_is_recorded_by_daemons_and_threads_and_never_stops_a_program() {
 
     sandbox.harden(&format!("--drift events.json {PROFILED}"));
     sandbox.run(0, "out/bin/bypaths key2 callees thread");
-    assert_eq!(slow_instructions_in(&sandbox, "passes_on"), 0);
+    assert_eq!(slow_instructions_in(&sandbox, "through_callees"), 0);
 }
 
 #[test]

@@ -180,22 +180,31 @@ static void filtered()
     flicker(secret);
 }
 
-int main(int argc, char **)
+#ifdef SHARED_FILES
+static void shared_files()
 {
-    CHECK(read(argc > 1 ? 0 : open("key1", O_RDONLY), &key, sizeof key) == sizeof key);
-    if (argc > 1)
-        return flicker(key), 0;
-    signals();
-    contexts();
-    unwinding();
-    plugin();
-    shared_memory(mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0), true);
     int file = memfd_create("shared", 0), segment = shmget(IPC_PRIVATE, 8, 0600);
     CHECK(ftruncate(file, 8) == 0);
     shared_memory(mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), false);
     void *attached = shmat(segment, nullptr, 0);
     CHECK(shmctl(segment, IPC_RMID, nullptr) == 0);
     shared_memory(attached, false);
+}
+#endif
+
+int main(int argc, char **)
+{
+    CHECK(read(argc > 1 ? 0 : open("key1", O_RDONLY), &key, sizeof key) == sizeof key);
+    if (argc > 1)
+        return flicker(key), 0;
+#ifdef SHARED_FILES
+    return shared_files(), 0;
+#endif
+    signals();
+    contexts();
+    unwinding();
+    plugin();
+    shared_memory(mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0), true);
     moved_mapping();
     children();
     filtered();
