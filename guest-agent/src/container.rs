@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use cfx_formats::agent::{Process, Slot};
+use cfx_formats::workload::variables;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Pid, Signal, kill_process};
@@ -25,6 +26,7 @@ const BUNDLE: &str = "/run/bundle";
 pub struct Container {
     processes: BTreeMap<Slot, Supervised>,
     holder: Supervised,
+    binds: Vec<Bind>,
     // Declared last, so that it outlasts the processes.
     _bundle: Bundle,
 }
@@ -38,18 +40,20 @@ impl Container {
             Bind { source: "/init".into(), destination: inside::PATH.into(), writable: false },
             Bind { source: hosts, destination: "/etc/hosts".into(), writable: true },
         ];
-        let config = spec::container("root", own.iter().chain(loaded.iter().map(|it| &it.0)));
+        let binds = Vec::from_iter(loaded.iter().map(|it| it.0.clone()));
+        let mounted = binds.iter().filter(|it| variables::name_at(&it.destination).is_none());
+        let config = spec::container("root", own.iter().chain(mounted));
         fs::write(in_bundle("config.json"), config.to_string())?;
         let arguments = ["--no-new-keyring", "--bundle", BUNDLE, NAME];
         let holder = Supervised::start("run", &arguments, in_bundle("holder.pid"), 0, Vec::new())?;
-        Ok(Self { processes: BTreeMap::new(), holder, _bundle: bundle })
+        Ok(Self { processes: BTreeMap::new(), holder, binds, _bundle: bundle })
     }
 
     /// The output of a main process continues that of the one before it.
     pub fn spawn(&mut self, slot: Slot, process: &Process, input: Vec<u8>) -> io::Result<()> {
         self.processes.get_mut(&slot).into_iter().for_each(Supervised::end);
         let description = format!("{BUNDLE}/{slot:?}.json");
-        fs::write(&description, spec::process(process).to_string())?;
+        fs::write(&description, spec::process(&self.with_variables(process)?).to_string())?;
         let (arguments, pid_file) = (["--process", &description, NAME], format!("{slot:?}.pid"));
         let started =
             Supervised::start("exec", &arguments, in_bundle(&pid_file), process.user.uid, input)?;
@@ -58,6 +62,17 @@ impl Container {
         }
         self.processes.insert(slot, started);
         Ok(())
+    }
+
+    fn with_variables(&self, process: &Process) -> io::Result<Process> {
+        let mut process = process.clone();
+        for Bind { source, destination, .. } in &self.binds {
+            let Some(name) = variables::name_at(destination) else { continue };
+            let contents = fs::read(source)?;
+            let value = variables::value_in(&contents).map_err(io::Error::other)?;
+            process.environment.insert(name.into(), value.into());
+        }
+        Ok(process)
     }
 
     pub fn process(&mut self, slot: Slot) -> io::Result<&mut Supervised> {

@@ -15,6 +15,7 @@ pub const IMAGE: &str = "/run/image";
 const ANALYSIS: &str = "/run/analysis";
 
 /// Something of the guest's that the container sees.
+#[derive(Clone)]
 pub struct Bind {
     pub source: PathBuf,
     pub destination: PathBuf,

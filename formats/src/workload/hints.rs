@@ -3,11 +3,12 @@
 use super::Workload;
 
 /// The tables that take keys. The first is the top of the file.
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 11] = [
     "",
     "[masking]",
     "[secrets]",
     "[[secrets.files]]",
+    "[[secrets.env]]",
     "[[files]]",
     "[[exercise]]",
     "[timeouts]",
@@ -26,6 +27,9 @@ pub fn for_error(error: &toml::de::Error) -> Option<String> {
     if message.starts_with("wanted exactly 1 element") {
         return Some("`ready` takes one of `port`, `socket` and `run`".into());
     }
+    if message.starts_with("invalid type: map, expected a sequence") {
+        return Some("this is a list of tables, each under a heading in double brackets".into());
+    }
     let mut words = message.starts_with("unknown ").then(|| quoted_words(message))?;
     let written = words.next()?;
     let homes = TABLES.into_iter().filter(|table| keys_of(table).iter().any(|key| key == written));
@@ -34,6 +38,10 @@ pub fn for_error(error: &toml::de::Error) -> Option<String> {
     let nearest = scored.filter(|(score, _)| *score >= SIMILAR).max_by(|a, b| a.0.total_cmp(&b.0));
     let place = match homes[..] {
         [] => None,
+        // Under `[env]` a secret would enter the image.
+        _ if written == "env" => Some(
+            "`env` belongs at the top if it is public, and under [[secrets.env]] if not".into(),
+        ),
         ["", ..] => Some(format!("`{written}` belongs at the top, before the first table")),
         _ => Some(format!("`{written}` belongs under {}", homes.join(" or "))),
     };

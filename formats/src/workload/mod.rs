@@ -5,6 +5,7 @@ mod hints;
 mod parse;
 mod policy;
 mod values;
+pub mod variables;
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU32};
@@ -72,12 +73,16 @@ impl Workload {
         Tolerance { threshold: self.masking.threshold, public: self.masking.public.clone() }
     }
 
+    fn secret_variables(&self) -> impl Iterator<Item = &str> {
+        self.secrets.env.iter().filter_map(|file| variables::name_at(&file.path.0))
+    }
+
     pub fn secret_sources(&self) -> Secrets {
         Secrets {
             files: self.secrets.files.iter().map(|file| file.path.0.clone()).collect(),
             sockets: self.secrets.sockets.iter().map(|socket| socket.0.clone()).collect(),
             descriptors: Vec::new(),
-            variables: Vec::new(),
+            variables: self.secret_variables().map(String::from).collect(),
             randomness: self.secrets.randomness,
         }
     }
@@ -108,13 +113,20 @@ pub struct File {
 #[serde(default, deny_unknown_fields)]
 pub struct SecretSources {
     pub files: Vec<File>,
+    #[serde(deserialize_with = "variables::as_files")]
+    pub env: Vec<File>,
     pub sockets: Vec<SecretSocket>,
     pub randomness: bool,
 }
 
 impl Default for SecretSources {
     fn default() -> Self {
-        Self { files: Vec::new(), sockets: Vec::new(), randomness: Secrets::default().randomness }
+        Self {
+            files: Vec::new(),
+            env: Vec::new(),
+            sockets: Vec::new(),
+            randomness: Secrets::default().randomness,
+        }
     }
 }
 

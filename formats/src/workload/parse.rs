@@ -24,6 +24,8 @@ pub enum WorkloadError {
     NoImage,
     #[error("`{0}` is under [env], where it would be a variable; put it before the first table")]
     KeyAmongVariables(String),
+    #[error("the secret variable {0} is named twice; keep only its [[secrets.env]] table")]
+    RepeatedVariable(String),
     #[error("the `ready` command is empty")]
     EmptyCheck,
     #[error("`ports` names port {0} twice")]
@@ -72,6 +74,10 @@ impl Workload {
             return Err(WorkloadError::KeyAmongVariables(key.clone()));
         }
         workload.check_ports()?;
+        let public = workload.env.keys().map(|variable| variable.0.as_str());
+        if let Some(name) = first_repeated(public.chain(workload.secret_variables())) {
+            return Err(WorkloadError::RepeatedVariable(name.into()));
+        }
         workload.check_files()?;
         Ok(workload)
     }
@@ -204,6 +210,23 @@ two\r
         assert!(!error("zzz = 1").contains("help"));
         let message = Workload::parse(b"verison = 1").unwrap_err().to_string();
         assert!(message.ends_with("did you mean `version`?"), "{message}");
+    }
+
+    #[test]
+    fn a_secret_variable_has_a_name_and_sources_and_no_value() {
+        let table = "[[secrets.env]]\nname = 'PASSWORD'\nstaging = 'a'\nproduction = 'b'\n";
+        let text = format!("version = 1\nimage = 'image'\n{table}");
+        let sources = Workload::parse(text.as_bytes()).unwrap().secret_sources();
+        assert_eq!(sources.names(), ["variable PASSWORD"]);
+        for (lines, cause) in [
+            (&*format!("env.PASSWORD = 'x'\n{table}"), "PASSWORD is named twice"),
+            (&table.replace("PASSWORD", "../x"), "only letters"),
+            (&table.replace("staging", "value"), "unknown field `value`"),
+            ("[secrets.env]\nPASSWORD = 'x'", "double brackets"),
+            ("[guest]\nenv.PASSWORD = 'x'", "[[secrets.env]]"),
+        ] {
+            assert!(error(lines).contains(cause), "{}", error(lines));
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use cfx_attestation::collateral::KeyServer;
 use cfx_attestation::encoding::hex_array;
 use cfx_attestation::verify::Policy;
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::workload::{File, Seconds, Workload};
+use cfx_formats::workload::{File, Seconds, Workload, variables};
 
 use super::Error;
 use crate::oci::{Image, Source};
@@ -160,7 +160,8 @@ impl WorkloadFile {
     }
 
     pub fn mounts(&self, stage: Stage) -> Result<Vec<Mount>, Error> {
-        let secret = self.settings.secrets.files.iter().map(|file| (file, true));
+        let secrets = &self.settings.secrets;
+        let secret = secrets.files.iter().chain(&secrets.env).map(|file| (file, true));
         let public = self.settings.files.iter().map(|file| (file, false));
         let mounted = secret.chain(public).filter(|(file, _)| file.staging.is_some());
         mounted.map(|(file, is_secret)| self.mount(file, is_secret, stage)).collect()
@@ -179,6 +180,11 @@ impl WorkloadFile {
             file: value,
             cause,
         })?;
+        if let (Some(name), Err(fault)) =
+            (variables::name_at(&path), variables::value_in(&contents))
+        {
+            return Err(Error::BadVariable { name: name.into(), stage, fault });
+        }
         // The other stage's value may well be on another machine, or be a pipe that gives it only once.
         let other = other.as_ref().map(|it| self.locate(it)).filter(|it| is_secret && it.is_file());
         if other.is_some_and(|other| read(&other).is_ok_and(|other| other == contents)) {

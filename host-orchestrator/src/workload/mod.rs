@@ -41,6 +41,8 @@ pub enum Error {
          correct `{stage}`, which starts at the workload's folder"
     )]
     Value { path: PathBuf, stage: file::Stage, file: PathBuf, cause: io::Error },
+    #[error("the {stage} value of the variable {name} {fault}")]
+    BadVariable { name: String, stage: file::Stage, fault: &'static str },
     #[error("the file {0} needs a `production` value")]
     NoProductionValue(PathBuf),
     #[error(

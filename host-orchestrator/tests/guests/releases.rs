@@ -99,6 +99,21 @@ fn check_drift(project: &Project) {
     let profiled = profiled.iter().find(|it| it.sha256 == libc.sha256).unwrap();
     let exercised =
         *profiled.sites.keys().find(|it| !profiled.dependences.contains_key(it)).unwrap();
+    let state = State::open(&project.folder.join("state")).unwrap();
+    let workload = project.folder.join("workload.toml");
+    let is_due_after = |count: u64| {
+        let (path, sha256) = (libc.path.clone(), libc.sha256.clone());
+        let (addresses, instructions) = ([address].into(), [(address, count)].into());
+        let modules =
+            vec![ModuleDrift { path, sha256, addresses, instructions, protected: [].into() }];
+        state.add_drift(&workload, &Drift { modules, ..Drift::default() }).unwrap();
+        let json = succeed(&mut project.on_workload(&["nightly", "--dry-run", "--json"]));
+        Nightly::from_json(&json).unwrap().workloads[0].outcome == NightlyOutcome::Due
+    };
+    let (half, whole) = (Drift::WORTH_A_BUILD / 2, Drift::WORTH_A_BUILD);
+    assert_eq!([half, half, whole].map(is_due_after), [false, false, true]);
+    assert!(list().contains("in strfry: 100,000,000 instructions\n"));
+
     let addresses = [address, address + 1, exercised].into();
     let modules = vec![ModuleDrift {
         path: libc.path,
@@ -106,8 +121,6 @@ fn check_drift(project: &Project) {
         addresses,
         ..ModuleDrift::default()
     }];
-    let state = State::open(&project.folder.join("state")).unwrap();
-    let workload = project.folder.join("workload.toml");
     state.add_drift(&workload, &Drift { modules, ..Drift::default() }).unwrap();
     assert!(list().contains(&format!("libc.so.6+{address:#x} in strfry and 1 more\n")));
     let drift = Drift::from_json(&succeed(&mut project.on_workload(&["drift", "--json"]))).unwrap();

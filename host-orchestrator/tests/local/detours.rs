@@ -20,7 +20,11 @@ fn followed(compiler: &str, source: &str, detours: u64) -> Verification {
     let verification = sandbox.harden(&arguments).verification;
     assert_eq!(verification.warnings, [""; 0]);
     let runs = [Some(&verification.before), verification.after.as_ref()];
-    assert_eq!(runs.map(|run| run.unwrap().secret_stores / ROUNDS), [detours; 2], "{verification:#?}");
+    assert_eq!(
+        runs.map(|run| run.unwrap().secret_stores / ROUNDS),
+        [detours; 2],
+        "{verification:#?}"
+    );
     verification
 }
 

@@ -29,15 +29,12 @@ cases!(mbedtls_hash, mbedtls_aead, mbedtls_base64, mbedtls_x25519);
 cases!(byte_swap, secret_paths, moving_neighbour);
 
 #[test]
-fn a_system_call_unmasks_only_its_own_arguments() {
-    let repeats_at_the_boundary = |flags: &str| {
-        let sandbox = Sandbox::new();
-        sandbox.compile_with("cc", "cases/idle_registers", &format!("{flags} -o idle"));
-        let report = sandbox.harden("--secret-file key1 -- ./idle key1 message1");
-        report.verification.after.unwrap().runtime_copies.repeating_stores
-    };
-    assert!(repeats_at_the_boundary("-DCALL=SYS_getpid") < 100);
-    assert!(repeats_at_the_boundary("-DCALL=SYS_close") > 1000);
+fn secrets_in_the_registers_of_a_system_call_reach_no_unmasked_copy() {
+    let sandbox = Sandbox::new();
+    sandbox.compile_with("cc", "cases/idle_registers", "-DCALL=SYS_getpid -o idle");
+    let verification = sandbox.harden("--secret-file key1 -- ./idle key1 message1").verification;
+    assert_protected(&verification);
+    assert!(verification.after.unwrap().runtime_copies.repeating_stores < 100);
 }
 
 #[test]

@@ -10,3 +10,4 @@ mod rollouts;
 mod scale;
 mod service;
 mod trust;
+mod variables;
