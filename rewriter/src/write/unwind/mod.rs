@@ -44,6 +44,8 @@ pub struct Unwinding<'a, 'file> {
     bounds: Vec<u64>,
     /// Sorted by their part of `bounds`.
     fragments: Vec<Fragment<'a>>,
+    /// Where a copy of a signal trampoline starts. Unwinders look it up by the byte before.
+    trampolines: Vec<u64>,
 }
 
 impl<'a, 'file> Unwinding<'a, 'file> {
@@ -52,7 +54,13 @@ impl<'a, 'file> Unwinding<'a, 'file> {
         let (span, inner) =
             (program.module.code_span(), entries.flat_map(|it| [it.code.start, it.code.end]));
         let bounds: Vec<u64> = [span.start].into_iter().chain(inner).chain([span.end]).collect();
-        Self { program, translation, fragments: fragments::by_part(translation, &bounds), bounds }
+        let (fragments, trampolines) = (fragments::by_part(translation, &bounds), Vec::new());
+        let unwinding = Self { program, translation, fragments, bounds, trampolines };
+        let starts = unwinding.stretches().flat_map(|Stretch { entry, fragments, .. }| {
+            let first = entry.filter(|it| it.is_signal_trampoline()).map(Entry::first_instruction);
+            fragments.iter().filter(move |it| Some(it.original()) == first).map(|it| it.code.start)
+        });
+        Self { trampolines: starts.collect(), ..unwinding }
     }
 
     /// The tables as they must be at `address`, which is a multiple of eight.
@@ -85,7 +93,7 @@ impl<'a, 'file> Unwinding<'a, 'file> {
                 if let Some(rows) = rows.as_ref().filter(|_| is_complete) {
                     let changes = changes::over(fragment, rows, self.program);
                     let personality = entry.description.personality();
-                    let plain = describe(Some(entry), fragment, &changes);
+                    let plain = self.describe(Some(entry), fragment, &changes);
                     writer.add(&Description { personality, call_sites, ..plain })?;
                 }
             }
@@ -110,7 +118,7 @@ impl<'a, 'file> Unwinding<'a, 'file> {
                 rows => heights.refine(code.clone(), rows.as_ref()),
             };
             for fragment in fragments {
-                writer.add(&describe(
+                writer.add(&self.describe(
                     entry,
                     fragment,
                     &changes::over(fragment, &rows, self.program),
@@ -120,7 +128,7 @@ impl<'a, 'file> Unwinding<'a, 'file> {
             let changes = rows.0.iter();
             let changes: Vec<_> =
                 changes.map(|(at, row)| Change { address: *at, row, original: None }).collect();
-            writer.add(&Description { code, ..describe(entry, &fragments[0], &changes) })?;
+            writer.add(&Description { code, ..self.describe(entry, &fragments[0], &changes) })?;
         }
         writer.finish()
     }
@@ -137,22 +145,22 @@ impl<'a, 'file> Unwinding<'a, 'file> {
         let index = self.program.instructions.at(address)?;
         Some(self.translation.entries()[index].translated.into())
     }
-}
 
-fn describe<'a, 'file>(
-    entry: Option<&Entry<'_>>,
-    fragment: &Fragment<'_>,
-    changes: &'a [Change<'a, 'file>],
-) -> Description<'a, 'file> {
-    let trampoline = entry.filter(|entry| entry.is_signal_trampoline());
-    let starts_early =
-        trampoline.is_some_and(|entry| fragment.original() == entry.first_instruction());
-    Description {
-        code: fragment.code.start - u64::from(starts_early)..fragment.code.end,
-        changes,
-        is_signal_trampoline: trampoline.is_some(),
-        personality: None,
-        call_sites: None,
+    /// No two descriptions overlap: gdb would find either.
+    fn describe<'b>(
+        &self,
+        entry: Option<&Entry<'_>>,
+        fragment: &Fragment<'_>,
+        changes: &'b [Change<'b, 'file>],
+    ) -> Description<'b, 'file> {
+        let bound = |address: u64| address - u64::from(self.trampolines.contains(&address));
+        Description {
+            code: bound(fragment.code.start)..bound(fragment.code.end),
+            changes,
+            is_signal_trampoline: entry.is_some_and(|entry| entry.is_signal_trampoline()),
+            personality: None,
+            call_sites: None,
+        }
     }
 }
 
