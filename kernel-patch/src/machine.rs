@@ -20,7 +20,7 @@ use crate::ram::Ram;
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
 /// What the kernel prints when something is wrong with it.
-const ALARMS: [&str; 6] = ["WARNING:", "BUG:", "Oops", "Kernel panic", "PANIC:", "Call Trace:"];
+const ALARMS: [&str; 6] = ["] WARNING:", "BUG:", "Oops", "Kernel panic", "PANIC:", "Call Trace:"];
 
 pub struct Options {
     /// QEMU's model, with its features.

@@ -15,6 +15,8 @@ pub const BLOCK: u64 = 16;
 pub const PAGE: u64 = 4096;
 
 const PAGE_BYTES: usize = PAGE as usize;
+const PRESENT: u64 = 1;
+const LARGE: u64 = 0x80;
 const FRAME_BITS: u64 = 0x000f_ffff_ffff_f000;
 
 /// The guest writes to the mapping, so no reference into it is ever formed.
@@ -60,17 +62,31 @@ impl Ram {
 
     /// The physical address, unless the page is unmapped or is not RAM.
     pub fn translate(&self, registers: &Registers, address: u64) -> Option<u64> {
+        let (place, shift) = self.last_entry(registers, address);
+        let (entry, offset) = (self.word(place), (1 << shift) - 1);
+        let physical = entry & FRAME_BITS & !offset | address & offset;
+        Some(physical).filter(|&at| entry & PRESENT != 0 && at < self.size)
+    }
+
+    /// Maps the page at `address` to `frame`, with the rights of `neighbour`, whose page table it shares.
+    pub fn map_page(&mut self, registers: &Registers, address: u64, frame: u64, neighbour: u64) {
+        let [(place, shift), (model, _)] =
+            [address, neighbour].map(|page| self.last_entry(registers, page));
+        assert!(shift == 12 && self.word(place) & PRESENT == 0, "{address:#x} cannot be mapped");
+        self.set_word(place, self.word(model) & !FRAME_BITS | frame);
+    }
+
+    /// Where the walk of the page tables ends, and how many bits of `address` it leaves.
+    fn last_entry(&self, registers: &Registers, address: u64) -> (u64, u32) {
         let mut table = registers.cr3 & FRAME_BITS;
         let mut shift = if registers.five_level_paging { 48 } else { 39 };
         loop {
-            let entry = self.word(table + 8 * (address >> shift & 511));
-            let (present, large) = (entry & 1 != 0, entry & 0x80 != 0);
-            table = present.then_some(entry & FRAME_BITS)?;
-            if shift == 12 || large {
-                let offset = (1 << shift) - 1;
-                return Some(table & !offset | address & offset).filter(|&at| at < self.size);
+            let place = table + 8 * (address >> shift & 511);
+            let entry = self.word(place);
+            if shift == 12 || entry & PRESENT == 0 || entry & LARGE != 0 {
+                return (place, shift);
             }
-            shift -= 9;
+            (table, shift) = (entry & FRAME_BITS, shift - 9);
         }
     }
 

@@ -10,7 +10,7 @@ use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory, MemorySize, OpAc
 
 use crate::gdb::Gdb;
 use crate::ram::{BLOCK, Ram};
-use crate::registers::Registers;
+use crate::registers::{RSP, Registers};
 use crate::trace::{Sighting, Site, Trace};
 
 /// The xsave area up to the end of the AVX state.
@@ -79,6 +79,14 @@ impl Stepper {
     /// Lets the processor take a pending interrupt.
     pub fn take_interrupt(&mut self) -> Result<()> {
         self.registers = self.gdb.step_into_interrupt()?;
+        self.record_pushed_frame();
+        Ok(())
+    }
+
+    /// Completes the frame of an interrupt to that of an exception.
+    pub fn push_error_code(&mut self, code: u64) -> Result<()> {
+        self.set_register(RSP, self.registers.rsp() - 8)?;
+        self.ram.set_word(self.physical(self.registers.rsp())?, code);
         self.record_pushed_frame();
         Ok(())
     }

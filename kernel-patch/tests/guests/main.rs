@@ -2,6 +2,7 @@
 
 mod acpi;
 mod holder;
+mod interrupted;
 mod judge;
 mod paths;
 mod positions;

@@ -8,11 +8,14 @@ pub enum Event {
     None,
     Interrupt,
     Nmi,
+    Vc,
     /// Waits for the processor to arrive at a handler.
     Await(&'static str),
     /// An NMI before one in so many instructions of the entry code, one further on in each round.
     /// The entry is an interrupt unless the action makes a system call.
     NmisInEntryCode(usize),
+    /// The same with a #VC.
+    VcsInEntryCode(usize),
     /// An interrupt, whose return is made to fault.
     FaultingIret,
 }
@@ -106,6 +109,26 @@ pub const NMI_IN_INTERRUPT: Path = Path {
     event: NMI_IN_SYSTEM_CALL.event,
     skip: &["exc_nmi", "sysvec_call_function_single"],
     saver: Some("paranoid_entry"),
+    ..INTERRUPT
+};
+
+pub const VC: Path =
+    Path { name: "#VC", event: Event::Vc, skip: &["user_exc_vmm_communication"], ..INTERRUPT };
+
+/// The kernel copies the frame to another stack, which depends on where the #VC lands.
+pub const VC_IN_SYSTEM_CALL: Path = Path {
+    name: "#VC in a system call's entry code",
+    event: Event::VcsInEntryCode(SYSTEM_CALL.rounds),
+    skip: &["kernel_exc_vmm_communication", "do_syscall_64"],
+    saver: Some("vc_switch_off_ist"),
+    ..SYSTEM_CALL
+};
+
+pub const VC_IN_INTERRUPT: Path = Path {
+    name: "#VC in an interrupt's entry code",
+    event: VC_IN_SYSTEM_CALL.event,
+    skip: &["kernel_exc_vmm_communication", "sysvec_call_function_single"],
+    saver: Some("vc_switch_off_ist"),
     ..INTERRUPT
 };
 

@@ -59,6 +59,17 @@ fn every_store_of_an_nmi_that_lands_in_entry_code() -> Result<()> {
 }
 
 #[test]
+fn every_store_of_a_vc_from_user_mode() -> Result<()> {
+    compare(&[VC])
+}
+
+#[test]
+#[ignore = "long"]
+fn soak_every_store_of_a_vc_that_lands_in_entry_code() -> Result<()> {
+    compare(&[VC_IN_SYSTEM_CALL, VC_IN_INTERRUPT])
+}
+
+#[test]
 #[ignore = "long"]
 fn soak_every_store_for_another_task() -> Result<()> {
     compare(&[FORK, CONTEXT_SWITCH, KERNEL_FPU])

@@ -1,6 +1,7 @@
 //! Takes the holder through one path in the kernel, round after round, and records every store.
 
 use std::mem;
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use cfx_kernel_patch::registers::{NAMES, RBX};
@@ -15,6 +16,7 @@ use crate::paths::{Event, Path};
 const STEP_LIMIT: usize = 2_000_000;
 /// A code segment, which `iret` refuses as the stack segment.
 const BAD_STACK_SEGMENT: u64 = 0x13;
+const CPU_ENTRY_AREAS: Range<u64> = 0xffff_fe00_0000_0000..0xffff_fe80_0000_0000;
 
 pub fn walk(holder: &mut Holder, path: &Path) -> Result<Trace> {
     holder.stepper.ram.forget();
@@ -49,8 +51,11 @@ fn round(holder: &mut Holder, path: &Path, number: usize, bit: bool) -> Result<(
             holder.stepper.run_to(&[holder.kernel_symbols.address(handler)?])?
         }
         Event::Interrupt | Event::FaultingIret => holder.interrupt()?,
-        Event::NmisInEntryCode(_) if path.held == Held::General => holder.interrupt()?,
+        Event::NmisInEntryCode(_) | Event::VcsInEntryCode(_) if path.held == Held::General => {
+            holder.interrupt()?
+        }
         Event::Nmi => holder.nmi()?,
+        Event::Vc => holder.vc()?,
         _ => {}
     }
     follow(holder, path, number)?;
@@ -92,7 +97,7 @@ fn step_until(holder: &mut Holder, path: &Path, round: usize, ends: &[u64]) -> R
 
     let mut spoil_iret = path.event == Event::FaultingIret;
     let mut entry_instructions = round;
-    // Where the NMI that is being handled landed.
+    // Where the event that is being handled landed.
     let mut interrupted = None;
     while !ends.contains(&holder.stepper.registers.rip) {
         let stepper = &mut holder.stepper;
@@ -108,14 +113,20 @@ fn step_until(holder: &mut Holder, path: &Path, round: usize, ends: &[u64]) -> R
             ensure!(stepper.registers.rip == fault, "the iret did not fault");
             continue;
         }
-        if let Event::NmisInEntryCode(period) = path.event {
+        if let Event::NmisInEntryCode(period) | Event::VcsInEntryCode(period) = path.event {
             if interrupted == Some((rip, rsp)) {
                 interrupted = None;
-            } else if interrupted.is_none() && entry_code.contains(&rip) {
+            } else if interrupted.is_none()
+                && entry_code.contains(&rip)
+                && may_land(path.event, rsp)
+            {
                 entry_instructions += 1;
                 if entry_instructions.is_multiple_of(period) {
                     interrupted = Some((rip, rsp));
-                    holder.nmi()?;
+                    match path.event {
+                        Event::VcsInEntryCode(_) => holder.vc()?,
+                        _ => holder.nmi()?,
+                    }
                 }
             }
         }
@@ -123,4 +134,9 @@ fn step_until(holder: &mut Holder, path: &Path, round: usize, ends: &[u64]) -> R
     }
     ensure!(!spoil_iret, "there was no iret");
     Ok(())
+}
+
+/// Linux, patched or not, panics at a #VC on the entry stack, where it runs nothing that could raise one.
+fn may_land(event: Event, rsp: u64) -> bool {
+    !matches!(event, Event::VcsInEntryCode(_)) || !CPU_ENTRY_AREAS.contains(&rsp)
 }

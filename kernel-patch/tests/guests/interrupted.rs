@@ -1,0 +1,76 @@
+//! Code that reads the frame of an interrupted kernel, whose layout and place the series changes.
+
+use anyhow::{Result, ensure};
+use cfx_kernel_patch::kernel::Kernel;
+use cfx_kernel_patch::machine::Options;
+use cfx_kernel_patch::registers::{RAX, RSP};
+
+use crate::holder::Holder;
+
+/// Safe-RET is `lea 8(%rsp), %rsp; ret`.
+const LEA_BYTES: u64 = 5;
+
+/// Stops in the kernel, with interrupts on.
+fn enter_system_call(holder: &mut Holder) -> Result<()> {
+    holder.start("do_getppid")?;
+    holder.stepper.run_to(&[holder.kernel_symbols.address("__x64_sys_getppid")?])
+}
+
+/// An event inside the sequence must not return into it: the kernel finishes it in the saved frame.
+#[test]
+fn an_event_inside_safe_ret_returns_to_the_caller() -> Result<()> {
+    let options = Options { cpu: "EPYC-Milan", ..Options::default() };
+    let mut holder = Holder::boot(Kernel::Patched, &options)?;
+    let [safe_ret, finisher] = ["srso_alias_safe_ret", "handle_interrupted_saferet"]
+        .map(|name| holder.kernel_symbols.address(name));
+    let (safe_ret, finisher, done) =
+        (safe_ret?, finisher?, holder.program_symbols.address("done")?);
+    enter_system_call(&mut holder)?;
+    holder.stepper.run_to(&[done])?;
+    let parent = holder.stepper.registers.general[RAX];
+
+    for event in [Holder::interrupt, Holder::nmi, Holder::vc] {
+        for (offset, skipped) in [(0, 8), (LEA_BYTES, 0)] {
+            holder.park()?;
+            enter_system_call(&mut holder)?;
+            holder.stepper.run_to(&[safe_ret, done])?;
+            ensure!(holder.stepper.registers.rip == safe_ret, "Safe-RET is off");
+            if offset != 0 {
+                holder.stepper.step()?;
+            }
+            let slot = holder.stepper.registers.rsp() + skipped;
+            let (caller, mut expected) =
+                (holder.stepper.word(slot), holder.stepper.registers.general);
+            expected[RSP] = slot + 8;
+
+            event(&mut holder)?;
+            holder.stepper.run_to(&[finisher, done])?;
+            ensure!(holder.stepper.registers.rip == finisher, "offset {offset} went unnoticed");
+            // The handler may call the same function, and pass the caller on a deeper stack.
+            while (holder.stepper.registers.rip, holder.stepper.registers.rsp())
+                != (caller, slot + 8)
+            {
+                holder.stepper.step()?;
+                holder.stepper.run_to(&[caller, done])?;
+                ensure!(holder.stepper.registers.rip != done, "the caller was never reached");
+            }
+            ensure!(holder.stepper.registers.general == expected, "a register has changed");
+            holder.stepper.run_to(&[done])?;
+            ensure!(holder.stepper.registers.general[RAX] == parent, "the call went wrong");
+        }
+    }
+    holder.machine.console().map(drop)
+}
+
+#[test]
+fn a_backtrace_leads_from_the_nmi_stack_to_the_task() -> Result<()> {
+    let options = Options { environment: vec!["unknown_nmi_panic".into()], ..Options::default() };
+    let mut holder = Holder::boot(Kernel::Patched, &options)?;
+    enter_system_call(&mut holder)?;
+    holder.nmi()?;
+    holder.stepper.run_to(&[holder.kernel_symbols.address("emergency_restart")?])?;
+    let console = holder.machine.transcript();
+    let task = console.split_once("</NMI>").map_or("", |(_, rest)| rest);
+    ensure!(task.contains("<TASK>") && task.contains("]  do_syscall_64+"), "{console}");
+    Ok(())
+}
