@@ -10,6 +10,7 @@ mod network;
 mod port;
 mod process;
 mod production;
+mod seccomp;
 mod spec;
 mod staging;
 

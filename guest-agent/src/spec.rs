@@ -4,7 +4,7 @@ use cfx_formats::agent::{Process, User};
 use serde_json::{Value, json};
 
 use crate::files::Bind;
-use crate::inside;
+use crate::{inside, seccomp};
 
 pub const HOSTNAME: &str = "cfx";
 
@@ -55,6 +55,7 @@ pub fn container<'a>(root: &str, binds: impl Iterator<Item = &'a Bind>) -> Value
         },
         "mounts": mounts,
         "linux": {
+            "seccomp": seccomp::filter(),
             "namespaces": (["pid", "mount", "ipc", "uts"].map(|kind| json!({ "type": kind }))),
             "readonlyPaths": ["/proc/sys", "/proc/irq", "/proc/bus"],
         },

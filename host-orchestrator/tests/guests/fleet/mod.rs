@@ -1,6 +1,7 @@
 //! Production guests: enrolment, rollouts, and a host that misbehaves.
 
 mod channels;
+mod confinement;
 mod full_disk;
 mod hostile;
 mod nginx;
