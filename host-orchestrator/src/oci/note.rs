@@ -12,8 +12,16 @@ use crate::system::tool;
 
 const PATH: &str = "/note.json";
 
-/// What the distribution specification has a registry say of a tag or repository that it lacks.
-const ABSENCE: [&str; 2] = ["manifest unknown", "name unknown"];
+/// The distribution specification has a registry say one of the first two of a tag or repository that it
+/// lacks. Harbor says "artifact NAME not found", or the same of a repository.
+fn tells_of_absence(said: &str) -> bool {
+    let harbor = |kind| {
+        let rest = said.split_once(kind).and_then(|(_, rest)| rest.split_once(' '));
+        rest.is_some_and(|(_, rest)| rest.starts_with("not found"))
+    };
+    ["manifest unknown", "name unknown"].iter().any(|it| said.contains(it))
+        || [": artifact ", ": repository "].into_iter().any(harbor)
+}
 
 /// `scratch` need not exist yet, here and below.
 pub fn push_note(reference: &str, contents: &[u8], scratch: &Path) -> Result<(), Error> {
@@ -34,14 +42,29 @@ pub fn push_note(reference: &str, contents: &[u8], scratch: &Path) -> Result<(),
 /// Nothing if the registry has no such tag.
 pub fn fetch_note(reference: &str, scratch: &Path) -> Result<Option<Vec<u8>>, Error> {
     let image = match Image::open(&Source::Registry(reference.into()), scratch) {
-        Err(Error::Fetch(tool::Error::Failed(said)))
-            if ABSENCE.iter().any(|it| said.contains(it)) =>
-        {
-            return Ok(None);
-        }
+        Err(Error::Fetch(tool::Error::Failed(said))) if tells_of_absence(&said) => return Ok(None),
         opened => opened?,
     };
     let file = image.tree.contents(Path::new(PATH));
     let file = file.ok_or_else(|| Error::NotAnImage(format!("it holds no {PATH}")))?;
     fs::read(file).map(Some).map_err(Error::reading(PATH))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_missing_tag_or_repository_counts_as_absent() {
+        for (said, is_absent) in [
+            ("manifest unknown", true),
+            ("name unknown: repository name not known to registry", true),
+            ("unknown: artifact team/web:drift not found", true),
+            ("unknown: repository team/web not found", true),
+            ("unauthorized: project team not found", false),
+            ("unknown: repository team/web is read only; token not found", false),
+            ("StatusCode: 404, 404 page not found", false),
+        ] {
+            let said = format!("reading manifest drift in registry.example/team/web: {said}");
+            assert_eq!(super::tells_of_absence(&said), is_absent, "{said}");
+        }
+    }
 }
