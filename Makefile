@@ -1,4 +1,4 @@
-# `make test` and `make demo` each install what they need on Debian 12, then run.
+# `make test` and `make demo` each install what they need on Debian 12 or 13, then run.
 
 # Looked up by each recipe, because the script needs the packages first.
 CARGO = DRIO_BUILD_DIR=$$(dbi-analyzer/build-dynamorio.sh) && export DRIO_BUILD_DIR && cargo

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Installs what building and testing cfx needs on Debian 12: the missing packages, and a Rust
+# Installs what building and testing cfx needs on Debian 12 or 13: the missing packages, and a Rust
 # toolchain if rustup is there to fetch one. With --no-tests, only what cfxctl itself needs.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 
 # shellcheck source=scripts/packages.sh
 . "$root/scripts/packages.sh"
-packages=("${build_packages[@]}" "${run_packages[@]}")
+packages=("${build_packages[@]}" "${guest_build_packages[@]}" "${run_packages[@]}")
 [ "${1:-}" = --no-tests ] || packages+=("${test_packages[@]}")
 
 # Debian starts these as it installs them, on public ports. The tests start their own, on loopback.
@@ -85,7 +85,7 @@ install_rust() {
         return
     fi
     command -v rustup >/dev/null ||
-        fail "Rust $wanted or later is needed, with rustfmt and clippy, and Debian 12's is older." \
+        fail "Rust $wanted or later is needed, with rustfmt and clippy, and Debian's is older." \
             "Install rustup (https://rustup.rs), then run this again."
     if ! rust_is_new_enough "$wanted"; then
         echo "cfx: installing Rust $wanted through rustup, and selecting it for $root only"

@@ -29,6 +29,17 @@ done
 "$cfxctl" licences | install -D -m 644 /dev/stdin "$share/doc/cfxctl/copyright"
 cp -r --no-preserve=mode "$root/README.md" "$root/docs" "$root/examples" "$share/doc/cfxctl/"
 install -D -m 644 "$root/kernel-patch/COPYING" "$share/doc/cfxctl/kernel-patch/COPYING"
+
+# cfxctl looks for these beside its own folder, so that the first guest needs no compiler.
+for part in kernel firmware; do
+    built=$("$root/images/build-$part.sh")
+    install -D -m 644 -t "$tree/usr/lib/cfx/$part" "${built%/*}"/*
+done
+# With Debian's source packages, these are the source of both.
+for series in kernel-patch/series firmware/series; do
+    install -D -m 644 -t "$share/doc/cfxctl/$series" "$root/$series"/*
+done
+cat "$tree/usr/lib/cfx/firmware/licences.txt" >>"$share/doc/cfxctl/copyright"
 install -D -m 644 "$root/include/cfx.h" "$tree/usr/include/cfx.h"
 
 # dpkg-shlibdeps insists on a source package's control file.
@@ -42,7 +53,7 @@ Architecture: amd64
 Maintainer: ${DEBFULLNAME:-The cfx project} <${DEBEMAIL:-root@localhost}>
 Installed-Size: $(du -sk "$tree/usr" | cut -f1)
 Depends: ${libraries#shlibs:Depends=}$(printf ', %s' "${run_packages[@]}")
-Suggests: libvirt-clients, gdb
+Suggests: libvirt-clients, gdb$(printf ', %s' "${guest_build_packages[@]}")
 Section: admin
 Priority: optional
 Description: hardens container images for AMD SEV-SNP confidential VMs

@@ -1,9 +1,17 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2034 # The scripts that source this use the lists.
-# The Debian 12 packages that cfx needs, and where they come from.
+# The packages that cfx needs, on Debian 12 and 13.
 
-# Only bookworm-security has it.
+# shellcheck source=scripts/apt.sh
+. "$(dirname "${BASH_SOURCE[0]}")/apt.sh"
+
+# On Debian 12, only bookworm-security has it.
 kernel_source=linux-source-6.12
+
+case $(release) in
+trixie) python=3.13 ;;
+*) python=3.11 ;;
+esac
 
 build_packages=(
     # DynamoRIO and its bindings
@@ -11,12 +19,15 @@ build_packages=(
     # attestation, and the fleet's state
     pkg-config libssl-dev libsqlite3-dev
 )
-# Also what the .deb depends on.
-run_packages=(
-    # the guest kernel
+# The .deb carries what these build, and only suggests them.
+guest_build_packages=(
+    # the kernel
     "$kernel_source" gcc libc6-dev make flex bison bc patch libelf-dev xz-utils
     # the firmware
     nasm uuid-dev python3
+)
+# Also what the .deb depends on.
+run_packages=(
     # guests and images
     qemu-system-x86 crun skopeo cpio ca-certificates
     # the throwaway keys of presets
@@ -24,7 +35,7 @@ run_packages=(
 )
 test_packages=(
     shellcheck ucspi-tcp libsodium-dev libmbedtls-dev nettle-dev libgcrypt20-dev libwolfssl-dev musl-tools
-    sqlite3 perl python3-venv libpython3.11-testsuite
+    sqlite3 perl python3-venv "libpython$python-testsuite"
     # table look-ups and variable-time integers
     libtomcrypt-dev libtommath-dev
     # other linkers, strip tools and runtimes, and a debugger
@@ -42,10 +53,3 @@ test_packages=(
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
 )
-
-# The mirror from which this system gets Debian 12.
-mirror() {
-    # shellcheck disable=SC2016 # apt expands the field.
-    apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' \
-        'Component: main' 'Identifier: Packages' | sed -n 1p
-}
