@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what building and testing cfx needs on Debian 12: the missing packages, and a Rust
+# Installs what building and testing cfx needs on Debian 12 or 13: the missing packages, and a Rust
 # toolchain if rustup is there to fetch one. With --no-tests, only what cfxctl itself needs.
 # With --soak, also what the long runs need.
 set -euo pipefail
@@ -7,7 +7,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 
 # shellcheck source=scripts/packages.sh
 . "$root/scripts/packages.sh"
-packages=("${build_packages[@]}" "${run_packages[@]}")
+packages=("${build_packages[@]}" "${guest_build_packages[@]}" "${run_packages[@]}")
 [ "${1:-}" = --no-tests ] || packages+=("${test_packages[@]}")
 [ "${1:-}" != --soak ] || packages+=("${soak_packages[@]}")
 
@@ -88,7 +88,7 @@ install_rust() {
         return
     fi
     command -v rustup >/dev/null ||
-        fail "Rust $wanted or later is needed, with rustfmt and clippy, and Debian 12's is older." \
+        fail "Rust $wanted or later is needed, with rustfmt and clippy, and Debian's is older." \
             "Install rustup (https://rustup.rs), then run this again."
     if ! rust_is_new_enough "$wanted"; then
         echo "cfx: installing Rust $wanted through rustup, and selecting it for $root only"
