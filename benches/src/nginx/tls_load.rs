@@ -23,7 +23,7 @@ pub struct Load {
     port: u16,
 }
 
-/// Each path runs over 100 times, below which the rewriter masks pushes as a precaution.
+/// Each path runs often enough for the profile to show its usual case.
 pub fn exercise(port: u16) -> Result<()> {
     let load = Load::new(port)?;
     load.handshakes(26)?;
