@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# build-preset-image.sh LAYOUT PROGRAM...: writes a new OCI layout with these programs of this machine,
-# their libraries, the user nobody, and /tmp.
+# build-preset-image.sh LAYOUT PATH...: writes a new OCI layout with these programs and folders of this
+# machine, their libraries, the user nobody, and /tmp.
 set -euo pipefail
 images=$(cd "$(dirname "$0")" && pwd)
 layout=$1
@@ -10,7 +10,14 @@ trap 'rm -rf "$root"' EXIT
 umask 022
 chmod 755 "$root"
 
-bash "$images/copy-programs.sh" "$root" "$@"
+for path; do
+    if [ -d "$path" ]; then
+        mkdir -p "$root$path"
+        cp --archive "$path/." "$root$path"
+    else
+        bash "$images/copy-programs.sh" "$root" "$path"
+    fi
+done
 install -d -m 1777 "$root/tmp"
 mkdir -p "$root/etc"
 printf '%s\n' root:x:0:0::/:/bin/false nobody:x:65534:65534::/tmp:/bin/false >"$root/etc/passwd"

@@ -29,7 +29,7 @@ guest_build_packages=(
 # Also what the .deb depends on.
 run_packages=(
     # guests and images
-    qemu-system-x86 crun skopeo cpio ca-certificates
+    qemu-system-x86 passt crun nftables e2fsprogs skopeo cpio ca-certificates
     # the throwaway keys of presets
     openssl
 )
@@ -51,5 +51,5 @@ test_packages=(
     # man pages
     man-db
     # the presets, and their tests
-    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl
+    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl postgresql-15 pgbouncer
 )

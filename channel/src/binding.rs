@@ -14,3 +14,9 @@ pub fn report_data(nonce: &[u8; 32], guest: PublicKey, release: Option<&str>) ->
     let release = release.unwrap_or_default().as_bytes();
     Sha512::digest([b"cfx report data 1\0", &nonce[..], &guest.0, release].concat()).into()
 }
+
+/// For a report that the workload asks for. No data of its choice gives a value of [`report_data`].
+pub fn workload_data(data: &[u8], release: &str) -> [u8; 64] {
+    let parts = [b"cfx workload data 1\0", &Sha256::digest(data)[..], release.as_bytes()];
+    Sha512::digest(parts.concat()).into()
+}

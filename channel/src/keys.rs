@@ -2,8 +2,12 @@
 
 use cfx_formats::deployment::Signed;
 use cfx_formats::document::{Document, DocumentError};
+use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+
+/// What precedes an Ed25519 key in a SubjectPublicKeyInfo.
+pub(crate) const KEY_INFO: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -51,14 +55,40 @@ impl PrivateKey {
         PublicKey(std::array::from_fn(|index| self.pair.public_key().as_ref()[index]))
     }
 
+    /// A keyed hash of `parts`, which only this key's holder can compute.
+    pub fn derive(&self, purpose: &str, parts: &[&[u8]]) -> [u8; 48] {
+        // Ed25519's signatures are deterministic, and no encoding of the key's file changes them.
+        let secret = self.pair.sign(format!("cfx secret for {purpose}\0").as_bytes());
+        let mut hash = hmac::Context::with_key(&hmac::Key::new(hmac::HMAC_SHA384, secret.as_ref()));
+        for part in parts {
+            hash.update(&(part.len() as u64).to_le_bytes());
+            hash.update(part);
+        }
+        let tag = hash.sign();
+        std::array::from_fn(|index| tag.as_ref()[index])
+    }
+
     pub fn sign<D: Document>(&self, document: &D) -> Result<Signed, Error> {
-        let payload = String::from_utf8_lossy(&document.to_json()?).into_owned();
-        let signature = hex::encode(self.pair.sign(&message::<D>(&payload)));
-        Ok(Signed { payload, signature })
+        Ok(self.sign_text::<D>(String::from_utf8_lossy(&document.to_json()?).into_owned()))
+    }
+
+    /// For other tools' formats. No JSON starts as cfx's own messages do, or as a TLS handshake's.
+    pub fn sign_json(&self, json: &serde_json::Value) -> Vec<u8> {
+        self.pair.sign(json.to_string().as_bytes()).as_ref().into()
+    }
+
+    /// For a document whose text, and so whose id, has to stay as it is.
+    pub fn sign_text<D: Document>(&self, payload: String) -> Signed {
+        Signed { signature: hex::encode(self.pair.sign(&message::<D>(&payload))), payload }
     }
 }
 
 impl PublicKey {
+    /// As a SubjectPublicKeyInfo.
+    pub fn info(&self) -> Vec<u8> {
+        [KEY_INFO, &self.0].concat()
+    }
+
     /// Parses nothing before the signature has been checked.
     pub fn open<D: Document>(&self, signed: &Signed) -> Result<D, Error> {
         let signature = hex::decode(&signed.signature).unwrap_or_default();

@@ -20,10 +20,7 @@ use rustls::{
     Error, ServerConfig, ServerConnection, SideData, SignatureScheme, StreamOwned,
 };
 
-use crate::keys::{PrivateKey, PublicKey};
-
-/// What precedes an Ed25519 key in a SubjectPublicKeyInfo.
-const KEY_INFO: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+use crate::keys::{KEY_INFO, PrivateKey, PublicKey};
 
 pub type Client<T> = StreamOwned<ClientConnection, T>;
 pub type Server<T> = StreamOwned<ServerConnection, T>;
@@ -66,7 +63,7 @@ fn provider() -> CryptoProvider {
 }
 
 fn shown(key: &PrivateKey) -> Result<Arc<CertifiedKey>, Error> {
-    let info = [KEY_INFO, &key.public().0].concat();
+    let info = key.public().info();
     Ok(CertifiedKey::new(vec![info.into()], sign::any_eddsa_type(&key.pkcs8().into())?).into())
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::listeners::Listeners;
+use crate::network::Firewall;
 
 /// The name of the virtio-serial port.
 pub const PORT_NAME: &str = "cfx.agent";
@@ -21,6 +22,13 @@ pub enum Request {
     LoadRoot,
     /// The attachment is a file that the container sees, read-only.
     LoadFile(MountedFile),
+    /// Gives the container a folder in memory, as a production guest's new volume would be.
+    AddVolume {
+        path: PathBuf,
+        owner: User,
+    },
+    /// Until then the guest has only its loopback.
+    OpenNetwork(Firewall),
     /// The attachment is a tar archive of a folder that the container may write to.
     LoadAnalysis,
     /// The reply's attachment is that folder, as it is now.

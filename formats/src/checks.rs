@@ -13,6 +13,8 @@ pub enum Check {
     /// Something listens on this TCP port, where the host can reach it.
     Published(u16),
     Port(u16),
+    /// Something is bound to this UDP port, where the host can reach it.
+    Datagrams(u16),
     Socket(PathBuf),
     Succeeds(Process),
 }
@@ -32,6 +34,14 @@ pub fn first_unmet<E>(
             Check::Published(port) if on(port).all(|it| it.ip().to_canonical().is_loopback()) => {
                 format!("it listens on port {port} of its own loopback only; make it use 0.0.0.0")
             }
+            Check::Datagrams(port)
+                if !listeners
+                    .udp
+                    .iter()
+                    .any(|it| it.port() == *port && !it.ip().to_canonical().is_loopback()) =>
+            {
+                format!("nothing listens on UDP port {port} of 0.0.0.0")
+            }
             Check::Socket(path) if !listeners.unix.contains(path) => {
                 format!("nothing listens on {}", path.display())
             }
@@ -40,7 +50,9 @@ pub fn first_unmet<E>(
                 (command, Some(status)) => format!("`{command}` ends with {}", ending(status)),
                 (command, None) => format!("`{command}` has not succeeded"),
             },
-            Check::Published(_) | Check::Port(_) | Check::Socket(_) => continue,
+            Check::Published(_) | Check::Port(_) | Check::Datagrams(_) | Check::Socket(_) => {
+                continue;
+            }
         }));
     }
     Ok(None)

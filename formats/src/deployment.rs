@@ -1,10 +1,13 @@
 //! What an operator signs, and a production guest's agent checks.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use crate::agent::Process;
 use crate::checks::Check;
 use crate::document::Document;
+use crate::network::Firewall;
 use crate::profile::sha256_hex;
 
 /// A document as the very text that was signed.
@@ -46,6 +49,21 @@ pub struct Manifest {
     pub ready_seconds: u32,
     pub stop_signal: i32,
     pub stop_seconds: u32,
+    #[serde(default)]
+    pub firewall: Firewall,
+    #[serde(default)]
+    pub volumes: Vec<PathBuf>,
+    /// All that is mounted into the container.
+    #[serde(default)]
+    pub files: Vec<BoundFile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BoundFile {
+    pub path: PathBuf,
+    pub mode: u32,
+    /// Absent for a secret, and for a file that rotates with one.
+    pub sha256: Option<String>,
 }
 
 impl Document for Manifest {

@@ -1,15 +1,33 @@
 //! What `cfxctl` says of a production guest.
 
+use std::net::Ipv4Addr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::document::Document;
 use crate::kernel::RegisterProtection;
+use crate::network::Protocol;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublishedPort {
     pub guest: u16,
-    /// On 127.0.0.1 of the guest's host.
     pub host: u16,
+    /// One of the guest's host, or the guest's own on a bridge or a tap device.
+    #[serde(default = "loopback")]
+    pub address: Ipv4Addr,
+    #[serde(default)]
+    pub protocol: Protocol,
+}
+
+impl PublishedPort {
+    /// Asks for any free TCP port on the host's loopback.
+    pub const fn any(guest: u16) -> Self {
+        Self { guest, host: 0, address: loopback(), protocol: Protocol::Tcp }
+    }
+}
+
+const fn loopback() -> Ipv4Addr {
+    Ipv4Addr::LOCALHOST
 }
 
 /// What `cfxctl status --json` prints.

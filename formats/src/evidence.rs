@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::deployment::Signed;
+use crate::deployment::{BoundFile, Signed};
 use crate::document::Document;
 use crate::production::Quote;
 use crate::workload::AttestationDemands;
@@ -46,6 +46,8 @@ pub struct Statement {
     pub revocation_list: Option<String>,
     pub demands: AttestationDemands,
     pub manifest: Signed,
+    /// The operator's keyed hash of the values of all files, secret ones too.
+    pub values: Option<String>,
     pub command_line: String,
     pub cpus: u16,
     /// Absent for a simulated guest that booted without firmware.
@@ -71,6 +73,10 @@ pub struct Trace {
     pub image_id: String,
     pub source: String,
     pub source_image_id: String,
+    pub files: Vec<BoundFile>,
+    pub values: Option<String>,
+    /// Of the data for which the workload has asked a report, if that was checked too.
+    pub data_sha256: Option<String>,
 }
 
 impl Document for Trace {

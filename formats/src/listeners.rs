@@ -7,11 +7,13 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 const TCP_LISTENING: &str = "0A";
+const UDP_UNCONNECTED: &str = "07";
 const UNIX_LISTENING: &str = "00010000";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listeners {
     pub tcp: Vec<SocketAddr>,
+    pub udp: Vec<SocketAddr>,
     /// Those that were bound by an absolute path.
     pub unix: Vec<PathBuf>,
 }
@@ -19,11 +21,18 @@ pub struct Listeners {
 impl Listeners {
     /// Those of the caller's network namespace.
     pub fn now() -> io::Result<Self> {
-        let (tcp, unix) = (fs::read_to_string("/proc/net/tcp")?, fs::read("/proc/net/unix")?);
-        // A kernel may be built without IPv6.
-        let tcp6 = fs::read_to_string("/proc/net/tcp6").unwrap_or_default();
+        let bound = |table: &str, state| {
+            let four = fs::read_to_string(format!("/proc/net/{table}"))?;
+            // A kernel may be built without IPv6.
+            let six = fs::read_to_string(format!("/proc/net/{table}6")).unwrap_or_default();
+            io::Result::Ok(
+                four.lines().chain(six.lines()).filter_map(|it| local(it, state)).collect(),
+            )
+        };
+        let unix = fs::read("/proc/net/unix")?;
         Ok(Self {
-            tcp: tcp.lines().chain(tcp6.lines()).filter_map(tcp_listener).collect(),
+            tcp: bound("tcp", TCP_LISTENING)?,
+            udp: bound("udp", UDP_UNCONNECTED)?,
             unix: String::from_utf8_lossy(&unix).lines().filter_map(unix_listener).collect(),
         })
     }
@@ -33,10 +42,11 @@ impl Listeners {
     }
 }
 
-fn tcp_listener(line: &str) -> Option<SocketAddr> {
+/// The address of the socket on this line, if it is in `state`.
+fn local(line: &str, state: &str) -> Option<SocketAddr> {
     let fields: Vec<_> = line.split_whitespace().collect();
-    let [_, local, _, TCP_LISTENING, ..] = fields[..] else { return None };
-    let (address, port) = local.split_once(':')?;
+    let [_, local, _, found, ..] = fields[..] else { return None };
+    let (address, port) = local.split_once(':').filter(|_| found == state)?;
     // The kernel prints the address as little-endian words of 32 bits.
     let mut bytes = hex::decode(address).ok()?;
     bytes.chunks_mut(4).for_each(<[u8]>::reverse);
@@ -75,6 +85,6 @@ mod tests {
     fn an_ipv6_listener_is_read() {
         let line =
             "0: 00000000000000000000000001000000:20FB 00000000000000000000000000000000:0000 0A";
-        assert_eq!(tcp_listener(line), "[::1]:8443".parse().ok());
+        assert_eq!(local(line, TCP_LISTENING), "[::1]:8443".parse().ok());
     }
 }

@@ -4,9 +4,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::{MountedFile, Stream};
 use crate::deployment::Signed;
+use crate::document::Document;
 use crate::drift::Drift;
 use crate::enrollment::Health;
 use crate::kernel::RegisterProtection;
+use crate::network::Interface;
+use crate::volume::Volume;
 
 /// On the kernel's command line, and so in the measurement: the agent speaks only this protocol.
 pub const BOOT_OPTION: &str = "cfx.production";
@@ -26,12 +29,23 @@ pub enum Command {
     },
     /// Answered by [`Answer::Condition`].
     Describe,
-    /// The attachment is the release's disk. What runs is not disturbed.
-    Stage { order: Signed, manifest: Signed },
+    /// The attachment is the release's disk or, if there is a `base`, its [`crate::delta`] from the
+    /// disk of that release. What is in service is not disturbed. `values` is for [`Held`].
+    Stage { order: Signed, manifest: Signed, base: Option<String>, values: String },
+    /// Destroys what the disk holds. The attachment is the volume's key.
+    FormatVolume(Volume),
+    /// For the release that this session has staged. The attachment is the volume's key.
+    AddVolume(Volume),
+    /// For a guest that is not on a private network. It comes before the first release starts.
+    SetInterface(Interface),
     /// The attachment is a file for the release that this session has staged.
     LoadFile(MountedFile),
     /// Stops what runs, and starts the staged release.
     Activate,
+    /// Stops what runs, and starts [`Condition::fallback`] with the files that it had.
+    Revert { order: Signed },
+    /// Until the session ends, the volumes' disks are consistent and do not change.
+    Freeze,
     /// Answered by [`Answer::Output`]. `from` counts the bytes that the caller already has.
     ReadOutput { stream: Stream, from: u64 },
     /// Answered by [`Answer::Drift`].
@@ -82,6 +96,32 @@ pub struct Condition {
     pub restarts: u32,
     pub last_failure: Option<String>,
     pub registers: RegisterProtection,
+    pub running: Option<Held>,
+    /// The last server that was in service before the one that runs.
+    pub fallback: Option<Held>,
+    /// The release from whose disk the next can take blocks.
+    pub base: Option<String>,
+}
+
+/// A release in a guest, with its files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    pub release: String,
+    /// The operator's keyed hash of the files' values.
+    pub values: String,
+}
+
+/// What a workload reads from the agent's socket: a report over its data and its release.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkloadReport {
+    /// Absent in staging, where no guest is attested.
+    pub quote: Option<Quote>,
+    pub error: Option<String>,
+}
+
+impl Document for WorkloadReport {
+    const KIND: &'static str = "workload's report";
+    const VERSION: u32 = 1;
 }
 
 /// Stands in for the secure processor. Its key is under a development root, and is no secret.

@@ -119,3 +119,39 @@ impl Document for Measured {
     const KIND: &'static str = "launch measurement";
     const VERSION: u32 = 1;
 }
+
+/// From `history`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    pub events: Vec<Event>,
+}
+
+impl Document for History {
+    const KIND: &'static str = "history";
+    const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// In seconds since 1970.
+    pub at: u64,
+    /// `USER@MACHINE`
+    pub who: String,
+    pub what: String,
+}
+
+/// From the commands of `key`. Keys are public ones, in hex.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OperatorKey {
+    pub path: PathBuf,
+    pub key: String,
+    /// The same as a SubjectPublicKeyInfo in PEM.
+    pub pem: String,
+    pub retired: Vec<String>,
+    pub encrypted: bool,
+}
+
+impl Document for OperatorKey {
+    const KIND: &'static str = "operator's key";
+    const VERSION: u32 = 1;
+}

@@ -18,12 +18,13 @@ pub fn prepare() -> io::Result<()> {
     mount_new("proc", "/proc", c"")?;
     mount_new("sysfs", "/sys", c"")?;
     mount_new("cgroup2", "/sys/fs/cgroup", c"")?;
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids").cannot("limit memory")?;
     mount_new("devtmpfs", "/dev", c"")?;
     mount_new("tmpfs", "/run", c"mode=755,size=100%")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) })?;
     // As under Docker, a server needs no privilege to bind a low port.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
-    network::configure().cannot("configure the network")
+    network::raise_loopback().cannot("configure the network")
 }
 
 pub fn mount_new(file_system: &str, target: impl AsRef<Path>, options: &CStr) -> io::Result<()> {

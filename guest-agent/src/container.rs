@@ -15,34 +15,100 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::boot::mount_new;
 use crate::context::Context;
-use crate::files::{Bind, Loaded};
+use crate::files::{self, Bind};
+use crate::memory::Cgroup;
 use crate::process::{Supervised, wait_until};
-use crate::{inside, spec};
+use crate::{inside, network, reports, spec};
 
 const NAME: &str = "workload";
-const BUNDLE: &str = "/run/bundle";
+pub const BUNDLE: &str = "/run/bundle";
+const LAYER: &str = "/run/bundle/layer";
 
 pub struct Container {
     processes: BTreeMap<Slot, Supervised>,
+    // Declared after the processes, so that it outlasts them. Absent after a failure to renew it.
+    sandbox: Option<Sandbox>,
+    image: PathBuf,
+    binds: Vec<Bind>,
+}
+
+/// Its parts end in this order.
+struct Sandbox {
     holder: Supervised,
-    // Declared last, so that it outlasts the processes.
     _bundle: Bundle,
+    cgroup: Cgroup,
+}
+
+impl Sandbox {
+    fn create(image: &Path, binds: &[Bind]) -> io::Result<Self> {
+        let cgroup = Cgroup::create()?;
+        // Files then meet ENOSPC while processes still have room.
+        let bundle = Bundle::over(image, cgroup.limit / 4 * 3)?;
+        let shown = [
+            (Path::new("/init"), inside::PATH),
+            (Path::new(reports::SOCKET), reports::PATH),
+            // Language runtimes size their heaps by it.
+            (&cgroup.folder, "/sys/fs/cgroup"),
+        ];
+        let mut all = Vec::from(shown.map(|(source, to)| Bind {
+            source: source.into(),
+            destination: to.into(),
+            writable: false,
+        }));
+        for (name, text) in [
+            ("hosts", format!("127.0.0.1 localhost {}\n::1 localhost\n", spec::HOSTNAME)),
+            ("hostname", format!("{}\n", spec::HOSTNAME)),
+            ("resolv.conf", format!("nameserver {}\n", network::RESOLVER)),
+        ] {
+            fs::write(in_bundle(name), text)?;
+            let destination = Path::new("/etc").join(name);
+            all.push(Bind { source: in_bundle(name), destination, writable: true });
+        }
+        all.extend_from_slice(binds);
+        // A mount hides those that were made inside it before.
+        all.sort_by_key(|bind| bind.destination.components().count());
+        fs::write(in_bundle("config.json"), spec::container("root", all.iter()).to_string())?;
+        let (arguments, pid_file) =
+            (["--no-new-keyring", "--bundle", BUNDLE, NAME], in_bundle("holder.pid"));
+        let holder = Supervised::start("run", &arguments, pid_file, 0, Vec::new(), &cgroup)?;
+        Ok(Self { holder, _bundle: bundle, cgroup })
+    }
 }
 
 impl Container {
-    pub fn create(image: &Path, loaded: &[Loaded]) -> io::Result<Self> {
-        let bundle = Bundle::over(image)?;
-        let hosts = in_bundle("hosts");
-        fs::write(&hosts, format!("127.0.0.1 localhost {}\n", spec::HOSTNAME))?;
-        let own = [
-            Bind { source: "/init".into(), destination: inside::PATH.into(), writable: false },
-            Bind { source: hosts, destination: "/etc/hosts".into(), writable: true },
-        ];
-        let config = spec::container("root", own.iter().chain(loaded.iter().map(|it| &it.0)));
-        fs::write(in_bundle("config.json"), config.to_string())?;
-        let arguments = ["--no-new-keyring", "--bundle", BUNDLE, NAME];
-        let holder = Supervised::start("run", &arguments, in_bundle("holder.pid"), 0, Vec::new())?;
-        Ok(Self { processes: BTreeMap::new(), holder, _bundle: bundle })
+    pub fn create(image: &Path, binds: Vec<Bind>) -> io::Result<Self> {
+        let sandbox = Some(Sandbox::create(image, &binds)?);
+        Ok(Self { processes: BTreeMap::new(), sandbox, image: image.into(), binds })
+    }
+
+    /// Ends every process, and drops the files that they wrote. Their output stays readable.
+    pub fn renew(&mut self) -> io::Result<()> {
+        self.processes.values_mut().for_each(Supervised::end);
+        self.sandbox = None;
+        self.sandbox = Some(Sandbox::create(&self.image, &self.binds)?);
+        Ok(())
+    }
+
+    /// Whether no process can be expected to start in it until it is renewed.
+    pub fn is_spent(&mut self) -> io::Result<bool> {
+        let Some(sandbox) = &mut self.sandbox else { return Ok(true) };
+        Ok(sandbox.holder.wait(Duration::ZERO)?.is_some() || self.shortage()?.is_some())
+    }
+
+    /// Says what the workload has run out of, if anything.
+    pub fn shortage(&self) -> io::Result<Option<&'static str>> {
+        let Some(sandbox) = &self.sandbox else { return Ok(None) };
+        Ok(if sandbox.cgroup.has_run_out()? {
+            Some("it ran out of memory (guest.memory_mib)")
+        } else if files::is_full(Path::new(LAYER))? {
+            Some("its files fill its memory (guest.memory_mib), so it has no space left")
+        } else {
+            None
+        })
+    }
+
+    fn sandbox(&mut self) -> io::Result<&mut Sandbox> {
+        self.sandbox.as_mut().ok_or_else(|| io::Error::other("the container has ended"))
     }
 
     /// The output of a main process continues that of the one before it.
@@ -51,8 +117,9 @@ impl Container {
         let description = format!("{BUNDLE}/{slot:?}.json");
         fs::write(&description, spec::process(process).to_string())?;
         let (arguments, pid_file) = (["--process", &description, NAME], format!("{slot:?}.pid"));
+        let (uid, cgroup) = (process.user.uid, &self.sandbox()?.cgroup);
         let started =
-            Supervised::start("exec", &arguments, in_bundle(&pid_file), process.user.uid, input)?;
+            Supervised::start("exec", &arguments, in_bundle(&pid_file), uid, input, cgroup)?;
         if let Some(earlier) = self.processes.get(&slot).filter(|_| slot == Slot::Main) {
             started.continue_output(earlier)?;
         }
@@ -73,8 +140,10 @@ impl Container {
         self.signal_all(Signal::TERM)?;
         wait_until(grace, || Ok(self.members()?.is_empty()))?;
         let killed = self.members()?.into_iter().map(|(_, name)| name).collect();
-        self.holder.signal(Signal::KILL);
-        self.holder.wait(grace)?;
+        if let Some(Sandbox { holder, .. }) = &mut self.sandbox {
+            holder.signal(Signal::KILL);
+            holder.wait(grace)?;
+        }
         Ok(killed)
     }
 
@@ -103,7 +172,7 @@ impl Container {
     fn members(&self) -> io::Result<Vec<(Pid, String)>> {
         // A process that has ended has no mount namespace.
         let namespace = |pid: Pid| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
-        let holder = self.holder.pid();
+        let holder = self.sandbox.as_ref().and_then(|sandbox| sandbox.holder.pid());
         let Some(ours) = holder.and_then(namespace) else { return Ok(Vec::new()) };
         let member = |entry: io::Result<fs::DirEntry>| {
             let pid = Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?)?;
@@ -118,12 +187,13 @@ impl Container {
 struct Bundle;
 
 impl Bundle {
-    fn over(image: &Path) -> io::Result<Self> {
+    fn over(image: &Path, room: u64) -> io::Result<Self> {
         let bundle = Self;
-        fs::create_dir_all(in_bundle("changes"))?;
-        fs::create_dir(in_bundle("work"))?;
+        mount_new("tmpfs", LAYER, &CString::new(format!("mode=755,size={room}"))?)?;
+        fs::create_dir(Path::new(LAYER).join("changes"))?;
+        fs::create_dir(Path::new(LAYER).join("work"))?;
         let image = image.display();
-        let layers = format!("lowerdir={image},upperdir={BUNDLE}/changes,workdir={BUNDLE}/work");
+        let layers = format!("lowerdir={image},upperdir={LAYER}/changes,workdir={LAYER}/work");
         mount_new("overlay", in_bundle("root"), &CString::new(layers)?)?;
         Ok(bundle)
     }
@@ -133,6 +203,7 @@ impl Drop for Bundle {
     fn drop(&mut self) {
         // Whatever stays behind makes the next container fail, with a message.
         let _ = unmount(in_bundle("root"), UnmountFlags::DETACH);
+        let _ = unmount(LAYER, UnmountFlags::DETACH);
         let _ = fs::remove_dir_all(BUNDLE);
     }
 }

@@ -6,13 +6,16 @@ mod container;
 mod context;
 mod files;
 mod inside;
+mod memory;
 mod network;
 mod port;
 mod process;
 mod production;
+mod reports;
 mod seccomp;
 mod spec;
 mod staging;
+mod tool;
 
 use std::convert::Infallible;
 use std::process::ExitCode;

@@ -2,20 +2,23 @@
 
 use std::io::{self, Write};
 use std::os::unix::fs::fchown;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
 
 use cfx_formats::agent::{Outcome, Stream};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::capture::Capture;
+use crate::container::BUNDLE;
 use crate::context::Context;
+use crate::memory::Cgroup;
 
 const CRUN: &str = "/usr/bin/crun";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const CRUN_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Supervised {
     crun: Child,
@@ -32,6 +35,7 @@ impl Supervised {
         pid_file: PathBuf,
         uid: u32,
         input: Vec<u8>,
+        cgroup: &Cgroup,
     ) -> io::Result<Self> {
         let [(stdin, mut feeder), (stdout, stdout_end), (stderr, stderr_end)] =
             [io::pipe()?, io::pipe()?, io::pipe()?];
@@ -39,8 +43,17 @@ impl Supervised {
         for pipe in [&stdin, &stdout, &stderr] {
             fchown(pipe, Some(uid), None)?;
         }
-        let crun = Command::new(CRUN)
-            .args(["--cgroup-manager=disabled", verb, "--pid-file"])
+        let (mut command, entrance) = (Command::new(CRUN), cgroup.entrance()?);
+        // SAFETY: one `write` is safe between fork and exec.
+        unsafe { command.pre_exec(move || (&entrance).write(b"0").map(drop)) };
+        // crun's records go with the bundle, so one that was killed leaves no container's name taken.
+        let crun = command
+            .args([
+                "--cgroup-manager=disabled",
+                &format!("--root={BUNDLE}/crun"),
+                verb,
+                "--pid-file",
+            ])
             .arg(&pid_file)
             .args(arguments)
             .stdin(stdin)
@@ -48,13 +61,16 @@ impl Supervised {
             .stderr(stderr_end)
             .spawn()
             .cannot("run crun")?;
+        // It holds our copies of the pipes' other ends.
+        drop(command);
         thread::Builder::new().spawn(move || feeder.write_all(&input))?;
         let (stdout, stderr) = (Capture::start(stdout)?, Capture::start(stderr)?);
         let mut process = Self { crun, pid_file, stdout, stderr };
-        while process.pid().is_none() && process.crun.try_wait()?.is_none() {
-            thread::sleep(POLL_INTERVAL);
-        }
+        wait_until(CRUN_PATIENCE, || {
+            Ok(process.pid().is_some() || process.crun.try_wait()?.is_some())
+        })?;
         if process.pid().is_none() {
+            process.crun.kill()?;
             let (complaint, _) = process.stderr.since(0)?;
             let complaint = String::from_utf8_lossy(&complaint);
             return Err(io::Error::other(format!("crun: {}", complaint.trim())));
@@ -84,7 +100,12 @@ impl Supervised {
     /// Kills it, and leaves the name of its pid file to a successor. Its output stays readable.
     pub fn end(&mut self) {
         self.signal(Signal::KILL);
-        let _ = self.crun.wait();
+        let was_killed = self.crun.wait().is_ok_and(|status| status.signal().is_some());
+        if let Some(orphan) = self.pid().filter(|_| was_killed) {
+            // It has become the agent's child, and its container cannot end until it is reaped.
+            let is_gone = || Ok(!matches!(waitpid(Some(orphan), WaitOptions::NOHANG), Ok(None)));
+            let _ = wait_until(CRUN_PATIENCE, is_gone);
+        }
         let _ = fs::remove_file(mem::take(&mut self.pid_file));
     }
 

@@ -8,8 +8,9 @@ use crate::{inside, seccomp};
 
 pub const HOSTNAME: &str = "cfx";
 
-/// What Docker grants a container's root user, without the making of devices, since no device filter is set.
-const ROOT_CAPABILITIES: [&str; 13] = [
+/// What Docker grants a container's root user, without the making of devices, since no device filter is set,
+/// and without raw sockets, which would get past the firewall.
+const ROOT_CAPABILITIES: [&str; 12] = [
     "CAP_AUDIT_WRITE",
     "CAP_CHOWN",
     "CAP_DAC_OVERRIDE",
@@ -17,7 +18,6 @@ const ROOT_CAPABILITIES: [&str; 13] = [
     "CAP_FSETID",
     "CAP_KILL",
     "CAP_NET_BIND_SERVICE",
-    "CAP_NET_RAW",
     "CAP_SETFCAP",
     "CAP_SETGID",
     "CAP_SETPCAP",
@@ -58,6 +58,7 @@ pub fn container<'a>(root: &str, binds: impl Iterator<Item = &'a Bind>) -> Value
             "seccomp": seccomp::filter(),
             "namespaces": (["pid", "mount", "ipc", "uts"].map(|kind| json!({ "type": kind }))),
             "readonlyPaths": ["/proc/sys", "/proc/irq", "/proc/bus"],
+            "maskedPaths": ["/proc/acpi", "/proc/kcore", "/proc/timer_list", "/sys/firmware"],
         },
     })
 }

@@ -15,11 +15,14 @@ use rustix::process::Signal;
 use crate::container::Container;
 use crate::context::Context;
 use crate::files::{self, IMAGE, Loaded};
+use crate::network::Network;
 use crate::port::RECONNECT_INTERVAL;
+use crate::reports;
 
 pub fn serve(mut port: &File) -> io::Result<Infallible> {
     let mut requests = BufReader::with_capacity(frames::MAX_PAYLOAD, port);
-    let mut agent = Agent::default();
+    let mut agent = Agent { loaded: Vec::new(), container: None, network: Network::closed()? };
+    reports::offer(|_| Err(io::Error::other("a staging guest is not attested")))?;
     loop {
         match agent.answer_next(&mut requests, port) {
             Ok(()) => {}
@@ -32,10 +35,10 @@ pub fn serve(mut port: &File) -> io::Result<Infallible> {
     }
 }
 
-#[derive(Default)]
 struct Agent {
     loaded: Vec<Loaded>,
     container: Option<Container>,
+    network: Network,
 }
 
 impl Agent {
@@ -65,10 +68,15 @@ impl Agent {
             Request::Hello => {}
             Request::LoadRoot => files::load_root(attachment)?,
             Request::LoadFile(file) => self.loaded.push(files::load_file(&file, attachment)?),
+            Request::AddVolume { path, owner } => {
+                self.loaded.push(files::load_volume(&path, &owner)?)
+            }
+            Request::OpenNetwork(firewall) => self.network.open(&firewall)?,
             Request::LoadAnalysis => self.loaded.push(files::load_analysis(attachment)?),
             Request::FetchAnalysis => files::pack_analysis(output).cannot("pack the analysis")?,
             Request::CreateContainer => {
-                self.container = Some(Container::create(Path::new(IMAGE), &self.loaded)?);
+                let binds = self.loaded.iter().map(|it| it.0.clone()).collect();
+                self.container = Some(Container::create(Path::new(IMAGE), binds)?);
             }
             Request::Spawn { slot, process } => {
                 let mut input = Vec::new();

@@ -67,7 +67,7 @@ pub enum Command {
     Attest(Attest),
     #[command(flatten)]
     Fleet(FleetCommand),
-    /// Have systemd or Kubernetes run `cfxctl nightly`
+    /// Have systemd or Kubernetes run `cfxctl nightly`, or systemd `cfxctl serve`
     #[command(subcommand)]
     Schedule(Schedule),
     /// Print the script that completes cfxctl's commands in a shell

@@ -3,12 +3,13 @@
 use super::Workload;
 
 /// The tables that take keys. The first is the top of the file.
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 11] = [
     "",
     "[masking]",
     "[secrets]",
     "[[secrets.files]]",
     "[[files]]",
+    "[[volumes]]",
     "[[exercise]]",
     "[timeouts]",
     "[guest]",

@@ -2,6 +2,7 @@
 
 mod exercise;
 mod hints;
+mod network;
 mod parse;
 mod policy;
 mod values;
@@ -13,9 +14,13 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::exercise::{Action, Exercise};
+pub use self::network::{Egress, NameServer, Port};
 pub use self::parse::WorkloadError;
 pub use self::policy::{AttestationDemands, RolloutPolicy};
-pub use self::values::{CommandLine, FileMode, GuestPath, Port, Seconds, SecretSocket, Variable};
+pub use self::values::{
+    CommandLine, FileMode, GuestPath, Seconds, SecretSocket, Source, Stage, Variable, VolumeSize,
+};
+use crate::network::Firewall;
 use crate::settings::{Channels, Level, MaskGenerator, Masking, Optimize, Secrets};
 use crate::tolerance::{Pattern, Threshold, Tolerance};
 
@@ -34,7 +39,12 @@ pub struct Workload {
     pub env: BTreeMap<Variable, String>,
     #[serde(default)]
     pub ports: Vec<Port>,
+    /// All that the workload may connect to.
+    #[serde(default)]
+    pub egress: Vec<Egress>,
     pub ready: Option<Ready>,
+    #[serde(default)]
+    pub volumes: Vec<Volume>,
     /// Libraries, and folders of them, that the program may load although no exercise does.
     #[serde(default)]
     pub modules: Vec<GuestPath>,
@@ -61,6 +71,14 @@ impl Workload {
     /// A server keeps running while it is exercised. Any other workload runs to its end first.
     pub fn is_server(&self) -> bool {
         !self.ports.is_empty() || self.ready.is_some()
+    }
+
+    pub fn firewall(&self, stage: Stage) -> Firewall {
+        Firewall {
+            open: self.ports.iter().map(|port| (port.protocol, port.guest.get())).collect(),
+            egress: self.egress.iter().filter_map(|entry| entry.route(stage)).collect(),
+            dns: self.guest.dns.map(|server| server.0),
+        }
     }
 
     pub fn masking(&self) -> Masking {
@@ -98,9 +116,28 @@ pub enum Ready {
 #[serde(deny_unknown_fields)]
 pub struct File {
     pub path: GuestPath,
-    pub staging: Option<PathBuf>,
-    pub production: Option<PathBuf>,
+    pub staging: Option<Source>,
+    pub production: Option<Source>,
     pub mode: Option<FileMode>,
+    /// A public file that changes with a secret, as a certificate does. No release holds its value.
+    #[serde(default)]
+    pub rotates: bool,
+}
+
+/// A folder of the container's that outlasts its production guest.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Volume {
+    pub path: GuestPath,
+    #[serde(default)]
+    pub size_mib: VolumeSize,
+    /// Whether it is kept at all. An image may declare a volume for what is only a cache.
+    #[serde(default = "yes")]
+    pub keep: bool,
+}
+
+fn yes() -> bool {
+    true
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -109,11 +146,18 @@ pub struct SecretSources {
     pub files: Vec<File>,
     pub sockets: Vec<SecretSocket>,
     pub randomness: bool,
+    /// How often `serve` reads the production values again.
+    pub refresh: Option<Seconds>,
 }
 
 impl Default for SecretSources {
     fn default() -> Self {
-        Self { files: Vec::new(), sockets: Vec::new(), randomness: Secrets::default().randomness }
+        Self {
+            files: Vec::new(),
+            sockets: Vec::new(),
+            randomness: Secrets::default().randomness,
+            refresh: None,
+        }
     }
 }
 
@@ -159,4 +203,5 @@ pub struct GuestSettings {
     pub firmware: Option<PathBuf>,
     /// QEMU's name for the processor that SEV-SNP guests see.
     pub vcpu_type: Option<String>,
+    pub dns: Option<NameServer>,
 }

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::{Action, Ready, Workload, hints};
+use super::{Action, Ready, Stage, Workload, hints};
+use crate::network::Protocol;
 
 const VERSION: u32 = 1;
 
@@ -34,6 +35,12 @@ pub enum WorkloadError {
     RepeatedFile(PathBuf),
     #[error("the file {0} needs a `staging` value")]
     NoStagingValue(PathBuf),
+    #[error("`egress` names {0} twice")]
+    RepeatedTarget(String),
+    #[error("two volumes have the path {0}")]
+    RepeatedVolume(PathBuf),
+    #[error("{0} cannot be a volume; name the folder in which the workload keeps its data")]
+    ReservedVolume(PathBuf),
 }
 
 fn with_hint(error: &toml::de::Error) -> String {
@@ -72,22 +79,46 @@ impl Workload {
             return Err(WorkloadError::KeyAmongVariables(key.clone()));
         }
         workload.check_ports()?;
+        workload.check_egress()?;
         workload.check_files()?;
+        workload.check_volumes()?;
         Ok(workload)
     }
 
     fn check_ports(&self) -> Result<(), WorkloadError> {
-        let guest = || self.ports.iter().map(|port| port.guest);
-        let host = self.ports.iter().filter_map(|port| port.host);
-        if let Some(port) = first_repeated(guest()).or_else(|| first_repeated(host)) {
+        let guest = || self.ports.iter().map(|port| (port.guest, port.protocol));
+        let host = self.ports.iter().filter_map(|port| Some((port.host?, port.protocol)));
+        if let Some((port, _)) = first_repeated(guest()).or_else(|| first_repeated(host)) {
             return Err(WorkloadError::RepeatedPort(port));
         }
         self.exercises.iter().try_for_each(|exercise| match exercise.action {
-            Action::Port(port) if !guest().any(|listed| listed == port) => {
+            Action::Port(port) if !guest().any(|listed| listed == (port, Protocol::Tcp)) => {
                 Err(WorkloadError::UnlistedPort(port))
             }
             _ => Ok(()),
         })
+    }
+
+    fn check_egress(&self) -> Result<(), WorkloadError> {
+        [Stage::Staging, Stage::Production].into_iter().try_for_each(|stage| {
+            let routes = self.firewall(stage).egress;
+            let repeated = first_repeated(routes.iter().map(|route| &route.asked));
+            repeated.map_or(Ok(()), |it| Err(WorkloadError::RepeatedTarget(it.to_string())))
+        })
+    }
+
+    fn check_volumes(&self) -> Result<(), WorkloadError> {
+        let paths = || self.volumes.iter().map(|volume| &volume.path.0);
+        if let Some(path) = first_repeated(paths()) {
+            return Err(WorkloadError::RepeatedVolume(path.clone()));
+        }
+        let is_reserved = |path: &&PathBuf| {
+            let reserved = ["/proc", "/sys", "/dev", "/.cfx"];
+            path.parent().is_none() || reserved.iter().any(|folder| path.starts_with(folder))
+        };
+        paths()
+            .find(is_reserved)
+            .map_or(Ok(()), |it| Err(WorkloadError::ReservedVolume(it.clone())))
     }
 
     fn check_files(&self) -> Result<(), WorkloadError> {
@@ -174,6 +205,12 @@ two\r
             ("masking.threshold = nan", 3, "0 or more"),
             ("masking.public = [' ']", 3, "expected a function"),
             ("ports = [70000]", 3, "from 1 to 65535"),
+            ("ports = ['localhost:1:1']", 3, "IPV4_ADDRESS"),
+            ("egress = ['db.example']", 3, "HOST:PORT"),
+            ("egress = [{ prodution = 'a:1' }]", 3, "production ="),
+            ("guest.dns = 'ns.example'", 3, "IPv4 address"),
+            ("[[volumes]]\npath = '/data'\nsize_mib = 0", 5, "16 to"),
+            ("[[files]]\npath = '/a'\nstaging = { comand = 'a' }", 5, "{ command ="),
             ("ready.prot = 1", 3, "unknown variant `prot`"),
             ("timeouts.boot = 0", 3, "at least 1 second"),
             ("secrets.sockets = ['udp:53']", 3, "tcp:PORT"),
@@ -209,6 +246,10 @@ two\r
     #[test]
     fn contradictions_are_refused() {
         assert!(error("ports = [80, '81:80']").contains("port 80 twice"));
+        assert!(error("egress = ['a:1', 'A.:1/tcp']").contains("a:1 twice"));
+        assert!(error("volumes = [{ path = '/a' }, { path = '/a/' }]").contains("two volumes"));
+        assert!(error("volumes = [{ path = '/' }]").contains("cannot be a volume"));
+        assert!(error("ports = ['80/udp']\n[[exercise]]\nport = 80").contains("not in `ports`"));
         assert!(error("[env]\nLOG = 'x'\nuser = '65534'").contains("`user` is under [env]"));
         assert!(error("[[exercise]]\nport = 80").contains("not in `ports`"));
         assert!(error("[[secrets.files]]\npath = '/k'\nproduction = 'k'").contains("`staging`"));

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 #[serde(default, deny_unknown_fields)]
 pub struct RolloutPolicy {
     pub canaries: NonZeroU16,
+    /// How many guests may be out of service at a time.
+    pub at_once: NonZeroU16,
     /// The seconds that each canary has to stay healthy.
     pub hold: u32,
     /// Whether `nightly` rolls out what it has verified.
@@ -18,7 +20,13 @@ pub struct RolloutPolicy {
 
 impl Default for RolloutPolicy {
     fn default() -> Self {
-        Self { canaries: NonZeroU16::MIN, hold: 30, promote: false, registry: None }
+        Self {
+            canaries: NonZeroU16::MIN,
+            at_once: NonZeroU16::MIN,
+            hold: 30,
+            promote: false,
+            registry: None,
+        }
     }
 }
 

@@ -115,29 +115,53 @@ impl TryFrom<u32> for Seconds {
     }
 }
 
-/// A TCP port of the workload, and where production publishes it on 127.0.0.1.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Port {
-    pub guest: NonZeroU16,
-    /// Any free port if absent.
-    pub host: Option<NonZeroU16>,
+/// Where the value of a file comes from.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(untagged, deny_unknown_fields)]
+#[serde(expecting = "expected the path of a file, or { command = COMMAND }")]
+pub enum Source {
+    File(PathBuf),
+    /// What it prints.
+    Command {
+        command: CommandLine,
+    },
 }
 
-impl TryFrom<toml::Value> for Port {
+impl fmt::Display for Source {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(formatter),
+            Self::Command { command } => write!(formatter, "the output of `{command}`"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Staging,
+    Production,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if *self == Self::Staging { "staging" } else { "production" })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "u32")]
+pub struct VolumeSize(pub u32);
+
+impl Default for VolumeSize {
+    fn default() -> Self {
+        Self(1024)
+    }
+}
+
+impl TryFrom<u32> for VolumeSize {
     type Error = &'static str;
 
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        const EXPECTED: &str = "expected a TCP port from 1 to 65535, or \"HOST_PORT:GUEST_PORT\"";
-        let text = match value {
-            toml::Value::Integer(number) => number.to_string(),
-            toml::Value::String(text) => text,
-            _ => return Err(EXPECTED),
-        };
-        let number = |digits: &str| digits.parse().map_err(|_| EXPECTED);
-        match text.split_once(':') {
-            Some((host, guest)) => Ok(Self { guest: number(guest)?, host: Some(number(host)?) }),
-            None => Ok(Self { guest: number(&text)?, host: None }),
-        }
+    fn try_from(mib: u32) -> Result<Self, Self::Error> {
+        (16..=8 << 20).contains(&mib).then_some(Self(mib)).ok_or("a volume has 16 to 8388608 MiB")
     }
 }

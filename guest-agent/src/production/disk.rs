@@ -4,8 +4,10 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use cfx_formats::delta;
 use cfx_formats::deployment::Disk;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
@@ -42,9 +44,17 @@ pub struct MountedDisk {
 
 impl MountedDisk {
     /// Writes `contents` to the slot and mounts it. `serial` keeps its names apart from earlier ones.
-    pub fn install(slot: Slot, serial: u64, disk: &Disk, contents: impl Read) -> io::Result<Self> {
+    /// With a `base`, the contents are a delta from it.
+    pub fn install(
+        slot: Slot,
+        serial: u64,
+        disk: &Disk,
+        base: Option<&Self>,
+        contents: impl Read,
+    ) -> io::Result<Self> {
         let half = half(slot, serial).cannot("use the guest's disk")?;
-        write(&half.path, contents).cannot("write the release to the disk, which may be full")?;
+        write(&half.path, base, contents)
+            .cannot("write the release to the disk, which may be full")?;
 
         let Disk { data_blocks, root_hash } = disk;
         let (path, root_hash) = (half.path.display(), hex::encode(root_hash));
@@ -92,10 +102,16 @@ fn half(slot: Slot, serial: u64) -> io::Result<Device> {
     Device::create(format!("half-{serial}"), &target)
 }
 
-fn write(device: &Path, mut contents: impl Read) -> io::Result<()> {
+fn write(device: &Path, base: Option<&MountedDisk>, mut contents: impl Read) -> io::Result<()> {
     // Whole blocks, or the kernel would read each one before it changes a part.
     let mut device = io::BufWriter::with_capacity(1 << 20, File::create(device)?);
-    io::copy(&mut contents, &mut device)?;
+    match base.map(|base| File::open(&base.verity.path)).transpose()? {
+        Some(base) => {
+            let read_base = |block: &mut [u8; _], offset| base.read_exact_at(block, offset);
+            delta::apply(read_base, io::BufReader::new(contents), &mut device)?;
+        }
+        None => drop(io::copy(&mut contents, &mut device)?),
+    }
     // dm-verity reads from the disk itself, past the cache.
     device.into_inner()?.sync_all()
 }

@@ -1,5 +1,6 @@
 //! Device-mapper devices with one target each, through the kernel's `dm-ioctl.h`.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -9,11 +10,15 @@ const CONTROL: &str = "/dev/mapper/control";
 
 const CREATE: u8 = 3;
 const REMOVE: u8 = 4;
+/// Suspends the device instead, with [`SUSPEND`].
 const RESUME: u8 = 6;
+const DEVICE_STATUS: u8 = 7;
 const LOAD_TABLE: u8 = 9;
 const TABLE_STATUS: u8 = 12;
 
 const READ_ONLY: u32 = 1;
+const SUSPEND: u32 = 1 << 1;
+const WIPE_BUFFERS: u32 = 1 << 15;
 const REMOVE_WHEN_CLOSED: u32 = 1 << 17;
 
 /// `struct dm_ioctl`, then `struct dm_target_spec`, then that target's parameters or status.
@@ -55,12 +60,30 @@ impl Device {
     pub fn create(name: String, target: &Target) -> io::Result<Self> {
         let minor = libc::minor(Message::new(&name, 0).send(CREATE)?.device);
         let device = Self { name, path: format!("/dev/dm-{minor}").into() };
-        let mut table = Message::new(&device.name, if target.writable { 0 } else { READ_ONLY });
+        let access = if target.writable { 0 } else { READ_ONLY };
+        let mut table = Message::new(&device.name, access | WIPE_BUFFERS);
         (table.targets, table.sectors) = (1, target.bytes / 512);
         (table.kind, table.text) = (terminated(target.kind), terminated(&target.parameters));
         table.send(LOAD_TABLE)?;
-        Message::new(&device.name, 0).send(RESUME)?;
-        Ok(device)
+        device.resume().map(|()| device)
+    }
+
+    /// Freezes the file system on it, completes all writes, and holds later ones back.
+    pub fn suspend(&self) -> io::Result<()> {
+        Message::new(&self.name, SUSPEND).send(RESUME).map(drop)
+    }
+
+    pub fn resume(&self) -> io::Result<()> {
+        Message::new(&self.name, 0).send(RESUME).map(drop)
+    }
+
+    /// What the kernel calls it, such as `dm-3`.
+    pub fn node(&self) -> Cow<'_, str> {
+        self.path.file_name().unwrap_or_default().to_string_lossy()
+    }
+
+    pub fn exists(name: &str) -> bool {
+        Message::new(name, 0).send(DEVICE_STATUS).is_ok()
     }
 
     /// The first character of the target's status.
@@ -71,7 +94,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // A device that stays behind costs a little memory, and its name is never used again.
+        // A device that stays behind costs a little memory, and keeps its name taken.
         let _ = Message::new(&self.name, REMOVE_WHEN_CLOSED).send(REMOVE);
     }
 }

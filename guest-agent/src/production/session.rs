@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 
 use cfx_channel::keys::PublicKey;
 use cfx_channel::{binding, tls};
@@ -9,11 +10,14 @@ use cfx_formats::deployment::{Manifest, Order, Signed};
 use cfx_formats::enrollment::Health;
 use cfx_formats::frames::{self, FrameError};
 use cfx_formats::kernel::RegisterProtection;
-use cfx_formats::production::{Answer, Command, Condition, Quote, report_layout};
+use cfx_formats::production::{Answer, Command, Condition, Held, Quote, report_layout};
 
 use super::Guest;
 use super::disk::{MountedDisk, Slot};
 use super::running::{Running, Staged};
+use super::volume::Locked;
+
+const MISDIRECTED: &str = "the order is for another release, guest or boot";
 
 struct Session<'a> {
     guest: &'a mut Guest,
@@ -52,15 +56,33 @@ impl Session<'_> {
             }
             _ if !self.is_operator => return Err(io::Error::other("attestation comes first")),
             Command::Describe => return self.condition().map(Answer::Condition),
-            Command::Stage { order, manifest } => self.stage(&order, &manifest, attachment)?,
+            Command::Stage { order, manifest, base, values } => {
+                self.stage(&order, &manifest, (base, values), attachment)?;
+            }
             Command::LoadFile(file) => {
                 self.staged.as_mut().ok_or_else(nothing_staged)?.load_file(&file, attachment)?;
             }
+            Command::FormatVolume(volume) => Locked::new(volume, attachment)?.format()?,
+            Command::AddVolume(volume) => {
+                let staged = self.staged.as_mut().ok_or_else(nothing_staged)?;
+                staged.volumes.push(Locked::new(volume, attachment)?);
+            }
+            Command::SetInterface(interface) => self.guest.network.interface = interface,
             Command::Activate => {
                 let staged = self.staged.take().ok_or_else(nothing_staged)?;
-                let mut running = self.guest.running.lock();
-                running.take().map(|mut earlier| earlier.stop()).transpose()?;
-                *running = Some(Running::start(staged)?);
+                staged.check_whole()?;
+                self.guest.fallback = self.kept().filter(|it| !it.manifest.checks.is_empty());
+                self.start(staged.into())?;
+            }
+            Command::Revert { order } => {
+                let release = self.accept(&order)?.release;
+                let fallback = self.guest.fallback.clone().filter(|it| it.held.release == release);
+                self.start(fallback.ok_or_else(|| io::Error::other("that release is not kept"))?)?;
+                // What runs is the way back now, however it fares.
+                self.guest.fallback = None;
+            }
+            Command::Freeze => {
+                self.guest.running.lock().iter_mut().try_for_each(Running::freeze)?
             }
             Command::ReadOutput { stream, from } => {
                 let kept = self.guest.running.lock().as_mut().map(|it| it.output(stream, from));
@@ -79,36 +101,30 @@ impl Session<'_> {
                     .map(Answer::Drift);
             }
             Command::Stop => {
-                let killed = self.guest.running.lock().take().map(|mut running| running.stop());
-                return Ok(Answer::Stopped { killed: killed.transpose()?.unwrap_or_default() });
+                self.guest.fallback = None;
+                return Ok(Answer::Stopped { killed: self.stop()? });
             }
         }
         Ok(Answer::Done)
     }
 
     fn attest(&mut self, name: &str, nonce: &[u8; 32]) -> io::Result<Quote> {
-        let release = self.guest.running.lock().as_ref().map(|it| it.staged.id.clone());
-        let data = binding::report_data(nonce, self.guest.key.public(), release.as_deref());
         let expected = binding::host_data(self.client, name);
         let stranger = || Err(io::Error::other("it was launched for another operator key or name"));
         if self.guest.host_data.as_ref().is_some_and(|known| *known != expected) {
             return stranger();
         }
-        let (report, certificate_table) = self.guest.processor.report(&data)?;
-        self.guest.host_data = report.get(report_layout::HOST_DATA).map(Vec::from);
+        let (witness, key) = (self.guest.witness.lock(), self.guest.key.public());
+        let quote = witness.quote(&binding::report_data(nonce, key, witness.release.as_deref()))?;
+        self.guest.host_data = quote.report.get(report_layout::HOST_DATA).map(Vec::from);
         self.is_operator = self.guest.host_data.as_deref() == Some(&expected);
-        if !self.is_operator {
-            return stranger();
-        }
-        Ok(Quote { report, certificate_table, release })
+        if self.is_operator { Ok(quote) } else { stranger() }
     }
 
-    fn stage(&mut self, order: &Signed, signed: &Signed, disk: impl Read) -> io::Result<()> {
-        self.staged = None;
+    fn accept(&mut self, order: &Signed) -> io::Result<Order> {
         let order: Order = self.client.open(order).map_err(io::Error::other)?;
-        let manifest: Manifest = self.client.open(signed).map_err(io::Error::other)?;
-        if order.release != signed.id() || order.guest_key != self.guest.key.public().0 {
-            return Err(io::Error::other("the order is for another release, guest or boot"));
+        if order.guest_key != self.guest.key.public().0 {
+            return Err(io::Error::other(MISDIRECTED));
         }
         if order.serial <= self.guest.serial {
             return Err(io::Error::other(
@@ -116,14 +132,74 @@ impl Session<'_> {
             ));
         }
         self.guest.serial = order.serial;
-        let in_use = self.guest.running.lock().as_ref().map(|it| it.staged.disk.slot);
-        let slot = in_use.map_or(Slot::First, Slot::other);
-        let disk = MountedDisk::install(slot, order.serial, &manifest.disk, disk)?;
-        self.staged = Some(Staged::new(order.release, manifest, disk));
+        Ok(order)
+    }
+
+    /// The release whose half of the disk the next one leaves alone: what runs, unless that has never
+    /// been in service and an earlier one has.
+    fn kept(&self) -> Option<Arc<Staged>> {
+        match (&*self.guest.running.lock(), &self.guest.fallback) {
+            (Some(running), fallback) if running.has_served || fallback.is_none() => {
+                Some(Arc::clone(&running.staged))
+            }
+            (_, fallback) => fallback.clone(),
+        }
+    }
+
+    fn stage(
+        &mut self,
+        order: &Signed,
+        signed: &Signed,
+        (base, values): (Option<String>, String),
+        contents: impl Read,
+    ) -> io::Result<()> {
+        self.staged = None;
+        let manifest: Manifest = self.client.open(signed).map_err(io::Error::other)?;
+        let Order { release, serial, .. } = self.accept(order)?;
+        if release != signed.id() {
+            return Err(io::Error::other(MISDIRECTED));
+        }
+        let kept = self.kept();
+        if base.is_some() && base.as_ref() != kept.as_ref().map(|it| &it.held.release) {
+            return Err(io::Error::other("the base of the delta is not kept"));
+        }
+        let is_kept = |it: &Arc<Staged>| kept.as_ref().is_some_and(|kept| Arc::ptr_eq(kept, it));
+        self.guest.fallback.take_if(|it| !is_kept(it));
+        let is_in_the_way =
+            self.guest.running.lock().as_ref().is_some_and(|it| !is_kept(&it.staged));
+        if is_in_the_way {
+            self.stop()?;
+        }
+        let slot = kept.as_ref().map_or(Slot::First, |it| it.disk.slot.other());
+        let base = base.and(kept.as_ref()).map(|it| &it.disk);
+        let disk = MountedDisk::install(slot, serial, &manifest.disk, base, contents)?;
+        self.staged = Some(Staged::new(Held { release, values }, manifest, disk));
         Ok(())
     }
 
+    fn start(&mut self, staged: Arc<Staged>) -> io::Result<()> {
+        self.stop()?;
+        self.guest.network.open(&staged.manifest.firewall)?;
+        self.guest.witness.lock().release = Some(staged.held.release.clone());
+        let started =
+            Running::start(staged).inspect_err(|_| self.guest.witness.lock().release = None);
+        *self.guest.running.lock() = Some(started?);
+        Ok(())
+    }
+
+    /// Returns the names of the processes that had to be killed.
+    fn stop(&self) -> io::Result<Vec<String>> {
+        let running = self.guest.running.lock().take();
+        let killed = running.map_or(Ok(Vec::new()), |mut running| {
+            running.thaw();
+            running.stop()
+        });
+        self.guest.witness.lock().release = None;
+        killed
+    }
+
     fn condition(&self) -> io::Result<Condition> {
+        let sound = |it: &Arc<Staged>| it.disk.is_corrupt().is_ok_and(|is_corrupt| !is_corrupt);
         let mut condition = Condition {
             serial: self.guest.serial,
             health: Health::Unhealthy,
@@ -131,8 +207,18 @@ impl Session<'_> {
             restarts: 0,
             last_failure: None,
             registers: RegisterProtection::of_this_kernel()?,
+            running: None,
+            fallback: self.guest.fallback.clone().filter(sound).map(|it| it.held.clone()),
+            base: None,
         };
         self.guest.running.lock().iter_mut().for_each(|running| running.describe(&mut condition));
+        condition.base = self.kept().filter(sound).map(|it| it.held.release.clone());
         Ok(condition)
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.guest.running.lock().iter_mut().for_each(Running::thaw);
     }
 }

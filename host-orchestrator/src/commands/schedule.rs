@@ -1,14 +1,15 @@
-//! `cfxctl schedule`: has systemd or Kubernetes run `cfxctl nightly`.
+//! `cfxctl schedule`: has systemd or Kubernetes run `cfxctl nightly`, and systemd `cfxctl serve`.
 
 use std::io;
 use std::num::NonZeroU16;
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
 use cfx_formats::receipts::Written;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
+use crate::fleet::commands::arguments::Serve;
 use crate::hosts::HostOptions;
 use crate::system::environment;
 use crate::terminal;
@@ -17,7 +18,9 @@ use crate::terminal::failure::Failure;
 const NAME: &str = "cfx-nightly";
 
 /// What tells `cfxctl` where its state, key and cache are, and so has to reach the job.
-const INHERITED: [&str; 6] = [
+const INHERITED: [&str; 8] = [
+    "SSH_AUTH_SOCK",
+    "REGISTRY_AUTH_FILE",
     "CFX_STATE_DIR",
     "XDG_STATE_HOME",
     "CFX_OPERATOR_KEY",
@@ -25,6 +28,23 @@ const INHERITED: [&str; 6] = [
     "XDG_CACHE_HOME",
     "CFX_FIRMWARE",
 ];
+
+/// The same, for those that are no paths.
+const INHERITED_TEXT: [&str; 7] = [
+    "PATH",
+    "CFX_SIMULATE",
+    "CFX_PASSPHRASE_COMMAND",
+    "HTTPS_PROXY",
+    "https_proxy",
+    "NO_PROXY",
+    "no_proxy",
+];
+
+/// Without lingering, a user's units end at logout.
+const LINGER: &str = "loginctl enable-linger";
+
+/// A night's job that hangs must not keep the next from starting.
+const JOB_SECONDS: u32 = 23 * 3600;
 
 #[derive(Debug, Subcommand)]
 pub enum Schedule {
@@ -35,6 +55,14 @@ pub enum Schedule {
         out: PathBuf,
         #[command(flatten)]
         job: Job,
+    },
+    /// Write a service that runs `cfxctl serve` with these options
+    Serve {
+        /// The folder to write it to, such as ~/.config/systemd/user
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+        #[command(flatten)]
+        options: Serve,
     },
     /// Print an indexed CronJob, whose pods share the workloads and keep no state
     #[command(mut_arg("workloads", |it| it.required(true)))]
@@ -52,7 +80,7 @@ pub enum Schedule {
 
 #[derive(Debug, Args)]
 pub struct Job {
-    /// The time of day to run at
+    /// The time of day to run at; for Kubernetes, in UTC
     #[arg(long, value_name = "HH:MM", default_value = "02:00", value_parser = time_of_day)]
     at: (u8, u8),
     /// A workload.toml (repeatable); for Kubernetes, its path in the volume cfx-workloads
@@ -81,17 +109,14 @@ impl Job {
 pub fn run(schedule: &Schedule) -> Result<(), Failure> {
     match schedule {
         Schedule::Systemd { out, job } => {
-            let mut paths = Vec::new();
-            for (suffix, text) in [("service", service(job)?), ("timer", timer(job))] {
-                let path = out.join(format!("{NAME}.{suffix}"));
-                let written = fs::create_dir_all(out).and_then(|()| fs::write(&path, text));
-                written.map_err(|it| {
-                    Failure::refused(format!("cannot write {}: {it}", path.display()))
-                })?;
-                paths.push(path);
-            }
-            let next = format!("Start it with: systemctl --user enable --now {NAME}.timer\n");
-            Ok(terminal::print(&Written { paths }, &next, job.json)?)
+            let units = [
+                (format!("{NAME}.service"), nightly_service(job)?),
+                (format!("{NAME}.timer"), timer(job)),
+            ];
+            install(out, &units, job.json)
+        }
+        Schedule::Serve { out, options } => {
+            install(out, &[("cfx-serve.service".into(), serve_service(options)?)], options.json)
         }
         Schedule::Kubernetes { image, shards, job } => {
             Ok(terminal::write(format!("{:#}\n", cron_job(image, shards.get(), job)?).as_bytes())?)
@@ -105,20 +130,52 @@ fn time_of_day(text: &str) -> Result<(u8, u8), &'static str> {
     time.filter(|(hour, minute)| *hour < 24 && *minute < 60).ok_or("write a time such as 02:30")
 }
 
-fn service(job: &Job) -> io::Result<String> {
-    let program = env::current_exe()?.display().to_string();
-    let words = [vec![program], job.arguments(|it| path::absolute(it))?].concat();
-    let command = Vec::from_iter(words.iter().map(|word| quoted(word))).join(" ");
-    let mut environment = String::new();
-    for name in INHERITED {
-        let Some(value) = environment::variable(name) else { continue };
-        let assignment = format!("{name}={}", path::absolute(value)?.display());
-        environment += &format!("Environment={}\n", quoted(&assignment));
+/// The last of `units` is the one to enable.
+fn install(folder: &Path, units: &[(String, String)], json: bool) -> Result<(), Failure> {
+    let (mut paths, mut next) = (Vec::new(), String::new());
+    for (name, text) in units {
+        let path = folder.join(name);
+        let written = fs::create_dir_all(folder).and_then(|()| fs::write(&path, text));
+        written.map_err(|it| Failure::refused(format!("cannot write {}: {it}", path.display())))?;
+        paths.push(path);
+        next = format!("Start it with: {LINGER} && systemctl --user enable --now {name}\n");
     }
+    Ok(terminal::print(&Written { paths }, &next, json)?)
+}
+
+fn nightly_service(job: &Job) -> io::Result<String> {
+    let service = service(job.arguments(|it| path::absolute(it))?)?;
     Ok(format!(
         "[Unit]\nDescription=Harden changed cfx workloads again\n\n\
-         [Service]\nType=oneshot\n{environment}ExecStart={command}\n\
-         # A guest that a rollout has relaunched must outlive the job.\nKillMode=process\n"
+         [Service]\nType=oneshot\nTimeoutStartSec={JOB_SECONDS}\n{service}"
+    ))
+}
+
+fn serve_service(Serve { interval, metrics, listen, .. }: &Serve) -> io::Result<String> {
+    let mut arguments = vec!["serve".into(), format!("--interval={interval}")];
+    arguments.extend(metrics.map(|address| format!("--metrics={address}")));
+    arguments.extend(listen.map(|address| format!("--listen={address}")));
+    Ok(format!(
+        "[Unit]\nDescription=Keep cfx guests running\nStartLimitIntervalSec=0\n\n\
+         [Service]\nType=exec\nRestart=always\nRestartSec=2\nOOMPolicy=continue\n{}\n\
+         [Install]\nWantedBy=default.target\n",
+        service(arguments)?
+    ))
+}
+
+/// The lines that run this `cfxctl` as this shell would.
+fn service(arguments: Vec<String>) -> io::Result<String> {
+    let words = [vec![env::current_exe()?.display().to_string()], arguments].concat();
+    let command = Vec::from_iter(words.iter().map(|word| quoted(word))).join(" ");
+    let mut environment = String::new();
+    for name in INHERITED.into_iter().chain(INHERITED_TEXT) {
+        let Some(value) = environment::variable(name) else { continue };
+        let value = if INHERITED.contains(&name) { path::absolute(value)?.into() } else { value };
+        environment += &format!("Environment={}\n", quoted(&format!("{name}={}", value.display())));
+    }
+    Ok(format!(
+        "{environment}ExecStart={command}\n\
+         # The guests that it has launched must outlive it.\nKillMode=process\n"
     ))
 }
 
@@ -145,6 +202,7 @@ fn cron_job(image: &str, shards: u16, job: &Job) -> io::Result<Value> {
         "image": image,
         "command": ["cfxctl"],
         "args": arguments,
+        "resources": { "requests": { "cpu": 1, "memory": "4Gi" } },
         "env": [
             { "name": "SHARD", "valueFrom": { "fieldRef": { "fieldPath": index } } },
             { "name": "CFX_OPERATOR_KEY", "value": "/key/operator.key" },
@@ -173,8 +231,10 @@ fn cron_job(image: &str, shards: u16, job: &Job) -> io::Result<Value> {
         "metadata": { "name": NAME },
         "spec": {
             "schedule": format!("{} {} * * *", job.at.1, job.at.0),
+            "timeZone": "Etc/UTC",
             "concurrencyPolicy": "Forbid",
             "jobTemplate": { "spec": {
+                "activeDeadlineSeconds": JOB_SECONDS,
                 "completionMode": "Indexed",
                 "completions": shards,
                 "parallelism": shards,

@@ -66,7 +66,8 @@ fn carry_out(command: &Trust) -> Result<(), Error> {
         Trust::Show(_) => State::of_user_or_empty()?,
         _ => State::of_user()?,
     };
-    let file = state.pin_file(&workload.path, simulated);
+    state.follow(&workload.path)?;
+    let file = state.pin_file(&workload.path, simulated)?;
     match command {
         Trust::Show(_) => {}
         Trust::Add(_) if is_listed => return Err(Error::ListedChips(workload.path)),

@@ -4,59 +4,98 @@
 //! revision, the guest has not been touched.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufReader, Read};
 use std::time::Duration;
 
 use cfx_formats::agent::MountedFile;
-use cfx_formats::deployment::Order;
+use cfx_formats::delta;
+use cfx_formats::deployment::{Disk, Manifest, Order, Signed};
 use cfx_formats::enrollment::Health;
 use cfx_formats::kernel::RegisterProtection;
-use cfx_formats::production::Command;
+use cfx_formats::production::{Command, Condition, Held};
 
-use super::launch::Launch;
+use super::launch::{Launch, Shape};
 use super::revision::{DISK, Revision, short};
 use super::session::Session;
 use super::state::{GuestRecord, Observation};
-use super::{Error, Fleet, gate};
+use super::{Error, Fleet, gate, volumes};
 use crate::hosts::{self, Handle, HostOptions};
 use crate::system::interrupt;
 use crate::terminal::progress::Step;
-use crate::workload::file::{Mount, Stage};
+use crate::workload::file::Mount;
 
 /// A revision with the values of its files, which are read once for all guests.
-pub struct Deployment<'a> {
-    pub fleet: &'a Fleet,
+pub struct Deployment {
     pub revision: Revision,
     mounts: Vec<Mount>,
+    /// Tells these values from others, and nothing else to whoever lacks the operator's key.
+    pub values: String,
 }
 
-impl<'a> Deployment<'a> {
-    pub fn prepare(fleet: &'a Fleet, revision: Revision) -> Result<Self, Error> {
-        Ok(Self { fleet, mounts: revision.workload.mounts(Stage::Production)?, revision })
+impl Deployment {
+    pub fn prepare(fleet: &Fleet, revision: Revision) -> Result<Self, Error> {
+        let mounts = revision.mounts()?;
+        let parts =
+            mounts.iter().flat_map(|it| [it.path.as_os_str().as_encoded_bytes(), &it.contents]);
+        // The first key, so that a rotation of the operator's does not look like one of the values.
+        let hash = fleet.keys.find(None)?.derive("values", &Vec::from_iter(parts));
+        Ok(Self { values: hex::encode(&hash[..16]), mounts, revision })
+    }
+
+    /// Whether the guest was last given this.
+    pub fn is_on(&self, guest: &GuestRecord) -> bool {
+        guest.revision == Some(self.revision.number) && !self.has_other_values(guest)
+    }
+
+    pub fn has_other_values(&self, guest: &GuestRecord) -> bool {
+        guest.values.as_ref().is_some_and(|values| *values != self.values)
     }
 
     /// Relaunches the guest if it must, then pushes the revision and waits for it to prove healthy.
     /// Its reports are held to the demands in its record.
-    pub fn update(&self, guest: &mut GuestRecord, hold: Duration) -> Result<(), Error> {
-        let outcome = self.reach(guest).and_then(|session| self.install(guest, session, hold));
+    pub fn update(
+        &self,
+        fleet: &Fleet,
+        guest: &mut GuestRecord,
+        hold: Duration,
+    ) -> Result<(), Error> {
+        let outcome = self
+            .reach(fleet, guest)
+            .and_then(|mut session| self.install(fleet, guest, &mut session, hold));
         outcome.map_err(|error| with_console(&guest.handle, error))
     }
 
-    fn reach(&self, guest: &mut GuestRecord) -> Result<Session, Error> {
+    fn reach(&self, fleet: &Fleet, guest: &mut GuestRecord) -> Result<Session, Error> {
         self.check_origin(guest.handle.simulated)?;
         let mut outgoing = None;
         if guest.handle.is_up()? {
-            let reached = self.fleet.reach(guest).and_then(|mut session| {
-                self.fleet.save_drift(guest, &mut session).map(|()| session)
-            });
+            let reached = fleet
+                .reach(guest)
+                .and_then(|mut session| fleet.save_drift(guest, &mut session).map(|()| session));
             // One that has failed to answer before may have lost its secure processor until it reboots.
-            let is_lost = matches!(reached, Err(Error::Link(_) | Error::Refused(_)))
+            let is_lost = reached.as_ref().is_err_and(Error::is_silence)
                 && guest.observed.health == Health::Unhealthy;
             interrupt::check()?;
-            if guest.launch.fits(&self.revision) && !is_lost {
+            // A wrong key in the operator's hands is no reason to end a guest.
+            fleet.key_of(guest)?;
+            if guest.launch.suits(fleet, &Shape::of(&self.revision)) && !is_lost {
                 return reached;
             }
             outgoing = reached.ok();
+        }
+        self.relaunch(fleet, guest, outgoing)
+    }
+
+    fn relaunch(
+        &self,
+        fleet: &Fleet,
+        guest: &mut GuestRecord,
+        mut outgoing: Option<Session>,
+    ) -> Result<Session, Error> {
+        if guest.handle.is_pod() {
+            let remedy =
+                "to replace it, run `cfxctl kubernetes export` again, and apply what that writes";
+            return Err(hosts::Error::Pod(remedy).into());
         }
         let connect = guest.handle.uri().map(str::to_owned);
         let options = HostOptions { connect, simulate: guest.handle.simulated };
@@ -64,26 +103,57 @@ impl<'a> Deployment<'a> {
         if mode.is_simulated() != guest.handle.simulated {
             return Err(Error::WouldSimulate(guest.name.clone()));
         }
-        let (launch, files) =
-            (Launch::expected(self.fleet, &self.revision, &mode)?, self.revision.boot_files()?);
+        let launch = Launch::expected(fleet, &self.revision, &mode, guest.launch.link.clone())?;
         let launch = launch.demanding(guest.launch.demands.clone());
+        let (label, files) = (mode.label(), self.revision.boot_files()?);
+        let site = launch.site(fleet, &guest.name, (host, mode))?;
+        if let Some(session) = &mut outgoing {
+            self.try_values(fleet, guest, session)?;
+        }
 
-        let step = Step::start(format_args!("{}: relaunching ({})", guest.name, mode.label()));
-        (guest.revision, guest.observed) =
-            (None, Observation::of(Health::Down, "it is being relaunched"));
-        self.fleet.state.save_guest(guest)?;
-        // The guest is about to end in any case.
-        let _ = outgoing.map(|mut session| session.stop());
+        let step = Step::start(format_args!("{}: relaunching ({label})", guest.name));
+        guest.revision.take_if(|number| *number != self.revision.number);
+        guest.observed = Observation::of(Health::Down, "it is being relaunched");
+        fleet.state.save_guest(guest)?;
+        if let Some(mut session) = outgoing {
+            session.allow_more_time(self.revision.time_to_stop());
+            // The guest is about to end in any case.
+            let _ = session.stop();
+        }
+        interrupt::check()?;
         guest.handle.destroy()?;
-        let started =
-            launch.start(self.fleet, &guest.name, (&host, &mode), files, &guest.handle.ports)?;
+        let started = launch.start(fleet, &guest.name, site, files, &guest.handle.ports)?;
         guest.handle = started.handle().clone();
         guest.launch = launch;
-        let session = self.greet(guest).map_err(|error| with_console(&guest.handle, error))?;
-        self.fleet.state.save_guest(guest)?;
+        // Its report is judged as a new guest's.
+        let session = self.greet(fleet, &GuestRecord { revision: None, ..guest.clone() });
+        let session = session.map_err(|error| with_console(&guest.handle, error))?;
+        fleet.state.save_guest(guest)?;
         started.keep();
         step.finish();
         Ok(session)
+    }
+
+    /// A guest's memory is the only place that has the old values of its secrets. So before it is
+    /// replaced, it tries the new ones on the release that it runs, if that takes the same files.
+    fn try_values(
+        &self,
+        fleet: &Fleet,
+        guest: &mut GuestRecord,
+        session: &mut Session,
+    ) -> Result<(), Error> {
+        let Some(number) = guest.revision.filter(|_| self.has_other_values(guest)) else {
+            return Ok(());
+        };
+        let (revision, next) = (Revision::load(fleet, number)?, &self.revision.manifest);
+        let Manifest { files, source_image_id, main, .. } = &revision.manifest;
+        if (files, source_image_id, main) != (&next.files, &next.source_image_id, &next.main)
+            || session.condition()?.health != Health::Healthy
+        {
+            return Ok(());
+        }
+        let trial = Self { revision, mounts: self.mounts.clone(), values: self.values.clone() };
+        trial.install(fleet, guest, session, Duration::ZERO)
     }
 
     pub fn check_origin(&self, guest_is_simulated: bool) -> Result<(), Error> {
@@ -92,59 +162,150 @@ impl<'a> Deployment<'a> {
     }
 
     /// Attests a guest that may still be booting.
-    pub fn greet(&self, guest: &GuestRecord) -> Result<Session, Error> {
-        let patience = self.revision.workload.settings.timeouts.boot.duration();
-        Session::open(&guest.handle, &self.fleet.key, &self.fleet.expectation(guest)?, patience)
+    pub fn greet(&self, fleet: &Fleet, guest: &GuestRecord) -> Result<Session, Error> {
+        fleet.reach_within(guest, self.revision.workload.settings.timeouts.boot.duration())
     }
 
     pub fn install(
         &self,
+        fleet: &Fleet,
         guest: &mut GuestRecord,
-        mut session: Session,
+        session: &mut Session,
         hold: Duration,
     ) -> Result<(), Error> {
-        let (state, id) = (&self.fleet.state, self.revision.signed.id());
+        let id = self.revision.signed.id();
         let step = Step::start(format_args!("{}: pushing release {}", guest.name, short(&id)));
-        self.push(&mut session)?;
+        let mounting = self.push(fleet, guest, session)?;
         step.finish();
-
-        let held =
-            if hold.is_zero() { String::new() } else { format!(" for {} s", hold.as_secs()) };
-        let step =
-            Step::start(format_args!("{}: starting it and checking its health{held}", guest.name));
-        (guest.revision, guest.observed) = (Some(self.revision.number), Observation::starting());
-        state.save_guest(guest)?;
-        session
-            .allow_more_time(2 * Duration::from_secs(self.revision.manifest.stop_seconds.into()));
-        let passed = (session.order(&Command::Activate, io::empty()))
-            .and_then(|()| gate::pass(&mut session, &self.revision.workload.settings, hold));
-        guest.observed = match &passed {
-            Ok(condition) => Observation::reported(condition, 0),
-            Err(error) => Observation::of(Health::Unhealthy, &error.headline()),
-        };
-        state.save_guest(guest)?;
-        passed.map(|_| step.finish())
+        guest.values = Some(self.values.clone());
+        session.allow_more_time(self.revision.time_to_stop() + mounting);
+        start(fleet, guest, &self.revision, (session, &Command::Activate), hold)
     }
 
-    /// The secrets go last, to a guest that has accepted the release.
-    fn push(&self, session: &mut Session) -> Result<(), Error> {
+    /// The secrets go last, to a guest that has accepted the release. Returns how long its volumes may
+    /// take to open.
+    fn push(
+        &self,
+        fleet: &Fleet,
+        guest: &GuestRecord,
+        session: &mut Session,
+    ) -> Result<Duration, Error> {
         let condition = session.condition()?;
         if condition.registers != RegisterProtection::Active {
             return Err(Error::Unprotected(condition.registers));
         }
-        let Revision { signed, manifest, folder, .. } = &self.revision;
-        let (guest_key, serial) =
-            (session.attestation.guest_key, condition.serial.saturating_add(1));
-        let order = self.fleet.key.sign(&Order { guest_key, serial, release: signed.id() })?;
-        let disk = folder.join(DISK);
-        let disk = File::open(&disk).map_err(Error::at(&disk))?;
-        session.order(&Command::Stage { order, manifest: signed.clone() }, disk)?;
-        self.mounts.iter().try_for_each(|Mount { path, mode, contents }| {
-            let file =
-                MountedFile { path: path.clone(), owner: manifest.main.user.clone(), mode: *mode };
-            session.order(&Command::LoadFile(file), &contents[..])
+        match self.stage(fleet, guest, session, &condition) {
+            // The host may have changed the blocks that were to be used again.
+            Err(Error::Refused(_)) if condition.base.is_some() => {
+                let condition = Condition { base: None, ..session.condition()? };
+                self.stage(fleet, guest, session, &condition)?;
+            }
+            staged => staged?,
+        }
+        if let Some(link) = &guest.launch.link {
+            session.order(&Command::SetInterface(link.interface), io::empty())?;
+        }
+        let Manifest { main, volumes, .. } = &self.revision.manifest;
+        for Mount { path, mode, contents } in &self.mounts {
+            let file = MountedFile { path: path.clone(), owner: main.user.clone(), mode: *mode };
+            session.order(&Command::LoadFile(file), &contents[..])?;
+        }
+        volumes::unlock(fleet, (&guest.name, guest.handle.simulated), volumes, session)
+    }
+
+    /// Sends only the blocks that the guest lacks, if we still have the release that it has.
+    fn stage(
+        &self,
+        fleet: &Fleet,
+        guest: &GuestRecord,
+        session: &mut Session,
+        condition: &Condition,
+    ) -> Result<(), Error> {
+        let Revision { signed, folder, .. } = &self.revision;
+        let path = folder.join(DISK);
+        let mut disk = BufReader::new(File::open(&path).map_err(Error::at(&path))?);
+        let known = condition.base.as_ref().map(|id| fleet.state.revision_of(id)).transpose()?;
+        let open = |base: Revision| {
+            // The guest can read the file system of its disk, and not the hashes after it.
+            let bytes = base.manifest.disk.data_blocks * Disk::BLOCK as u64;
+            Some((base.signed.id(), File::open(base.folder.join(DISK)).ok()?.take(bytes)))
+        };
+        let base = known.flatten().map(|number| Revision::load(fleet, number)).transpose()?;
+        let (base, base_disk) = base.and_then(open).unzip();
+        let command = Command::Stage {
+            order: order(fleet, guest, session, condition, &self.revision)?,
+            manifest: fleet.key_of(guest)?.sign_text::<Manifest>(signed.payload.clone()),
+            base,
+            values: self.values.clone(),
+        };
+        session.order_with(&command, |out| match base_disk {
+            Some(base) => delta::encode(BufReader::new(base), disk, out),
+            None => io::copy(&mut disk, out).map(drop),
         })
     }
+}
+
+/// Has the guest run `revision` with the very `values` that it had, which only it still knows. Returns
+/// false, having changed nothing, if it has not kept them.
+pub fn fall_back(
+    fleet: &Fleet,
+    guest: &mut GuestRecord,
+    revision: &Revision,
+    values: &str,
+) -> Result<bool, Error> {
+    if !guest.handle.is_up()? || guest.launch.shape != Shape::of(revision) {
+        return Ok(false);
+    }
+    let Ok(mut session) = fleet.reach(guest) else { return Ok(false) };
+    let condition = session.condition()?;
+    let wanted = Some(Held { release: revision.signed.id(), values: values.into() });
+    if condition.running == wanted && condition.health == Health::Healthy {
+        (guest.revision, guest.values) = (Some(revision.number), Some(values.into()));
+        guest.observed = Observation::reported(&condition, 0);
+        return fleet.state.save_guest(guest).map(|()| true);
+    }
+    if condition.fallback != wanted {
+        return Ok(false);
+    }
+    fleet.save_drift(guest, &mut session)?;
+    let command = Command::Revert { order: order(fleet, guest, &session, &condition, revision)? };
+    guest.values = Some(values.into());
+    session.allow_more_time(revision.time_to_stop());
+    start(fleet, guest, revision, (&mut session, &command), Duration::ZERO).map(|()| true)
+}
+
+fn order(
+    fleet: &Fleet,
+    guest: &GuestRecord,
+    session: &Session,
+    condition: &Condition,
+    revision: &Revision,
+) -> Result<Signed, Error> {
+    let (guest_key, serial) = (session.attestation.guest_key, condition.serial.saturating_add(1));
+    Ok(fleet.key_of(guest)?.sign(&Order { guest_key, serial, release: revision.signed.id() })?)
+}
+
+/// Gives the command that starts `revision`, and waits for that to prove healthy.
+fn start(
+    fleet: &Fleet,
+    guest: &mut GuestRecord,
+    revision: &Revision,
+    (session, command): (&mut Session, &Command),
+    hold: Duration,
+) -> Result<(), Error> {
+    let held = if hold.is_zero() { String::new() } else { format!(" for {} s", hold.as_secs()) };
+    let step =
+        Step::start(format_args!("{}: starting it and checking its health{held}", guest.name));
+    (guest.revision, guest.observed) = (Some(revision.number), Observation::starting());
+    fleet.state.save_guest(guest)?;
+    let passed = (session.order(command, io::empty()))
+        .and_then(|()| gate::pass(session, &revision.workload.settings, hold));
+    guest.observed = match &passed {
+        Ok(condition) => Observation::reported(condition, 0),
+        Err(error) => Observation::of(Health::Unhealthy, &error.headline()),
+    };
+    fleet.state.record_guest(guest)?;
+    passed.map(|_| step.finish())
 }
 
 /// Adds the end of the console to a failure of the link.

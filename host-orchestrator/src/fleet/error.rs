@@ -9,6 +9,7 @@ use cfx_formats::document::DocumentError;
 use cfx_formats::frames::FrameError;
 use cfx_formats::kernel::RegisterProtection;
 
+use super::state::is_damage;
 use crate::guest;
 use crate::hosts;
 use crate::system::interrupt::Interrupted;
@@ -16,6 +17,9 @@ use crate::system::output_folder;
 use crate::terminal::failure::Failure;
 use crate::terminal::quoted;
 use crate::workload;
+
+const MEND_DATABASE: &str = "guests and volumes are not harmed. Restore fleet.sqlite from a backup, or \
+    move it away and adopt each guest with `cfxctl enroll vm NAME --workload FILE`";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -33,8 +37,35 @@ pub enum Error {
          a backup, or name it in CFX_OPERATOR_KEY"
     )]
     NoKey { path: PathBuf, cause: io::Error },
-    #[error("cannot use the fleet's database: {0}")]
+    #[error(
+        "it needs the operator's key {key}, which is not in {path}; restore that file from a backup"
+    )]
+    OtherKey { key: String, path: PathBuf },
+    #[error(
+        "the operator's key needs a passphrase; set CFX_PASSPHRASE_COMMAND to a command that prints it"
+    )]
+    NoPassphrase,
+    #[error("CFX_PASSPHRASE_COMMAND gives no passphrase: {0}")]
+    Passphrase(io::Error),
+    #[error("cannot use the fleet's database: {}", with_remedy(.0))]
     Database(#[from] rusqlite::Error),
+    #[error("the fleet's database {path} is damaged ({cause}); {MEND_DATABASE}")]
+    DamagedDatabase { path: PathBuf, cause: rusqlite::Error },
+    #[error(
+        "the fleet's database has lost the records of: {}. They may still run. Restore fleet.sqlite from \
+         a backup, or adopt each with `cfxctl enroll vm NAME --workload FILE`, or end it with `cfxctl stop NAME`",
+        .0.join(", ")
+    )]
+    Strays(Vec<String>),
+    #[error(
+        "the workload {old} has moved to {new}, and there are guests under both paths; stop those of one"
+    )]
+    TwoWorkloads { old: PathBuf, new: PathBuf },
+    #[error("the volume {path} of {guest} {problem}")]
+    Volume { guest: String, path: PathBuf, problem: String },
+    /// Any other request that cannot be met.
+    #[error("{0}")]
+    Unfit(String),
     #[error(
         "the fleet's database has version {found}, and this cfx reads up to {supported}; upgrade cfx"
     )]
@@ -135,6 +166,10 @@ pub enum Error {
     Interrupted(#[from] Interrupted),
 }
 
+fn with_remedy(error: &rusqlite::Error) -> String {
+    if is_damage(error) { format!("{error}; {MEND_DATABASE}") } else { error.to_string() }
+}
+
 impl Error {
     pub(super) fn at(path: &Path) -> impl FnOnce(io::Error) -> Self {
         let path = path.to_owned();
@@ -148,6 +183,11 @@ impl Error {
             Self::Unhealthy(text) => text.split("; its output ends").next().unwrap_or(text).into(),
             other => other.to_string().replace("\n ", ""),
         }
+    }
+
+    /// Whether a guest that is up gave no usable answer.
+    pub(super) fn is_silence(&self) -> bool {
+        matches!(self, Self::Link(_) | Self::Refused(_) | Self::Host(hosts::Error::Connect(_)))
     }
 
     pub fn into_failure(self) -> Failure {

@@ -6,29 +6,41 @@ use std::fmt::Write;
 use cfx_formats::enrollment::Health;
 use cfx_formats::rollout::{Action, Plan, PlannedStep};
 
+use super::deploy::Deployment;
 use super::launch::Shape;
 use super::revision::{Revision, short};
-use super::state::{Rollout, StepState};
+use super::state::{GuestRecord, Rollout, StepState};
 use super::{Error, Fleet};
 
-/// With `everyone`, healthy guests that run the revision already get it again.
-pub fn make(fleet: &Fleet, target: &Revision, everyone: bool) -> Result<Plan, Error> {
-    let guests = fleet.state.guests(Some(&target.workload.path))?;
+/// With `everyone`, healthy guests that run the revision with these values get it again.
+pub fn make(fleet: &Fleet, target: &Deployment, everyone: bool) -> Result<Plan, Error> {
+    let path = &target.revision.workload.path;
+    let guests = fleet.state.guests(Some(path))?;
     if guests.is_empty() {
-        return Err(Error::NoGuests(target.workload.path.clone()));
+        fleet.state.check_whole()?;
+        return Err(Error::NoGuests(path.clone()));
     }
+    for_guests(fleet, &target.revision, guests, |guest| target.is_on(guest) && !everyone)
+}
+
+pub fn for_guests(
+    fleet: &Fleet,
+    target: &Revision,
+    guests: Vec<GuestRecord>,
+    is_current: impl Fn(&GuestRecord) -> bool,
+) -> Result<Plan, Error> {
     let (shape, releases) = (Shape::of(target), fleet.state.release_ids()?);
     let canaries = target.workload.settings.rollout.canaries.get().into();
     let mut plan = empty(target.signed.id());
     for guest in guests {
-        let is_current = guest.revision == Some(target.number) && !everyone;
+        let suits = guest.launch.suits(fleet, &shape);
         let action = match guest.observed.health {
-            Health::Healthy | Health::Completed if is_current => {
+            Health::Healthy | Health::Completed if suits && is_current(&guest) => {
                 plan.unchanged.push(guest.name);
                 continue;
             }
             Health::Down => Action::Relaunch,
-            _ if guest.launch.shape != shape => Action::Relaunch,
+            _ if !suits => Action::Relaunch,
             _ => Action::Push,
         };
         plan.steps.push(PlannedStep {
@@ -49,7 +61,8 @@ pub fn remaining(fleet: &Fleet, rollout: &Rollout) -> Result<Plan, Error> {
     let canaries = BTreeMap::from_iter(recorded.map(|step| (step.guest, step.canary)));
     let mut plan = empty(target.signed.id());
     if !canaries.is_empty() {
-        for step in make(fleet, &target, true)?.steps {
+        let guests = fleet.state.guests(Some(&rollout.workload))?;
+        for step in for_guests(fleet, &target, guests, |_| false)?.steps {
             match canaries.get(&step.guest) {
                 Some(&canary) => plan.steps.push(PlannedStep { canary, ..step }),
                 None => plan.unchanged.push(step.guest),

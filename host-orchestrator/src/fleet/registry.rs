@@ -41,7 +41,11 @@ impl<'a> Registry<'a> {
         let image =
             release::open_protected(self.workload, folder, &scratch.path().join("image"))?.image;
         let reference = self.image_reference(&image.id);
-        oci::push(&folder.join(Release::IMAGE_FOLDER), &reference).map_err(failed(&reference))?;
+        let digest = oci::push(&folder.join(Release::IMAGE_FOLDER), &reference)
+            .map_err(failed(&reference))?;
+        let sign = |statement: &serde_json::Value| self.fleet.key().sign_json(statement);
+        oci::push_signature(self.repository, &digest, sign, Scratch::temporary()?.path())
+            .map_err(failed(&reference))?;
         let read =
             |name| fs::read_to_string(folder.join(name)).map_err(Error::at(&folder.join(name)));
         let (release, report) = (read(Release::FILE_NAME)?, read(Report::FILE_NAME)?);
@@ -106,7 +110,7 @@ impl<'a> Registry<'a> {
 
     fn put(&self, tag: &str, document: &impl Document) -> Result<(), Error> {
         let (reference, signed) =
-            (format!("{}:{tag}", self.repository), self.fleet.key.sign(document)?);
+            (format!("{}:{tag}", self.repository), self.fleet.key().sign(document)?);
         oci::push_note(&reference, &signed.to_json()?, Scratch::temporary()?.path())
             .map_err(failed(&reference))
     }
@@ -116,7 +120,7 @@ impl<'a> Registry<'a> {
         let note = oci::fetch_note(&reference, Scratch::temporary()?.path())
             .map_err(failed(&reference))?;
         let Some(json) = note else { return Ok(None) };
-        let opened = self.fleet.key.public().open(&Signed::from_json(&json)?);
+        let opened = self.fleet.key().public().open(&Signed::from_json(&json)?);
         opened.map(Some).map_err(|cause| Error::Failed(format!("{reference} is refused: {cause}")))
     }
 }

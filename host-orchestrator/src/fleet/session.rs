@@ -22,6 +22,9 @@ use crate::system::tool::last_lines;
 /// How long a guest that has booted gets to answer at first.
 pub const GREETING_PATIENCE: Duration = Duration::from_secs(30);
 
+/// For a disk of 32 GiB at under 2 MiB each second.
+const LONGEST_TRANSFER: Duration = Duration::from_secs(6 * 3600);
+
 /// The agent keeps 4 MiB of each stream.
 const LARGEST_ATTACHMENT: u64 = 8 << 20;
 
@@ -47,7 +50,7 @@ impl Session {
         let (stream, guest_key) = handshake.map_err(FrameError::Io)?;
         let (mut channel, nonce) = (Channel(stream), keys::random()?);
         let attest = Command::Attest { name: expected.name.clone(), nonce };
-        let Answer::Quote(quote) = channel.exchange(&attest, &mut io::empty())?.0 else {
+        let Answer::Quote(quote) = channel.exchange(&attest, |_| Ok(()))?.0 else {
             return Err(Error::Unexpected);
         };
         let attestation = Attestation { nonce, guest_key: guest_key.0, quote };
@@ -64,7 +67,16 @@ impl Session {
 
     /// Gives a command whose answer says only that it is done.
     pub fn order(&mut self, command: &Command, mut attachment: impl Read) -> Result<(), Error> {
-        self.channel.exchange(command, &mut attachment).map(drop)
+        self.order_with(command, |out| io::copy(&mut attachment, out).map(drop))
+    }
+
+    /// The same, with whatever `attach` writes as the attachment.
+    pub fn order_with(
+        &mut self,
+        command: &Command,
+        attach: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        self.channel.exchange(command, attach).map(drop)
     }
 
     pub fn condition(&mut self) -> Result<Condition, Error> {
@@ -99,7 +111,7 @@ impl Session {
     }
 
     fn ask(&mut self, command: &Command) -> Result<(Answer, Vec<u8>), Error> {
-        self.channel.exchange(command, &mut io::empty())
+        self.channel.exchange(command, |_| Ok(()))
     }
 }
 
@@ -107,14 +119,15 @@ impl Channel {
     fn exchange(
         &mut self,
         command: &Command,
-        attachment: &mut dyn Read,
+        attach: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<(Answer, Vec<u8>), Error> {
-        // A disk takes as long as it takes. Only a rollout sends one, and it asks one guest at a time.
+        // A disk may take long, as long as it keeps moving.
         let link = self.0.sock.port();
-        let is_bounded = !matches!(command, Command::Stage { .. } | Command::LoadFile(_));
-        link.deadline = Instant::now().checked_add(link.patience).filter(|_| is_bounded);
+        let is_transfer = matches!(command, Command::Stage { .. } | Command::LoadFile(_));
+        link.deadline =
+            Instant::now().checked_add(if is_transfer { LONGEST_TRANSFER } else { link.patience });
         // Within a session every answer is to the last command, so exchanges need no numbers.
-        frames::send(&mut self.0, 0, command, |out| io::copy(attachment, out).map(drop))?;
+        frames::send(&mut self.0, 0, command, attach)?;
         self.0.flush().map_err(FrameError::Io)?;
         let (mut received, mut bytes) = (frames::receive(&mut self.0)?, Vec::new());
         let mut limited = received.attachment.by_ref().take(LARGEST_ATTACHMENT);

@@ -53,6 +53,13 @@ pub enum Build {
 }
 
 impl Build {
+    /// The kernel's patches and their options, by their names.
+    pub fn kernel_series() -> impl Iterator<Item = File> {
+        SOURCES
+            .into_iter()
+            .filter_map(|(path, bytes)| Some((path.strip_prefix("kernel-patch/series/")?, bytes)))
+    }
+
     /// The file that a guest boots, checked against its hash.
     pub fn obtain(self) -> Result<PathBuf, Error> {
         self.packaged()?.map_or_else(|| self.cached(), Ok)

@@ -72,7 +72,8 @@ impl HostOptions {
     }
 }
 
-fn mode(workload: &WorkloadFile, simulated: bool) -> Result<Mode, Error> {
+/// For a guest on any host.
+pub fn mode(workload: &WorkloadFile, simulated: bool) -> Result<Mode, Error> {
     let Workload { guest, attestation, .. } = &workload.settings;
     let named = guest.firmware.as_ref().map(|path| workload.locate(path));
     let also_accepted = attestation.firmware_sha256.as_deref().and_then(|it| hex_array(it).ok());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cfx_formats::enrollment::PublishedPort;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, LocalPorts, libvirt, qemu};
+use super::{Error, LocalPorts, Relayed, libvirt, qemu};
 use crate::system::interrupt;
 use crate::system::tool::last_lines;
 
@@ -51,7 +51,6 @@ impl Guest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Handle {
     pub simulated: bool,
-    /// On 127.0.0.1 of the guest's host.
     pub ports: Vec<PublishedPort>,
     pub(super) place: Place,
 }
@@ -61,6 +60,7 @@ pub struct Handle {
 pub(super) enum Place {
     Qemu(qemu::Launched),
     Libvirt(libvirt::Domain),
+    Pod(Relayed),
 }
 
 impl Handle {
@@ -68,15 +68,33 @@ impl Handle {
         match &self.place {
             Place::Qemu(launched) => launched,
             Place::Libvirt(domain) => domain,
+            Place::Pod(relayed) => relayed,
         }
     }
 
     /// What [`super::Host::open`] was given.
     pub fn uri(&self) -> Option<&str> {
         match &self.place {
-            Place::Qemu(_) => None,
-            Place::Libvirt(domain) => Some(domain.uri.as_str()),
+            Place::Qemu(_) | Place::Pod(_) => None,
+            Place::Libvirt(domain) => Some(domain.pool.uri()),
         }
+    }
+
+    pub fn of_pod(agent: Relayed, ports: Vec<PublishedPort>, simulated: bool) -> Self {
+        Self { simulated, ports, place: Place::Pod(agent) }
+    }
+
+    pub fn relayed(&self) -> Option<&Relayed> {
+        if let Place::Pod(relayed) = &self.place { Some(relayed) } else { None }
+    }
+
+    pub fn is_pod(&self) -> bool {
+        self.relayed().is_some()
+    }
+
+    /// Whether it is a process of this machine, so that [`Self::is_up`] costs next to nothing.
+    pub fn is_local(&self) -> bool {
+        matches!(self.place, Place::Qemu(_))
     }
 
     /// Fails if the host cannot be asked, which says nothing of the guest.
@@ -105,7 +123,7 @@ impl Handle {
         ending(self.console())
     }
 
-    /// Ends the guest at once and removes its volumes. It may be repeated.
+    /// Ends the guest at once and removes its files, but not its [`super::Storage`]. It may be repeated.
     pub fn destroy(&self) -> Result<(), Error> {
         self.instance().destroy()
     }
@@ -113,8 +131,8 @@ impl Handle {
     /// Brings the published ports to 127.0.0.1 of this machine, for as long as the value lives.
     pub fn local_ports(&self) -> Result<LocalPorts, Error> {
         match &self.place {
-            Place::Libvirt(domain) if domain.uri.is_remote() && !self.ports.is_empty() => {
-                libvirt::tunnel(&domain.uri, &self.ports)
+            Place::Libvirt(domain) if domain.pool.uri.is_remote() && !self.ports.is_empty() => {
+                libvirt::tunnel(&domain.pool.uri, &self.ports)
             }
             _ => Ok(LocalPorts { ports: self.ports.clone(), _tunnel: None }),
         }

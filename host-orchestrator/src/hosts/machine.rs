@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use cfx_attestation::measure::HashTable;
 use cfx_formats::enrollment::PublishedPort;
 
-use super::Error;
+use super::{Error, Network, Storage};
 use crate::guest::BootFiles;
 
 /// With no reboot allowed, a panic ends the guest. On a busy host the timer check would cause one.
@@ -23,6 +23,9 @@ pub(super) const MOST_CPUS: u16 = 64;
 
 /// The kernel would silently drop the rest, and OVMF appends a few words of its own.
 const LONGEST_COMMAND_LINE: usize = 2000;
+
+/// Each takes one of the slots between the first disk and the network card.
+pub const MOST_STORAGE: usize = 8;
 
 /// Every processor with SEV-SNP marks encrypted pages with this address bit, and loses one bit.
 pub(super) const C_BIT: u8 = 51;
@@ -72,10 +75,13 @@ pub struct Machine<'a> {
     pub cpus: u16,
     /// A host port of 0 asks for any free one. The guest's handle says which it became.
     pub ports: &'a [PublishedPort],
+    pub network: Network,
     /// Goes into every attestation report. A simulated guest has no firmware to take it.
     pub host_data: [u8; 32],
     /// A blank, sparse, writable disk: `/dev/vda`.
     pub disk_mib: Option<u64>,
+    /// Disks that outlast the guest, all on its host.
+    pub storage: &'a [Storage],
     pub extra_command_line: String,
     /// The SEV-SNP guest policy. The measurement does not cover it; each report shows it.
     pub policy: u64,
@@ -135,6 +141,12 @@ impl Machine<'_> {
         let is_word = |text: &str| {
             !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || it == '-')
         };
+        if let Network::Link(link) = &self.network {
+            let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-_.".contains(it);
+            if !(1..16).contains(&link.name().len()) || !link.name().chars().all(is_allowed) {
+                return refuse("network device", link.name());
+            }
+        }
         match &self.mode {
             _ if self.name.is_empty() || self.name.contains(char::is_control) => {
                 refuse("name", self.name)

@@ -13,21 +13,26 @@ pub mod libvirt;
 mod machine;
 mod network;
 pub mod qemu;
+mod relayed;
 mod remedies;
+mod storage;
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use cfx_formats::doctor::Finding;
 
-pub use self::choice::{HostOptions, asks_to_simulate};
+pub use self::choice::{HostOptions, asks_to_simulate, mode};
 pub use self::firmware::{FIRMWARE_REMEDY, check_firmware, named_firmware};
 pub use self::guest::{Guest, Handle};
 pub use self::machine::{
-    EARLY_CONSOLE, Machine, Mode, USUAL_VCPU_TYPE, command_line, memory_mib_for,
+    EARLY_CONSOLE, MOST_STORAGE, Machine, Mode, USUAL_VCPU_TYPE, command_line, memory_mib_for,
 };
-pub use self::network::LocalPorts;
+pub use self::network::{Device, Link, LocalPorts, Network};
+pub use self::relayed::{Relayed, as_stream};
+pub use self::storage::Storage;
 use crate::system::interrupt::Interrupted;
 use crate::system::tool;
 
@@ -75,9 +80,14 @@ pub enum Error {
     #[error("a guest runs in {0} already")]
     Occupied(PathBuf),
     #[error(
-        "cannot publish port {port} on 127.0.0.1: {cause}; stop what listens there, or change it in `ports`"
+        "cannot publish port {port} on {address}: {cause}; stop what listens there, or change it in `ports`"
     )]
-    Port { port: u16, cause: io::Error },
+    Port { port: u16, address: Ipv4Addr, cause: io::Error },
+    #[error(
+        "cannot join the bridge {name}: {said}; it needs `allow {name}` in /etc/qemu/bridge.conf, and \
+         qemu-bridge-helper needs CAP_NET_ADMIN"
+    )]
+    Bridge { name: String, said: String },
     #[error("QEMU does not say where it published port {0}")]
     Unpublished(u16),
     #[error(
@@ -95,6 +105,8 @@ pub enum Error {
     Process(io::Error),
     #[error("libvirt at {uri}: {said}")]
     Libvirt { uri: String, said: String },
+    #[error("the guest is a pod of Kubernetes; {0}")]
+    Pod(&'static str),
     #[error("the guest is down")]
     Down,
     #[error("cannot reach the guest's agent: {0}")]
@@ -191,6 +203,19 @@ impl Host {
     /// Refuses if [`Handle::local_ports`] cannot work for this host's guests.
     pub fn check_ports_in_reach(&self) -> Result<(), Error> {
         self.uri.as_ref().map_or(Ok(()), libvirt::Uri::check_ports_in_reach)
+    }
+
+    /// The network for a production guest that has no link. A host of libvirt's need not have passt.
+    pub fn private_network(&self, has_egress: bool) -> Result<Network, Error> {
+        match self.uri {
+            Some(_) => Ok(Network::Slirp { has_egress }),
+            None => Ok(qemu::require_passt().map(|()| Network::Passt)?),
+        }
+    }
+
+    /// Where a new [`Storage`] goes.
+    pub fn pool(&self) -> Result<Option<libvirt::Pool>, Error> {
+        self.uri.as_ref().map(|uri| libvirt::Pool::of(uri, self.survey())).transpose()
     }
 
     /// Returns once the guest's processors run; the boot files are not needed after that. `folder`

@@ -49,14 +49,20 @@ impl Image {
         if !config.history.is_empty() {
             config.history.push(json!({ "created_by": "cfxctl harden" }));
         }
-        let config = write_document(CONFIG, &serde_json::to_value(config)?, folder)?;
-        let manifest = json!({ "schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers });
-        let mut manifest = write_document(MANIFEST, &manifest, folder)?;
-        manifest["annotations"] = json!({ REF_NAME: TAG });
-        let index = json!({ "schemaVersion": 2, "mediaType": INDEX, "manifests": [manifest] });
-        fs::write(folder.join("index.json"), index.to_string())?;
-        fs::write(folder.join("oci-layout"), json!({ "imageLayoutVersion": "1.0.0" }).to_string())
+        write_index(&serde_json::to_value(config)?, &layers, folder)
     }
+}
+
+/// Writes all but the layers.
+pub(super) fn write_index(config: &Value, layers: &[Value], folder: &Path) -> io::Result<()> {
+    let config = write_document(CONFIG, config, folder)?;
+    let manifest =
+        json!({ "schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers });
+    let mut manifest = write_document(MANIFEST, &manifest, folder)?;
+    manifest["annotations"] = json!({ REF_NAME: TAG });
+    let index = json!({ "schemaVersion": 2, "mediaType": INDEX, "manifests": [manifest] });
+    fs::write(folder.join("index.json"), index.to_string())?;
+    fs::write(folder.join("oci-layout"), json!({ "imageLayoutVersion": "1.0.0" }).to_string())
 }
 
 /// Returns the layer's descriptor, and the digest of its uncompressed bytes.
@@ -72,7 +78,11 @@ fn write_layer(layer: &LayerBuilder, folder: &Path) -> io::Result<(Value, Digest
     Ok((descriptor(media_type, &digest, size), diff_id))
 }
 
-fn write_document(media_type: &str, document: &Value, folder: &Path) -> io::Result<Value> {
+pub(super) fn write_document(
+    media_type: &str,
+    document: &Value,
+    folder: &Path,
+) -> io::Result<Value> {
     let json = document.to_string();
     let digest = Digest::of(json.as_bytes());
     fs::write(folder.join(digest.path()), &json)?;

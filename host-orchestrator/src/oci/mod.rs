@@ -7,6 +7,7 @@ mod image;
 mod layer;
 mod layout;
 mod note;
+mod signature;
 mod source;
 mod tree;
 
@@ -18,6 +19,7 @@ pub use self::documents::RunConfig;
 pub use self::image::Image;
 pub use self::layout::TAG;
 pub use self::note::{fetch_note, push_note};
+pub use self::signature::push_signature;
 pub use self::source::{Source, fetch, push};
 pub use self::tree::{Attributes, Kind, Node, Tree};
 use crate::system::interrupt::Interrupted;

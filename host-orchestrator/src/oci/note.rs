@@ -36,7 +36,7 @@ pub fn push_note(reference: &str, contents: &[u8], scratch: &Path) -> Result<(),
     let mut layer = LayerBuilder::over(&empty.tree);
     layer.add(Path::new(PATH), Node::public(Kind::File(file)));
     empty.write_layout(&layer, empty.run_config(), &layout)?;
-    push(&layout, reference)
+    push(&layout, reference).map(drop)
 }
 
 /// Nothing if the registry has no such tag.

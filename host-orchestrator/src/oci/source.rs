@@ -62,13 +62,24 @@ pub fn fetch(reference: &str, layout: &Path) -> Result<(), Error> {
 }
 
 /// Copies the image of a layout that cfx has written.
-pub fn push(layout: &Path, reference: &str) -> Result<(), Error> {
+/// Returns the digest that its manifest has there.
+pub fn push(layout: &Path, reference: &str) -> Result<String, Error> {
+    copy_to_registry(layout, reference, &[])
+}
+
+pub(super) fn copy_to_registry(
+    layout: &Path,
+    reference: &str,
+    options: &[&str],
+) -> Result<String, Error> {
     let mut skopeo = Command::new("skopeo");
     skopeo
-        .args(["copy", "--quiet"])
+        .args(["copy", "--quiet", "--digestfile=/dev/stdout"])
+        .args(options)
         .args(is_on_loopback(reference).then_some("--dest-tls-verify=false"));
     skopeo.args([format!("oci:.:{TAG}"), format!("docker://{reference}")]);
-    tool::run(skopeo.current_dir(layout), "skopeo", |_| {}).map(drop).map_err(Error::Push)
+    let digest = tool::run(skopeo.current_dir(layout), "skopeo", |_| {}).map_err(Error::Push)?;
+    Ok(String::from_utf8_lossy(&digest).trim().into())
 }
 
 /// Like Docker, cfx lets a registry on this machine do without TLS.

@@ -10,8 +10,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
 
-use rustix::process::{Pid, Signal, kill_process_group, setsid};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, setsid, waitpid};
 
 pub struct Janitor(Child);
 
@@ -129,6 +131,10 @@ impl ProcessGroup {
 
     pub fn keep(mut self) {
         self.kept = true;
+        // A `cfxctl` that runs for good would otherwise collect zombies.
+        let leader = Pid::from_child(&self.leader);
+        let reap = move || retry_on_intr(|| waitpid(Some(leader), WaitOptions::empty()));
+        let _ = thread::Builder::new().spawn(reap);
     }
 }
 

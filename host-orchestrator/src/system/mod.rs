@@ -6,5 +6,6 @@ pub mod interrupt;
 pub mod janitor;
 pub mod output_folder;
 pub mod root;
+pub mod secret;
 pub mod stop_signal;
 pub mod tool;

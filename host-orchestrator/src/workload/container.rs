@@ -1,6 +1,6 @@
 //! An image that is ready to run: who runs in it, with what environment, and what a command means.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -70,6 +70,20 @@ impl Container {
         let stop_signal = stop_signal::number(&run.stop_signal)
             .ok_or_else(|| Error::StopSignal(run.stop_signal.clone()))?;
         Ok(Self { image, run, folder, root, user, environment, stop_signal })
+    }
+
+    /// The folders that last: those that the workload names, and those that the image declares.
+    pub fn volumes(&self, workload: &Workload) -> Vec<PathBuf> {
+        let declared =
+            self.run.volumes.keys().map(|path| Path::new("/").join(path).components().collect());
+        let mut paths = BTreeSet::<PathBuf>::from_iter(declared);
+        for volume in &workload.volumes {
+            match volume.keep {
+                true => paths.insert(volume.path.0.clone()),
+                false => paths.remove(&volume.path.0),
+            };
+        }
+        paths.into_iter().collect()
     }
 
     /// The workload's own command, if it has one.

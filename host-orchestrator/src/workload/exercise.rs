@@ -147,7 +147,10 @@ impl Pass<'_> {
         } else {
             program.into()
         });
-        let variable = |it: &PublishedPort| (format!("CFX_PORT_{}", it.guest), it.host.to_string());
+        let variable = |it: &PublishedPort| {
+            let suffix = if it.protocol.is_tcp() { "" } else { "_UDP" };
+            (format!("CFX_PORT_{}{suffix}", it.guest), it.host.to_string())
+        };
         command.args(arguments).envs(self.ports.iter().map(variable));
         command.current_dir(self.workload.folder());
         let output =
@@ -169,7 +172,11 @@ impl Pass<'_> {
         input: &str,
         timeout: Seconds,
     ) -> Result<Outcome, Error> {
-        let published = self.ports.iter().find(|it| it.guest == port).map_or(0, |it| it.host);
+        let published = self
+            .ports
+            .iter()
+            .find(|it| it.guest == port && it.protocol.is_tcp())
+            .map_or(0, |it| it.host);
         let problem = match exchange(published, input.as_bytes(), timeout.duration()) {
             Ok(Some(stdout_sha256)) => return Ok(Outcome { status: 0, stdout_sha256 }),
             Ok(None) => "got no answer".into(),

@@ -1,37 +1,25 @@
 //! A `workload.toml` on this machine, and the files that it names.
 
-use std::io::{self, Read};
 use std::path::{self, Path, PathBuf};
-use std::{fmt, fs};
+use std::process::Command;
+use std::{fs, io};
 
 use cfx_attestation::collateral::KeyServer;
 use cfx_attestation::encoding::hex_array;
 use cfx_attestation::verify::Policy;
 use cfx_formats::profile::sha256_hex;
-use cfx_formats::workload::{File, Seconds, Workload};
+pub use cfx_formats::workload::Stage;
+use cfx_formats::workload::{File, Seconds, Source, Workload};
 
 use super::Error;
-use crate::oci::{Image, Source};
+use crate::oci::{self, Image};
 use crate::system::environment;
-
-/// These files are held in memory, here and in the guest.
-const LARGEST_FILE: u64 = 256 << 20;
+use crate::system::secret::{self, read};
 
 const SECRET_MODE: u32 = 0o400;
 const PUBLIC_MODE: u32 = 0o444;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    Staging,
-    Production,
-}
-
-impl fmt::Display for Stage {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if *self == Self::Staging { "staging" } else { "production" })
-    }
-}
-
+#[derive(Clone)]
 pub struct WorkloadFile {
     /// Absolute.
     pub path: PathBuf,
@@ -40,6 +28,7 @@ pub struct WorkloadFile {
 }
 
 /// A file for the container.
+#[derive(Clone)]
 pub struct Mount {
     pub path: PathBuf,
     pub mode: u32,
@@ -119,7 +108,7 @@ impl WorkloadFile {
 
     pub fn open_image(&self, scratch: &Path) -> Result<Image, Error> {
         let name = &self.settings.image;
-        Source::parse(name, |path| self.locate(path))
+        oci::Source::parse(name, |path| self.locate(path))
             .and_then(|source| Image::open(&source, scratch))
             .map_err(|cause| Error::Image { name: name.clone(), cause })
     }
@@ -149,9 +138,7 @@ impl WorkloadFile {
         let it = &self.settings;
         let mut covered = format!("{:?}", (&it.exercises, &it.ready, &it.modules));
         for file in &it.files {
-            // A pipe would give its value only once.
-            let value = file.staging.as_ref().map(|it| self.locate(it)).filter(|it| it.is_file());
-            if value.is_some() {
+            if file.staging.as_ref().is_some_and(|source| self.is_plain_file(source)) {
                 let Mount { path, contents, .. } = self.mount(file, false, Stage::Staging)?;
                 covered += &format!("{path:?} {}", sha256_hex(&contents));
             }
@@ -160,42 +147,64 @@ impl WorkloadFile {
     }
 
     pub fn mounts(&self, stage: Stage) -> Result<Vec<Mount>, Error> {
-        let secret = self.settings.secrets.files.iter().map(|file| (file, true));
-        let public = self.settings.files.iter().map(|file| (file, false));
-        let mounted = secret.chain(public).filter(|(file, _)| file.staging.is_some());
-        mounted.map(|(file, is_secret)| self.mount(file, is_secret, stage)).collect()
+        self.mounted().map(|(file, is_secret)| self.mount(file, is_secret, stage)).collect()
     }
 
-    fn mount(&self, file: &File, is_secret: bool, stage: Stage) -> Result<Mount, Error> {
+    /// Each file that is mounted, and whether it is secret.
+    pub fn mounted(&self) -> impl Iterator<Item = (&File, bool)> {
+        let secret = self.settings.secrets.files.iter().map(|file| (file, true));
+        let public = self.settings.files.iter().map(|file| (file, false));
+        secret.chain(public).filter(|(file, _)| file.staging.is_some())
+    }
+
+    /// A command runs in the workload's folder.
+    pub fn value(&self, source: &Source) -> io::Result<Vec<u8>> {
+        match source {
+            Source::File(path) => read(&self.locate(path)),
+            Source::Command { command } => {
+                let words = command.words();
+                let (program, arguments) =
+                    words.split_first().ok_or_else(|| io::Error::other("it is empty"))?;
+                let mut command = Command::new(program);
+                command.args(arguments).current_dir(self.folder());
+                secret::printed_by(command)
+            }
+        }
+    }
+
+    /// Whether reading it has no effect, and gives the same again. A pipe gives its value only once.
+    fn is_plain_file(&self, source: &Source) -> bool {
+        matches!(source, Source::File(path) if self.locate(path).is_file())
+    }
+
+    pub fn mount(&self, file: &File, is_secret: bool, stage: Stage) -> Result<Mount, Error> {
         let path = file.path.0.clone();
         let (value, other) = match stage {
             Stage::Staging => (&file.staging, &file.production),
             Stage::Production => (&file.production, &file.staging),
         };
-        let value = self.locate(value.as_ref().ok_or(Error::NoProductionValue(path.clone()))?);
-        let contents = read(&value).map_err(|cause| Error::Value {
-            path: path.clone(),
-            stage,
-            file: value,
-            cause,
+        let value = value.as_ref().ok_or(Error::NoProductionValue(path.clone()))?;
+        let contents = self.value(value).map_err(|cause| {
+            let from = match value {
+                Source::File(named) => Source::File(self.locate(named)),
+                command => command.clone(),
+            };
+            Error::Value { path: path.clone(), stage, from, cause }
         })?;
-        // The other stage's value may well be on another machine, or be a pipe that gives it only once.
-        let other = other.as_ref().map(|it| self.locate(it)).filter(|it| is_secret && it.is_file());
-        if other.is_some_and(|other| read(&other).is_ok_and(|other| other == contents)) {
+        // The other stage's value may well be on another machine.
+        let is_same = |other: &Source| match self.is_plain_file(other) {
+            true => self.value(other).is_ok_and(|other| other == contents),
+            false => other == value && matches!(value, Source::Command { .. }),
+        };
+        if is_secret && other.as_ref().is_some_and(is_same) {
             return Err(Error::SameSecret(path));
         }
-        let usual_mode = if is_secret { SECRET_MODE } else { PUBLIC_MODE };
-        Ok(Mount { path, mode: file.mode.map_or(usual_mode, |mode| mode.0), contents })
+        Ok(Mount { path, mode: mode_of(file, is_secret), contents })
     }
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut contents = Vec::new();
-    fs::File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut contents)?;
-    if contents.len() as u64 > LARGEST_FILE {
-        return Err(io::Error::other(format!("it is larger than {} MiB", LARGEST_FILE >> 20)));
-    }
-    Ok(contents)
+pub fn mode_of(file: &File, is_secret: bool) -> u32 {
+    file.mode.map_or(if is_secret { SECRET_MODE } else { PUBLIC_MODE }, |mode| mode.0)
 }
 
 #[cfg(test)]

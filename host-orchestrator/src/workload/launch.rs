@@ -4,14 +4,15 @@ use std::path::Path;
 
 use cfx_attestation::verify::launch_policy;
 use cfx_formats::agent::{MountedFile, Request};
-use cfx_formats::enrollment::PublishedPort;
-use cfx_formats::workload::{Port, Workload};
+use cfx_formats::workload::Workload;
 
 use super::Error;
 use super::container::Container;
 use super::file::{Mount, Stage, WorkloadFile};
 use crate::guest::{self, Agent, BootFiles};
-use crate::hosts::{EARLY_CONSOLE, Guest, Host, HostOptions, Machine, Mode, memory_mib_for};
+use crate::hosts::{
+    EARLY_CONSOLE, Guest, Host, HostOptions, Machine, Mode, Network, memory_mib_for,
+};
 
 const USUAL_MEMORY_MIB: u32 = 1024;
 
@@ -49,16 +50,17 @@ impl<'a> Launcher<'a> {
     /// `folder` is that of [`Host::launch`].
     pub fn boot(&self, container: &Container, folder: &Path) -> Result<Loaded, Error> {
         let settings = &self.workload.settings;
-        // Staging leaves production's ports free, since both may run on one host.
-        let any = |port: &Port| PublishedPort { guest: port.guest.get(), host: 0 };
+        let has_egress = !settings.firewall(Stage::Staging).egress.is_empty();
         let machine = Machine {
             name: "staging",
             files: &self.files,
             memory_mib: self.memory_mib(container),
             cpus: settings.guest.cpus.map_or(1, u16::from),
-            ports: &Vec::from_iter(settings.ports.iter().map(any)),
+            ports: &Vec::from_iter(settings.ports.iter().map(|port| port.asked(Stage::Staging))),
+            network: Network::Slirp { has_egress },
             host_data: [0; 32],
             disk_mib: None,
+            storage: &[],
             extra_command_line: EARLY_CONSOLE.into(),
             policy: launch_policy(&settings.attestation),
             mode: self.mode.clone(),
@@ -79,6 +81,11 @@ impl<'a> Launcher<'a> {
 
     fn load(&self, container: &Container, agent: &mut Agent) -> Result<(), guest::Error> {
         agent.order(&Request::LoadRoot, |out| container.image.tree.write_archive(out))?;
+        let settings = &self.workload.settings;
+        agent.order(&Request::OpenNetwork(settings.firewall(Stage::Staging)), |_| Ok(()))?;
+        for path in container.volumes(settings) {
+            agent.order(&Request::AddVolume { path, owner: container.user.clone() }, |_| Ok(()))?;
+        }
         self.mounts.iter().try_for_each(|Mount { path, mode, contents }| {
             let file =
                 MountedFile { path: path.clone(), owner: container.user.clone(), mode: *mode };

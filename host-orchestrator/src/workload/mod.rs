@@ -18,7 +18,7 @@ mod verify;
 use std::io;
 use std::path::PathBuf;
 
-use cfx_formats::workload::WorkloadError;
+use cfx_formats::workload::{Source, WorkloadError};
 
 pub use self::harden::{Hardening, PROFILE, harden, harden_into};
 pub use self::verify::verify;
@@ -38,10 +38,10 @@ pub enum Error {
     #[error("{path}: {cause}")]
     Invalid { path: PathBuf, cause: WorkloadError },
     #[error(
-        "cannot read {file}, the {stage} value of {path}: {cause}; make it readable there, or \
+        "cannot read {from}, the {stage} value of {path}: {cause}; make it readable there, or \
          correct `{stage}`, which starts at the workload's folder"
     )]
-    Value { path: PathBuf, stage: file::Stage, file: PathBuf, cause: io::Error },
+    Value { path: PathBuf, stage: file::Stage, from: Source, cause: io::Error },
     #[error("the file {0} needs a `production` value")]
     NoProductionValue(PathBuf),
     #[error(

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use cfx_formats::agent::{Outcome, Process, Request, Slot, Stream};
 use cfx_formats::checks::{Check, ending};
+use cfx_formats::network::Protocol;
 use cfx_formats::workload::{Ready, Seconds, Workload};
 
 use super::Error;
@@ -15,7 +16,10 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(300);
 
 /// A job has none.
 pub fn checks(workload: &Workload, container: &Container) -> Result<Vec<Check>, Error> {
-    let ports = workload.ports.iter().map(|port| Ok(Check::Published(port.guest.get())));
+    let ports = workload.ports.iter().map(|port| match port.protocol {
+        Protocol::Tcp => Ok(Check::Published(port.guest.get())),
+        Protocol::Udp => Ok(Check::Datagrams(port.guest.get())),
+    });
     let ready = workload.ready.iter().map(|ready| match ready {
         Ready::Port(port) => Ok(Check::Port(port.get())),
         Ready::Socket(path) => Ok(Check::Socket(path.0.clone())),

@@ -17,6 +17,8 @@ args = ["cat"]
 env.COLOUR = "blue"
 ports = [7]
 ready.run = "test -e /data/started"
+egress = [{ production = "db.example:5432", staging = "host.cfx.internal:GREETER" }]
+volumes = [{ path = "/new/volume" }]
 
 [[secrets.files]]
 path = "/var/run/key"
@@ -36,6 +38,9 @@ status = 3
 
 [[exercise]]
 client = ["stat", "-c", "%F %a %u %h", "/run/key", "/twin", "/pipe", "/shared"]
+
+[[exercise]]
+client = "tcpclient -HRl0 db.example 5432 sh -c 'cat <&6 >/new/volume/heard'; cat /new/volume/heard"
 "#;
 
 #[test]
@@ -61,7 +66,8 @@ pub fn exercise_a_server(connect: Option<String>) {
         "Env": ["COLOUR=red", "SHAPE=round"], "StopSignal": "SIGUSR1",
     });
     let project = Project::new(layer, run);
-    project.write("key", "throwaway").workload(WORKLOAD);
+    let port = crate::fleet::network::greeter("127.0.0.1", "a stand-in").to_string();
+    project.write("key", "throwaway").workload(&WORKLOAD.replace("GREETER", &port));
 
     let workload = WorkloadFile::load(&project.folder).unwrap();
     let image = workload.open_image(&project.folder.join("unpacked")).unwrap();
@@ -83,6 +89,8 @@ pub fn exercise_a_server(connect: Option<String>) {
         output("input throwaway10\n20 30\nblue round /home/app /work\n"),
         "0".into(),
         output(files),
+        "0".into(),
+        output("a stand-in"),
         (128 + rustix::process::Signal::USR1.as_raw()).to_string(),
     ];
     assert_eq!(Vec::from_iter(seen.into_iter().flat_map(|it| it.value)), expected);

@@ -10,9 +10,11 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use cfx_formats::agent::Request;
 use cfx_formats::enrollment::PublishedPort;
+use cfx_formats::network::{Firewall, Protocol};
 use cfxctl::guest::{BootFiles, Build, greet};
-use cfxctl::hosts::{Error, Handle, Host, Machine, Mode};
+use cfxctl::hosts::{Error, Handle, Host, Machine, Mode, Network};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
@@ -31,9 +33,11 @@ pub fn machine(files: &BootFiles) -> Machine<'_> {
         files,
         memory_mib: 192,
         cpus: 1,
-        ports: &[PublishedPort { guest: 7, host: 0 }, PublishedPort { guest: 80, host: 0 }],
+        ports: const { &[PublishedPort::any(7), PublishedPort::any(80)] },
+        network: Network::Slirp { has_egress: false },
         host_data: [0xfb; 32],
         disk_mib: Some(1024),
+        storage: &[],
         extra_command_line: " cfx.note=<a>,&'b' ".into(),
         policy: 0x3_0000,
         mode: Mode::Simulated { firmware: None },
@@ -69,7 +73,7 @@ pub fn check_life(host: &Host, project: &Project, volumes: impl Fn() -> Vec<Path
     for _ in 0..3 {
         let mut agent = greet(&handle, PATIENCE).unwrap();
         for _ in 0..20 {
-            assert_eq!(agent.listeners().unwrap().unix, [] as [PathBuf; 0]);
+            assert_eq!(agent.listeners().unwrap().unix, [Path::new("/run/attest.sock")]);
         }
     }
     let said = console(&handle);
@@ -87,14 +91,19 @@ pub fn check_life(host: &Host, project: &Project, volumes: impl Fn() -> Vec<Path
     let disks = Vec::from_iter(sizes.filter(|it| it.len() == 1 << 30));
     assert!(matches!(&disks[..], [disk] if disk.blocks() < 1024), "{disks:?}");
 
+    let open = vec![(Protocol::Tcp, 7)];
+    let firewall = Request::OpenNetwork(Firewall { open, ..Firewall::default() });
+    greet(&handle, PATIENCE).unwrap().order(&firewall, |_| Ok(())).unwrap();
     let local = handle.local_ports().unwrap();
     assert_eq!(Vec::from_iter(local.ports.iter().map(|port| port.guest)), [7, 80]);
-    for port in &local.ports {
-        // Only the guest's kernel can end the connection, since nothing listens there.
-        let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port.host)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        assert_eq!(socket.read(&mut [0]).unwrap(), 0);
-    }
+    let [mut closed, mut open] = [1, 0]
+        .map(|index| TcpStream::connect((Ipv4Addr::LOCALHOST, local.ports[index].host)).unwrap());
+    // Only the guest's kernel can end a connection, since nothing listens there. What the host forwards
+    // to another port than the firewall's does not get that far.
+    open.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(open.read(&mut [0]).unwrap(), 0);
+    closed.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
+    assert_eq!(closed.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 
     assert_eq!(guest.keep(), handle);
     let mut held = handle.connect().unwrap();
@@ -155,7 +164,8 @@ fn a_machine_that_cannot_be_is_refused() {
     let (project, host) = (Project::plain(), Host::open(None).unwrap());
     let files = stuck_files(&project);
     let taken = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let ports = &[PublishedPort { guest: 7, host: taken.local_addr().unwrap().port() }];
+    let ports =
+        &[PublishedPort { host: taken.local_addr().unwrap().port(), ..PublishedPort::any(7) }];
     let snp = Mode::Snp { firmware: files.kernel.clone(), vcpu_type: "EPYC,sev=off".into() };
     for (machine, cause) in [
         (Machine { name: "a\nb", ..machine(&files) }, "name cannot be"),
@@ -182,6 +192,7 @@ fn guests_of_libvirt_live_as_long_as_they_should_and_leave_nothing() {
     let host = Host::open(Some(&daemon.uri)).unwrap();
     check_life(&host, &project, || daemon.volumes());
     check_namesakes(&host, &project, &daemon);
+    crate::fleet::volumes::check_under_libvirt(&daemon);
     for signal in [Signal::INT, Signal::KILL] {
         check_interruption(&project, &daemon, signal);
     }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::image_builder::{Layer, Layout};
 
 pub static PROGRAMS: LazyLock<Layer> = LazyLock::new(|| {
-    let names = ["sh", "cat", "id", "sha256sum", "sleep", "stat", "tcpserver"];
+    let names = ["sh", "cat", "id", "sha256sum", "sleep", "stat", "tcpclient", "tcpserver"];
     Layer::of_programs(&names.map(|name| format!("/usr/bin/{name}")))
 });
 

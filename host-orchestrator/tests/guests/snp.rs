@@ -43,6 +43,7 @@ fn the_domain_fits_libvirts_schema_and_its_text_stays_text() {
         firmware: Some(path("firmware")),
         disk: Some(path("disk")),
         console: path("console"),
+        lasting: Vec::new(),
     };
     let xml = description("cfx-a", &machine, &volumes).unwrap();
     let xmllint = |xml: &str, option: &str, value: OsString| {

@@ -27,6 +27,21 @@ fn systemd_accepts_the_units_and_keeps_odd_paths_as_text() {
 }
 
 #[test]
+fn systemd_accepts_the_unit_of_serve() {
+    let sandbox = Sandbox::new();
+    let said =
+        text(&sandbox.run(0, "cfxctl schedule serve --out units --metrics 127.0.0.1:9464").stdout);
+    assert!(said.contains("enable-linger") && said.ends_with("cfx-serve.service\n"), "{said}");
+    let complaints = text(&sandbox.run(0, "systemd-analyze verify units/cfx-serve.service").stderr);
+    assert!(!complaints.contains("cfx-serve"), "{complaints}");
+    let service = text(&sandbox.read("units/cfx-serve.service"));
+    assert!(
+        service.contains(r#" "serve" "--interval=15" "--metrics=127.0.0.1:9464""#),
+        "{service}"
+    );
+}
+
+#[test]
 fn the_job_finds_the_state_that_the_shell_does() {
     let sandbox = Sandbox::new();
     let mut schedule = sandbox.command("cfxctl schedule systemd --out units --json");

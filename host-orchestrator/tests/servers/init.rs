@@ -6,14 +6,15 @@ use std::path::Path;
 use cfx_formats::document::Document;
 use cfx_formats::receipts::Written;
 use cfx_formats::report::Report;
-use cfx_formats::workload::Workload;
+use cfx_formats::workload::{self, Workload};
 use cfxctl::oci::{Image, Source};
 use cfxctl::workload::file::{Stage, WorkloadFile};
 
 use crate::harness::{Sandbox, text};
 use crate::site::assert_clean;
 
-const PRESETS: [&str; 5] = ["nginx", "haproxy", "lighttpd", "ssh-agent", "minisign"];
+const PRESETS: [&str; 7] =
+    ["nginx", "haproxy", "lighttpd", "postgres", "pgbouncer", "ssh-agent", "minisign"];
 
 #[test]
 fn each_preset_has_every_file_and_program_that_its_workload_names() {
@@ -23,12 +24,15 @@ fn each_preset_has_every_file_and_program_that_its_workload_names() {
         let workload = WorkloadFile::load(&sandbox.path(&format!("new/{preset}"))).unwrap();
         workload.mounts(Stage::Staging).unwrap();
         for secret in &workload.settings.secrets.files {
-            let staging = workload.locate(secret.staging.as_ref().unwrap());
+            let Some(workload::Source::File(staging)) = &secret.staging else {
+                panic!("{secret:?}")
+            };
+            let staging = workload.locate(staging);
             assert_eq!(staging.metadata().unwrap().mode() & 0o077, 0, "{staging:?}");
         }
         let image = workload.open_image(&sandbox.path(&format!("scratch-{preset}"))).unwrap();
         let has = |folder| image.tree.node(&Path::new(folder).join(preset)).is_some();
-        assert!(has("/usr/bin") || has("/usr/sbin"));
+        assert!(has("/usr/bin") || has("/usr/sbin") || has("/usr/lib/postgresql/15/bin"));
         let hidden = |path: &std::path::PathBuf| path.to_string_lossy().contains("/.cfx");
         assert!(!sandbox.listing(&format!("new/{preset}")).iter().any(hidden));
     }
@@ -93,6 +97,8 @@ through_the_staging_guest!(
     soak_the_nginx_preset_is_protected: "nginx",
     soak_the_haproxy_preset_is_protected: "haproxy",
     soak_the_lighttpd_preset_is_protected: "lighttpd",
+    soak_the_postgres_preset_is_protected: "postgres",
+    soak_the_pgbouncer_preset_is_protected: "pgbouncer",
     soak_the_ssh_agent_preset_is_protected: "ssh-agent",
     soak_the_minisign_preset_is_protected: "minisign"
 );

@@ -9,7 +9,7 @@ pub struct Preset {
     pub about: &'static str,
     pub files: &'static [File],
     pub throwaways: &'static [Throwaway],
-    /// The programs and modules of the image, each with its Debian package.
+    /// The programs, modules and folders of the image, each with its Debian package.
     pub programs: &'static [(&'static str, &'static str)],
 }
 
@@ -21,7 +21,7 @@ pub static STARTER: Preset = Preset {
     programs: &[],
 };
 
-pub static PRESETS: [Preset; 5] = [
+pub static PRESETS: [Preset; 7] = [
     Preset {
         name: "nginx",
         about: "files over TLS, from several workers with a shared session cache",
@@ -55,6 +55,37 @@ pub static PRESETS: [Preset; 5] = [
             ("/usr/lib/lighttpd/mod_authn_file.so", "lighttpd"),
             ("/usr/lib/lighttpd/mod_openssl.so", "lighttpd-mod-openssl"),
         ],
+    },
+    Preset {
+        name: "postgres",
+        about: "a database over TLS, with its data on a volume",
+        files: &carried!(
+            "examples/postgres/workload.toml",
+            "examples/postgres/start",
+            "examples/postgres/postgresql.conf",
+            "examples/postgres/pg_hba.conf"
+        ),
+        throwaways: &[Throwaway::Tls, Throwaway::Role],
+        programs: &[
+            ("/usr/lib/postgresql/15/bin/postgres", "postgresql-15"),
+            ("/usr/lib/postgresql/15/bin/initdb", "postgresql-15"),
+            ("/usr/lib/postgresql/15/bin/pg_isready", "postgresql-client-15"),
+            ("/usr/lib/postgresql/15/lib/dict_snowball.so", "postgresql-15"),
+            ("/usr/lib/postgresql/15/lib/plpgsql.so", "postgresql-15"),
+            ("/usr/share/postgresql/15", "postgresql-15"),
+            ("/usr/share/zoneinfo", "tzdata"),
+            ("/usr/bin/sh", "dash"),
+            ("/usr/bin/mv", "coreutils"),
+            ("/usr/bin/rm", "coreutils"),
+            ("/usr/bin/sync", "coreutils"),
+        ],
+    },
+    Preset {
+        name: "pgbouncer",
+        about: "a TLS proxy in front of the postgres preset",
+        files: &carried!("examples/pgbouncer/workload.toml", "examples/pgbouncer/pgbouncer.ini"),
+        throwaways: &[Throwaway::Tls, Throwaway::Role],
+        programs: &[("/usr/sbin/pgbouncer", "pgbouncer")],
     },
     Preset {
         name: "ssh-agent",

@@ -15,6 +15,8 @@ pub enum Throwaway {
     Tls,
     /// `passwords`, with one user named `staging`.
     Password,
+    /// `password` of the database role `postgres`, and the same in `users` for PgBouncer.
+    Role,
     /// `minisign.key` and `minisign.pub`.
     Minisign,
 }
@@ -36,13 +38,24 @@ impl Throwaway {
             ),
             Self::Minisign => run("minisign", "-G -W -s minisign.key -p minisign.pub"),
             Self::Password => {
-                let mut random = [0; 16];
-                File::open("/dev/urandom")?.read_exact(&mut random)?;
-                let mut options = File::options();
-                options.write(true).create_new(true).mode(0o600);
-                let mut file = options.open(folder.join("passwords"))?;
-                Ok(writeln!(file, "staging:{:032x}", u128::from_ne_bytes(random))?)
+                write_secret(&folder.join("passwords"), &format!("staging:{}", password()?))
+            }
+            Self::Role => {
+                let password = password()?;
+                write_secret(&folder.join("users"), &format!(r#""postgres" "{password}""#))?;
+                write_secret(&folder.join("password"), &password)
             }
         }
     }
+}
+
+fn password() -> Result<String, Error> {
+    let mut random = [0; 16];
+    File::open("/dev/urandom")?.read_exact(&mut random)?;
+    Ok(hex::encode(random))
+}
+
+fn write_secret(path: &Path, line: &str) -> Result<(), Error> {
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    Ok(writeln!(file, "{line}")?)
 }

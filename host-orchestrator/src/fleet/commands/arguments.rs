@@ -1,12 +1,16 @@
 //! The command lines of the commands for production guests.
 
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use cfx_attestation::encoding::hex_array;
+use cfx_formats::network::{Interface, Subnet};
 use clap::{Args, Subcommand};
 
-use crate::hosts::HostOptions;
+use crate::fleet::Error;
+use crate::hosts::{Device, HostOptions, Link};
 
 #[derive(Debug, Subcommand)]
 pub enum FleetCommand {
@@ -17,7 +21,7 @@ pub enum FleetCommand {
     Status(Status),
     /// Print what a production guest's workload has written
     Logs(Logs),
-    /// Stop a production guest and forget it
+    /// Stop a production guest and forget it; its volumes stay
     Stop(Stop),
     /// Bring a workload's guests to its newest release, a canary first
     Rollout(Rollout),
@@ -31,6 +35,22 @@ pub enum FleetCommand {
     /// Trace a running guest back to its source image
     #[command(subcommand)]
     Evidence(Evidence),
+    /// Attest guests as they come, give them their secrets, and keep them running
+    Serve(Serve),
+    /// Run guests as pods that get their secrets from `serve`
+    #[command(subcommand)]
+    Kubernetes(Kubernetes),
+    /// Hand a release to Kata Containers and Confidential Containers
+    #[command(subcommand)]
+    Kata(Kata),
+    /// List, back up, restore and delete the guests' volumes
+    #[command(subcommand)]
+    Volume(Volume),
+    /// Show, rotate and encrypt the operator's key
+    #[command(subcommand)]
+    Key(Key),
+    /// List who did what to the fleet
+    History(History),
 }
 
 #[derive(Debug, Subcommand)]
@@ -51,12 +71,43 @@ pub struct EnrollVm {
     pub release: Option<PathBuf>,
     #[command(flatten)]
     pub host: HostOptions,
+    #[command(flatten)]
+    pub link: LinkOptions,
     /// Take over the running guest of this handle.json, which was launched with the same key and name
     #[arg(long, value_name = "FILE", conflicts_with = "connect")]
     pub adopt: Option<PathBuf>,
     /// Print the guest's status as JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct LinkOptions {
+    /// Join this bridge of the host's, instead of having ports forwarded
+    #[arg(long, value_name = "NAME", group = "device", requires = "address")]
+    bridge: Option<String>,
+    /// Use this tap device of the host's, instead of having ports forwarded
+    #[arg(long, value_name = "NAME", group = "device", requires = "address")]
+    tap: Option<String>,
+    /// The guest's own address on the bridge or the tap device
+    #[arg(long, value_name = "ADDRESS/PREFIX", requires = "device")]
+    address: Option<Subnet>,
+    /// Its router there, which is also its name server unless guest.dns names one
+    #[arg(long, value_name = "ADDRESS", requires = "address")]
+    gateway: Option<Ipv4Addr>,
+}
+
+impl LinkOptions {
+    pub fn link(&self) -> Result<Option<Link>, Error> {
+        let device = self.bridge.clone().map(Device::Bridge).or(self.tap.clone().map(Device::Tap));
+        let (Some(device), Some(subnet)) = (device, self.address) else { return Ok(None) };
+        if let Some(gateway) = self.gateway.filter(|gateway| !subnet.contains(*gateway)) {
+            return Err(Error::Unfit(format!(
+                "the gateway {gateway} is not in the network of --address"
+            )));
+        }
+        Ok(Some(Link { device, interface: Interface { subnet, gateway: self.gateway } }))
+    }
 }
 
 #[derive(Debug, Args)]
@@ -112,7 +163,7 @@ pub struct Rollout {
     /// Show what would be done, and touch no guest
     #[arg(long)]
     pub plan: bool,
-    /// Also update guests that run the release already, so that they get their files' new values
+    /// Also update guests that have the release and its files' values already
     #[arg(long)]
     pub force: bool,
     /// Finish a rollout that was interrupted
@@ -189,7 +240,7 @@ pub enum Release {
 
 #[derive(Debug, Args)]
 pub struct ReleaseFolder {
-    /// The workload.toml that names the registry
+    /// The release's workload.toml
     #[arg(long, value_name = "FILE")]
     pub workload: PathBuf,
     /// The release's folder [default: the one that `cfxctl harden` writes]
@@ -231,10 +282,193 @@ pub struct VerifyEvidence {
     /// Also accept firmware with this hash, which you have checked yourself [default: cfx's own only]
     #[arg(long, value_name = "HEX", value_parser = hex_array::<32>)]
     pub firmware_sha256: Option<[u8; 32]>,
+    /// Also check this report, which the guest's workload got from /.cfx/attest.sock
+    #[arg(long, value_name = "FILE", requires = "data")]
+    pub report: Option<PathBuf>,
+    /// The data that the workload's report has to cover
+    #[arg(long, value_name = "FILE", requires = "report")]
+    pub data: Option<PathBuf>,
     /// Also accept a simulated guest, which proves nothing
     #[arg(long)]
     pub allow_simulated: bool,
     /// Print the trace as JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Json {
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Volume {
+    /// List the volumes, also those of guests that were stopped
+    List(Json),
+    /// Copy a guest's volumes, still encrypted; a running workload's writes wait meanwhile
+    Backup {
+        /// The guest's name
+        name: String,
+        /// The folder to write, which must not exist
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+        #[command(flatten)]
+        output: Json,
+    },
+    /// Give a backup's volumes to a guest that is yet to be enrolled
+    Restore {
+        /// The guest's name, which need not be the one that it had
+        name: String,
+        /// A folder that `cfxctl volume backup` wrote
+        #[arg(long, value_name = "DIR")]
+        from: PathBuf,
+        /// The host on which the guest will run [default: QEMU on this machine]
+        #[arg(long, value_name = "LIBVIRT_URI")]
+        connect: Option<String>,
+        #[command(flatten)]
+        output: Json,
+    },
+    /// Destroy a volume that no guest uses, with all its data
+    Delete {
+        /// The guest's name
+        name: String,
+        /// The volume's path in the container
+        path: PathBuf,
+        /// Only drop its record, for a host that is gone for good
+        #[arg(long)]
+        forget: bool,
+        #[command(flatten)]
+        output: Json,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Key {
+    /// Print the public key
+    Show(Json),
+    /// Make a new key, and relaunch the guests under it as a rollout does
+    Rotate(Json),
+    /// Encrypt the key's file with the passphrase that $CFX_PASSPHRASE_COMMAND prints
+    Encrypt(Json),
+    /// Store the key's file without a passphrase again
+    Decrypt(Json),
+}
+
+#[derive(Debug, Args)]
+pub struct History {
+    /// Show only this many of the latest events [default: all]
+    #[arg(long, value_name = "N")]
+    pub last: Option<u32>,
+    #[command(flatten)]
+    pub output: Json,
+}
+
+#[derive(Debug, Args)]
+#[group(id = "ServeOptions")]
+pub struct Serve {
+    /// How often to attest each guest; the end of a QEMU on this machine is seen within a second
+    #[arg(long, value_name = "SECONDS", default_value = "15")]
+    pub interval: NonZeroU16,
+    /// Serve Prometheus's /metrics here, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    pub metrics: Option<SocketAddr>,
+    /// Hear the announcements of pods here, such as 0.0.0.0:7843
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    pub listen: Option<SocketAddr>,
+    /// Print JSON: from `serve`, a line for each event
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Kubernetes {
+    /// Offer a release to pods, and write their manifests and the recipe of their image
+    Export(ExportPods),
+    /// Admit no more pods of a workload
+    Withdraw {
+        /// The workload.toml that was exported
+        #[arg(long, value_name = "FILE")]
+        workload: PathBuf,
+        #[command(flatten)]
+        output: Json,
+    },
+    /// Be a pod: launch a guest, and announce it to `serve`
+    Run(RunPod),
+}
+
+#[derive(Debug, Args)]
+pub struct ExportPods {
+    /// The name of the Deployment and its Service
+    pub name: String,
+    #[command(flatten)]
+    pub release: ReleaseFolder,
+    /// The folder to write
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Where the cluster will find the image that you build from that folder
+    #[arg(long, value_name = "REFERENCE")]
+    pub image: String,
+    /// Where pods reach `cfxctl serve --listen`
+    #[arg(long, value_name = "HOST:PORT")]
+    pub serve: String,
+    /// How many pods the Deployment starts with
+    #[arg(long, value_name = "N", default_value = "2")]
+    pub replicas: u16,
+    /// Emulate the guests, without SEV-SNP; also CFX_SIMULATE=1, or guest.simulate in the workload
+    #[arg(long)]
+    pub simulate: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct RunPod {
+    /// The folder `guest` that `cfxctl kubernetes export` wrote
+    #[arg(long, value_name = "DIR")]
+    pub guest: PathBuf,
+    /// The pod's name, which becomes the guest's
+    #[arg(long)]
+    pub name: String,
+    /// The pod's address, at which it publishes the workload's ports and relays the agent's
+    #[arg(long)]
+    pub address: Ipv4Addr,
+    /// A folder for the guest's disk. It holds the file `ready` while the workload is healthy
+    #[arg(long, value_name = "DIR")]
+    pub scratch: PathBuf,
+    /// Where `cfxctl serve --listen` is
+    #[arg(long, value_name = "HOST:PORT")]
+    pub serve: String,
+    /// Print each new answer of `serve` as a line of JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Kata {
+    /// Write the hardened image, the kernel's patches, and reference values for Trustee
+    Export(ExportKata),
+}
+
+#[derive(Debug, Args)]
+pub struct ExportKata {
+    #[command(flatten)]
+    pub release: ReleaseFolder,
+    /// The folder to write
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub guest: KataGuest,
+}
+
+#[derive(Debug, Args)]
+pub struct KataGuest {
+    /// Kata's kernel, built with the patches; with it the reference values are written too
+    #[arg(long, value_name = "FILE", requires_all = ["initrd", "append"])]
+    pub kernel: Option<PathBuf>,
+    /// Kata's initrd
+    #[arg(long, value_name = "FILE", requires = "kernel")]
+    pub initrd: Option<PathBuf>,
+    /// The exact kernel command line that Kata gives QEMU
+    #[arg(long, value_name = "TEXT", requires = "kernel")]
+    pub append: Option<String>,
 }

@@ -17,7 +17,8 @@ use crate::workload::{original, release};
 
 /// Lists what the guests have reported, and the newest release does not protect yet.
 pub fn show(path: &Path, json: bool) -> Result<(), Error> {
-    let (fleet, workload) = (Fleet::of_user()?, WorkloadFile::load(path)?);
+    let workload = WorkloadFile::load(path)?;
+    let fleet = Fleet::of_workload(&workload.path)?;
     release::require(&workload, &workload.default_release())?;
     let mut guests = fleet.state.guests(Some(&workload.path))?;
     status::refresh(&fleet, &mut guests)?;

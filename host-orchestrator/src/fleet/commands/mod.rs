@@ -4,15 +4,20 @@ pub mod arguments;
 pub mod drift;
 mod enroll;
 mod evidence;
+mod history;
+mod kata;
+mod key;
+mod kubernetes;
 mod logs;
-mod metrics;
+pub(super) mod metrics;
 mod nightly;
 mod release;
 mod rollout;
-mod status;
+pub(super) mod status;
 mod stop;
+mod volume;
 
-use self::arguments::{Enroll, Evidence, FleetCommand, Release};
+use self::arguments::{Enroll, Evidence, FleetCommand, Kata, Release};
 use super::Error;
 use crate::terminal::failure::Failure;
 
@@ -32,6 +37,12 @@ pub fn run(command: &FleetCommand) -> Result<(), Failure> {
         }
         FleetCommand::Evidence(Evidence::Export(options)) => evidence::export(options),
         FleetCommand::Evidence(Evidence::Verify(options)) => evidence::verify(options),
+        FleetCommand::Serve(options) => super::serve::serve(options),
+        FleetCommand::Kubernetes(command) => kubernetes::run(command),
+        FleetCommand::Kata(Kata::Export(options)) => kata::export(options),
+        FleetCommand::Volume(command) => volume::run(command),
+        FleetCommand::Key(command) => key::run(command),
+        FleetCommand::History(options) => history::history(options),
     };
     outcome.map_err(Error::into_failure)
 }

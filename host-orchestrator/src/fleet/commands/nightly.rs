@@ -13,12 +13,13 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use sha2::{Digest, Sha256};
 
 use super::arguments::{Nightly, Shard};
-use super::{rollout as rollouts, status};
+use super::status;
 use crate::fleet::changes::Earlier;
+use crate::fleet::deploy::Deployment;
 use crate::fleet::registry::Registry;
 use crate::fleet::revision::Revision;
 use crate::fleet::state::State;
-use crate::fleet::{Error, Fleet, plan};
+use crate::fleet::{self, Error, Fleet, plan};
 use crate::pipeline::drift::Events;
 use crate::pipeline::rewrite::cache::Cache;
 use crate::report::summary;
@@ -33,7 +34,10 @@ use crate::workload::{self, Hardening, release};
 pub fn nightly(options: &Nightly) -> Result<(), Error> {
     let named = options.workloads.iter().map(|path| WorkloadFile::identify(path));
     let paths = match named.collect::<Result<Vec<_>, _>>()? {
-        none if none.is_empty() => State::of_user_or_empty()?.workloads()?,
+        none if none.is_empty() => {
+            let state = State::of_user_or_empty()?;
+            state.check_whole().and_then(|()| state.workloads())?
+        }
         named => named,
     };
     let mut workloads = Vec::new();
@@ -77,7 +81,8 @@ fn is_in(shard: Shard, workload: &Path) -> bool {
 fn renew(options: &Nightly, entry: &mut NightlyWorkload) -> Result<(), Failure> {
     let workload = WorkloadFile::load(&entry.workload)?;
     let candidate = workload.path.with_extension("candidate");
-    let fleet = Fleet::of_user()?;
+    let fleet = Fleet::of_workload(&workload.path)?;
+    entry.workload.clone_from(&workload.path);
     // No rollout holds this lock, so guests can be mended during a long analysis.
     let _analysing = fleet.state.lock_workload(&candidate)?;
     let mut guests = fleet.state.guests(Some(&workload.path))?;
@@ -169,10 +174,10 @@ fn promote(
 ) -> Result<(), Error> {
     let _lock = fleet.state.lock_workload(&workload.path)?;
     if has_guests {
-        let target = Revision::publish(fleet, workload, candidate)?;
+        let target = Deployment::prepare(fleet, Revision::publish(fleet, workload, candidate)?)?;
         let plan = plan::make(fleet, &target, false)?;
         progress::line(plan::describe(&plan).trim_end());
-        rollouts::carry_out(fleet, target, &plan, false)?;
+        fleet::rollout::carry_out(fleet, &target, &plan, false)?;
     }
     let out = workload.default_release();
     if !release::is_release(&out) {

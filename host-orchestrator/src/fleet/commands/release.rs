@@ -18,9 +18,10 @@ use crate::workload::file::WorkloadFile;
 use crate::workload::release;
 
 pub fn push(options: &ReleaseFolder) -> Result<(), Error> {
-    with_registry(&options.workload, |_, workload, registry| {
+    with_registry(&options.workload, |fleet, workload, registry| {
         let folder = options.release.clone().unwrap_or_else(|| workload.default_release());
         registry.push(&folder)?;
+        fleet.state.note(format_args!("pushed {} to {}", folder.display(), registry.repository))?;
         let release = release::read(&folder, Release::FILE_NAME)?;
         announce(
             "Pushed",
@@ -66,7 +67,8 @@ fn with_registry(
     path: &Path,
     work: impl FnOnce(&Fleet, &WorkloadFile, Registry) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let (workload, fleet) = (WorkloadFile::load(path)?, Fleet::of_user()?);
+    let workload = WorkloadFile::load(path)?;
+    let fleet = Fleet::of_workload(&workload.path)?;
     let registry = Registry::of(&fleet, &workload).ok_or_else(|| Error::NoRegistry(path.into()))?;
     work(&fleet, &workload, registry)
 }

@@ -15,34 +15,47 @@ use crate::terminal::progress;
 use crate::workload::file::WorkloadFile;
 
 pub fn rollout(options: &Rollout) -> Result<(), Error> {
-    let (fleet, path) = (Fleet::of_user()?, WorkloadFile::identify(&options.workload)?);
-    let _lock = fleet.state.lock_workload(&path)?;
-    if options.resume {
-        let unfinished = fleet.state.unfinished_rollout(&path)?;
-        return resume(&fleet, &unfinished.ok_or(Error::NothingToResume(path))?, options.json);
-    }
-    let workload = WorkloadFile::load(&path)?;
-    let folder = options.release.clone().unwrap_or_else(|| workload.default_release());
-    let target = Revision::publish(&fleet, &workload, &folder)?;
-    let is_interrupted = |it: &state::Rollout| it.target == target.number && it.failure.is_none();
-    match fleet.state.unfinished_rollout(&path)?.filter(|it| !options.plan && is_interrupted(it)) {
-        // The guests that it has done would keep their old files.
-        Some(interrupted) if options.force => rollout::finish(&fleet, &interrupted)?,
-        Some(interrupted) => return resume(&fleet, &interrupted, options.json),
-        None => {}
-    }
-    let plan = plan::make(&fleet, &target, options.force)?;
-    show(&plan, options.json)?;
-    if options.plan {
-        return Ok(());
-    }
-    carry_out(&fleet, target, &plan, false)?;
-    if plan.steps.is_empty() {
-        progress::line(
-            "Nothing was sent. To send new values of the production files, give --force",
-        );
-    }
-    show_outcome(&fleet, &plan, options.json)
+    with_lock(&options.workload, |fleet, path| {
+        if options.resume {
+            let unfinished = fleet.state.unfinished_rollout(path)?;
+            return resume(
+                fleet,
+                &unfinished.ok_or_else(|| Error::NothingToResume(path.into()))?,
+                options.json,
+            );
+        }
+        let workload = WorkloadFile::load(path)?;
+        let folder = options.release.clone().unwrap_or_else(|| workload.default_release());
+        let target = Revision::publish(fleet, &workload, &folder)?;
+        let is_interrupted =
+            |it: &state::Rollout| it.target == target.number && it.failure.is_none();
+        match fleet.state.unfinished_rollout(path)?.filter(|it| !options.plan && is_interrupted(it))
+        {
+            Some(interrupted) if options.force => rollout::finish(fleet, &interrupted)?,
+            Some(interrupted) => return resume(fleet, &interrupted, options.json),
+            None => {}
+        }
+        let target = Deployment::prepare(fleet, target)?;
+        let plan = plan::make(fleet, &target, options.force)?;
+        show(&plan, options.json)?;
+        if options.plan {
+            return Ok(());
+        }
+        rollout::carry_out(fleet, &target, &plan, false)?;
+        show_outcome(fleet, &plan, options.json)
+    })
+}
+
+/// Afterwards it prunes what `work` has stored and not used.
+fn with_lock(
+    workload: &Path,
+    work: impl FnOnce(&Fleet, &Path) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let path = WorkloadFile::identify(workload)?;
+    let fleet = Fleet::of_workload(&path)?;
+    let outcome = fleet.state.lock_workload(&path).and_then(|_lock| work(&fleet, &path));
+    fleet.state.tidy(&path);
+    outcome
 }
 
 /// The status line of each guest that was updated. As JSON, the plan stays the only document.
@@ -66,54 +79,29 @@ fn show(plan: &Plan, json: bool) -> Result<(), Error> {
     Ok(terminal::print(plan, &plan::describe(plan), json)?)
 }
 
-/// The caller holds the workload's lock. An interrupted rollout of the same revision is resumed.
-pub fn carry_out(
-    fleet: &Fleet,
-    target: Revision,
-    plan: &Plan,
-    is_rollback: bool,
-) -> Result<(), Error> {
-    let (path, number) = (target.workload.path.clone(), target.number);
-    match fleet.state.unfinished_rollout(&path)? {
-        Some(unfinished) if unfinished.target == number && unfinished.failure.is_none() => {
-            rollout::finish(fleet, &unfinished)
-        }
-        // One that has failed may be unable to go back, and must not stand in the way of a remedy.
-        Some(unfinished) if unfinished.failure.is_none() && !is_rollback => {
-            Err(Error::Unfinished(path))
-        }
-        None if plan.steps.is_empty() => Ok(()),
-        _ => {
-            // What can be refused now must not leave a rollout unfinished.
-            let deployment = Deployment::prepare(fleet, target)?;
-            plan.steps.iter().try_for_each(|step| deployment.check_origin(step.simulated))?;
-            rollout::begin(&deployment, plan, is_rollback)
-        }
-    }
-}
-
 /// It reads neither the workload's file nor a release's folder, either of which may be what is broken.
 pub fn rollback(options: &Rollback) -> Result<(), Error> {
-    let (fleet, path) = (Fleet::of_user()?, WorkloadFile::identify(&options.workload)?);
-    let _lock = fleet.state.lock_workload(&path)?;
-    match fleet.state.unfinished_rollout(&path)?.filter(|_| options.to.is_none()) {
-        Some(unfinished) if unfinished.is_rollback => resume(&fleet, &unfinished, options.json),
-        Some(unfinished) => {
-            show(&plan::undoing(&fleet, &unfinished)?, options.json)?;
-            let reason = unfinished.failure.as_deref().unwrap_or("it was interrupted");
-            rollout::revert(&fleet, &unfinished, reason)?;
-            progress::line("The unfinished rollout is undone");
-            Ok(())
+    with_lock(&options.workload, |fleet, path| {
+        match fleet.state.unfinished_rollout(path)?.filter(|_| options.to.is_none()) {
+            Some(unfinished) if unfinished.is_rollback => resume(fleet, &unfinished, options.json),
+            Some(unfinished) => {
+                show(&plan::undoing(fleet, &unfinished)?, options.json)?;
+                let reason = unfinished.failure.as_deref().unwrap_or("it was interrupted");
+                rollout::revert(fleet, &unfinished, reason)?;
+                progress::line("The unfinished rollout is undone");
+                Ok(())
+            }
+            None => {
+                let target = Revision::load(fleet, earlier(fleet, path, options.to.as_deref())?)?;
+                let target = Deployment::prepare(fleet, target)?;
+                let plan = plan::make(fleet, &target, false)?;
+                progress::line(format_args!("Rolling back to release {}", short(&plan.release)));
+                show(&plan, options.json)?;
+                rollout::carry_out(fleet, &target, &plan, true)?;
+                show_outcome(fleet, &plan, options.json)
+            }
         }
-        None => {
-            let target = Revision::load(&fleet, earlier(&fleet, &path, options.to.as_deref())?)?;
-            let plan = plan::make(&fleet, &target, false)?;
-            progress::line(format_args!("Rolling back to release {}", short(&plan.release)));
-            show(&plan, options.json)?;
-            carry_out(&fleet, target, &plan, true)?;
-            show_outcome(&fleet, &plan, options.json)
-        }
-    }
+    })
 }
 
 /// The revision that the last rollout replaced, or the latest to have run whose release starts with

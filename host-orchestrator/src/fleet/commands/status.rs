@@ -1,23 +1,16 @@
 //! `cfxctl status [NAME]`
 
 use std::fmt::Write as _;
-use std::{io, thread};
+use std::io;
 
-use cfx_channel::keys::PrivateKey;
-use cfx_formats::drift::Drift;
-use cfx_formats::enrollment::{FleetStatus, GuestStatus, Health};
+use cfx_formats::enrollment::{FleetStatus, GuestStatus, Health, PublishedPort};
 
 use super::arguments::Status;
 use super::metrics;
 use crate::fleet::revision::short;
-use crate::fleet::session::{GREETING_PATIENCE, Session};
-use crate::fleet::state::{GuestRecord, Observation, State};
-use crate::fleet::trust::Expectation;
-use crate::fleet::{Error, Fleet};
-use crate::hosts::Handle;
-use crate::system::interrupt;
+use crate::fleet::state::{GuestRecord, State};
+use crate::fleet::{Error, Fleet, health};
 use crate::terminal;
-use crate::terminal::progress;
 
 const GUESTS_AT_ONCE: usize = 32;
 
@@ -33,10 +26,16 @@ pub fn status(options: &Status) -> Result<(), Error> {
         state = fleet.state;
     }
     let status = describe(&state, guests)?;
-    if options.prometheus {
-        return Ok(terminal::print(&status, &metrics::text(&status), false)?);
+    let whole = if options.name.is_none() { state.check_whole() } else { Ok(()) };
+    match whole {
+        Err(lost) if status.guests.is_empty() => return Err(lost),
+        _ if options.prometheus => {
+            terminal::print(&status, &metrics::text(&status), false)?;
+            return whole;
+        }
+        _ => print(&status, options.json)?,
     }
-    print(&status, options.json)?;
+    whole?;
     let failing =
         status.guests.iter().filter(|it| matches!(it.health, Health::Unhealthy | Health::Down));
     let Some(first) = failing.clone().next() else { return Ok(()) };
@@ -48,67 +47,12 @@ pub fn status(options: &Status) -> Result<(), Error> {
 /// Asks the guests, and records their health and drift. One that another `cfxctl` is busy with keeps
 /// its record.
 pub fn refresh(fleet: &Fleet, guests: &mut [GuestRecord]) -> Result<(), Error> {
-    let releases = fleet.state.release_ids()?;
-    for batch in guests.chunks_mut(GUESTS_AT_ONCE) {
-        let mut asked = Vec::new();
-        for guest in batch {
-            let Some(lock) = fleet.state.try_guest(&guest.name)? else { continue };
-            let Some(current) = fleet.state.find_guest(&guest.name)? else { continue };
-            *guest = current;
-            asked.push((fleet.expectation(guest)?, guest, lock));
-        }
-        let (key, releases) = (&fleet.key, &releases);
-        let answers = thread::scope(|scope| {
-            let threads = Vec::from_iter(asked.iter().map(|(expected, guest, _)| {
-                let release = guest.revision.and_then(|number| releases.get(&number));
-                scope.spawn(move || ask(&guest.handle, key, expected, release))
-            }));
-            Vec::from_iter(
-                threads.into_iter().map(|it| it.join().unwrap_or(Err(Error::Unexpected))),
-            )
-        });
-        interrupt::check()?;
-        for ((_, guest, _lock), answer) in asked.into_iter().zip(answers) {
-            let unreached = |error: Error| Observation::of(Health::Unhealthy, &error.headline());
-            let drift;
-            (guest.observed, drift) = answer.unwrap_or_else(|it| (unreached(it), Drift::default()));
-            let recorded = fleet.state.record_guest(guest);
-            if let Err(error) =
-                recorded.and_then(|()| fleet.state.add_drift(&guest.workload, &drift))
-            {
-                progress::line(format_args!("{}: its health is not recorded: {error}", guest.name));
-            }
-        }
-    }
-    Ok(())
-}
-
-fn ask(
-    guest: &Handle,
-    key: &PrivateKey,
-    expected: &Expectation,
-    release: Option<&String>,
-) -> Result<(Observation, Drift), Error> {
-    if !guest.is_up()? {
-        return Ok((Observation::of(Health::Down, "QEMU has ended"), Drift::default()));
-    }
-    let mut session = Session::open(guest, key, expected, GREETING_PATIENCE)?;
-    let running = session.attestation.quote.release.clone();
-    if let Some(other) = running.filter(|running| Some(running) != release) {
-        return Err(Error::Failed(format!(
-            "it runs release {}, against the record",
-            short(&other)
-        )));
-    }
-    let condition = session.condition()?;
-    let drift = match session.drift() {
-        Err(Error::Refused(reason)) => {
-            progress::line(format_args!("{}: its drift is unknown: {reason}", expected.name));
-            Drift::default()
-        }
-        answer => answer?.unwrap_or_default(),
-    };
-    Ok((Observation::reported(&condition, drift.event_count()), drift))
+    fleet.in_parallel(guests.iter_mut().collect(), GUESTS_AT_ONCE, |fleet, guest| {
+        let Some(_lock) = fleet.state.try_guest(&guest.name)? else { return Ok(()) };
+        let Some(current) = fleet.state.find_guest(&guest.name)? else { return Ok(()) };
+        *guest = current;
+        health::check(fleet, guest).map(drop)
+    })
 }
 
 pub fn describe(state: &State, guests: Vec<GuestRecord>) -> Result<FleetStatus, Error> {
@@ -139,9 +83,9 @@ fn line(guest: &GuestStatus) -> String {
     let mut line = format!("{}: {}", guest.name, guest.health.name());
     line.extend(guest.detail.iter().map(|detail| format!(" ({detail})")));
     line.extend(guest.release.iter().map(|id| format!(", release {}", short(id))));
-    line.extend(
-        guest.ports.iter().map(|it| format!(", port {} at 127.0.0.1:{}", it.guest, it.host)),
-    );
+    line.extend(guest.ports.iter().map(|PublishedPort { guest, host, address, protocol }| {
+        format!(", port {guest}{} at {address}:{host}", protocol.suffix())
+    }));
     line.extend(guest.host.iter().map(|uri| format!(", on {uri}")));
     for (count, what) in
         [(guest.restarts as usize, "restarts"), (guest.drift_events, "drift events")]

@@ -1,42 +1,62 @@
 //! `cfxctl stop NAME`
 
-use std::time::Duration;
-
 use cfx_formats::receipts::Stopped;
 
 use super::arguments::Stop;
 use crate::fleet::revision::Revision;
+use crate::fleet::state::files::read_document;
 use crate::fleet::state::{GuestRecord, State};
 use crate::fleet::{Error, Fleet};
+use crate::hosts::Handle;
 use crate::system::interrupt;
 use crate::terminal;
 use crate::terminal::progress::{self, Step};
 
 pub fn stop(options: &Stop) -> Result<(), Error> {
-    let state = State::of_user_or_empty()?;
-    let _shared = state.share_workload(&state.guest(&options.name)?.workload)?;
-    let _lock = state.wait_for_guest(&options.name)?;
-    let guest = state.guest(&options.name)?;
-    let warnings = if options.forget { Vec::new() } else { end(&guest)? };
-    state.forget_guest(&guest.name)?;
-    let (simulated, ended) = (guest.handle.simulated, !options.forget);
+    let (state, name) = (State::of_user_or_empty()?, &options.name);
+    let workload = match state.guest(name) {
+        Err(Error::Strays(_)) => None,
+        found => Some(found?.workload),
+    };
+    let shared = workload.as_ref().map(|path| state.share_workload(path)).transpose()?;
+    let _lock = state.wait_for_guest(name)?;
+    let guest = workload.as_ref().map(|_| state.guest(name)).transpose()?;
+    let handle = match &guest {
+        Some(guest) => guest.handle.clone(),
+        None => read_document(&state.handle_file(name))?,
+    };
+    let warnings = if options.forget { Vec::new() } else { end(name, &handle, guest.as_ref())? };
+    state.forget_guest(name)?;
+    let (simulated, ended) = (handle.simulated, !options.forget);
+    state.note(format_args!("{} {name}", if ended { "stopped" } else { "forgot" }))?;
+    drop(shared);
+    workload.iter().for_each(|path| state.tidy(path));
     let done = if ended { "stopped" } else { "forgotten, and may still be running" };
-    let text = format!("{}: {done}{}\n", guest.name, terminal::simulation_label(simulated));
-    let stopped = Stopped { guest: guest.name, simulated, ended, warnings };
+    let mut text = format!("{name}: {done}{}\n", terminal::simulation_label(simulated));
+    for volume in state.volumes(Some(name))? {
+        text += &format!(
+            "Its volume {} is kept for the next guest of that name\n",
+            volume.path.display()
+        );
+    }
+    let stopped = Stopped { guest: name.clone(), simulated, ended, warnings };
     Ok(terminal::print(&stopped, &text, options.json)?)
 }
 
 /// Returns what did not go in good order, here and below.
-fn end(guest: &GuestRecord) -> Result<Vec<String>, Error> {
-    let label = if guest.handle.simulated { " (simulated)" } else { "" };
-    let step = Step::start(format_args!("Stopping the guest {}{label}", guest.name));
+fn end(name: &str, handle: &Handle, guest: Option<&GuestRecord>) -> Result<Vec<String>, Error> {
+    if handle.is_pod() {
+        return Ok(handle.destroy().map(|()| Vec::new())?);
+    }
+    let label = if handle.simulated { " (simulated)" } else { "" };
+    let step = Step::start(format_args!("Stopping the guest {name}{label}"));
     // A guest that cannot be asked, even for want of the key, can still be ended.
-    let warnings = match guest.handle.is_up()? {
-        true => stop_workload(guest).unwrap_or_else(|error| vec![error.to_string()]),
-        false => Vec::new(),
+    let warnings = match (handle.is_up()?, guest) {
+        (true, Some(guest)) => stop_workload(guest).unwrap_or_else(|error| vec![error.to_string()]),
+        _ => Vec::new(),
     };
     interrupt::check()?;
-    guest.handle.destroy()?;
+    handle.destroy()?;
     step.finish();
     warnings.iter().for_each(progress::line);
     Ok(warnings)
@@ -44,10 +64,10 @@ fn end(guest: &GuestRecord) -> Result<Vec<String>, Error> {
 
 fn stop_workload(guest: &GuestRecord) -> Result<Vec<String>, Error> {
     let (fleet, Some(number)) = (Fleet::of_user()?, guest.revision) else { return Ok(Vec::new()) };
-    let grace = Duration::from_secs(Revision::load(&fleet, number)?.manifest.stop_seconds.into());
+    let patience = Revision::load(&fleet, number)?.time_to_stop();
     let mut session = fleet.reach(guest)?;
     fleet.save_drift(guest, &mut session)?;
-    session.allow_more_time(2 * grace);
+    session.allow_more_time(patience);
     let killed = session.stop()?;
     Ok(killed.iter().map(|name| format!("{name:?} did not stop in time and was killed")).collect())
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use cfx_formats::document::Document;
 use tempfile::NamedTempFile;
 
 use crate::fleet::Error;
@@ -25,6 +26,27 @@ pub fn write_once(path: &Path, contents: &[u8]) -> Result<(), Error> {
 
 pub fn rename(from: &Path, to: &Path) -> Result<(), Error> {
     fs::rename(from, to).and_then(|()| sync_folder(to)).map_err(Error::at(to))
+}
+
+/// With its parent, if that is missing too.
+pub fn create_folder(folder: &Path) -> Result<(), Error> {
+    let synced = |()| folder.ancestors().take(2).try_for_each(sync_folder);
+    fs::create_dir_all(folder).and_then(synced).map_err(Error::at(folder))
+}
+
+pub fn read_document<D: Document>(path: &Path) -> Result<D, Error> {
+    let read = |file| D::from_reader(file).map_err(io::Error::other);
+    File::open(path).and_then(read).map_err(Error::at(path))
+}
+
+/// None if the folder does not exist.
+pub fn entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    match fs::read_dir(folder) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        listed => listed
+            .and_then(|it| it.map(|entry| Ok(entry?.path())).collect())
+            .map_err(Error::at(folder)),
+    }
 }
 
 pub fn draft_folder(parent: &Path) -> Result<PathBuf, Error> {

@@ -1,8 +1,8 @@
 //! The record of each production guest.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use cfx_formats::document::Document;
 use cfx_formats::enrollment::Health;
@@ -11,7 +11,7 @@ use cfx_formats::production::Condition;
 use rusqlite::{Row, params};
 use serde::{Deserialize, Serialize};
 
-use super::{State, files, json, json_in, key, path_in};
+use super::{State, files, json, json_in, key, now, path_in};
 use crate::fleet::Error;
 use crate::fleet::launch::Launch;
 use crate::hosts::Handle;
@@ -19,7 +19,8 @@ use crate::hosts::Handle;
 /// A copy of the handle, by which another state can adopt the guest.
 const HANDLE: &str = "handle.json";
 
-const SELECT: &str = "SELECT name, workload, revision, handle, launch, observed FROM guests";
+const SELECT: &str =
+    "SELECT name, workload, revision, handle, launch, observed, values_hash FROM guests";
 
 #[derive(Clone, Debug)]
 pub struct GuestRecord {
@@ -27,9 +28,19 @@ pub struct GuestRecord {
     pub workload: PathBuf,
     /// The one that it was last told to start.
     pub revision: Option<i64>,
+    /// The keyed hash of the values of the files that went with it, if that is known.
+    pub values: Option<String>,
     pub handle: Handle,
     pub launch: Launch,
     pub observed: Observation,
+}
+
+impl GuestRecord {
+    /// For a guest that has no release yet.
+    pub fn new(name: &str, workload: &Path, handle: Handle, launch: Launch) -> Self {
+        let (name, workload, observed) = (name.into(), workload.into(), Observation::starting());
+        Self { name, workload, revision: None, values: None, handle, launch, observed }
+    }
 }
 
 /// What was last learnt of a guest.
@@ -47,14 +58,13 @@ pub struct Observation {
 
 impl Observation {
     pub fn starting() -> Self {
-        let at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         Self {
             health: Health::Starting,
             detail: None,
             registers: None,
             restarts: 0,
             drift_events: 0,
-            at,
+            at: now(),
         }
     }
 
@@ -69,7 +79,9 @@ impl Observation {
             (Health::Starting, Some(why)) => {
                 (Health::Unhealthy, Some(format!("starting again: {why}")))
             }
-            (Health::Healthy, Some(why)) => (health, Some(format!("last restarted because {why}"))),
+            (Health::Healthy, Some(why)) if detail.is_none() => {
+                (health, Some(format!("last restarted because {why}")))
+            }
             _ => (health, detail),
         };
         Self {
@@ -106,8 +118,42 @@ impl State {
         self.guest_folder(name).join(HANDLE)
     }
 
-    pub fn has_guests(&self) -> Result<bool, Error> {
-        Ok(self.database.prepare("SELECT 1 FROM guests")?.exists([])?)
+    /// Whether a guest or a volume depends on the operator's key.
+    pub fn is_in_use(&self) -> Result<bool, Error> {
+        let is_recorded = self.database.prepare("SELECT 1 FROM guests")?.exists([])?;
+        Ok(is_recorded || !self.strays()?.is_empty() || !self.volumes(None)?.is_empty())
+    }
+
+    /// The guests that have a handle and no record, which the database has therefore lost.
+    pub fn strays(&self) -> Result<Vec<String>, Error> {
+        let recorded: BTreeSet<String> =
+            self.rows("SELECT name FROM guests", [], |row| row.get(0))?;
+        let mut strays = Vec::new();
+        for folder in files::entries(&self.folder.join("guests"))? {
+            let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            if !recorded.contains(&name) && self.is_stray(&name)? {
+                strays.push(name);
+            }
+        }
+        strays.sort();
+        Ok(strays)
+    }
+
+    /// Fails if the database has lost a guest.
+    pub fn check_whole(&self) -> Result<(), Error> {
+        let strays = self.strays()?;
+        if strays.is_empty() { Ok(()) } else { Err(Error::Strays(strays)) }
+    }
+
+    /// Whoever adds or removes a guest holds its lock while the two disagree.
+    fn is_stray(&self, name: &str) -> Result<bool, Error> {
+        let is_unrecorded =
+            || Ok(self.handle_file(name).exists() && self.find_guest(name)?.is_none());
+        if is_unrecorded()? {
+            self.try_guest(name)?.map_or(Ok(false), |_lock| is_unrecorded())
+        } else {
+            Ok(false)
+        }
     }
 
     pub fn find_guest(&self, name: &str) -> Result<Option<GuestRecord>, Error> {
@@ -116,7 +162,11 @@ impl State {
 
     pub fn guest(&self, name: &str) -> Result<GuestRecord, Error> {
         check_name(name)?;
-        self.find_guest(name)?.ok_or_else(|| Error::Unknown(name.into()))
+        match self.find_guest(name)? {
+            Some(guest) => Ok(guest),
+            None if self.is_stray(name)? => Err(Error::Strays(vec![name.into()])),
+            None => Err(Error::Unknown(name.into())),
+        }
     }
 
     /// Sorted by name.
@@ -138,13 +188,21 @@ impl State {
 
     /// Leaves the guest's folder alone.
     pub fn record_guest(&self, guest: &GuestRecord) -> Result<(), Error> {
-        let GuestRecord { name, workload, revision, handle, launch, observed } = guest;
+        let GuestRecord { name, workload, revision, values, handle, launch, observed } = guest;
         let mut statement = self.database.prepare_cached(
-            "INSERT INTO guests VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE \
-             SET workload = ?2, revision = ?3, handle = ?4, launch = ?5, observed = ?6",
+            "INSERT INTO guests VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE \
+             SET workload = ?2, revision = ?3, handle = ?4, launch = ?5, observed = ?6, values_hash = ?7",
         )?;
         let (handle, launch, observed) = (json(handle)?, json(launch)?, json(observed)?);
-        statement.execute(params![name, key(workload), revision, handle, launch, observed])?;
+        statement.execute(params![
+            name,
+            key(workload),
+            revision,
+            handle,
+            launch,
+            observed,
+            values
+        ])?;
         Ok(())
     }
 
@@ -164,6 +222,7 @@ fn read(row: &Row) -> rusqlite::Result<GuestRecord> {
         name: row.get(0)?,
         workload: path_in(row, 1)?,
         revision: row.get(2)?,
+        values: row.get(6)?,
         handle: json_in(row, 3)?,
         launch: json_in(row, 4)?,
         observed: json_in(row, 5)?,

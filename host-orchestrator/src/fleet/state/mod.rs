@@ -1,30 +1,38 @@
 //! The fleet's records: an SQLite database, and beside it a folder for each guest and each release.
 //!
-//! They hold no value of a workload's files, and none of its output.
+//! They hold no secret of a workload's, and none of its output.
 
 mod drift;
 pub mod files;
 mod guests;
+mod history;
 mod locks;
+mod offers;
 mod pins;
 mod revisions;
 mod rollouts;
 mod schema;
+mod volumes;
+mod workloads;
 
 use std::env;
 use std::fs::DirBuilder;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
+use std::time::SystemTime;
 
 use rusqlite::types::Type;
-use rusqlite::{Connection, Row};
+use rusqlite::{Connection, ErrorCode, Row};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::guests::{GuestRecord, Observation, check_name};
+pub use self::history::event;
+pub use self::offers::Offer;
 pub use self::pins::PinFile;
-pub use self::rollouts::{Phase, Rollout, StepState};
+pub use self::rollouts::{Phase, Rollout, Step, StepState};
+pub use self::volumes::VolumeRecord;
 use super::Error;
 use crate::system::environment;
 
@@ -56,7 +64,12 @@ impl State {
             .mode(0o700)
             .create(&folder)
             .map_err(Error::at(&folder))?;
-        Ok(Self { database: schema::open(&folder.join(DATABASE))?, folder })
+        let path = folder.join(DATABASE);
+        let database = schema::open(&path).map_err(|error| match error {
+            Error::Database(cause) if is_damage(&cause) => Error::DamagedDatabase { path, cause },
+            other => other,
+        })?;
+        Ok(Self { database, folder })
     }
 
     pub fn folder(&self) -> &Path {
@@ -82,6 +95,15 @@ impl State {
     }
 }
 
+pub fn is_damage(error: &rusqlite::Error) -> bool {
+    matches!(error.sqlite_error_code(), Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt))
+}
+
+/// In seconds since 1970.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
 fn folder_of_user() -> Result<PathBuf, Error> {
     let variable = |name| environment::variable(name).map(PathBuf::from);
     variable("CFX_STATE_DIR")
@@ -90,7 +112,7 @@ fn folder_of_user() -> Result<PathBuf, Error> {
         .ok_or(Error::NoStateFolder)
 }
 
-/// A workload is known by the path of its file, which need not be UTF-8.
+/// The tables name a workload by the present path of its file, which need not be UTF-8.
 fn key(workload: &Path) -> &[u8] {
     workload.as_os_str().as_bytes()
 }

@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 
 use cfx_formats::attestation::Pins;
 use cfx_formats::document::Document;
-use cfx_formats::profile::sha256_hex;
 
-use super::{State, files, key};
+use super::{State, files};
 use crate::fleet::Error;
 
 #[derive(Clone)]
@@ -17,9 +16,9 @@ pub struct PinFile(PathBuf);
 
 impl State {
     /// A simulated chip says nothing of real ones, so each kind has its own.
-    pub fn pin_file(&self, workload: &Path, simulated: bool) -> PinFile {
+    pub fn pin_file(&self, workload: &Path, simulated: bool) -> Result<PinFile, Error> {
         let kind = if simulated { "simulated" } else { "hardware" };
-        PinFile(self.folder.join(format!("trust/{}.{kind}.json", sha256_hex(key(workload)))))
+        Ok(PinFile(self.folder.join(format!("trust/{}.{kind}.json", self.workload_id(workload)?))))
     }
 }
 

@@ -17,7 +17,7 @@ const KEPT_ROLLOUTS: u32 = 5;
 impl State {
     /// The folder that holds a folder for each of the workload's releases.
     pub fn shelf(&self, workload: &Path) -> Result<PathBuf, Error> {
-        let shelf = self.folder.join("releases").join(&sha256_hex(key(workload))[..16]);
+        let shelf = self.folder.join("releases").join(self.workload_id(workload)?);
         fs::create_dir_all(&shelf).map_err(Error::at(&shelf)).map(|()| shelf)
     }
 
@@ -49,6 +49,17 @@ impl State {
         })?)
     }
 
+    /// Any that has this release.
+    pub fn revision_of(&self, release: &str) -> Result<Option<i64>, Error> {
+        let query = "SELECT max(number) FROM revisions WHERE release = ?";
+        Ok(self.database.query_row(query, [release], |row| row.get(0))?)
+    }
+
+    pub fn release_id(&self, number: i64) -> Result<String, Error> {
+        let query = "SELECT release FROM revisions WHERE number = ?";
+        Ok(self.database.query_row(query, [number], |row| row.get(0))?)
+    }
+
     /// By the number of the revision.
     pub fn release_ids(&self) -> Result<BTreeMap<i64, String>, Error> {
         self.rows("SELECT number, release FROM revisions", [], |row| row.try_into())
@@ -56,6 +67,9 @@ impl State {
 
     /// Removes what no guest runs and no recent rollout names. The caller holds the workload's lock.
     pub fn prune(&self, workload: &Path) -> Result<(), Error> {
+        if !self.has_guests_of(workload)? {
+            self.database.execute("DELETE FROM rollouts WHERE workload = ?", [key(workload)])?;
+        }
         self.database.execute(
             "DELETE FROM rollouts WHERE workload = ?1 AND number < (SELECT min(number) FROM (SELECT \
              number FROM rollouts WHERE workload = ?1 AND phase = '\"done\"' ORDER BY 1 DESC LIMIT ?2))",
@@ -64,6 +78,7 @@ impl State {
         self.database.execute(
             "DELETE FROM revisions WHERE workload = ? AND number NOT IN (\
              SELECT revision FROM guests WHERE revision NOTNULL UNION SELECT target FROM rollouts \
+             UNION SELECT revision FROM offers \
              UNION SELECT replaced FROM rollouts WHERE replaced NOTNULL \
              UNION SELECT earlier FROM steps WHERE earlier NOTNULL)",
             [key(workload)],

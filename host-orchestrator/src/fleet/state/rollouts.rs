@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{State, json, json_in, key};
 use crate::fleet::Error;
+use crate::fleet::revision::short;
+use crate::terminal::counted;
 
 pub struct Rollout {
     number: i64,
@@ -33,6 +35,7 @@ pub struct Step {
     pub guest: String,
     /// The revision to go back to.
     pub earlier: Option<i64>,
+    pub earlier_values: Option<String>,
     pub canary: bool,
     pub state: StepState,
 }
@@ -63,7 +66,7 @@ impl State {
             let query = "INSERT INTO rollouts (workload, target, is_rollback, phase) VALUES (?, ?, ?, ?)";
             self.database.execute(query, params![key(workload), target, is_rollback, json(&Phase::Advancing)?])?;
             let number = self.database.last_insert_rowid();
-            let query = "INSERT INTO steps SELECT ?, name, revision, ?, ? FROM guests WHERE name = ?";
+            let query = "INSERT INTO steps SELECT ?, name, revision, ?, ?, values_hash FROM guests WHERE name = ?";
             let mut add = self.database.prepare(query)?;
             for step in &plan.steps {
                 add.execute(params![number, step.canary, json(&StepState::Pending)?, step.guest])?;
@@ -74,15 +77,19 @@ impl State {
             let query = "UPDATE rollouts SET replaced = (SELECT earlier FROM steps WHERE rollout = ?1 \
                          AND earlier != ?2 GROUP BY earlier ORDER BY count(*) DESC) WHERE number = ?1";
             self.database.execute(query, [number, target])?;
+            let (verb, release) = (if is_rollback { "back" } else { "out" }, short(&plan.release));
+            let guests = counted(plan.steps.len() as u64, "guest");
+            self.note(format_args!("began to roll {verb} {} to release {release} on {guests}", workload.display()))?;
             self.unfinished_rollout(workload)?.ok_or_else(|| Error::NothingToResume(workload.into()))
         })
     }
 
     /// A guest that is not in the new plan has the target already. One that is counts as touched.
     fn inherit_steps(&self, heir: i64, failed: &Rollout) -> Result<(), Error> {
-        let query = "INSERT INTO steps SELECT ?1, guest, earlier, 0, ?3 FROM steps \
+        let query = "INSERT INTO steps SELECT ?1, guest, earlier, 0, ?3, earlier_values_hash FROM steps \
                      WHERE rollout = ?2 AND state != ?4 ON CONFLICT (rollout, guest) \
-                     DO UPDATE SET earlier = coalesce(excluded.earlier, earlier), state = ?5";
+                     DO UPDATE SET earlier = coalesce(excluded.earlier, earlier), state = ?5, \
+                     earlier_values_hash = coalesce(excluded.earlier_values_hash, earlier_values_hash)";
         let [done, pending, reverting] =
             [StepState::Done, StepState::Pending, StepState::Reverting].map(|it| json(&it));
         self.database.execute(query, params![heir, failed.number, done?, pending?, reverting?])?;
@@ -113,12 +120,12 @@ impl State {
 
     /// In the order of the plan.
     pub fn steps(&self, rollout: &Rollout) -> Result<Vec<Step>, Error> {
-        let query =
-            "SELECT guest, earlier, canary, state FROM steps WHERE rollout = ? ORDER BY guest";
+        let query = "SELECT guest, earlier, canary, state, earlier_values_hash FROM steps WHERE rollout = ? ORDER BY guest";
         self.rows(query, [rollout.number], |row| {
             Ok(Step {
                 guest: row.get(0)?,
                 earlier: row.get(1)?,
+                earlier_values: row.get(4)?,
                 canary: row.get(2)?,
                 state: json_in(row, 3)?,
             })
@@ -134,11 +141,16 @@ impl State {
     pub fn fail_rollout(&self, rollout: &Rollout, reason: &str) -> Result<(), Error> {
         let query = "UPDATE rollouts SET phase = ?, failure = ? WHERE number = ?";
         self.database.execute(query, params![json(&Phase::Reverting)?, reason, rollout.number])?;
-        Ok(())
+        self.note(format_args!(
+            "began to undo the rollout of {}: {reason}",
+            rollout.workload.display()
+        ))
     }
 
     pub fn end_rollout(&self, rollout: &Rollout, phase: Phase) -> Result<(), Error> {
         self.set_phase(rollout, phase)?;
+        let verb = if phase == Phase::Done { "finished" } else { "undid" };
+        self.note(format_args!("{verb} the rollout of {}", rollout.workload.display()))?;
         self.prune(&rollout.workload)
     }
 

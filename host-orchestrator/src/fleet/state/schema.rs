@@ -8,7 +8,11 @@ use rusqlite::{Connection, TransactionBehavior};
 use crate::fleet::Error;
 
 /// A database's version is the number of these that it has had. None may ever change.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+];
 
 /// No transaction waits for a guest, so none is long.
 const PATIENCE: Duration = Duration::from_secs(60);

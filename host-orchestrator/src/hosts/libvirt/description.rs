@@ -4,7 +4,7 @@ use cfx_formats::agent::PORT_NAME;
 use quick_xml::escape::escape;
 
 use crate::hosts::machine::{C_BIT, REDUCED_PHYSICAL_BITS};
-use crate::hosts::{Error, Machine, Mode, network};
+use crate::hosts::{Device, Error, Link, Machine, Mode, Network, network};
 
 /// Paths on the guest's host.
 pub struct Volumes {
@@ -13,10 +13,12 @@ pub struct Volumes {
     pub firmware: Option<String>,
     pub disk: Option<String>,
     pub console: String,
+    /// One for each of the machine's `storage`.
+    pub lasting: Vec<String>,
 }
 
 /// libvirt's own user-mode network can neither be restricted nor, in every version, forward a port. So
-/// the network goes to QEMU as arguments.
+/// that network goes to QEMU as arguments.
 pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> Result<String, Error> {
     let Machine { memory_mib, cpus, .. } = machine;
     let (domain, title, line) =
@@ -26,9 +28,17 @@ pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> Result
     let kind = if machine.mode.is_simulated() { "qemu" } else { "kvm" };
     let platform = platform(machine);
     let loader = volumes.firmware.as_deref().map(loader).unwrap_or_default();
-    let disk = volumes.disk.as_deref().map(disk).unwrap_or_default();
+    let lasting = volumes.lasting.iter().zip(machine.storage).map(|(path, it)| (path, &*it.serial));
+    let disks = volumes.disk.iter().map(|path| (path, "release")).chain(lasting);
+    let disk: String =
+        (0..).zip(disks).map(|(index, (path, serial))| disk(index, path, serial)).collect();
     let argument = |text: String| format!("<qemu:arg value='{}'/>", escape(text));
-    let network = network::arguments(machine.ports).map(argument).concat();
+    let (interface, network) = match &machine.network {
+        Network::Link(link) => (interface(link), String::new()),
+        private => {
+            (String::new(), network::arguments(private, machine.ports).map(argument).concat())
+        }
+    };
     let hashes = machine.simulated_hashes(volumes.kernel.as_ref())?;
     let hashes = String::from_iter(hashes.into_iter().map(argument));
     Ok(format!(
@@ -57,6 +67,7 @@ pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> Result
     </controller>
     <channel type='unix'><target type='virtio' name='{PORT_NAME}'/></channel>
     {disk}
+    {interface}
     <controller type='usb' model='none'/>
     <memballoon model='none'/>
   </devices>
@@ -91,14 +102,36 @@ fn loader(path: &str) -> String {
     format!("<loader type='rom' stateless='yes'>{}</loader>", escape(path))
 }
 
-fn disk(path: &str) -> String {
+fn interface(link: &Link) -> String {
+    let (name, mac) = (escape(link.name()), link.mac());
+    let (kind, end) = match link.device {
+        Device::Bridge(_) => ("bridge", format!("<source bridge='{name}'/>")),
+        Device::Tap(_) => ("ethernet", format!("<target dev='{name}' managed='no'/>")),
+    };
+    format!(
+        "<interface type='{kind}'>
+      {end}
+      <mac address='{mac}'/>
+      <model type='virtio-non-transitional'/>
+      <driver iommu='on'/>
+      <rom enabled='no'/>
+      <address type='pci' bus='0' slot='16'/>
+    </interface>"
+    )
+}
+
+fn disk(index: u8, path: &str, serial: &str) -> String {
     format!(
         "<disk type='file' device='disk' model='virtio-non-transitional'>
       <driver name='qemu' type='raw' error_policy='report' iommu='on'/>
       <source file='{}'/>
-      <target dev='vda' bus='virtio'/>
-      <address type='pci' bus='0' slot='4'/>
+      <target dev='vd{}' bus='virtio'/>
+      <serial>{}</serial>
+      <address type='pci' bus='0' slot='{}'/>
     </disk>",
-        escape(path)
+        escape(path),
+        char::from(b'a' + index),
+        escape(serial),
+        4 + index
     )
 }

@@ -6,6 +6,7 @@
 mod channel;
 mod description;
 mod library;
+mod pool;
 mod survey;
 mod tunnel;
 mod uri;
@@ -22,10 +23,11 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 pub use self::description::{Volumes, description};
+pub use self::pool::Pool;
 pub(super) use self::tunnel::tunnel;
 pub(super) use self::uri::Uri;
 use super::guest::{Custody, Instance, LONGEST_CONSOLE, Place};
-use super::{Backend, Error, Guest, Handle, Machine, Survey, network};
+use super::{Backend, Error, Guest, Handle, Machine, Network, Survey, network};
 use crate::system::janitor::{Cleanup, Janitor};
 
 const DESTROY: &str = include_str!("destroy.sh");
@@ -39,22 +41,25 @@ impl Backend for Libvirt {
     }
 
     fn launch(&self, machine: &Machine, survey: &Survey, folder: &Path) -> Result<Guest, Error> {
-        let pool = survey.pool.clone().ok_or_else(|| self.0.failure("it has no storage pool"))?;
+        let pool = Pool::of(&self.0, survey)?;
         let name = unique_name(machine.name).map_err(Error::Process)?;
-        let domain = Domain { uri: self.0.clone(), pool, name };
+        let domain = Domain { pool: pool.clone(), name };
         let janitor = Janitor::hire(DESTROY, &domain.identity().map(AsRef::as_ref));
         let custody = Box::new(Cleanup::by(janitor.map_err(Error::Process)?));
 
+        let upload = |role, file| pool.upload(&domain.volume(role), file);
+        let create = |role, bytes| pool.create(&domain.volume(role), bytes);
         let volumes = Volumes {
-            kernel: domain.upload("kernel", &machine.files.kernel)?,
-            initramfs: domain.upload("initramfs", &machine.files.initramfs)?,
-            firmware: machine
-                .mode
-                .firmware()
-                .map(|it| domain.upload("firmware", it))
-                .transpose()?,
-            disk: machine.disk_bytes().map(|bytes| domain.create("disk", bytes)).transpose()?,
-            console: domain.create(CONSOLE, 0)?,
+            kernel: upload("kernel", &machine.files.kernel)?,
+            initramfs: upload("initramfs", &machine.files.initramfs)?,
+            firmware: machine.mode.firmware().map(|it| upload("firmware", it)).transpose()?,
+            disk: machine.disk_bytes().map(|bytes| create("disk", bytes)).transpose()?,
+            console: create(CONSOLE, 0)?,
+            lasting: machine
+                .storage
+                .iter()
+                .map(|it| pool.path(&it.name()))
+                .collect::<Result<_, _>>()?,
         };
         let xml = description(&domain.name, machine, &volumes)?;
         let file = NamedTempFile::new_in(folder)
@@ -63,9 +68,10 @@ impl Backend for Libvirt {
         virsh::run(virsh::command(&self.0, &["create", "--file"]).arg(file.path()), &self.0)?;
 
         let query = ["qemu-monitor-command", "--hmp", &domain.name, network::LIST_FORWARDS];
-        let ports = match machine.ports {
-            [] => Vec::new(),
-            asked => network::published(asked, &virsh::ask(&self.0, &query)?)?,
+        let ports = match (&machine.network, machine.ports) {
+            (_, []) => Vec::new(),
+            (Network::Link(link), asked) => link.ports(asked),
+            (_, asked) => network::published(asked, &virsh::ask(&self.0, &query)?)?,
         };
         let (simulated, place) = (machine.mode.is_simulated(), Place::Libvirt(domain));
         Ok(Guest { handle: Handle { simulated, ports, place }, custody })
@@ -89,57 +95,42 @@ impl Custody for Cleanup {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Domain {
-    pub uri: Uri,
-    pool: String,
+    #[serde(flatten)]
+    pub pool: Pool,
     name: String,
 }
 
 impl Domain {
     /// The arguments of `destroy.sh`.
     fn identity(&self) -> [&str; 3] {
-        [self.uri.as_str(), &self.pool, &self.name]
+        [self.pool.uri(), &self.pool.name, &self.name]
     }
 
-    fn on_volume(&self, action: &str, role: &str) -> Command {
-        let (pool, volume) = (format!("--pool={}", self.pool), format!("{}.{role}", self.name));
-        virsh::command(&self.uri, &[action, &pool, &volume])
-    }
-
-    /// Makes a sparse volume of zeros, and returns its path on the host.
-    fn create(&self, role: &str, bytes: u64) -> Result<String, Error> {
-        let options = [&format!("--capacity={bytes}b"), "--allocation=0", "--format=raw"];
-        virsh::run(self.on_volume("vol-create-as", role).args(options), &self.uri)?;
-        let path = virsh::run(&mut self.on_volume("vol-path", role), &self.uri)?;
-        Ok(path.trim_end_matches('\n').into())
-    }
-
-    fn upload(&self, role: &str, file: &Path) -> Result<String, Error> {
-        let path = self.create(role, fs::metadata(file).map_err(Error::at(file))?.len())?;
-        virsh::run(self.on_volume("vol-upload", role).arg("--file").arg(file), &self.uri)?;
-        Ok(path)
+    fn volume(&self, role: &str) -> String {
+        format!("{}.{role}", self.name)
     }
 }
 
 impl Instance for Domain {
     fn is_up(&self) -> Result<bool, Error> {
-        Ok(virsh::ask(&self.uri, &["list", "--name"])?.lines().any(|name| name == self.name))
+        Ok(virsh::ask(&self.pool.uri, &["list", "--name"])?.lines().any(|name| name == self.name))
     }
 
     fn connect(&self) -> Result<UnixStream, Error> {
-        channel::open(&self.uri, &self.name)
+        channel::open(&self.pool.uri, &self.name)
     }
 
     fn console(&self) -> Result<Vec<u8>, Error> {
         let copy = NamedTempFile::new().map_err(Error::at(&std::env::temp_dir()))?;
-        let mut download = self.on_volume("vol-download", CONSOLE);
+        let mut download = self.pool.on_volume("vol-download", &self.volume(CONSOLE));
         download.arg(format!("--length={LONGEST_CONSOLE}")).arg("--file").arg(copy.path());
-        virsh::run(&mut download, &self.uri)?;
+        virsh::run(&mut download, &self.pool.uri)?;
         fs::read(copy.path()).map_err(Error::at(copy.path()))
     }
 
     fn destroy(&self) -> Result<(), Error> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", DESTROY, "cfx-destroy"]).args(self.identity());
-        virsh::run(&mut shell, &self.uri).map(drop)
+        virsh::run(&mut shell, &self.pool.uri).map(drop)
     }
 }

@@ -27,7 +27,11 @@ pub fn ask(uri: &Uri, arguments: &[&str]) -> Result<String, Error> {
 
 /// Returns the output of a command that succeeds.
 pub fn run(command: &mut Command, uri: &Uri) -> Result<String, Error> {
-    let ended = tool::capture(command, b"", PATIENCE, |_| {});
+    run_within(command, uri, PATIENCE)
+}
+
+pub fn run_within(command: &mut Command, uri: &Uri, patience: Duration) -> Result<String, Error> {
+    let ended = tool::capture(command, b"", patience, |_| {});
     interrupt::check()?;
     match ended.map_err(|cause| tool::Error::starting(command, PACKAGE, cause))? {
         Some(output) if output.status.success() => {
@@ -39,6 +43,6 @@ pub fn run(command: &mut Command, uri: &Uri) -> Result<String, Error> {
             let lines = said.lines().map(|line| line.trim().trim_start_matches("error: "));
             Err(uri.failure(Vec::from_iter(lines).join(": ")))
         }
-        None => Err(uri.failure(format_args!("no answer within {} s", PATIENCE.as_secs()))),
+        None => Err(uri.failure(format_args!("no answer within {} s", patience.as_secs()))),
     }
 }

@@ -1,6 +1,7 @@
 //! QEMU's command line.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{self, Path};
 
 use cfx_formats::agent::PORT_NAME;
@@ -15,7 +16,7 @@ const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resour
 
 /// QEMU is to run in the guest's folder. Lists of options name files relative to it, and other paths
 /// are whole arguments. So no comma in a path can end a value, and no depth of folders can overflow a
-/// socket's address.
+/// socket's address. Only a volume is elsewhere, and has its commas doubled.
 pub fn arguments(machine: &Machine) -> Result<Vec<OsString>, Error> {
     let whole = |path: &Path| path::absolute(path).map(OsString::from).map_err(Error::at(path));
     let mut arguments =
@@ -69,8 +70,20 @@ pub fn arguments(machine: &Machine) -> Result<Vec<OsString>, Error> {
         add("-drive", format!("if=none,id=disk,format=raw,file={DISK},werror=report").into());
         add("-device", format!("virtio-blk-pci,drive=disk,{VIRTIO}").into());
     }
+    for (index, storage) in machine.storage.iter().enumerate() {
+        let (file, serial) = (whole(&storage.file())?, &storage.serial);
+        let parts = Vec::from_iter(file.as_bytes().split(|byte| *byte == b','));
+        let mut drive =
+            OsString::from(format!("if=none,id=volume{index},format=raw,werror=report,file="));
+        drive.push(OsString::from_vec(parts.join(&b",,"[..])));
+        add("-drive", drive);
+        add(
+            "-device",
+            format!("virtio-blk-pci,drive=volume{index},serial={serial},{VIRTIO}").into(),
+        );
+    }
     let hashes = machine.simulated_hashes(whole(&machine.files.kernel)?.as_ref())?;
     arguments.extend(hashes.into_iter().map(Into::into));
-    arguments.extend(network::arguments(machine.ports).map(Into::into));
+    arguments.extend(network::arguments(&machine.network, machine.ports).map(Into::into));
     Ok(arguments)
 }

@@ -1,7 +1,9 @@
 //! Plain QEMU on this machine. A guest is one process, and a few files in its folder.
 
 mod arguments;
+mod bridge;
 mod monitor;
+mod passt;
 mod process;
 mod survey;
 
@@ -14,15 +16,17 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use cfx_formats::document::Document;
-use cfx_formats::enrollment::PublishedPort;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 pub use self::arguments::arguments;
 use self::monitor::Monitor;
+pub(super) use self::passt::require as require_passt;
 use self::process::Process;
 pub(super) use self::survey::{Version, judge_qemu};
 use super::guest::{self, Custody, Instance, LONGEST_CONSOLE, Place};
-use super::{Backend, Error, Guest, Handle, Machine, Survey, network};
+use super::{Backend, Device, Error, Guest, Handle, Link, Machine, Network, Survey, network};
+use crate::guest::persist;
 use crate::system::interrupt::{self, POLL_INTERVAL};
 use crate::system::janitor::{Cleanup, Janitor, ProcessGroup};
 use crate::system::tool;
@@ -41,6 +45,9 @@ const OWNER: &str = "qemu.json";
 /// How long QEMU may take to set a machine up, on an overloaded host.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+/// How long other clients may fill the queue of one of its sockets.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(20);
+
 /// QEMU closes its sockets a moment before it ends.
 const EXIT_DELAY: Duration = Duration::from_secs(2);
 
@@ -56,20 +63,45 @@ impl Backend for Qemu {
             return Err(Error::Occupied(folder.into()));
         }
         // QEMU would not say why it cannot have a port.
-        network::free_here(machine.ports)?;
+        let ports = match &machine.network {
+            Network::Link(link) => link.ports(machine.ports),
+            _ => network::free_here(machine.ports)?,
+        };
         let disk = blank_disk(&folder.join(DISK), machine.disk_bytes())?;
         let console = fresh_console(folder).map_err(Error::at(folder))?;
+        let (passt, socket) = match &machine.network {
+            Network::Passt => Some(passt::start(&ports, &console)?).unzip(),
+            Network::Link(Link { device: Device::Bridge(name), .. }) => {
+                (None, Some(bridge::join(name)?))
+            }
+            _ => (None, None),
+        };
         let mut command = Command::new(QEMU);
-        command.args(arguments(machine)?).current_dir(folder).stdin(Stdio::null());
+        command
+            .args(arguments(machine)?)
+            .current_dir(folder)
+            .stdin(socket.map_or_else(Stdio::null, Stdio::from));
         command.stdout(console.try_clone().map_err(Error::at(folder))?).stderr(console);
         let qemu = ProcessGroup::spawn(&mut command)
             .map_err(|cause| tool::Error::starting(&command, PACKAGE, cause))?;
-        let process = Process::of_child(qemu.id()).map_err(Error::Process)?;
-        let launched = Launched { folder: folder.into(), process };
+        let identify = |group: &ProcessGroup| Process::of_child(group.id()).map_err(Error::Process);
+        let launched = Launched {
+            folder: folder.into(),
+            process: identify(&qemu)?,
+            passt: passt.as_ref().map(identify).transpose()?,
+        };
         launched.claim_folder().map_err(Error::at(folder))?;
-        let ports = launched.start(machine).map_err(|error| launched.with_console(error))?;
+        let forwards = launched.start().map_err(|error| launched.with_console(error))?;
+        let ports = match machine.network {
+            Network::Slirp { .. } => network::published(machine.ports, &forwards)?,
+            _ => ports,
+        };
+        let processes = [qemu].into_iter().chain(passt).collect::<Vec<_>>();
         let (simulated, place) = (machine.mode.is_simulated(), Place::Qemu(launched));
-        Ok(Guest { handle: Handle { simulated, ports, place }, custody: Box::new((qemu, disk)) })
+        Ok(Guest {
+            handle: Handle { simulated, ports, place },
+            custody: Box::new((processes, disk)),
+        })
     }
 }
 
@@ -98,11 +130,11 @@ fn blank_disk(path: &Path, bytes: Option<u64>) -> Result<Option<Cleanup>, Error>
     Ok(Some(removal))
 }
 
-impl Custody for (ProcessGroup, Option<Cleanup>) {
+impl Custody for (Vec<ProcessGroup>, Option<Cleanup>) {
     fn release(self: Box<Self>) {
-        let (qemu, disk) = *self;
+        let (processes, disk) = *self;
         disk.into_iter().for_each(Cleanup::call_off);
-        qemu.keep();
+        processes.into_iter().for_each(ProcessGroup::keep);
     }
 }
 
@@ -110,6 +142,7 @@ impl Custody for (ProcessGroup, Option<Cleanup>) {
 pub(super) struct Launched {
     folder: PathBuf,
     process: Process,
+    passt: Option<Process>,
 }
 
 impl Launched {
@@ -121,8 +154,9 @@ impl Launched {
         owner(&self.folder).as_ref() == Some(&self.process)
     }
 
-    /// QEMU starts paused. Its monitor answers once the whole machine is set up.
-    fn start(&self, machine: &Machine) -> Result<Vec<PublishedPort>, Error> {
+    /// QEMU starts paused. Its monitor answers once the whole machine is set up. Returns the table
+    /// of its own network stack.
+    fn start(&self) -> Result<String, Error> {
         let start = Instant::now();
         let socket = loop {
             match self.open(MONITOR_SOCKET) {
@@ -135,12 +169,15 @@ impl Launched {
         let mut monitor = Monitor::over(socket, PATIENCE).map_err(Error::Monitor)?;
         let forwards = monitor.ask_as_human(network::LIST_FORWARDS).map_err(Error::Monitor)?;
         monitor.resume().map_err(Error::Monitor)?;
-        network::published(machine.ports, &forwards)
+        Ok(forwards)
     }
 
     fn with_console(&self, error: Error) -> Error {
         match error {
-            Error::Monitor(_) if self.process.ends_within(EXIT_DELAY).unwrap_or(false) => {
+            Error::Monitor(_)
+                if self.process.ends_within(EXIT_DELAY).unwrap_or(false)
+                    || !self.is_up().unwrap_or(true) =>
+            {
                 Error::Ended { console: guest::ending(self.console()) }
             }
             other => other,
@@ -150,13 +187,27 @@ impl Launched {
     fn open(&self, socket: &str) -> io::Result<UnixStream> {
         // A socket's address holds 108 bytes, and the folder's path may be longer.
         let folder = File::open(&self.folder)?;
-        UnixStream::connect(format!("/proc/self/fd/{}/{socket}", folder.as_raw_fd()))
+        let address =
+            SocketAddrUnix::new(format!("/proc/self/fd/{}/{socket}", folder.as_raw_fd()))?;
+        let socket = rustix::net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        // A QEMU that does not run accepts nobody, and once its queue is full `connect` waits this long.
+        let socket = UnixStream::from(socket);
+        socket.set_write_timeout(Some(POLL_INTERVAL))?;
+        persist(QUEUE_PATIENCE, || Ok(rustix::net::connect(&socket, &address)?))?;
+        Ok(socket)
     }
 }
 
 impl Instance for Launched {
     fn is_up(&self) -> Result<bool, Error> {
-        self.process.is_alive().map_err(Error::Process)
+        // A guest cannot get its network back.
+        let mut processes = self.passt.iter().chain([&self.process]);
+        processes.try_fold(true, |all, it| Ok(all && it.is_alive()?)).map_err(Error::Process)
     }
 
     fn connect(&self) -> Result<UnixStream, Error> {
@@ -180,7 +231,11 @@ impl Instance for Launched {
     }
 
     fn destroy(&self) -> Result<(), Error> {
-        self.process.kill().map_err(Error::Process)?;
+        [&self.process]
+            .into_iter()
+            .chain(&self.passt)
+            .try_for_each(Process::kill)
+            .map_err(Error::Process)?;
         if !self.owns_folder() {
             return Ok(());
         }

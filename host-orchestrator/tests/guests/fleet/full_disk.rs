@@ -1,26 +1,20 @@
 //! The disk of the state and of the guests fills up in the middle of a rollout.
 
 use std::fs::{self, File};
+use std::io;
 use std::process::Command;
-use std::{env, io, thread};
 
 use cfx_formats::enrollment::Health;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::service::{SERVER, Service, start_until, status};
+use super::service::{SERVER, Service, is_unshared, start_until, status};
 use crate::image_builder::succeed;
-
-/// Set once the test runs in namespaces of its own, where it may mount.
-const UNSHARED: &str = "CFX_TEST_UNSHARED";
 
 #[test]
 #[ignore = "needs user namespaces"]
 fn soak_a_rollout_goes_on_once_there_is_room_again() {
-    if env::var_os(UNSHARED).is_none() {
-        let mut again = Command::new("unshare");
-        again.args(["--map-root-user", "--mount"]).arg(env::current_exe().unwrap());
-        again.args(["--ignored", "--nocapture", "--exact", thread::current().name().unwrap()]);
-        return assert!(again.env(UNSHARED, "1").status().unwrap().success());
+    if !is_unshared(&["--mount"]) {
+        return;
     }
     let service = Service::new();
     let state = service.0.folder.join("state");

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use cfx_channel::keys::PrivateKey;
+use cfx_formats::agent::MountedFile;
 use cfx_formats::deployment::{Order, Signed};
 use cfx_formats::document::Document;
 use cfx_formats::enrollment::Health;
@@ -70,10 +71,18 @@ fn check_orders(fleet: &Fleet) {
     let (guest_key, serial) =
         (session.attestation.guest_key, session.condition().unwrap().serial + 1);
     let order = |guest_key, serial| {
-        fleet.key.sign(&Order { guest_key, serial, release: manifest.id() }).unwrap()
+        fleet.key().sign(&Order { guest_key, serial, release: manifest.id() }).unwrap()
     };
     let mut stage = |order: Signed, manifest: &Signed, disk: &[u8]| {
-        let outcome = session.order(&Command::Stage { order, manifest: manifest.clone() }, disk);
+        let outcome = session.order(
+            &Command::Stage {
+                order,
+                manifest: manifest.clone(),
+                base: None,
+                values: String::new(),
+            },
+            disk,
+        );
         outcome.err().map(|error| error.to_string()).unwrap_or_default()
     };
     let unsigned = Signed { signature: String::new(), ..manifest.clone() };
@@ -87,18 +96,24 @@ fn check_orders(fleet: &Fleet) {
     assert!(stage(order(guest_key, serial + 1), &manifest, other_disk).contains("not the one"));
     let refusal = session.order(&Command::Activate, &b""[..]).unwrap_err().to_string();
     assert!(refusal.contains("no release has been staged"), "{refusal}");
+
+    let (order, values) = (order(guest_key, serial + 2), String::new());
+    session.order(&Command::Stage { order, manifest, base: None, values }, &disk[..]).unwrap();
+    let unbound = MountedFile { path: "/other".into(), owner: Default::default(), mode: 0o400 };
+    let refusal = session.order(&Command::LoadFile(unbound), &b""[..]).unwrap_err().to_string();
+    assert!(refusal.contains("/other is not the release's"), "{refusal}");
+    let refusal = session.order(&Command::Activate, &b""[..]).unwrap_err().to_string();
+    assert!(refusal.contains("/run/key has not been sent"), "{refusal}");
 }
 
 fn check_relayed_bytes(service: &Service) {
     let guest = service.0.folder.join("state/guests/a");
-    let relayed = relay(&guest, |_| {}, || drop(service.run(&["rollout", "--force"])));
-    // The image went this way too, and the host can read that on the disk.
-    assert!(
-        relayed.len() > 1 << 20
-            && !contains(&relayed, "an unread file")
-            && !contains(&relayed, SECRET)
-    );
-    assert!(contains(&stored(&guest.join("disk.img")), "an unread file"));
+    service.release("an unseen version", &format!("echo started; {SERVER}"));
+    let relayed = relay(&guest, |_| {}, || drop(service.run(&["rollout"])));
+    // The blocks that the guest has did not go this way again. The host can read them on the disk.
+    assert!(relayed.len() < 256 << 10, "{}", relayed.len());
+    assert!(!contains(&relayed, "an unseen version") && !contains(&relayed, SECRET));
+    assert!(contains(&stored(&guest.join("disk.img")), "an unseen version"));
     assert_no_secret(&service.0.folder.join("state"));
     assert_no_secret(&service.0.folder.join("workload.release"));
 
@@ -148,7 +163,7 @@ fn check_evidence(service: &Service) {
     let exported =
         succeed(service.0.cfxctl(&["evidence", "export", "a", "--json", "--out"]).arg(&folder));
     let trace = Trace::from_json(&exported).unwrap();
-    assert_eq!(trace.source_image_id, format!("sha256:{}", sha256_hex(b"1")));
+    assert_eq!(trace.source_image_id, format!("sha256:{}", sha256_hex(b"an unseen version")));
     assert_eq!(Some(&trace.release), status(&service.0, &["--recorded"])[0].release.as_ref());
     let verify = |key: &str, options: &[&str]| {
         let mut command =
@@ -160,6 +175,18 @@ fn check_evidence(service: &Service) {
     assert_eq!(succeed(&mut verify(key, simulated)), exported);
     assert_fails(&mut verify(key, &[]), 1, &["it is simulated"]);
     assert_fails(&mut verify(&"11".repeat(32), simulated), 1, &["not signed by"]);
+
+    // The workload's own report holds for its data alone, and the agent's does not pass for one.
+    let [data, report] = ["data", "report"].map(|name| service.0.folder.join(name));
+    let claim =
+        [simulated[0], "--data", data.to_str().unwrap(), "--report", report.to_str().unwrap()];
+    let answer = service.ask("a", "printf 'a TLS key' | nc -NU /.cfx/attest.sock");
+    service.0.write("data", "a TLS key").write("report", answer);
+    let vouched = Trace::from_json(&succeed(&mut verify(key, &claim))).unwrap().data_sha256;
+    assert_eq!(vouched, Some(sha256_hex(b"a TLS key")));
+    service.0.write("data", "another key");
+    assert_fails(&mut verify(key, &claim), 1, &["report-data: found"]);
+
     fs::write(folder.join("bzImage"), "another kernel").unwrap();
     assert_fails(&mut verify(key, simulated), 1, &["bzImage is not the release's"]);
 }
@@ -183,7 +210,12 @@ fn check_restart(service: &Service) {
 }
 
 fn check_adoption(service: &Service) {
-    fs::remove_file(service.0.folder.join("state/fleet.sqlite")).unwrap();
+    service.0.write("state/fleet.sqlite", "not a database");
+    assert_fails(&mut service.0.cfxctl(&["status"]), 2, &["fleet.sqlite is damaged", "adopt"]);
+    service.0.write("state/fleet.sqlite", "");
+    for mut command in [service.0.cfxctl(&["status"]), service.0.on_workload(&["rollout"])] {
+        assert_fails(&mut command, 2, &["has lost the records of: a."]);
+    }
     service.configure("guest.cpus = 2");
     let causes = ["report is refused", "measurement: found"];
     assert_fails(&mut service.0.on_workload(&["enroll", "vm", "a"]), 1, &causes);

@@ -5,10 +5,11 @@ use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 
 use cfx_formats::document::Document;
-use cfx_formats::receipts::{PushedDrift, Transfer};
+use cfx_formats::receipts::{OperatorKey, PushedDrift, Transfer};
 use cfx_formats::rollout::{Nightly, NightlyOutcome};
 use serde_json::json;
 
+use super::service::{SERVER, Service};
 use crate::image_builder::{Layer, Layout, succeed};
 use crate::project::{PROGRAMS, Project, assert_fails};
 use crate::waiting::eventually;
@@ -121,4 +122,40 @@ fn soak_a_job_without_state_hardens_a_workload_and_notices_a_new_image() {
         matches!(&reasons[..], [reason] if reason.starts_with("the image is now")),
         "{reasons:?}"
     );
+}
+
+/// A folder with these packages' programs in `bin`.
+pub fn from_conda_forge(packages: &[&str]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::remove_dir(folder.path()).unwrap();
+    let mut create = Command::new("micromamba");
+    succeed(
+        create
+            .args(["create", "--quiet", "--yes", "--channel=conda-forge", "--prefix"])
+            .arg(folder.path())
+            .args(packages),
+    );
+    folder
+}
+
+#[test]
+#[ignore = "needs micromamba, for conda-forge's programs"]
+fn soak_cosign_accepts_a_pushed_image_with_the_operators_key_alone() {
+    let (registry, service, programs) =
+        (Registry::start(), Service::new(), from_conda_forge(&["cosign"]));
+    service.configure(&registry.setting);
+    service.release("1", SERVER);
+    let Transfer { repository, release, .. } =
+        Transfer::from_json(service.run(&["release", "push", "--json"]).as_bytes()).unwrap();
+    let verify = |verb: &str| {
+        let key =
+            OperatorKey::from_json(service.command(&["key", verb, "--json"]).as_bytes()).unwrap();
+        let mut cosign = Command::new(programs.path().join("bin/cosign"));
+        cosign.args(["verify", "--key=key.pem", "--insecure-ignore-tlog", "--allow-http-registry"]);
+        cosign.arg(format!("{repository}:{}", release.image_id.replace(':', "-")));
+        cosign.current_dir(&service.0.write("key.pem", key.pem).folder).output().unwrap()
+    };
+    let accepted = verify("show");
+    assert!(accepted.status.success(), "{accepted:?}");
+    assert!(!verify("rotate").status.success());
 }

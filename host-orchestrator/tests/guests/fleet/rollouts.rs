@@ -1,7 +1,6 @@
 //! Two guests through good, bad and interrupted rollouts.
 
 use std::fs;
-use std::path::PathBuf;
 use std::process::Command;
 
 use cfx_formats::document::Document;
@@ -11,7 +10,6 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::service::{SERVER, Service, start_until, status};
 use crate::project::assert_fails;
-use crate::waiting::eventually;
 
 /// One test, because it takes two guests to have a rollout.
 #[test]
@@ -32,7 +30,7 @@ fn rollouts_finish_or_go_back_whatever_happens() {
     check_lost_guest(&service);
     check_relaunch(&service);
     check_demands_stay(&service);
-    check_bad_secret(&service);
+    check_at_once(&service);
     check_way_back_stays(&service);
 }
 
@@ -120,7 +118,7 @@ fn check_offline_rollback(service: &Service) {
 fn check_lost_guest(service: &Service) {
     service.release("4", SERVER);
     let ports = status(&service.0, &["--recorded", "b"]).remove(0).ports;
-    let qemu = qemu_of(service, "b");
+    let qemu = service.qemu("b");
     let cfxctl = start_until(&mut service.0.on_workload(&["rollout"]), "b: pushing");
     kill_process(qemu, Signal::KILL).unwrap();
     let output = cfxctl.wait_with_output().unwrap();
@@ -145,8 +143,7 @@ fn check_relaunch(service: &Service) {
 
 /// A host that cannot meet new demands must not get the secrets by making the rollout go back.
 fn check_demands_stay(service: &Service) {
-    kill_process(qemu_of(service, "a"), Signal::KILL).unwrap();
-    eventually("the guest is down", || status(&service.0, &["a"])[0].health == Health::Down);
+    service.crash("a");
     // Only Turin has this part, and the simulated chip is a Milan.
     service.configure("guest.cpus = 2\nattestation.min_tcb = 'fmc=1'");
     assert_fails(
@@ -160,34 +157,32 @@ fn check_demands_stay(service: &Service) {
     assert_versions(service, "4");
 }
 
-/// No release can start with the file, so going back does not help. The next try has to be a real one.
-fn check_bad_secret(service: &Service) {
-    service.release("5", &format!("test -s /run/key || exit 4; {SERVER}"));
-    service.run(&["rollout"]);
-    service.0.write("production.key", "");
-    let causes = ["could not go back: a", "cfxctl rollout --force --workload '/"];
-    assert_fails(&mut service.0.on_workload(&["rollout", "--force"]), 1, &causes);
-    assert_fails(&mut service.0.cfxctl(&["status"]), 1, &["see: cfxctl logs a"]);
-    service.0.write("production.key", "a mended key");
-    assert!(service.run(&["rollout", "--force"]).contains("\na: healthy, release "));
-    assert_eq!(["a", "b"].map(|name| service.ask(name, "cat /run/key")), ["a mended key"; 2]);
-}
-
-/// The guest is left with the failed revision, which a second try must not take for its way back.
-fn check_way_back_stays(service: &Service) {
-    let [workload, key, aside] =
-        ["workload.toml", "production.key", "aside"].map(|name| service.0.folder.join(name));
-    let renamed = fs::read_to_string(workload).unwrap().replace("production.key", "empty.key");
-    service.0.write("workload.toml", renamed).write("empty.key", "");
-    fs::rename(&key, &aside).unwrap();
-    assert_fails(&mut service.0.on_workload(&["rollout"]), 1, &["could not go back: a"]);
-    fs::rename(&aside, &key).unwrap();
+/// Both guests are out of service at once, and a bad release still leaves both as they were.
+fn check_at_once(service: &Service) {
+    service.configure("guest.cpus = 2\nrollout.at_once = 2\nrollout.canaries = 2");
+    service.release("5", SERVER);
+    let said = service.0.on_workload(&["rollout"]).output().unwrap().stderr;
+    let said = String::from_utf8(said).unwrap();
+    let first_healthy = said.find("health for 1 s: ").unwrap();
+    assert!(
+        ["a: pushing", "b: pushing"].iter().all(|it| said[..first_healthy].contains(it)),
+        "{said}"
+    );
+    service.release("6", "exit 3");
     assert_fails(&mut service.0.on_workload(&["rollout"]), 1, &["was rolled back"]);
     assert_versions(service, "5");
 }
 
-fn qemu_of(service: &Service, name: &str) -> Pid {
-    let is_it = |qemu: &PathBuf| fs::read_link(qemu.join("cwd")).unwrap().ends_with(name);
-    let qemu = service.0.processes().into_iter().find(is_it).unwrap();
-    Pid::from_raw(qemu.file_name().unwrap().to_str().unwrap().parse().unwrap()).unwrap()
+/// A relaunched guest is left with the failed revision, which a second try must not take for its way back.
+fn check_way_back_stays(service: &Service) {
+    service.configure_with("guest.cpus = 2", |it| it.replace("production.key", "other.key"));
+    service.0.write("other.key", "another key");
+    service.crash("a");
+    let [key, aside] = ["production.key", "aside"].map(|name| service.0.folder.join(name));
+    fs::rename(&key, &aside).unwrap();
+    assert_fails(&mut service.0.on_workload(&["rollout"]), 1, &["could not go back: a"]);
+    assert_fails(&mut service.0.cfxctl(&["status"]), 1, &["see: cfxctl logs a"]);
+    fs::rename(&aside, &key).unwrap();
+    assert_fails(&mut service.0.on_workload(&["rollout"]), 1, &["was rolled back"]);
+    assert_versions(service, "5");
 }

@@ -1,0 +1,98 @@
+//! The guest's network. Its card stays down until there is a firewall, and the container, which shares
+//! the network, has no capability with which to change or evade that.
+
+mod firewall;
+mod interface;
+mod resolver;
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::{fs, io};
+
+use cfx_formats::network::{Firewall, HOST_NAME, Host, Interface, PRIVATE_DNS, Route};
+
+use self::firewall::Passage;
+pub use self::interface::raise_loopback;
+pub use self::resolver::ADDRESS as RESOLVER;
+use self::resolver::{Names, Resolver};
+use crate::context::Context;
+
+/// The first address for names that lead elsewhere. The block is reserved for tests of networks.
+const FIRST_STAND_IN: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+
+pub struct Network {
+    pub interface: Interface,
+    is_up: bool,
+    resolver: Resolver,
+}
+
+impl Network {
+    pub fn closed() -> io::Result<Self> {
+        Ok(Self { interface: Interface::PRIVATE, is_up: false, resolver: Resolver::start()? })
+    }
+
+    /// Replaces the firewall. At no moment is there none.
+    pub fn open(&mut self, wanted: &Firewall) -> io::Result<()> {
+        self.resolver.replace(|| {
+            firewall::install(&wanted.open, self.resolver.port).cannot("set the firewall up")?;
+            if !self.is_up {
+                forget_closed_connections_soon()?;
+                interface::raise(self.interface).cannot("give the guest its address")?;
+                self.is_up = true;
+            }
+            Self::admit(self.interface, wanted)
+        })
+    }
+
+    /// Opens the ways out whose addresses are fixed, and returns what the resolver is to answer.
+    fn admit(interface: Interface, wanted: &Firewall) -> io::Result<Names> {
+        let usual =
+            if interface == Interface::PRIVATE { Some(PRIVATE_DNS) } else { interface.gateway };
+        let mut names = Names {
+            server: wanted.dns.or(usual.map(|address| SocketAddrV4::new(address, 53))),
+            fixed: BTreeMap::from_iter(interface.gateway.map(|it| (HOST_NAME.to_owned(), it))),
+            ..Names::default()
+        };
+        let mut stand_ins = BTreeMap::new();
+        for (route, number) in wanted.egress.iter().zip(FIRST_STAND_IN.to_bits()..) {
+            if let (Host::Name(name), true) = (&route.asked.host, route.asked != route.reached) {
+                stand_ins.insert(name.clone(), Ipv4Addr::from_bits(number));
+            }
+        }
+        let mut passages = Vec::new();
+        for Route { asked, reached } in &wanted.egress {
+            let from = match &asked.host {
+                Host::Address(address) => *address,
+                Host::Name(name) => match stand_ins.get(name).or(names.fixed.get(name)) {
+                    Some(address) => *address,
+                    None => {
+                        let ports = names.forwarded.entry(name.clone()).or_default();
+                        ports.push((asked.protocol, asked.port.get()));
+                        continue;
+                    }
+                },
+            };
+            let to = match &reached.host {
+                Host::Address(address) => *address,
+                Host::Name(name) => names.first_address(name).cannot(format!("look {name} up"))?,
+            };
+            passages.push(Passage {
+                protocol: asked.protocol,
+                from: SocketAddrV4::new(from, asked.port.get()),
+                to: SocketAddrV4::new(to, reached.port.get()),
+            });
+        }
+        firewall::admit(&passages)?;
+        names.fixed.extend(stand_ins);
+        Ok(names)
+    }
+}
+
+/// With the kernel's defaults a small guest's table is full at a dozen connections a second.
+fn forget_closed_connections_soon() -> io::Result<()> {
+    [("max", "65536"), ("tcp_timeout_time_wait", "2"), ("tcp_timeout_close", "2")]
+        .iter()
+        .try_for_each(|(name, value)| {
+            fs::write(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"), value)
+        })
+}

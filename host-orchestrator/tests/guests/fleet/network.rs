@@ -1,0 +1,116 @@
+//! What a guest can reach, and who can reach it. All of it is on loopback or in the test's own namespace.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::process::Command;
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
+
+use super::service::{SERVER, Service, contains, is_unshared};
+use crate::image_builder::succeed;
+
+/// Says `word` to every client. Returns its port.
+pub fn greeter(address: &str, word: &'static str) -> u16 {
+    let listener = TcpListener::bind((address, 0)).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        listener.incoming().for_each(|it| drop(it.unwrap().write_all(word.as_bytes())))
+    });
+    port
+}
+
+/// Gives every name the address at which a guest finds this machine's loopback. Returns its port, and
+/// the queries.
+fn name_server() -> (u16, Receiver<Vec<u8>>) {
+    let (socket, (sender, queries)) = (UdpSocket::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let port = socket.local_addr().unwrap().port();
+    thread::spawn(move || {
+        let mut query = [0; 512];
+        while let Ok((length, client)) = socket.recv_from(&mut query) {
+            let header = [query[0], query[1], 0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0];
+            let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 30, 0, 4, 10, 0, 2, 2];
+            let _ = sender.send(query[..length].to_vec());
+            socket.send_to(&[&header, &query[12..length], &record].concat(), client).unwrap();
+        }
+    });
+    (port, queries)
+}
+
+#[test]
+fn a_guest_reaches_what_egress_names_and_nothing_else() {
+    let ((dns, queries), service) = (name_server(), Service::new());
+    let [named, local, other] = ["named", "local", "other"].map(|word| greeter("127.0.0.1", word));
+    let configure = |egress: &str| {
+        let more = format!("guest.dns = 'host.cfx.internal:{dns}'\negress = [{egress}]");
+        service.configure_with(&more, |it| it.replace("[7000]", "['127.0.0.2::7000', '53/udp']"));
+    };
+    configure(&format!(
+        "'DB.example:{named}', 'host.cfx.internal:{local}', {{ staging = '10.0.2.2:{other}' }}"
+    ));
+    service.release("1", &format!("echo pong | nc -lu 53 & {SERVER}"));
+    assert!(service.run(&["enroll", "vm", "a"]).contains("port 7000 at 127.0.0.2:"));
+    let reach = |host: &str, port: u16| service.ask("a", &format!("nc -d {host} {port}"));
+
+    assert_eq!(reach("10.0.2.2", named), "", "its name has not been looked up");
+    assert_eq!(reach("db.example", named), "named");
+    assert_eq!(reach("host.cfx.internal", local), "local");
+    assert_eq!([reach("db.example", other), reach("10.0.2.2", other)], ["", ""]);
+    assert_eq!(service.ask("a", "getent ahostsv4 stolen.db.example"), "");
+    service.ask("a", &format!("echo stolen | nc -u -w1 10.0.2.2 {dns}"));
+    let asked = Vec::from_iter(queries.try_iter());
+    assert!(!asked.is_empty() && !asked.iter().any(|query| contains(query, "stolen")));
+
+    let ports = service.status("a").ports;
+    let burst = [(); 16].map(|()| TcpStream::connect((ports[0].address, ports[0].host)).unwrap());
+    for mut client in burst {
+        let mut answer = String::new();
+        client
+            .write_all(b"echo here; exit\n")
+            .and_then(|()| client.read_to_string(&mut answer))
+            .unwrap();
+        assert_eq!(answer, "here\n");
+    }
+    let (client, mut answer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), [0; 5]);
+    client.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    client.send_to(b"ping", (ports[1].address, ports[1].host)).unwrap();
+    client.recv(&mut answer).unwrap();
+    assert_eq!(&answer, b"pong\n");
+
+    configure(&format!("'host.cfx.internal:{other}'"));
+    assert!(service.run(&["rollout"]).contains("a: push"));
+    assert_eq!([named, local, other].map(|port| reach("10.0.2.2", port)), ["", "", "other"]);
+}
+
+#[test]
+#[ignore = "needs user namespaces and /dev/net/tun"]
+fn soak_guests_join_a_tap_device_and_a_bridge_behind_their_own_firewalls() {
+    if !is_unshared(&["--net", "--mount"]) {
+        return;
+    }
+    let service = Service::new();
+    let script = "ip link set lo up
+        ip tuntap add tap0 mode tap && ip address add 192.0.2.1/24 dev tap0 && ip link set tap0 up
+        ip link add br0 type bridge && ip address add 198.51.100.1/24 dev br0 && ip link set br0 up
+        mkdir -p etc/qemu && echo allow br0 >etc/qemu/bridge.conf
+        mount -t overlay -o lowerdir=etc:/etc overlay /etc";
+    succeed(Command::new("sh").args(["-ec", script]).current_dir(&service.0.folder));
+    let [allowed, other] = ["allowed", "other"].map(|word| greeter("0.0.0.0", word));
+    service.configure(&format!("egress = ['host.cfx.internal:{allowed}']"));
+    service.release("1", &format!("tcpserver -RHl0 0 7001 echo & {SERVER}"));
+    for (name, device, network) in
+        [("a", "--tap=tap0", "192.0.2"), ("b", "--bridge=br0", "198.51.100")]
+    {
+        let [address, gateway] =
+            [format!("--address={network}.9/24"), format!("--gateway={network}.1")];
+        let said = service.run(&["enroll", "vm", name, device, &address, &gateway]);
+        assert!(said.contains(&format!("port 7000 at {network}.9:7000")), "{said}");
+        service.crash(name);
+        service.run(&["rollout"]);
+        let reach = |port| service.ask(name, &format!("nc -d host.cfx.internal {port}"));
+        assert_eq!([reach(allowed), reach(other)], ["allowed", ""]);
+        assert_eq!(service.ask(name, "nc -z localhost 7001 && echo listens"), "listens\n");
+        let unpublished = format!("{network}.9:7001").parse().unwrap();
+        assert!(TcpStream::connect_timeout(&unpublished, Duration::from_secs(3)).is_err());
+    }
+}
