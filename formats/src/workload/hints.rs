@@ -10,6 +10,7 @@ const TABLES: [&str; 11] = [
     "[[secrets.files]]",
     "[[secrets.env]]",
     "[[files]]",
+    "[[volumes]]",
     "[[exercise]]",
     "[timeouts]",
     "[guest]",

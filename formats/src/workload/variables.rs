@@ -1,10 +1,10 @@
 //! `[[secrets.env]]`. A variable reaches a guest as a secret file does, and so is in no image or manifest.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
 
-use super::{File, GuestPath, Variable};
+use super::{File, GuestPath, Source, Variable};
 
 /// A file that is sent to this folder is not mounted, and becomes the variable of its name.
 const FOLDER: &str = "/.cfx/environment";
@@ -16,8 +16,8 @@ const LONGEST_VALUE: usize = 127 << 10;
 #[serde(deny_unknown_fields)]
 struct Table {
     name: Name,
-    staging: PathBuf,
-    production: Option<PathBuf>,
+    staging: Source,
+    production: Option<Source>,
 }
 
 #[derive(Deserialize)]
@@ -39,6 +39,7 @@ pub(super) fn as_files<'de, D: Deserializer<'de>>(tables: D) -> Result<Vec<File>
         staging: Some(staging),
         production,
         mode: None,
+        rotates: false,
     };
     Ok(Vec::<Table>::deserialize(tables)?.into_iter().map(file).collect())
 }
