@@ -3,7 +3,7 @@
 use super::Workload;
 
 /// The tables that take keys. The first is the top of the file.
-const TABLES: [&str; 11] = [
+const TABLES: [&str; 12] = [
     "",
     "[masking]",
     "[secrets]",
