@@ -31,9 +31,9 @@ fn assert_kept(service: &Service, name: &str) {
     assert_eq!(service.ask(name, "cat /data/note"), NOTE);
 }
 
-fn start(options: &[&str]) -> Service {
+fn start(mib: u32, options: &[&str]) -> Service {
     let service = Service::new();
-    service.configure(&sized(16));
+    service.configure(&sized(mib));
     release(&service, "1");
     service.run(&[&["enroll", "vm", "a"], options].concat());
     let written = format!("cat /data/seed; printf '{NOTE}' >/data/note && sync /data/note /data");
@@ -43,7 +43,7 @@ fn start(options: &[&str]) -> Service {
 
 #[test]
 fn a_volume_outlasts_all_that_happens_to_its_guest() {
-    let service = start(&[]);
+    let service = start(16, &[]);
     service.crash("a");
     release(&service, "2");
     service.run(&["rollout"]);
@@ -70,8 +70,9 @@ fn a_volume_outlasts_all_that_happens_to_its_guest() {
 
 pub fn check_under_libvirt(daemon: &Libvirtd) {
     let options = ["--connect", &daemon.uri];
-    let service = start(&options);
-    service.configure(&sized(32));
+    // Two groups of blocks from the start, so that it has a second superblock.
+    let service = start(144, &options);
+    service.configure(&sized(160));
     check_backup(&service, &options);
     service.run(&["rollout"]);
     assert_kept(&service, "b");
