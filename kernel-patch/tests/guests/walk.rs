@@ -4,6 +4,7 @@ use std::mem;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use cfx_kernel_patch::ram::PAGE;
 use cfx_kernel_patch::registers::{NAMES, RBX};
 use cfx_kernel_patch::secret;
 use cfx_kernel_patch::trace::Trace;
@@ -136,7 +137,9 @@ fn step_until(holder: &mut Holder, path: &Path, round: usize, ends: &[u64]) -> R
     Ok(())
 }
 
-/// Linux, patched or not, panics at a #VC on the entry stack, where it runs nothing that could raise one.
+/// Linux, patched or not, panics at a #VC on the entry stack or on an empty task stack, where it runs
+/// nothing that could raise one.
 fn may_land(event: Event, rsp: u64) -> bool {
-    !matches!(event, Event::VcsInEntryCode(_)) || !CPU_ENTRY_AREAS.contains(&rsp)
+    let is_empty = rsp.is_multiple_of(PAGE);
+    !matches!(event, Event::VcsInEntryCode(_)) || !(CPU_ENTRY_AREAS.contains(&rsp) || is_empty)
 }
