@@ -9,8 +9,8 @@
 kernel_source=linux-source-6.12
 
 case $(release) in
-trixie) python=3.13 ;;
-*) python=3.11 ;;
+trixie) python=3.13 postgresql=17 ;;
+*) python=3.11 postgresql=15 ;;
 esac
 
 build_packages=(
@@ -51,5 +51,5 @@ test_packages=(
     # man pages
     man-db
     # the presets, and their tests
-    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl postgresql-15 pgbouncer
+    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl "postgresql-$postgresql" pgbouncer
 )

@@ -1,8 +1,12 @@
-//! What `cfxctl doctor --json` prints.
+//! What `cfxctl doctor` finds.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::attestation::Verdict;
 use crate::document::Document;
+use crate::evidence::Attestation;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Diagnosis {
@@ -60,5 +64,65 @@ impl Finding {
             NeededBy::Registries => false,
         };
         is_needed && self.remedy.is_some()
+    }
+}
+
+/// What `cfxctl doctor --launch` writes: all that a bug report needs, and no secret. What the launch did
+/// not get to is absent.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaunchReport {
+    pub passed: bool,
+    pub simulated: bool,
+    pub cfx_version: String,
+    pub uri: Option<String>,
+    pub findings: Vec<Finding>,
+    /// All that the measurement and the launch depend on, by name.
+    pub inputs: BTreeMap<String, String>,
+    pub attestation: Option<Attestation>,
+    pub verdict: Option<Verdict>,
+    /// As `cfxctl trust add` takes it.
+    pub chip: Option<String>,
+    /// If the measurement is wrong, the inputs that would give it.
+    pub measured_instead: Option<String>,
+    pub self_checks: Vec<SelfCheck>,
+    pub console: Option<String>,
+    /// What ended the launch early.
+    pub error: Option<String>,
+}
+
+impl Document for LaunchReport {
+    const KIND: &'static str = "launch report";
+    const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SelfCheck {
+    pub name: String,
+    pub passed: bool,
+    pub found: String,
+}
+
+impl SelfCheck {
+    /// On the kernel's command line, it makes the agent run the checks before it serves.
+    pub const BOOT_OPTION: &str = "cfx.self-check";
+    pub const NAMES: [&str; 3] = ["saved-registers", "aes", "registers"];
+    const LABEL: &str = "cfx-self-check: ";
+
+    /// For the console, which shows it even if the guest never answers.
+    pub fn line(&self) -> String {
+        let outcome = if self.passed { "ok" } else { "FAILED" };
+        format!("{}{}: {outcome}: {}", Self::LABEL, self.name, self.found)
+    }
+
+    /// One for each name. A check that the console does not show has failed.
+    pub fn all_in(console: &str) -> Vec<Self> {
+        let find = |name: &str| {
+            let start = format!("{}{name}: ", Self::LABEL);
+            let line = console.lines().find_map(|line| line.split_once(&start)?.1.split_once(": "));
+            let (outcome, found) = line.unwrap_or(("", "it did not finish"));
+            let found = found.replace(char::is_control, "");
+            Self { name: name.into(), passed: outcome == "ok", found }
+        };
+        Self::NAMES.map(find).into()
     }
 }

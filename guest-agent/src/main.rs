@@ -13,6 +13,7 @@ mod process;
 mod production;
 mod reports;
 mod seccomp;
+mod self_check;
 mod spec;
 mod staging;
 mod tool;
@@ -21,6 +22,7 @@ use std::convert::Infallible;
 use std::process::ExitCode;
 use std::{env, fs, io};
 
+use cfx_formats::doctor::SelfCheck;
 use cfx_formats::production::BOOT_OPTION;
 
 use crate::context::Context;
@@ -43,9 +45,10 @@ fn serve() -> io::Result<Infallible> {
     boot::prepare()?;
     let port = port::open().cannot("open the virtio-serial port")?;
     println!("cfx-guest-agent: ready");
-    if fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == BOOT_OPTION) {
-        production::serve(&port)
-    } else {
-        staging::serve(&port)
+    let command_line = fs::read_to_string("/proc/cmdline")?;
+    let has = |option| command_line.split_whitespace().any(|word| word == option);
+    if has(SelfCheck::BOOT_OPTION) {
+        self_check::run();
     }
+    if has(BOOT_OPTION) { production::serve(&port) } else { staging::serve(&port) }
 }

@@ -199,9 +199,7 @@ impl Launch {
             (binding::host_data(PublicKey(operator.0), name), Scratch::temporary()?);
         if let Some(simulator) = simulator {
             let chip = simulator.archive(&self.measurement, &host_data)?;
-            let (measured, path) = (read(&files.initramfs)?, scratch.path().join(INITRAMFS));
-            fs::write(&path, [measured, chip].concat()).map_err(Error::at(&path))?;
-            files.initramfs = path;
+            append(&mut files, &chip, scratch.path())?;
         }
         let machine = Machine {
             name,
@@ -220,6 +218,14 @@ impl Launch {
         fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
         Ok(host.launch(&machine, &folder)?)
     }
+}
+
+/// Replaces the initramfs with a copy in `folder` that has `archive` at its end.
+pub fn append(files: &mut BootFiles, archive: &[u8], folder: &Path) -> Result<(), Error> {
+    let (measured, path) = (read(&files.initramfs)?, folder.join(INITRAMFS));
+    fs::write(&path, [&measured, archive].concat()).map_err(Error::at(&path))?;
+    files.initramfs = path;
+    Ok(())
 }
 
 pub fn command_line() -> String {

@@ -17,6 +17,7 @@ mod launch;
 mod operator;
 pub mod plan;
 mod pod;
+pub mod probe;
 mod registry;
 mod revision;
 mod rollout;

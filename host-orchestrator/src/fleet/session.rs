@@ -43,21 +43,21 @@ impl Session {
         expected: &Expectation,
         patience: Duration,
     ) -> Result<Self, Error> {
-        let mut tunnel = Tunnel::over(Link::over(guest.connect()?)?);
-        (tunnel.port().patience, tunnel.port().deadline) =
-            (patience, Instant::now().checked_add(patience));
-        let handshake = tunnel.open().and_then(|()| tls::connect(key, tunnel));
-        let (stream, guest_key) = handshake.map_err(FrameError::Io)?;
-        let (mut channel, nonce) = (Channel(stream), keys::random()?);
-        let attest = Command::Attest { name: expected.name.clone(), nonce };
-        let Answer::Quote(quote) = channel.exchange(&attest, |_| Ok(()))?.0 else {
-            return Err(Error::Unexpected);
-        };
-        let attestation = Attestation { nonce, guest_key: guest_key.0, quote };
+        let (channel, attestation) = Channel::open(guest, key, &expected.name, patience)?;
         let evidence = expected.judge(&attestation)?;
         let mut session = Self { channel, attestation, evidence };
         session.allow_more_time(Duration::ZERO);
         Ok(session)
+    }
+
+    /// Returns a fresh report, unjudged, and keeps no way to send the guest anything.
+    pub fn challenge(
+        guest: &Handle,
+        key: &PrivateKey,
+        name: &str,
+        patience: Duration,
+    ) -> Result<Attestation, Error> {
+        Ok(Channel::open(guest, key, name, patience)?.1)
     }
 
     /// Lets each answer take this much longer than usual.
@@ -116,6 +116,25 @@ impl Session {
 }
 
 impl Channel {
+    fn open(
+        guest: &Handle,
+        key: &PrivateKey,
+        name: &str,
+        patience: Duration,
+    ) -> Result<(Self, Attestation), Error> {
+        let mut tunnel = Tunnel::over(Link::over(guest.connect()?)?);
+        (tunnel.port().patience, tunnel.port().deadline) =
+            (patience, Instant::now().checked_add(patience));
+        let handshake = tunnel.open().and_then(|()| tls::connect(key, tunnel));
+        let (stream, guest_key) = handshake.map_err(FrameError::Io)?;
+        let (mut channel, nonce) = (Self(stream), keys::random()?);
+        let attest = Command::Attest { name: name.into(), nonce };
+        let Answer::Quote(quote) = channel.exchange(&attest, |_| Ok(()))?.0 else {
+            return Err(Error::Unexpected);
+        };
+        Ok((channel, Attestation { nonce, guest_key: guest_key.0, quote }))
+    }
+
     fn exchange(
         &mut self,
         command: &Command,

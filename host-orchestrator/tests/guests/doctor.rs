@@ -4,9 +4,11 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use cfx_formats::doctor::Diagnosis;
+use cfx_formats::attestation::Outcome;
+use cfx_formats::doctor::{Diagnosis, LaunchReport};
 use cfx_formats::document::Document;
 
+use crate::image_builder::succeed;
 use crate::libvirtd::Libvirtd;
 use crate::project::{Project, assert_fails};
 
@@ -87,6 +89,66 @@ fn a_host_is_refused_where_no_guest_would_run() {
     let output = harden.output().unwrap();
     assert_eq!(output.status.code(), Some(2));
     assert!(String::from_utf8_lossy(&output.stderr).contains("cannot be used with"));
+}
+
+fn launch(project: &Project) -> Command {
+    let mut doctor = project.cfxctl(&["doctor", "--launch"]);
+    doctor.current_dir(&project.folder);
+    doctor
+}
+
+fn launch_report(project: &Project) -> LaunchReport {
+    LaunchReport::from_json(&fs::read(project.folder.join("cfx-launch.json")).unwrap()).unwrap()
+}
+
+#[test]
+fn a_trial_launch_boots_attests_checks_the_kernel_and_leaves_one_file() {
+    let project = Project::plain();
+    let said = String::from_utf8(succeed(&mut launch(&project))).unwrap();
+    let report = launch_report(&project);
+    assert!(report.passed && report.simulated && report.error.is_none(), "{report:?}");
+    assert!(said.contains(&format!("The chip is {}\n", report.chip.unwrap())), "{said}");
+    assert!(said.lines().last().unwrap().contains("simulated"), "{said}");
+    let measurement = report.verdict.as_ref().unwrap().check("measurement").unwrap();
+    assert_eq!(
+        (measurement.outcome, &measurement.found),
+        (Outcome::Passed, &report.inputs["measurement"])
+    );
+    assert!(
+        report.self_checks.iter().map(|it| it.passed).eq([true; 3]),
+        "{:?}",
+        report.self_checks
+    );
+    let console = report.console.unwrap();
+    assert!(console.contains("EDK II") && console.contains("2 CPUs"), "{console}");
+    assert!(project.remains().is_empty() && !project.folder.join("state").exists());
+}
+
+#[test]
+fn a_trial_launch_that_fails_says_how_far_it_got() {
+    let project = Project::plain();
+    // A host that hides AES-NI.
+    let script = "#!/bin/bash\nexec /usr/bin/qemu-system-x86_64 \"${@/la57=off/la57=off,aes=off}\"";
+    let qemu = project.write("qemu-system-x86_64", script).folder.join("qemu-system-x86_64");
+    fs::set_permissions(qemu, fs::Permissions::from_mode(0o755)).unwrap();
+    let path = format!("{}:/usr/bin:/bin", project.folder.display());
+    assert_fails(
+        launch(&project).env("PATH", path),
+        1,
+        &["cfx-launch.json", "does the host hide AES-NI?"],
+    );
+    let report = launch_report(&project);
+    assert!(report.self_checks.iter().map(|it| it.passed).eq([true, false, true]), "{report:?}");
+
+    let mut real = launch(&project);
+    assert_fails(with_old_qemu(&project, real.env("CFX_SIMULATE", "0")), 1, &["QEMU 9.1"]);
+    let report = launch_report(&project);
+    assert!(!report.passed && !report.simulated && report.console.is_none(), "{report:?}");
+
+    project.write("cfx-launch.json", "mine");
+    assert_fails(&mut launch(&project), 2, &["is no launch report"]);
+    assert_eq!(fs::read(project.folder.join("cfx-launch.json")).unwrap(), b"mine");
+    assert!(project.remains().is_empty());
 }
 
 /// Leaves the daemon with a pool.

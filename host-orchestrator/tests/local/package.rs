@@ -19,13 +19,16 @@ fn the_package_has_a_working_program_kernel_and_firmware_with_manual_completions
         assert!(needs.contains(package), "{needs}");
     }
     assert!(!needs.contains("linux-source") && !needs.contains(" gcc"), "{needs}");
-    shell(
-        "for part in kernel firmware; do (cd root/usr/lib/cfx/$part; sha256sum -c SHA256SUMS); done",
-    );
-    let doctor = || shell("root/usr/bin/cfxctl doctor || true");
-    assert!(doctor().contains("ok       kernel packages"));
+
+    // With an empty cache, in which nothing may be built.
+    let cfxctl = "CFX_CACHE_DIR=empty CFX_ONLY_CACHED=1 root/usr/bin/cfxctl";
+    shell(&format!("{cfxctl} doctor --launch --simulate"));
     shell("truncate --size=-1 root/usr/lib/cfx/kernel/bzImage");
-    assert!(doctor().contains("bzImage does not have the hash"));
+    let said = text(&sandbox.shell(1, &format!("{cfxctl} doctor --launch --simulate")).stderr);
+    assert!(
+        said.contains("bzImage does not have the hash") && said.contains("package again"),
+        "{said}"
+    );
 
     assert!(shell("man -M root/usr/share/man cfxctl-enroll-vm").contains("--workload"));
     assert!(!sandbox.path("root/usr/share/man/man1/cfxctl-keep.1.gz").exists());

@@ -1,5 +1,7 @@
 //! `cfxctl doctor`: what a host lacks, and how to get it.
 
+mod launch;
+
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -23,6 +25,21 @@ pub struct Doctor {
     /// The firmware that workloads name in guest.firmware [default: CFX_FIRMWARE, or cfx's own]
     #[arg(long, value_name = "FILE")]
     pub firmware: Option<PathBuf>,
+    /// Also boot a small guest, attest it, and run the kernel's self-checks; writes a file for bug reports
+    #[arg(long)]
+    pub launch: bool,
+    /// Emulate that guest, without SEV-SNP; also CFX_SIMULATE=1
+    #[arg(long, requires = "launch")]
+    pub simulate: bool,
+    /// QEMU's name for its processor, as in guest.vcpu_type
+    #[arg(long, value_name = "NAME", default_value = hosts::USUAL_VCPU_TYPE, requires = "launch")]
+    pub vcpu_type: String,
+    /// A mirror of AMD's key server
+    #[arg(long, value_name = "URL", requires = "launch")]
+    pub key_server: Option<String>,
+    /// The file to write
+    #[arg(long, value_name = "FILE", default_value = "cfx-launch.json", requires = "launch")]
+    pub out: PathBuf,
     /// Print JSON instead of a line for each need
     #[arg(long)]
     pub json: bool,
@@ -38,12 +55,15 @@ pub fn doctor(options: &Doctor) -> Result<(), Failure> {
     findings.push(packages(EveryGuest, "initramfs packages", initramfs)?);
     findings.push(skopeo());
     interrupt::check()?;
+    if options.launch {
+        return launch::launch(options, findings);
+    }
 
     let can_launch = |simulated| !findings.iter().any(|it| it.prevents(simulated));
     let (can_launch_snp, can_launch_simulated) = (can_launch(false), can_launch(true));
     let mut text: String = findings.iter().map(lines).collect();
     if can_launch_snp {
-        text += &format!("SEV-SNP guests can launch on {}.\n", host.name());
+        text += &format!("SEV-SNP guests can launch on {}; --launch tries one.\n", host.name());
     }
     let uri = options.connect.clone();
     let diagnosis = Diagnosis { uri, can_launch_snp, can_launch_simulated, findings };
