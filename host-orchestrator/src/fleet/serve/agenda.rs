@@ -91,7 +91,7 @@ impl Agenda {
         *pods = known.keys().filter(|subject| matches!(subject, Subject::Pod(_))).count();
         for (subject, is_urgent) in recorded {
             let slot = known.entry(subject.clone()).or_insert_with(|| Some(Care::new()));
-            match slot.take_if(|care| is_urgent || care.due <= now) {
+            match slot.take_if(|care| is_urgent || care.due <= Instant::now()) {
                 Some(care) if is_urgent => queue.push_front((subject, care)),
                 Some(care) => queue.push_back((subject, care)),
                 None => {}
