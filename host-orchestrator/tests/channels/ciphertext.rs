@@ -37,7 +37,10 @@ fn harden(sandbox: &Sandbox, cases: &str) -> Report {
 
 /// The instructions whose repeats tell the two keys apart.
 fn leaks(sandbox: &Sandbox, program: &str, case: &str) -> Vec<u64> {
+    // The two runs may differ only in their keys, and each writes to the log.
+    let log = sandbox.read("out/drift.log");
     let [one, other] = [true, false].map(|is_uniform| {
+        sandbox.write("out/drift.log", &log);
         let mut command = sandbox.command(&format!("{program} k {case}"));
         command.env("K", key(sandbox, is_uniform));
         repeats::record(&Tracee::start(command))
