@@ -64,6 +64,7 @@ fn as_version_1(service: &Service) {
     let script = "
         DROP TABLE workloads; DROP TABLE history; DROP TABLE offers;
         ALTER TABLE guests DROP values_hash; ALTER TABLE steps DROP earlier_values_hash;
+        ALTER TABLE drift DROP instructions;
         UPDATE guests SET
             launch = json_remove(launch, '$.operator', '$.link', '$.policy', '$.shape.has_egress', '$.shape.volumes',
                 '$.shape.ports[0].address', '$.shape.ports[0].protocol'),
