@@ -66,7 +66,6 @@ fn decode(tracee: &Tracee, address: u64) -> Instruction {
     let instruction = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
     let is_understood = match instruction.mnemonic() {
         INVALID | Maskmovq | Maskmovdqu | Vmaskmovdqu => false,
-        Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq => false,
         Bt | Btc | Btr | Bts => {
             (instruction.op0_kind(), instruction.op1_kind()) != (OpKind::Memory, OpKind::Register)
         }
@@ -82,6 +81,10 @@ fn lines(
     factory: &mut InstructionInfoFactory,
 ) -> Vec<u64> {
     use Mnemonic::*;
+    // `units` gives all that these may touch, which only an observer of contents can narrow.
+    let is_masked =
+        matches!(instruction.mnemonic(), Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq);
+    assert!(!is_masked, "the lines that {:?} touches are not known", instruction.code());
     let value = |register, _, _| Some(value_of(register, registers));
     if let Prefetch | Prefetchw | Prefetchnta | Prefetcht0 | Prefetcht1 | Prefetcht2 | Clflush =
         instruction.mnemonic()

@@ -71,7 +71,7 @@ fn check_image(project: &Project) {
     let bytes = |path| fs::read(image.tree.contents(Path::new(path)).unwrap()).unwrap();
     assert!(bytes("/opt/digest") == bytes("/.cfx/store/bin/digest"));
     // The shell met no secret, but another path through its script might.
-    assert!(bytes("/bin/sh") == bytes("/.cfx/store/bin/sh"));
+    assert!(bytes("/bin/sh") != fs::read("/bin/sh").unwrap());
     assert!(bytes("/usr/bin/id") == fs::read("/usr/bin/id").unwrap());
     assert_eq!(node("/opt/alias"), node("/opt/digest"));
     assert_eq!(

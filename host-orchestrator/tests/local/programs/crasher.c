@@ -45,8 +45,8 @@ APART static int compare(const void *one, const void *other)
         close(creat("waiting", 0600));
         sleep(600);
     }
-    if (!strcmp(action, "stir") && getentropy((void *)idle, sizeof idle) != 0)
-        return 0;
+    for (size_t at = 0; !strcmp(action, "stir") && at < sizeof idle; at++)
+        idle[at] = key[at];
     stir(2);
     return *(const char *)one - *(const char *)other;
 }

@@ -45,6 +45,8 @@ static void start_a_thread(void)
     pthread_t thread;
     if (pthread_create(&thread, NULL, idle, NULL) || pthread_join(thread, NULL))
         exit(4);
+    /* Whether the join had to wait is chance. This overwrites what its call left behind. */
+    syscall(SYS_getegid);
 }
 
 /* Gives the helpers of the other cases a profile without secrets. */
