@@ -37,7 +37,7 @@ pub struct Emitter {
     /// Within code that can be undone as a whole, where control goes to have that done.
     pub give_up: Option<Label>,
     pub(crate) last_parked: RegisterSet,
-    pub routines: Routines,
+    pub(crate) routines: Routines,
 }
 
 impl Emitter {

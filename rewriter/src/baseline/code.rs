@@ -47,12 +47,6 @@ impl Code {
         self.pieces[Section::Hot as usize].len()
     }
 
-    /// The extents of the shared routines, for code that is placed at `base`.
-    pub fn routines(&self, base: u64) -> impl Iterator<Item = [u64; 3]> {
-        let address = move |label| self.emitter.assembler.address_of_label(label, base);
-        self.emitter.routines.extents.iter().map(move |labels| labels.map(address))
-    }
-
     /// Sorted, for code that is placed at `base`.
     pub fn origins(&self, base: u64) -> impl Iterator<Item = Origin> {
         let assembler = &self.emitter.assembler;

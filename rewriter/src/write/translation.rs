@@ -30,8 +30,6 @@ pub struct Translation {
     pub optimized: Range<usize>,
     /// Pairs of an original address and the way into optimized code that stands for it.
     pub fast_entries: Vec<(u32, u32)>,
-    /// Each shared routine's start, where it has stored its way back, and its end.
-    pub routines: Vec<[u64; 3]>,
     pub statistics: Statistics,
     /// Whether any of the code may be part of a linearized run.
     pub has_runs: bool,
@@ -59,7 +57,6 @@ impl Translation {
         let mut origins: Vec<Origin> = baseline.origins(base).collect();
         let usual_paths = origins.len()..origins.len() + optimized.hot_pieces();
         origins.extend(optimized.origins(start));
-        let routines = baseline.routines(base).chain(optimized.routines(start)).collect();
         let (baseline, optimized) = (baseline.emitter.assembler, optimized.emitter.assembler);
         let placed = |(index, entry)| {
             (program.address(index) as u32, optimized.address_of(entry, start) as u32)
@@ -89,7 +86,6 @@ impl Translation {
             origins,
             optimized: usual_paths,
             fast_entries,
-            routines,
             statistics,
             has_runs: channels.has_runs(),
         })

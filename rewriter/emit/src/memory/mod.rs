@@ -7,7 +7,6 @@ mod store;
 mod widen;
 
 pub use masks::MaskShare;
-pub use routines::Routines;
-pub(crate) use routines::{Routine, call};
+pub(crate) use routines::{Routine, Routines, call};
 pub use store::{Store, Value, clear_mask};
 pub use widen::store_under;

@@ -49,13 +49,9 @@ struct Variant {
     is_all_secret: bool,
 }
 
+/// Where each starts, and the live registers that it puts aside.
 #[derive(Default)]
-pub struct Routines {
-    /// Where each starts, and the live registers that it puts aside.
-    written: BTreeMap<Variant, (Label, RegisterSet)>,
-    /// For each: its start, the place from which the way back is in `staging.link` and not in RCX, and its end.
-    pub extents: alloc::vec::Vec<[Label; 3]>,
-}
+pub struct Routines(BTreeMap<Variant, (Label, RegisterSet)>);
 
 pub fn call(e: &mut Emitter, routine: Routine, address: Address, stored: Option<(Value, Tag)>) {
     e.scoped(|e| {
@@ -95,7 +91,7 @@ pub fn call(e: &mut Emitter, routine: Routine, address: Address, stored: Option<
             is_all_secret: e.known.is_all_secret,
         };
         let (start, parked) =
-            e.routines.written.get(&variant).copied().unwrap_or_else(|| write(e, variant));
+            e.routines.0.get(&variant).copied().unwrap_or_else(|| write(e, variant));
         e.parked |= parked | RegisterSet::gpr(Gpr::RCX);
         let back = e.assembler.label();
         e.assembler.load_address(Gpr::RCX.0, Target::Label(back));
@@ -149,7 +145,6 @@ fn write(e: &mut Emitter, variant: Variant) -> (Label, RegisterSet) {
 
     let (start, link) = (e.assembler.here(), thread!(staging.link).data());
     emit!(e, Code::Mov_rm64_r64, link, Register::RCX);
-    let linked = e.assembler.here();
     e.scoped(|e| {
         e.pool.take(Gpr::RCX);
         emit!(e, codes::extract(8), Register::RCX, arguments.xmm(), 1);
@@ -170,8 +165,7 @@ fn write(e: &mut Emitter, variant: Variant) -> (Label, RegisterSet) {
 
     let written = (start, e.parked);
     if !e.assembler.failed {
-        e.routines.written.insert(variant, written);
-        e.routines.extents.push([start, linked, e.assembler.here()]);
+        e.routines.0.insert(variant, written);
     }
     (e.pool, e.known, e.loans, e.parked, e.sequence) = caller;
     e.assembler.section = section;

@@ -130,32 +130,7 @@ impl<'a, 'file> Unwinding<'a, 'file> {
                 changes.map(|(at, row)| Change { address: *at, row, original: None }).collect();
             writer.add(&Description { code, ..self.describe(entry, &fragments[0], &changes) })?;
         }
-        self.describe_routines(&mut writer)?;
         writer.finish()
-    }
-
-    /// Shared routines are jumped to, and leave the stack as it is.
-    fn describe_routines(&self, writer: &mut Writer) -> Result<(), Error> {
-        const FS_BASE: u8 = gimli::X86_64::FS_BASE.0 as u8;
-        let offset = std::mem::offset_of!(cfx_abi::thread::ThreadPages, staging.link) as i32;
-        let link = [vec![gimli::DW_OP_bregx.0, FS_BASE, 0], expressions::plus(offset)].concat();
-        let ways_back = [rows::Rule::In(gimli::X86_64::RCX), rows::Rule::AtExpression(&link)];
-        let rows = ways_back.map(|rule| {
-            let frame = rows::Frame::above_stack_pointer(0);
-            let mut row = rows::Row { frame, ..rows::Row::JUST_CALLED };
-            row.rules[gimli::X86_64::RA.0 as usize] = rule;
-            row
-        });
-        self.translation.routines.iter().try_for_each(|&[start, linked, end]| {
-            let changes = [(start, &rows[0]), (linked, &rows[1])];
-            writer.add(&Description {
-                code: start..end,
-                changes: &changes.map(|(address, row)| Change { address, row, original: None }),
-                is_signal_trampoline: false,
-                personality: None,
-                call_sites: None,
-            })
-        })
     }
 
     fn stretches(&self) -> impl Iterator<Item = Stretch<'_, 'file>> {
