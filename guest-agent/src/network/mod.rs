@@ -88,11 +88,17 @@ impl Network {
     }
 }
 
-/// With the kernel's defaults a small guest's table is full at a dozen connections a second.
+/// With the kernel's defaults a small guest's table is full at a dozen connections a second. And a
+/// client that has closed only its own side would be forgotten after a minute, and its answer dropped.
 fn forget_closed_connections_soon() -> io::Result<()> {
-    [("max", "65536"), ("tcp_timeout_time_wait", "2"), ("tcp_timeout_close", "2")]
-        .iter()
-        .try_for_each(|(name, value)| {
-            fs::write(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"), value)
-        })
+    [
+        ("max", "65536"),
+        ("tcp_timeout_time_wait", "2"),
+        ("tcp_timeout_close", "2"),
+        ("tcp_timeout_close_wait", "7200"),
+    ]
+    .iter()
+    .try_for_each(|(name, value)| {
+        fs::write(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"), value)
+    })
 }
