@@ -41,6 +41,7 @@ impl Holder {
         role: Role,
         validity: Validity,
     ) -> Result<Self, Error> {
+        crate::x509::prepare_openssl();
         let mut name = X509Name::builder()?;
         name.append_entry_by_nid(Nid::ORGANIZATIONNAME, SIMULATED_ORGANIZATION)?;
         name.append_entry_by_nid(Nid::COMMONNAME, common_name)?;

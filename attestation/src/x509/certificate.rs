@@ -23,6 +23,7 @@ impl Signed for Certificate {
     const KIND: &'static str = "certificate";
 
     fn from_der(der: &[u8]) -> Option<Self> {
+        super::prepare_openssl();
         let x509 = X509::from_der(der).ok()?;
         let validity = Validity::of(x509.not_before(), x509.not_after())?;
         Some(Self { der: x509.to_der().ok()?, x509, validity })

@@ -21,6 +21,7 @@ impl Signed for Crl {
     const KIND: &'static str = "revocation list";
 
     fn from_der(der: &[u8]) -> Option<Self> {
+        super::prepare_openssl();
         let x509 = X509Crl::from_der(der).ok()?;
         // A list that promises no next update is never taken as current.
         let until = x509.next_update().unwrap_or(x509.last_update());

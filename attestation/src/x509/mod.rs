@@ -5,9 +5,12 @@ mod crl;
 pub(crate) mod extensions;
 mod validity;
 
+use std::sync::Once;
+
 pub use certificate::Certificate;
 pub(crate) use certificate::SIMULATED_ORGANIZATION;
 pub use crl::Crl;
+use openssl::md::Md;
 pub use validity::{Validity, timestamp};
 
 use crate::encoding;
@@ -20,6 +23,13 @@ pub enum Error {
     Malformed(&'static str),
     #[error("it holds {count} {kind}s, where one is needed")]
     Count { kind: &'static str, count: usize },
+}
+
+/// Comes before any use of OpenSSL. Version 3.0 fills its table of algorithms' names at the first fetch,
+/// and lets other threads read it meanwhile. A certificate that one of them parses then has no key.
+pub(crate) fn prepare_openssl() {
+    static FIRST_FETCH: Once = Once::new();
+    FIRST_FETCH.call_once(|| drop(Md::fetch(None, "SHA384", None)));
 }
 
 /// Something that is signed for a period.

@@ -16,3 +16,4 @@ mod policy;
 mod real_evidence;
 mod site;
 mod stand_in;
+mod threads;
