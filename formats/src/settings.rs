@@ -64,12 +64,13 @@ impl Channel {
     pub const ALL: [Self; 3] = [Self::Ciphertext, Self::Cache, Self::Timing];
 }
 
-/// Both refresh the aligned 64 bits around a secret store.
+/// All refresh the aligned 64 bits around a secret store. They stay apart because reports and releases
+/// record the name, and in those of the last release it says how well they are protected.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
+    Fast,
     #[default]
-    #[serde(alias = "fast")]
     Enhanced,
     Max,
 }

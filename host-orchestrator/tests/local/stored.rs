@@ -19,7 +19,7 @@ fn folder() -> PathBuf {
 fn a_folder_of_level_fast_opens_whole() {
     let read = |name| fs::read(folder().join(name)).unwrap();
     let report = Report::from_json(&read("report.json")).unwrap();
-    assert_eq!(report.masking.level, Level::Enhanced);
+    assert_eq!(report.masking.level, Level::Fast);
     assert!(report.verification.before.expected_by_chance > 0.0);
     assert!(!Profile::from_json(&read("profile.json")).unwrap().modules[0].sites.is_empty());
     assert_eq!(Manifest::from_json(&read("manifest.json")).unwrap().secrets.names().len(), 1);
