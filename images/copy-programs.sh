@@ -6,27 +6,28 @@ root=$1
 shift
 umask 022
 
-for folder in bin sbin lib lib64; do
-    mkdir -p "$root/usr/$folder"
-    ln -sfn "usr/$folder" "$root/$folder"
-done
+mkdir -p "$root"/usr/{bin,sbin,lib,lib64}
+ln -sfn -t "$root" usr/{bin,sbin,lib,lib64}
 
-# Copies a file, and links to it by the name that it was asked for.
-copy() {
-    local real name
-    real=$(realpath -e "$1")
-    name=$(realpath -e "$(dirname "$1")")/$(basename "$1")
-    install -D -m "$(stat -c %a "$real")" "$real" "$root$real"
-    if [ ! -e "$root$name" ]; then
-        mkdir -p "$root$(dirname "$name")"
-        ln -sfn "$(realpath --relative-to="$(dirname "$name")" "$real")" "$root$name"
+# Every guest's initramfs is made this way, so each tool runs once for all files. ldd fails on a static
+# program, which needs nothing.
+listed=$({
+    realpath --no-symlinks -e -- "$@" || exit
+    { env -u LD_LIBRARY_PATH -u LD_PRELOAD ldd "$@" 2>/dev/null || true; } |
+        awk '/^\t/ { for (i = 1; i <= NF; i++) if ($i ~ /^\//) print $i }'
+} | sort -u)
+mapfile -t names <<<"$listed"
+mapfile -t files < <(realpath -- "${names[@]}")
+mapfile -t folders < <(dirname -- "${names[@]}" | xargs -d '\n' realpath --)
+printf '%s\n' "${files[@]#/}" | sort -u |
+    tar --create --directory / --hard-dereference --verbatim-files-from --files-from - |
+    tar --extract --directory "$root" --preserve-permissions --no-same-owner --touch
+
+# Each is also found by the name that it was asked for.
+for index in "${!names[@]}"; do
+    name=$root${folders[index]}/${names[index]##*/}
+    if [ ! -e "$name" ]; then
+        [ -d "${name%/*}" ] || mkdir -p "${name%/*}"
+        ln -sfnr "$root${files[index]}" "$name"
     fi
-}
-
-for program; do
-    copy "$program"
-    # ldd fails on a static program, which needs nothing.
-    { env -u LD_LIBRARY_PATH -u LD_PRELOAD ldd "$program" 2>/dev/null || true; } |
-        awk '{ for (i = 1; i <= NF; i++) if ($i ~ /^\//) print $i }' |
-        while read -r library; do copy "$library"; done
 done
