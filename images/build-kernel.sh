@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# build-kernel.sh [--unpatched]: builds the guest kernel from Debian's linux-source-6.12 and the series in
-# kernel-patch/, and prints the path of the cached bzImage. The same inputs give the same bytes.
+# build-kernel.sh [--unpatched|--kata]: builds the guest kernel from Debian's linux-source-6.12 and the series
+# in kernel-patch/, and prints the path of the cached bzImage. The same inputs give the same bytes.
 set -euo pipefail
 images=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=scripts/cache.sh
@@ -13,13 +13,14 @@ series=$images/../kernel-patch/series
 fragments=("$images/guest.config")
 patches=()
 case "$*" in
-"")
+"" | --kata)
     fragments+=("$series/options.config")
+    [ $# = 0 ] || fragments+=("$images/kata.config")
     patches=("$series"/*.patch)
     ;;
 --unpatched) ;;
 *)
-    echo "usage: $0 [--unpatched]" >&2
+    echo "usage: $0 [--unpatched|--kata]" >&2
     exit 2
     ;;
 esac

@@ -54,4 +54,4 @@ test_packages=(
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl "postgresql-$postgresql" pgbouncer
 )
 # Only for the long runs of `make soak`.
-soak_packages=(postgresql-15 gpg openssh-server ripgrep)
+soak_packages=(postgresql-15 gpg openssh-server ripgrep redis-tools buildah mmdebstrap iproute2)

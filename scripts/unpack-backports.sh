@@ -10,7 +10,8 @@ set -euo pipefail
 own=$(release)
 newer=${own/bookworm/bookworm-backports}
 packages=(
-    {qemu-system-{x86,common,data},libvirt-common}/"$newer"
+    {qemu-system-{x86,common,data},libvirt{0,-common,-clients}}/"$newer"
+    libvirt-daemon{,-common,-log,-driver-qemu,-driver-storage}/"$newer"
     {openssh-server,libwrap0,libnss-wrapper}/"$own"
 )
 

@@ -14,6 +14,10 @@ pub const HOST_NAME: &str = "host.cfx.internal";
 pub const PRIVATE_DNS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
 pub const PRIVATE_GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 
+/// A card with this hardware address is on a private network whose host has chosen other addresses for
+/// those two, and tells them by DHCP.
+pub const ASKING_CARD: &str = "52:55:0a:00:02:0f";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Firewall {
     pub open: Vec<(Protocol, u16)>,

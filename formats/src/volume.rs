@@ -43,7 +43,7 @@ pub struct ListedVolume {
     pub guest: String,
     pub path: PathBuf,
     pub size_mib: u32,
-    /// The libvirt URI, unless it is on this machine under plain QEMU.
+    /// The libvirt URI, or `kubernetes`, unless it is on this machine under plain QEMU.
     pub host: Option<String>,
     pub simulated: bool,
 }

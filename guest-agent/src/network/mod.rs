@@ -3,16 +3,18 @@
 
 mod firewall;
 mod interface;
+mod offer;
 mod resolver;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::{fs, io};
 
-use cfx_formats::network::{Firewall, HOST_NAME, Host, Interface, PRIVATE_DNS, Route};
+use cfx_formats::network::{Firewall, HOST_NAME, Host, Interface, PRIVATE_DNS, Protocol, Route};
 
 use self::firewall::Passage;
 pub use self::interface::raise_loopback;
+use self::offer::Offer;
 pub use self::resolver::ADDRESS as RESOLVER;
 use self::resolver::{Names, Resolver};
 use crate::context::Context;
@@ -22,34 +24,43 @@ const FIRST_STAND_IN: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 
 pub struct Network {
     pub interface: Interface,
-    is_up: bool,
+    /// Present once the card is up.
+    offer: Option<Offer>,
     resolver: Resolver,
 }
 
 impl Network {
     pub fn closed() -> io::Result<Self> {
-        Ok(Self { interface: Interface::PRIVATE, is_up: false, resolver: Resolver::start()? })
+        Ok(Self { interface: Interface::PRIVATE, offer: None, resolver: Resolver::start()? })
     }
 
     /// Replaces the firewall. At no moment is there none.
     pub fn open(&mut self, wanted: &Firewall) -> io::Result<()> {
         self.resolver.replace(|| {
-            firewall::install(&wanted.open, self.resolver.port).cannot("set the firewall up")?;
-            if !self.is_up {
-                forget_closed_connections_soon()?;
-                interface::raise(self.interface).cannot("give the guest its address")?;
-                self.is_up = true;
+            let install = |open: &[_]| {
+                firewall::install(open, self.resolver.port).cannot("set the firewall up")
+            };
+            if self.offer.is_none() && Offer::is_needed()? {
+                // No container exists yet that could listen there.
+                install(&[(Protocol::Udp, offer::CLIENT_PORT)])?;
+                raise(self.interface)?;
+                self.offer = Some(Offer::ask().cannot("learn the host's addresses by DHCP")?);
             }
-            Self::admit(self.interface, wanted)
+            install(&wanted.open)?;
+            if self.offer.is_none() {
+                raise(self.interface)?;
+            }
+            Self::admit(self.interface, *self.offer.get_or_insert_default(), wanted)
         })
     }
 
     /// Opens the ways out whose addresses are fixed, and returns what the resolver is to answer.
-    fn admit(interface: Interface, wanted: &Firewall) -> io::Result<Names> {
+    fn admit(interface: Interface, offer: Offer, wanted: &Firewall) -> io::Result<Names> {
         let usual =
             if interface == Interface::PRIVATE { Some(PRIVATE_DNS) } else { interface.gateway };
+        let server = wanted.dns.or(usual.map(|address| SocketAddrV4::new(address, 53)));
         let mut names = Names {
-            server: wanted.dns.or(usual.map(|address| SocketAddrV4::new(address, 53))),
+            server: server.map(|it| SocketAddrV4::new(offer.translate(*it.ip()), it.port())),
             fixed: BTreeMap::from_iter(interface.gateway.map(|it| (HOST_NAME.to_owned(), it))),
             ..Names::default()
         };
@@ -79,7 +90,7 @@ impl Network {
             passages.push(Passage {
                 protocol: asked.protocol,
                 from: SocketAddrV4::new(from, asked.port.get()),
-                to: SocketAddrV4::new(to, reached.port.get()),
+                to: SocketAddrV4::new(offer.translate(to), reached.port.get()),
             });
         }
         firewall::admit(&passages)?;
@@ -88,9 +99,14 @@ impl Network {
     }
 }
 
+fn raise(interface: Interface) -> io::Result<()> {
+    tune_connection_tracking()?;
+    interface::raise(interface).cannot("give the guest its address")
+}
+
 /// With the kernel's defaults a small guest's table is full at a dozen connections a second. And a
 /// client that has closed only its own side would be forgotten after a minute, and its answer dropped.
-fn forget_closed_connections_soon() -> io::Result<()> {
+fn tune_connection_tracking() -> io::Result<()> {
     [
         ("max", "65536"),
         ("tcp_timeout_time_wait", "2"),

@@ -13,6 +13,7 @@ use cfx_formats::deployment::{Disk, Manifest, Order, Signed};
 use cfx_formats::enrollment::Health;
 use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::production::{Command, Condition, Held};
+use cfx_formats::workload;
 
 use super::launch::{Launch, Shape};
 use super::revision::{DISK, Revision, short};
@@ -22,7 +23,7 @@ use super::{Error, Fleet, gate, volumes};
 use crate::hosts::{self, Handle, HostOptions};
 use crate::system::interrupt;
 use crate::terminal::progress::Step;
-use crate::workload::file::Mount;
+use crate::workload::file::{Mount, Stage};
 
 /// A revision with the values of its files, which are read once for all guests.
 pub struct Deployment {
@@ -34,7 +35,10 @@ pub struct Deployment {
 
 impl Deployment {
     pub fn prepare(fleet: &Fleet, revision: Revision) -> Result<Self, Error> {
-        let mounts = revision.mounts()?;
+        Self::with(fleet, revision.mounts()?, revision)
+    }
+
+    fn with(fleet: &Fleet, mounts: Vec<Mount>, revision: Revision) -> Result<Self, Error> {
         let parts =
             mounts.iter().flat_map(|it| [it.path.as_os_str().as_encoded_bytes(), &it.contents]);
         // The first key, so that a rotation of the operator's does not look like one of the values.
@@ -60,12 +64,17 @@ impl Deployment {
         hold: Duration,
     ) -> Result<(), Error> {
         let outcome = self
-            .reach(fleet, guest)
+            .reach(fleet, guest, hold)
             .and_then(|mut session| self.install(fleet, guest, &mut session, hold));
         outcome.map_err(|error| with_console(&guest.handle, error))
     }
 
-    fn reach(&self, fleet: &Fleet, guest: &mut GuestRecord) -> Result<Session, Error> {
+    fn reach(
+        &self,
+        fleet: &Fleet,
+        guest: &mut GuestRecord,
+        hold: Duration,
+    ) -> Result<Session, Error> {
         self.check_origin(guest.handle.simulated)?;
         let mut outgoing = None;
         if guest.handle.is_up()? {
@@ -73,17 +82,21 @@ impl Deployment {
                 .reach(guest)
                 .and_then(|mut session| fleet.save_drift(guest, &mut session).map(|()| session));
             // One that has failed to answer before may have lost its secure processor until it reboots.
-            let is_lost = reached.as_ref().is_err_and(Error::is_silence)
-                && guest.observed.health == Health::Unhealthy;
+            let is_silent = reached.as_ref().is_err_and(Error::is_silence);
+            let is_lost = is_silent && guest.observed.health == Health::Unhealthy;
+            // It may well be serving, and cannot try the new values.
+            let is_at_risk = is_silent
+                && guest.observed.health == Health::Healthy
+                && self.has_other_values(guest);
             interrupt::check()?;
             // A wrong key in the operator's hands is no reason to end a guest.
             fleet.key_of(guest)?;
-            if guest.launch.suits(fleet, &Shape::of(&self.revision)) && !is_lost {
+            if is_at_risk || guest.launch.suits(fleet, &Shape::of(&self.revision)) && !is_lost {
                 return reached;
             }
             outgoing = reached.ok();
         }
-        self.relaunch(fleet, guest, outgoing)
+        self.relaunch(fleet, guest, outgoing, hold)
     }
 
     fn relaunch(
@@ -91,6 +104,7 @@ impl Deployment {
         fleet: &Fleet,
         guest: &mut GuestRecord,
         mut outgoing: Option<Session>,
+        hold: Duration,
     ) -> Result<Session, Error> {
         if guest.handle.is_pod() {
             let remedy =
@@ -108,7 +122,7 @@ impl Deployment {
         let (label, files) = (mode.label(), self.revision.boot_files()?);
         let site = launch.site(fleet, &guest.name, (host, mode))?;
         if let Some(session) = &mut outgoing {
-            self.try_values(fleet, guest, session)?;
+            self.try_values(fleet, guest, session, hold)?;
         }
 
         let step = Step::start(format_args!("{}: relaunching ({label})", guest.name));
@@ -134,26 +148,51 @@ impl Deployment {
         Ok(session)
     }
 
-    /// A guest's memory is the only place that has the old values of its secrets. So before it is
-    /// replaced, it tries the new ones on the release that it runs, if that takes the same files.
-    fn try_values(
+    /// A guest's memory is the only place that has the old values of its secrets. Once it is replaced, its
+    /// way back is the release that it runs now with today's values. So it tries those first, while it
+    /// can still [`fall_back`].
+    pub fn try_values(
         &self,
         fleet: &Fleet,
         guest: &mut GuestRecord,
         session: &mut Session,
+        hold: Duration,
     ) -> Result<(), Error> {
         let Some(number) = guest.revision.filter(|_| self.has_other_values(guest)) else {
             return Ok(());
         };
-        let (revision, next) = (Revision::load(fleet, number)?, &self.revision.manifest);
-        let Manifest { files, source_image_id, main, .. } = &revision.manifest;
-        if (files, source_image_id, main) != (&next.files, &next.source_image_id, &next.main)
-            || session.condition()?.health != Health::Healthy
-        {
+        if session.condition()?.health != Health::Healthy {
             return Ok(());
         }
-        let trial = Self { revision, mounts: self.mounts.clone(), values: self.values.clone() };
-        trial.install(fleet, guest, session, Duration::ZERO)
+        let way_back = self.applied_to(fleet, Revision::load(fleet, number)?)?;
+        if !way_back.has_other_values(guest) {
+            return Ok(());
+        }
+        way_back.install(fleet, guest, session, hold).map_err(|error| match error {
+            Error::Unhealthy(cause) => Error::Unhealthy(format!(
+                "it is not replaced, since its present release fails with the new secrets (if only the \
+                 new release can use them, give them a new source and keep the old one): {cause}"
+            )),
+            other => other,
+        })
+    }
+
+    /// Another revision with today's values. A source that both have is not read again, and one that is
+    /// gone gives way to its successor.
+    fn applied_to(&self, fleet: &Fleet, other: Revision) -> Result<Self, Error> {
+        let read = |file: &workload::File, is_secret| {
+            let known = self.mounts.iter().find(|it| it.path == file.path.0).cloned();
+            if let Some(known) = &known
+                && self.revision.workload.mounted().any(|it| it == (file, is_secret))
+            {
+                return Ok(known.clone());
+            }
+            Ok(other
+                .workload
+                .mount(file, is_secret, Stage::Production)
+                .or_else(|it| known.ok_or(it))?)
+        };
+        Self::with(fleet, other.mounts_with(read)?, other)
     }
 
     pub fn check_origin(&self, guest_is_simulated: bool) -> Result<(), Error> {

@@ -80,8 +80,6 @@ pub struct Shape {
     pub memory_mib: u64,
     /// As the workload asks for them.
     pub ports: Vec<PublishedPort>,
-    #[serde(default)]
-    has_egress: bool,
     /// With their sizes in MiB.
     #[serde(default)]
     pub volumes: Vec<(PathBuf, u32)>,
@@ -98,7 +96,6 @@ impl Shape {
             cpus: settings.guest.cpus.map_or(1, u16::from),
             memory_mib: memory_mib(settings),
             ports: settings.ports.iter().map(|port| port.asked(Stage::Production)).collect(),
-            has_egress: !revision.manifest.firewall.egress.is_empty(),
             volumes: revision.volumes(),
         }
     }
@@ -151,7 +148,7 @@ impl Launch {
     ) -> Result<Site, Error> {
         let network = match &self.link {
             Some(link) => Network::Link(link.clone()),
-            None => host.private_network(self.shape.has_egress)?,
+            None => host.private_network()?,
         };
         let volumes =
             volumes::provide(fleet, (name, mode.is_simulated()), &host, &self.shape.volumes)?;

@@ -29,16 +29,15 @@ pub mod trust;
 mod volumes;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use cfx_attestation::authority::Authority;
-use cfx_attestation::product::Product;
 use cfx_channel::keys::PrivateKey;
 
 pub use self::error::Error;
 use self::operator::Keyring;
+use self::revision::Revision;
 use self::session::Session;
 use self::state::{GuestRecord, State};
 use self::trust::Expectation;
@@ -140,13 +139,17 @@ impl Fleet {
 
     /// For another thread.
     fn duplicate(&self) -> Result<Self, Error> {
-        // OpenSSL 3.0 sets its algorithms up on first use, and a check that meets another thread doing
-        // that can fail.
-        static FIRST_CHECK: Once = Once::new();
-        FIRST_CHECK.call_once(|| {
-            drop(Authority::amd(Product::Milan).map(|it| it.root().issued(it.root())))
-        });
-        Ok(Self { state: State::open(self.state.folder())?, keys: Arc::clone(&self.keys) })
+        Ok(Self { state: self.state.duplicate()?, keys: Arc::clone(&self.keys) })
+    }
+
+    /// Sends the image's stop signal. Returns the names of the processes that had to be killed.
+    fn stop_workload(&self, guest: &GuestRecord) -> Result<Vec<String>, Error> {
+        let Some(number) = guest.revision else { return Ok(Vec::new()) };
+        let patience = Revision::load(self, number)?.time_to_stop();
+        let mut session = self.reach(guest)?;
+        self.save_drift(guest, &mut session)?;
+        session.allow_more_time(patience);
+        session.stop()
     }
 
     /// The log ends with the container. One that the workload has damaged holds nothing up.

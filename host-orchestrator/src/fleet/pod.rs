@@ -2,15 +2,18 @@
 //!
 //! It is part of the host, and so holds no secret and decides nothing.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use cfx_channel::keys;
 use cfx_formats::document::Document;
 use cfx_formats::enrollment::{Health, PublishedPort};
-use cfx_formats::pods::{Admission, Announcement};
+use cfx_formats::pods::{self, Admission, Announcement, ClaimedDisk};
+use cfx_formats::volume::disk_mib;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
@@ -22,12 +25,13 @@ use super::serve::{first_line, listen, receive};
 use super::simulator::Simulator;
 use super::state::{self, files};
 use crate::guest::BootFiles;
-use crate::hosts::{self, Handle, Host, Mode};
+use crate::hosts::{self, Handle, Host, Mode, Storage};
 use crate::system::interrupt;
 use crate::terminal::{self, progress};
 
 pub const FIRMWARE: &str = "firmware";
 pub const READY: &str = "ready";
+pub const LEAVE: &str = "leave";
 
 const WHILE_WAITING: Duration = Duration::from_secs(1);
 const WHILE_HEALTHY: Duration = Duration::from_secs(10);
@@ -65,15 +69,18 @@ pub fn run(options: &RunPod) -> Result<(), Error> {
         (None, Some((_, vcpu_type))) => Mode::Snp { firmware, vcpu_type },
         (None, None) => return Err(Error::Damaged(folder.join(PodFile::NAME))),
     };
-    let (host, ready) = (Host::open(None)?, scratch.join(READY));
-    // It is left from the container's last start, if it is there.
-    let _ = fs::remove_file(&ready);
+    let (host, ready, leave) = (Host::open(None)?, scratch.join(READY), scratch.join(LEAVE));
+    // They are left from the container's last start, if they are there.
+    let _ = [&ready, &leave].map(fs::remove_file);
+    let volumes = &launch.shape.volumes;
+    let storage = volumes.iter().map(|volume| provide(options.volumes.as_deref(), volume));
+    let storage = storage.collect::<Result<Vec<_>, _>>()?;
     let at_pod =
         |port: &PublishedPort| PublishedPort { host: port.guest, address: *address, ..*port };
     let place = Place {
-        network: host.private_network(true)?,
+        network: host.private_network()?,
         ports: launch.shape.ports.iter().map(at_pod).collect(),
-        storage: Vec::new(),
+        storage: storage.clone(),
         folder: scratch.clone(),
         simulator,
         host,
@@ -93,7 +100,13 @@ pub fn run(options: &RunPod) -> Result<(), Error> {
             drop(thread::Builder::new().spawn(move || relay(&client, &handle)));
         });
     })?;
-    let announcement = Announcement { name: name.clone(), workload, port, boot };
+    let announcement = |leaving| {
+        let disks =
+            storage.iter().zip(volumes).map(|(disk, (_, size_mib))| describe(disk, *size_mib));
+        let (name, workload, disks) =
+            (name.clone(), workload.clone(), disks.collect::<Result<_, _>>()?);
+        Ok::<_, Error>(Announcement { name, workload, port, boot, disks, leaving })
+    };
     let (mut last, mut due) = (String::new(), Instant::now());
     // Kubernetes ends a pod with a signal.
     while interrupt::sleep(WHILE_WAITING / 4).is_ok() {
@@ -103,11 +116,22 @@ pub fn run(options: &RunPod) -> Result<(), Error> {
                 guest.handle().console_ending()
             )));
         }
+        if leave.exists() {
+            let _ = fs::remove_file(&ready);
+            // Only the operator can stop the workload. While `serve` is away, the pod's end is a power cut.
+            while let Ok(Admission { health: Some(_) }) = announce(options, &announcement(true)?) {
+                let _ = interrupt::sleep(WHILE_WAITING / 4);
+            }
+            fs::remove_file(&leave).map_err(Error::at(&leave))?;
+            // Ending now would cut Kubernetes's hook short.
+            let _ = interrupt::sleep(Duration::MAX);
+            break;
+        }
         if Instant::now() < due {
             continue;
         }
         // While `serve` is away, the pod stays as ready as it was.
-        let answer = announce(options, &announcement);
+        let answer = announce(options, &announcement(false)?);
         let is_healthy = matches!(answer, Ok(Admission { health: Some(Health::Healthy) }));
         match &answer {
             Ok(_) if is_healthy => fs::write(&ready, "").map_err(Error::at(&ready))?,
@@ -128,6 +152,29 @@ pub fn run(options: &RunPod) -> Result<(), Error> {
         last = news;
     }
     Ok(())
+}
+
+/// Makes the volume's disk in `folder`, or grows it.
+fn provide(folder: Option<&Path>, (path, size_mib): &(PathBuf, u32)) -> Result<Storage, Error> {
+    let missing = || Error::Unfit(format!("the volume {} needs --volumes DIR", path.display()));
+    let disk = Storage {
+        serial: pods::serial(path),
+        pool: None,
+        folder: folder.ok_or_else(missing)?.into(),
+    };
+    if !disk.exists()? {
+        disk.create(disk_mib(*size_mib))?;
+        files::sync_folder(&disk.file()).map_err(Error::at(&disk.folder))?;
+    }
+    disk.grow(disk_mib(*size_mib))?;
+    Ok(disk)
+}
+
+/// dm-integrity writes its superblock, at the start, before all else.
+fn describe(disk: &Storage, size_mib: u32) -> Result<ClaimedDisk, Error> {
+    let (path, mut start) = (disk.file(), [0; 512]);
+    File::open(&path).and_then(|mut it| it.read_exact(&mut start)).map_err(Error::at(&path))?;
+    Ok(ClaimedDisk { serial: disk.serial.clone(), size_mib, blank: start == [0; 512] })
 }
 
 /// From the pod's own address, to which `serve` connects back.

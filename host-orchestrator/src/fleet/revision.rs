@@ -10,7 +10,7 @@ use cfx_formats::deployment::{BoundFile, Manifest, Signed};
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::release::Release;
 use cfx_formats::report::Report;
-use cfx_formats::workload::VolumeSize;
+use cfx_formats::workload::{File, VolumeSize};
 
 use super::state::files;
 use super::{Error, Fleet};
@@ -67,7 +67,7 @@ impl Revision {
             let bytes = fs::read(source).map_err(Error::at(source))?;
             files::write(&draft.path().join(name), &bytes).map(|()| sha256_hex(&bytes))
         };
-        let bind = |(file, is_secret): (&cfx_formats::workload::File, bool)| {
+        let bind = |(file, is_secret): (&File, bool)| {
             let mut bound = BoundFile {
                 path: file.path.0.clone(),
                 mode: mode_of(file, is_secret),
@@ -134,7 +134,17 @@ impl Revision {
 
     /// The release's own files, and the present values of the others.
     pub fn mounts(&self) -> Result<Vec<Mount>, Error> {
-        let mount = |(file, is_secret): (&cfx_formats::workload::File, bool)| match self
+        self.mounts_with(|file, is_secret| {
+            Ok(self.workload.mount(file, is_secret, Stage::Production)?)
+        })
+    }
+
+    /// `read` gives the values that the release does not hold.
+    pub fn mounts_with(
+        &self,
+        read: impl Fn(&File, bool) -> Result<Mount, Error>,
+    ) -> Result<Vec<Mount>, Error> {
+        let mount = |(file, is_secret): (&File, bool)| match self
             .manifest
             .files
             .iter()
@@ -145,7 +155,7 @@ impl Revision {
                 mode: *mode,
                 contents: self.stored(sha256, sha256)?,
             }),
-            _ => Ok(self.workload.mount(file, is_secret, Stage::Production)?),
+            _ => read(file, is_secret),
         };
         self.workload.mounted().map(mount).collect()
     }

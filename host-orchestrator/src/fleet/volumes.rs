@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cfx_channel::keys;
+use cfx_formats::pods::{self, ClaimedDisk};
 use cfx_formats::production::Command;
 use cfx_formats::volume::{KEY_BYTES, Volume, disk_mib};
 
@@ -19,6 +20,26 @@ pub fn new_serial() -> Result<String, Error> {
     Ok(hex::encode(keys::random::<10>()?))
 }
 
+fn new(
+    fleet: &Fleet,
+    (guest, simulated): (&str, bool),
+    path: &Path,
+    size_mib: u32,
+) -> Result<VolumeRecord, Error> {
+    Ok(VolumeRecord {
+        guest: guest.into(),
+        path: path.into(),
+        size_mib,
+        serial: new_serial()?,
+        pool: None,
+        claimed_for: None,
+        simulated,
+        operator: fleet.key().public().0,
+        salt: keys::random()?,
+        formatted: false,
+    })
+}
+
 /// Makes those that are new, and refuses those that this guest cannot have. The guest may still run.
 pub fn provide(
     fleet: &Fleet,
@@ -29,27 +50,18 @@ pub fn provide(
     let known = fleet.state.volumes(Some(guest))?;
     let provide = |(path, size_mib): &(PathBuf, u32)| {
         let Some(volume) = known.iter().find(|it| it.path == *path) else {
-            let volume = VolumeRecord {
-                guest: guest.into(),
-                path: path.clone(),
-                size_mib: *size_mib,
-                serial: new_serial()?,
-                pool: host.pool()?,
-                simulated,
-                operator: fleet.key().public().0,
-                salt: keys::random()?,
-                formatted: false,
-            };
+            let blank = new(fleet, (guest, simulated), path, *size_mib)?;
+            let volume = VolumeRecord { pool: host.pool()?, ..blank };
             return fleet.state.add_volume(&volume, |_| Ok(())).map(|()| volume);
         };
-        let uri = volume.pool.as_ref().map(|pool| pool.uri());
+        let uri = volume.host();
         if uri != host.uri() {
+            let remedy = match volume.claimed_for {
+                Some(_) => "give this guest another name",
+                None => "back it up, delete it and restore it to move it",
+            };
             let place = uri.unwrap_or("this machine");
-            return Err(unfit(
-                guest,
-                path,
-                &format!("is on {place}; back it up, delete it and restore it to move it"),
-            ));
+            return Err(unfit(guest, path, &format!("is on {place}; {remedy}")));
         }
         check(fleet, volume, simulated)?;
         match fleet.state.storage(volume).exists()? {
@@ -62,6 +74,44 @@ pub fn provide(
         }
     };
     wanted.iter().map(provide).collect()
+}
+
+/// Records the volumes of an attested pod of the workload with the id `workload`. The cluster chooses a
+/// pod's name, so the name alone must not get it a key.
+pub fn claim(
+    fleet: &Fleet,
+    (guest, simulated): (&str, bool),
+    workload: &str,
+    wanted: &[(PathBuf, u32)],
+    disks: &[ClaimedDisk],
+) -> Result<(), Error> {
+    let known = fleet.state.volumes(Some(guest))?;
+    for (path, size_mib) in wanted {
+        let (serial, refuse) = (pods::serial(path), |problem| Err(unfit(guest, path, problem)));
+        let Some(disk) = disks.iter().find(|it| it.serial == serial) else {
+            return refuse("has no disk in this pod; apply the latest manifests");
+        };
+        // A pod may be from an earlier export, with a smaller disk.
+        let size_mib = disk.size_mib.min(*size_mib);
+        let volume = match known.iter().find(|it| it.path == *path) {
+            Some(it) if it.claimed_for.as_deref() != Some(workload) => {
+                return refuse("belongs to a guest that is no pod of this workload");
+            }
+            Some(it) => VolumeRecord { size_mib: size_mib.max(it.size_mib), ..it.clone() },
+            None if disk.blank => {
+                let blank = new(fleet, (guest, simulated), path, size_mib)?;
+                VolumeRecord { serial, claimed_for: Some(workload.into()), ..blank }
+            }
+            None => {
+                return refuse(
+                    "holds data, and has no record in this state's volumes/; restore that, or delete the \
+                     pod's claim",
+                );
+            }
+        };
+        fleet.state.save_volume(&volume)?;
+    }
+    Ok(())
 }
 
 /// Gives each its wanted size, unless it is larger. No guest may have them open.

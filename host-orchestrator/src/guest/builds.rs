@@ -23,7 +23,7 @@ pub const SUMS: &str = "SHA256SUMS";
 /// From the folder of the executable.
 const PACKAGED: &str = "../lib/cfx";
 
-const SOURCES: [File; 18] = carried!(
+const SOURCES: [File; 19] = carried!(
     "firmware/series/0001-OvmfPkg-AmdSev-Keep-only-what-starts-a-kernel-from-f.patch",
     "firmware/series/0002-OvmfPkg-AmdSev-Verify-every-blob-and-say-why-one-is-.patch",
     "firmware/series/0003-OvmfPkg-AmdSev-Load-no-image-that-was-not-measured.patch",
@@ -31,6 +31,7 @@ const SOURCES: [File; 18] = carried!(
     "images/build-firmware.sh",
     "images/build-kernel.sh",
     "images/guest.config",
+    "images/kata.config",
     "images/require.sh",
     "kernel-patch/series/0001-x86-entry-Save-each-general-register-beside-a-nonce.patch",
     "kernel-patch/series/0002-x86-entry-Keep-user-registers-off-the-entry-and-IST-.patch",
@@ -49,6 +50,8 @@ pub enum Build {
     Kernel,
     /// The control.
     UnpatchedKernel,
+    /// With the drivers that Kata's agent needs.
+    KataKernel,
     Firmware,
 }
 
@@ -116,7 +119,7 @@ impl Build {
         let file = match self {
             Self::Kernel => "bzImage",
             Self::Firmware => "OVMF.fd",
-            Self::UnpatchedKernel => return Ok(None),
+            Self::UnpatchedKernel | Self::KataKernel => return Ok(None),
         };
         let Ok(folder) = env::current_exe()?.with_file_name(PACKAGED).canonicalize() else {
             return Ok(None);
@@ -134,7 +137,11 @@ impl Build {
         carried::unpack(SOURCES, scratch.path())?;
         let mut script = Command::new("bash");
         script.arg(scratch.path().join(format!("images/build-{}.sh", self.name())));
-        script.args((self == Self::UnpatchedKernel).then_some("--unpatched"));
+        script.args(match self {
+            Self::UnpatchedKernel => Some("--unpatched"),
+            Self::KataKernel => Some("--kata"),
+            Self::Kernel | Self::Firmware => None,
+        });
         let printed = tool::run(script.envs(switch.map(|name| (name, "1"))), "bash", watch)?;
         Ok(OsStr::from_bytes(printed.trim_ascii_end()).into())
     }

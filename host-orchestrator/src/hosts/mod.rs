@@ -138,6 +138,8 @@ struct Survey {
     findings: Vec<Finding>,
     /// Where libvirt keeps the guests' volumes.
     pool: Option<String>,
+    /// Whether its libvirt cannot start passt. No such host has SEV-SNP guests.
+    lacks_passt: bool,
 }
 
 pub struct Host {
@@ -205,12 +207,17 @@ impl Host {
         self.uri.as_ref().map_or(Ok(()), libvirt::Uri::check_ports_in_reach)
     }
 
-    /// The network for a production guest that has no link. A host of libvirt's need not have passt.
-    pub fn private_network(&self, has_egress: bool) -> Result<Network, Error> {
-        match self.uri {
-            Some(_) => Ok(Network::Slirp { has_egress }),
-            None => Ok(qemu::require_passt().map(|()| Network::Passt)?),
+    /// The network for a production guest that has no link.
+    pub fn private_network(&self) -> Result<Network, Error> {
+        if self.uri.is_none() {
+            qemu::require_passt()?;
         }
+        // The guest's own firewall decides what leaves.
+        Ok(if self.survey().lacks_passt {
+            Network::Slirp { has_egress: true }
+        } else {
+            Network::Passt
+        })
     }
 
     /// Where a new [`Storage`] goes.

@@ -1,8 +1,11 @@
 //! A guest's network. The guest's own firewall decides what may pass; this only carries it.
 
+use std::io;
 use std::net::{TcpListener, UdpSocket};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
+use cfx_channel::keys;
 use cfx_formats::enrollment::PublishedPort;
 use cfx_formats::network::{Interface, Protocol};
 use serde::{Deserialize, Serialize};
@@ -23,7 +26,7 @@ pub enum Network {
     Slirp {
         has_egress: bool,
     },
-    /// Only under plain QEMU. That gets passt's socket, or a bridge's device, as its standard input.
+    /// Plain QEMU gets passt's socket, or a bridge's device, as its standard input.
     Passt,
     Link(Link),
 }
@@ -114,6 +117,21 @@ pub(super) fn free_here(ports: &[PublishedPort]) -> Result<Vec<PublishedPort>, E
         Ok(PublishedPort { host: place.port(), ..*port })
     };
     ports.iter().map(reserve).collect()
+}
+
+/// Picks one for each port that is 0, on a host that we cannot look into. They lie below those that Linux
+/// hands out by itself.
+pub(super) fn likely_free(ports: &[PublishedPort]) -> io::Result<Vec<PublishedPort>> {
+    const CHOICES: Range<u16> = 16_384..32_768;
+    let start = u16::from_ne_bytes(keys::random().map_err(io::Error::other)?);
+    let pick = |(index, port): (u16, &PublishedPort)| match port.host {
+        0 => {
+            let host = CHOICES.start + start.wrapping_add(index) % (CHOICES.end - CHOICES.start);
+            PublishedPort { host, ..*port }
+        }
+        _ => *port,
+    };
+    Ok((0..).zip(ports).map(pick).collect())
 }
 
 /// Where QEMU's own stack listens for the ports that were `asked`. Letting it pick leaves no moment in

@@ -39,6 +39,6 @@ impl Instance for Relayed {
     }
 
     fn destroy(&self) -> Result<(), Error> {
-        Err(Error::Pod("scale or delete its Deployment to end it"))
+        Err(Error::Pod("scale or delete its Deployment or StatefulSet to end it"))
     }
 }

@@ -3,7 +3,7 @@
 use super::Error;
 
 /// What QEMU says, and the remedy.
-const KNOWN: [(&[&str], &str); 3] = [
+const KNOWN: [(&[&str], &str); 4] = [
     (
         &["/dev/sev", "Permission denied"],
         "QEMU may not open /dev/sev. Under libvirt with AppArmor, add the line `/dev/sev rw,` to \
@@ -17,6 +17,10 @@ const KNOWN: [(&[&str], &str); 3] = [
     (
         &["SNP_LAUNCH_UPDATE", "CPUID"],
         "the processor lacks something of guest.vcpu_type; name its own generation, or an earlier one",
+    ),
+    (
+        &["libvirt at", "passt"],
+        "the host needs passt and a default route, and nothing else may listen where `ports` says",
     ),
 ];
 

@@ -18,7 +18,7 @@ pub struct Storage {
 }
 
 impl Storage {
-    pub(super) fn file(&self) -> PathBuf {
+    pub fn file(&self) -> PathBuf {
         self.folder.join(format!("{}.img", self.serial))
     }
 

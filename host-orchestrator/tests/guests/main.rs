@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod analysed_job;
 mod bad_workloads;
 mod disk;
 mod doctor;
@@ -18,7 +19,6 @@ mod kernel;
 mod layers;
 mod libvirtd;
 mod project;
-mod releases;
 mod remote;
 mod snp;
 #[path = "../support/waiting.rs"]

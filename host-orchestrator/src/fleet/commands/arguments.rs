@@ -336,7 +336,7 @@ pub enum Volume {
         name: String,
         /// The volume's path in the container
         path: PathBuf,
-        /// Only drop its record, for a host that is gone for good
+        /// Only drop its record, for a host or a pod's claim that is gone for good
         #[arg(long)]
         forget: bool,
         #[command(flatten)]
@@ -400,7 +400,7 @@ pub enum Kubernetes {
 
 #[derive(Debug, Args)]
 pub struct ExportPods {
-    /// The name of the Deployment and its Service
+    /// The name of the Deployment or StatefulSet, and of its Service
     pub name: String,
     #[command(flatten)]
     pub release: ReleaseFolder,
@@ -413,9 +413,9 @@ pub struct ExportPods {
     /// Where pods reach `cfxctl serve --listen`
     #[arg(long, value_name = "HOST:PORT")]
     pub serve: String,
-    /// How many pods the Deployment starts with
-    #[arg(long, value_name = "N", default_value = "2")]
-    pub replicas: u16,
+    /// How many pods to start with [default: 2, or 1 with volumes, of which each pod has its own]
+    #[arg(long, value_name = "N")]
+    pub replicas: Option<u16>,
     /// Emulate the guests, without SEV-SNP; also CFX_SIMULATE=1, or guest.simulate in the workload
     #[arg(long)]
     pub simulate: bool,
@@ -432,9 +432,13 @@ pub struct RunPod {
     /// The pod's address, at which it publishes the workload's ports and relays the agent's
     #[arg(long)]
     pub address: Ipv4Addr,
-    /// A folder for the guest's disk. It holds the file `ready` while the workload is healthy
+    /// A folder for the guest's disk. It holds the file `ready` while the workload is healthy.
+    /// A file `leave` there has the workload stopped, and is then removed
     #[arg(long, value_name = "DIR")]
     pub scratch: PathBuf,
+    /// A lasting folder for the disks of the workload's volumes
+    #[arg(long, value_name = "DIR")]
+    pub volumes: Option<PathBuf>,
     /// Where `cfxctl serve --listen` is
     #[arg(long, value_name = "HOST:PORT")]
     pub serve: String,
@@ -445,7 +449,7 @@ pub struct RunPod {
 
 #[derive(Debug, Subcommand)]
 pub enum Kata {
-    /// Write the hardened image, the kernel's patches, and reference values for Trustee
+    /// Write the hardened image, a kernel, and reference values for Trustee
     Export(ExportKata),
 }
 
@@ -462,13 +466,13 @@ pub struct ExportKata {
 
 #[derive(Debug, Args)]
 pub struct KataGuest {
-    /// Kata's kernel, built with the patches; with it the reference values are written too
-    #[arg(long, value_name = "FILE", requires_all = ["initrd", "append"])]
+    /// A kernel of your own, built with the patches [default: cfx's, with what Kata needs]
+    #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
-    /// Kata's initrd
-    #[arg(long, value_name = "FILE", requires = "kernel")]
+    /// Kata's initrd; with it the reference values are written too
+    #[arg(long, value_name = "FILE", requires = "append")]
     pub initrd: Option<PathBuf>,
     /// The exact kernel command line that Kata gives QEMU
-    #[arg(long, value_name = "TEXT", requires = "kernel")]
+    #[arg(long, value_name = "TEXT", requires = "initrd")]
     pub append: Option<String>,
 }

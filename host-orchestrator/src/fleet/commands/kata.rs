@@ -27,17 +27,19 @@ pub fn export(options: &ExportKata) -> Result<(), Error> {
     let Release { simulated, .. } = release::read(&folder, Release::FILE_NAME)?;
     copy_folder(&folder.join(Release::IMAGE_FOLDER), &out.path().join("image"))?;
 
-    let mut names = vec!["image", "kernel"];
-    fs::create_dir(out.path().join("kernel"))?;
+    let mut names = vec!["image", "bzImage", "patches"];
+    fs::create_dir(out.path().join("patches"))?;
     for (name, contents) in Build::kernel_series() {
-        out.write(&format!("kernel/{name}"), contents)?;
+        out.write(&format!("patches/{name}"), contents)?;
     }
-    if let KataGuest { kernel: Some(kernel), initrd: Some(initrd), append: Some(line) } =
-        &options.guest
-    {
+    let KataGuest { kernel, initrd, append } = &options.guest;
+    let source = kernel.clone().map_or_else(|| Build::KataKernel.obtain(), Ok)?;
+    let kernel = out.path().join("bzImage");
+    fs::copy(&source, &kernel).map_err(Error::at(&source))?;
+    if let (Some(initrd), Some(line)) = (initrd, append) {
         let mode = hosts::mode(&workload, false)?;
         let platform = mode.platform().map(|(firmware, cpu)| (firmware.to_owned(), cpu.to_owned()));
-        let files = BootFiles { kernel: kernel.clone(), initramfs: initrd.clone() };
+        let files = BootFiles { kernel, initramfs: initrd.clone() };
         let cpus = workload.settings.guest.cpus.map_or(1, u16::from);
         let measurement = launch::measure(&files, line, cpus, platform.as_ref())?;
         if let Some((firmware, _)) = &platform {

@@ -2,15 +2,17 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use cfx_formats::enrollment::PublishedPort;
 use cfx_formats::receipts::Written;
+use cfx_formats::volume::disk_mib;
 use serde_json::{Value, json};
 
 use super::arguments::{ExportPods, Kubernetes};
-use crate::fleet::deploy::Deployment;
-use crate::fleet::launch::Launch;
-use crate::fleet::pod::{self, FIRMWARE, PodFile, READY};
+use crate::fleet::deploy::{self, Deployment};
+use crate::fleet::launch::{Launch, Shape};
+use crate::fleet::pod::{self, FIRMWARE, LEAVE, PodFile, READY};
 use crate::fleet::revision::{INITRAMFS, KERNEL, Revision, short};
 use crate::fleet::simulator::Simulator;
 use crate::fleet::state::Offer;
@@ -37,6 +39,8 @@ COPY guest /guest
 const SNP_LABEL: &str = "feature.node.kubernetes.io/cpu-security.sev.snp.enabled";
 /// For QEMU, passt and `cfxctl`.
 const OVERHEAD_MIB: u64 = 256;
+/// For `serve` to reach a pod that leaves.
+const NOTICE: Duration = Duration::from_secs(30);
 
 pub fn run(command: &Kubernetes) -> Result<(), Error> {
     match command {
@@ -70,12 +74,8 @@ fn export(options: &ExportPods) -> Result<(), Error> {
     let deployment = Deployment::prepare(&fleet, Revision::publish(&fleet, &workload, &folder)?)?;
     let revision = &deployment.revision;
     deployment.check_origin(simulated)?;
-    if let Some(path) = revision.manifest.volumes.first() {
-        return Err(Error::Unfit(format!(
-            "a pod cannot have the volume {}, since its cluster would choose whose data it gets; enrol the \
-             workload with `cfxctl enroll vm`, or give the volume `keep = false`",
-            path.display()
-        )));
+    if !revision.manifest.volumes.is_empty() {
+        try_values(&fleet, &deployment)?;
     }
     let (launch, boot) = (Launch::expected(&fleet, revision, &mode, None)?, revision.boot_files()?);
 
@@ -102,7 +102,7 @@ fn export(options: &ExportPods) -> Result<(), Error> {
     let version = format!("{} {}", short(&id), short(&hex::encode(fleet.key().public().0)));
     out.write(
         MANIFESTS,
-        format!("{:#}\n", manifests(options, &launch, simulated, &version)).as_bytes(),
+        format!("{:#}\n", manifests(options, revision, simulated, &version)).as_bytes(),
     )?;
     let folder = out.destination().to_owned();
     out.commit()?;
@@ -131,15 +131,38 @@ fn export(options: &ExportPods) -> Result<(), Error> {
     Ok(terminal::print(&Written { paths }, &text, options.release.json)?)
 }
 
+/// A StatefulSet ends a pod before it starts the successor, as a relaunch does.
+fn try_values(fleet: &Fleet, deployment: &Deployment) -> Result<(), Error> {
+    for recorded in fleet.state.guests(Some(&deployment.revision.workload.path))? {
+        let _lock = fleet.state.wait_for_guest(&recorded.name)?;
+        let pod = fleet.state.find_guest(&recorded.name)?;
+        let Some(mut pod) = pod.filter(|it| it.handle.is_pod() && deployment.has_other_values(it))
+        else {
+            continue;
+        };
+        // One that cannot be attested gets no secret.
+        let Ok(mut session) = fleet.reach(&pod) else { continue };
+        let earlier = pod.revision.zip(pod.values.clone());
+        let tried = deployment.try_values(fleet, &mut pod, &mut session, Duration::ZERO);
+        drop(session);
+        if let (Err(_), Some((number, values))) = (&tried, earlier) {
+            deploy::fall_back(fleet, &mut pod, &Revision::load(fleet, number)?, &values)?;
+        }
+        tried?;
+    }
+    Ok(())
+}
+
 fn check_words(ExportPods { name, serve, image, .. }: &ExportPods) -> Result<(), Error> {
     let is_allowed = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || it == '-';
+    // Kubernetes appends 11 characters for a label of a StatefulSet's pods.
     let is_label = name.starts_with(|it: char| it.is_ascii_lowercase()) && !name.ends_with('-');
     let has_port = serve
         .rsplit_once(':')
         .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-    let problem = if !is_label || name.len() > 63 || !name.chars().all(is_allowed) {
+    let problem = if !is_label || name.len() > 52 || !name.chars().all(is_allowed) {
         format!(
-            "{name:?} cannot name a Service; use up to 63 small letters, digits and dashes, starting with a letter"
+            "{name:?} cannot name a Service; use up to 52 small letters, digits and dashes, starting with a letter"
         )
     } else if !has_port || serve.contains('/') {
         format!("--serve takes HOST:PORT, and not {serve:?}")
@@ -152,8 +175,8 @@ fn check_words(ExportPods { name, serve, image, .. }: &ExportPods) -> Result<(),
 }
 
 /// A new `version` has Kubernetes replace the pods.
-fn manifests(options: &ExportPods, launch: &Launch, simulated: bool, version: &str) -> Value {
-    let (labels, shape) = (json!({ "app.kubernetes.io/name": options.name }), &launch.shape);
+fn manifests(options: &ExportPods, revision: &Revision, simulated: bool, version: &str) -> Value {
+    let (labels, shape) = (json!({ "app.kubernetes.io/name": options.name }), Shape::of(revision));
     let field = |name: &str, path: &str| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } });
     let port = |PublishedPort { guest, protocol, .. }: &PublishedPort, key: &str| {
         let name = format!("{}-{guest}", protocol.name());
@@ -167,42 +190,53 @@ fn manifests(options: &ExportPods, launch: &Launch, simulated: bool, version: &s
         true => (json!({ "seccompProfile": unconfined, "appArmorProfile": unconfined }), json!({})),
         false => (json!({ "privileged": true }), json!({ SNP_LABEL: "true" })),
     };
+    let leave = format!("touch /scratch/{LEAVE}; while test -e /scratch/{LEAVE}; do sleep 1; done");
+    let mut arguments = Vec::from(
+        ["--guest=/guest", "--scratch=/scratch", "--name=$(POD_NAME)", "--address=$(POD_IP)"]
+            .map(String::from),
+    );
+    arguments.push(format!("--serve={}", options.serve.replace('$', "$$")));
+    let mut mounts = vec![json!({ "name": "scratch", "mountPath": "/scratch" })];
+    let has_volumes = !shape.volumes.is_empty();
+    if has_volumes {
+        arguments.push("--volumes=/volumes".into());
+        mounts.push(json!({ "name": "volumes", "mountPath": "/volumes" }));
+    }
     let container = json!({
         "name": "guest",
         "image": options.image,
         "imagePullPolicy": "Always",
         "command": ["cfxctl", "kubernetes", "run"],
-        "args": [
-            "--guest=/guest",
-            "--scratch=/scratch",
-            "--name=$(POD_NAME)",
-            "--address=$(POD_IP)",
-            format!("--serve={}", options.serve.replace('$', "$$")),
-        ],
+        "args": arguments,
         "env": [field("POD_NAME", "metadata.name"), field("POD_IP", "status.podIP")],
         "ports": ports("containerPort"),
         "readinessProbe": { "exec": { "command": ["test", "-e", format!("/scratch/{READY}")] }, "periodSeconds": 2 },
         "resources": { "requests": { "cpu": shape.cpus, "memory": memory }, "limits": { "memory": memory } },
         "securityContext": rights,
-        "volumeMounts": [{ "name": "scratch", "mountPath": "/scratch" }],
+        "volumeMounts": mounts,
+        "lifecycle": { "preStop": { "exec": { "command": ["sh", "-c", leave] } } },
     });
     let pod = json!({
         "automountServiceAccountToken": false,
         "nodeSelector": nodes,
+        "terminationGracePeriodSeconds": (revision.time_to_stop() + NOTICE).as_secs(),
         "containers": [container],
         "volumes": [{ "name": "scratch", "emptyDir": {} }],
     });
     let metadata = json!({ "name": options.name, "labels": labels });
-    let mut items = vec![json!({
-        "apiVersion": "apps/v1",
-        "kind": "Deployment",
-        "metadata": metadata,
-        "spec": {
-            "replicas": options.replicas,
-            "selector": { "matchLabels": labels },
-            "template": { "metadata": { "labels": labels, "annotations": { "cfx/version": version } }, "spec": pod },
-        },
-    })];
+    let mut spec = json!({
+        "replicas": options.replicas.unwrap_or(if has_volumes { 1 } else { 2 }),
+        "selector": { "matchLabels": labels },
+        "template": { "metadata": { "labels": labels, "annotations": { "cfx/version": version } }, "spec": pod },
+    });
+    // A volume belongs to its guest's name, which only a StatefulSet keeps.
+    if has_volumes {
+        spec["serviceName"] = options.name.as_str().into();
+        spec["volumeClaimTemplates"] = json!([claim(&shape)]);
+    }
+    let kind = if has_volumes { "StatefulSet" } else { "Deployment" };
+    let mut items =
+        vec![json!({ "apiVersion": "apps/v1", "kind": kind, "metadata": metadata, "spec": spec })];
     if !shape.ports.is_empty() {
         let spec = json!({ "selector": labels, "ports": ports("port") });
         items.push(
@@ -210,6 +244,14 @@ fn manifests(options: &ExportPods, launch: &Launch, simulated: bool, version: &s
         );
     }
     json!({ "apiVersion": "v1", "kind": "List", "items": items })
+}
+
+/// For the disks of all volumes, with room for the tables of the claim's own file system.
+fn claim(shape: &Shape) -> Value {
+    let disks: u64 = shape.volumes.iter().map(|(_, size_mib)| disk_mib(*size_mib)).sum();
+    let requests = json!({ "storage": format!("{}Mi", disks + disks / 8 + 64) });
+    let spec = json!({ "accessModes": ["ReadWriteOnce"], "resources": { "requests": requests } });
+    json!({ "metadata": { "name": "volumes" }, "spec": spec })
 }
 
 fn withdraw(workload: &Path, json: bool) -> Result<(), Error> {

@@ -3,7 +3,6 @@
 use cfx_formats::receipts::Stopped;
 
 use super::arguments::Stop;
-use crate::fleet::revision::Revision;
 use crate::fleet::state::files::read_document;
 use crate::fleet::state::{GuestRecord, State};
 use crate::fleet::{Error, Fleet};
@@ -63,11 +62,6 @@ fn end(name: &str, handle: &Handle, guest: Option<&GuestRecord>) -> Result<Vec<S
 }
 
 fn stop_workload(guest: &GuestRecord) -> Result<Vec<String>, Error> {
-    let (fleet, Some(number)) = (Fleet::of_user()?, guest.revision) else { return Ok(Vec::new()) };
-    let patience = Revision::load(&fleet, number)?.time_to_stop();
-    let mut session = fleet.reach(guest)?;
-    fleet.save_drift(guest, &mut session)?;
-    session.allow_more_time(patience);
-    let killed = session.stop()?;
+    let killed = Fleet::of_user()?.stop_workload(guest)?;
     Ok(killed.iter().map(|name| format!("{name:?} did not stop in time and was killed")).collect())
 }

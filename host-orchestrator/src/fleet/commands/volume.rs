@@ -43,8 +43,9 @@ pub fn run(command: &Volume) -> Result<(), Error> {
             vec![delete(name, path, *forget)?],
         ),
     };
-    let list = |VolumeRecord { guest, path, size_mib, pool, simulated, .. }| {
-        let host = pool.map(|pool| pool.uri().to_owned());
+    let list = |volume: VolumeRecord| {
+        let host = volume.host().map(str::to_owned);
+        let VolumeRecord { guest, path, size_mib, simulated, .. } = volume;
         ListedVolume { guest, path, size_mib, host, simulated }
     };
     let volumes = Vec::from_iter(volumes.into_iter().map(list));
@@ -81,7 +82,12 @@ fn running(state: &State, name: &str) -> Result<Option<state::GuestRecord>, Erro
 
 /// It never replaces an earlier backup, which may be the only good one.
 fn backup(name: &str, out: &Path) -> Result<Vec<VolumeRecord>, Error> {
-    volumes_of(&State::of_user_or_empty()?, name)?;
+    if volumes_of(&State::of_user_or_empty()?, name)?.iter().any(|it| it.claimed_for.is_some()) {
+        return Err(Error::Unfit(format!(
+            "{name} is a pod, whose data only its cluster has; take a snapshot of its claim, and keep a \
+             copy of this state's volumes/"
+        )));
+    }
     let out = std::path::absolute(out)
         .map_err(Error::at(out))?
         .components()
@@ -160,9 +166,14 @@ fn delete(name: &str, path: &Path, forget: bool) -> Result<VolumeRecord, Error> 
         None => running(&state, name)?.is_some(),
     };
     if is_used {
-        return Err(refuse(format!("is in use; first run: cfxctl stop {name}")));
+        return Err(refuse(match volume.claimed_for {
+            Some(_) => "is in use; first scale its StatefulSet down".into(),
+            None => format!("is in use; first run: cfxctl stop {name}"),
+        }));
     }
-    if forget && volume.pool.is_none() {
+    if !forget && volume.claimed_for.is_some() {
+        return Err(refuse("is in a pod's claim; delete that, and then pass --forget".into()));
+    } else if forget && volume.host().is_none() {
         return Err(refuse("is on this machine, so it needs no --forget".into()));
     } else if !forget {
         state.storage(&volume).delete()?;

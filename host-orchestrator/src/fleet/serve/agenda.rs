@@ -18,7 +18,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 pub enum Subject {
     Guest(String),
     Workload(PathBuf),
-    /// One that waits to be admitted.
+    /// One that waits to be admitted, or to leave.
     Pod(Pod),
 }
 
@@ -76,13 +76,15 @@ struct Lists {
     /// Without a value while it is queued or with a worker.
     known: BTreeMap<Subject, Option<Care>>,
     queue: VecDeque<(Subject, Care)>,
+    /// Apart, so that neither a large fleet nor a flood of announcements holds the other up.
+    announced: VecDeque<(Subject, Care)>,
     pods: usize,
 }
 
 impl Agenda {
     /// Queues those of `recorded` that are due, or urgent by their value, and drops the unrecorded.
     pub fn review(&self, recorded: BTreeMap<Subject, bool>) {
-        let (Lists { known, queue, pods }, now) = (&mut *lock(&self.lists), Instant::now());
+        let (Lists { known, queue, pods, .. }, now) = (&mut *lock(&self.lists), Instant::now());
         known.retain(|subject, care| match (subject, care) {
             (_, None) => true,
             (Subject::Pod(_), Some(care)) => now < care.due + LONGEST_PAUSE / 10,
@@ -101,7 +103,8 @@ impl Agenda {
     }
 
     pub fn announce(&self, pod: Pod) {
-        let (Lists { known, queue, pods }, subject) = (&mut *lock(&self.lists), Subject::Pod(pod));
+        let (Lists { known, announced, pods, .. }, subject) =
+            (&mut *lock(&self.lists), Subject::Pod(pod));
         if !known.contains_key(&subject) && *pods < MOST_PODS {
             *pods += 1;
             known.insert(subject.clone(), Some(Care::new()));
@@ -109,16 +112,18 @@ impl Agenda {
         if let Some(care) =
             known.get_mut(&subject).and_then(|it| it.take_if(|care| care.due <= Instant::now()))
         {
-            queue.push_back((subject, care));
+            announced.push_back((subject, care));
             self.has_work.notify_one();
         }
     }
 
     /// Nothing once a signal has come.
-    pub fn take(&self) -> Option<(Subject, Care)> {
+    pub fn take(&self, pods_first: bool) -> Option<(Subject, Care)> {
         let mut lists = lock(&self.lists);
         while interrupt::check().is_ok() {
-            if let Some(next) = lists.queue.pop_front() {
+            let Lists { queue, announced, .. } = &mut *lists;
+            let [first, second] = if pods_first { [announced, queue] } else { [queue, announced] };
+            if let Some(next) = first.pop_front().or_else(|| second.pop_front()) {
                 return Some(next);
             }
             (lists, _) = self
@@ -144,7 +149,7 @@ mod tests {
         let review = |is_urgent| agenda.review([(Subject::Guest("a".into()), is_urgent)].into());
         let queued = || lock(&agenda.lists).queue.len();
         review(false);
-        let (subject, mut care) = agenda.take().unwrap();
+        let (subject, mut care) = agenda.take(true).unwrap();
         review(true);
         assert_eq!(queued(), 0);
 
@@ -155,6 +160,6 @@ mod tests {
         review(false);
         assert_eq!(queued(), 0);
         review(true);
-        assert_eq!(agenda.take().unwrap().1.attempts, 21);
+        assert_eq!(agenda.take(false).unwrap().1.attempts, 21);
     }
 }

@@ -35,6 +35,8 @@ use crate::system::interrupt;
 use crate::terminal::{self, progress};
 
 const WORKERS: usize = 32;
+/// These look at recorded guests even while pods wait to be admitted.
+const KEEPERS: usize = 2;
 /// For each port. A client gets [`CLIENT_PATIENCE`] of one's time.
 const RECEPTIONISTS: usize = 8;
 const CLIENT_PATIENCE: Duration = Duration::from_secs(2);
@@ -93,8 +95,8 @@ pub fn serve(options: &Serve) -> Result<(), Error> {
             // A client that fails is no concern of the fleet's.
             scope.spawn(move || receive(&listener, |client| drop(answer(server, &fleet, &client))));
         }
-        for fleet in workers {
-            scope.spawn(|| server.work(fleet));
+        for (index, fleet) in workers.into_iter().enumerate() {
+            scope.spawn(move || server.work(fleet, index >= KEEPERS));
         }
         // A signal is the ordinary way to end this. Guests that are attested keep running.
         while interrupt::check().is_ok() {
@@ -157,13 +159,13 @@ impl Server {
         Ok(())
     }
 
-    fn work(&self, mut fleet: Fleet) {
-        while let Some((subject, mut care)) = self.agenda.take() {
+    fn work(&self, mut fleet: Fleet, pods_first: bool) {
+        while let Some((subject, mut care)) = self.agenda.take(pods_first) {
             care.due = Instant::now() + self.interval;
             let outcome = self.update_keys(&mut fleet).and_then(|()| match &subject {
                 Subject::Guest(name) => guests::tend(self, &fleet, name, &mut care),
                 Subject::Workload(path) => workloads::tend(self, &fleet, path, &mut care),
-                Subject::Pod(pod) => pods::admit(self, &fleet, pod, &mut care),
+                Subject::Pod(pod) => pods::tend(self, &fleet, pod, &mut care),
             });
             outcome.unwrap_or_else(|error| self.complain(&subject, &error));
             self.agenda.give_back(subject, care);

@@ -1,4 +1,4 @@
-//! Admits the guests of pods.
+//! Admits the guests of pods, and stops their workloads when they leave.
 //!
 //! An announcement proves nothing. It only has `serve` connect back to the address that it came from, and
 //! ask for a report, which must show a launch that the operator has exported.
@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use cfx_formats::document::Document;
 use cfx_formats::enrollment::{Health, PublishedPort};
-use cfx_formats::pods::{Admission, Announcement};
+use cfx_formats::pods::{Admission, Announcement, ClaimedDisk};
 use cfx_formats::production::Held;
 
 use super::agenda::Care;
 use super::{Server, first_line};
 use crate::fleet::state::{self, GuestRecord, Observation};
-use crate::fleet::{Error, Fleet};
+use crate::fleet::{Error, Fleet, volumes};
 use crate::hosts::{Handle, Relayed};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,10 +23,12 @@ pub struct Pod {
     pub name: String,
     workload: String,
     pub agent: Relayed,
+    disks: Vec<ClaimedDisk>,
+    is_leaving: bool,
 }
 
 pub fn answer(server: &Server, fleet: &Fleet, mut client: &TcpStream) -> Result<(), Error> {
-    let Announcement { name, workload, port, boot } =
+    let Announcement { name, workload, port, boot, disks, leaving } =
         Announcement::from_json(&first_line(client)?)?;
     state::check_name(&name)?;
     let IpAddr::V4(address) = client.peer_addr()?.ip().to_canonical() else {
@@ -35,18 +37,32 @@ pub fn answer(server: &Server, fleet: &Fleet, mut client: &TcpStream) -> Result<
     let agent = Relayed { address: SocketAddrV4::new(address, port), boot };
     let recorded =
         fleet.state.find_guest(&name)?.filter(|guest| guest.handle.relayed() == Some(&agent));
-    let health = match recorded {
-        Some(guest) => Some(guest.observed.health),
-        None if fleet.state.offer(&workload)?.is_some() => {
-            server.agenda.announce(Pod { name, workload, agent });
-            Some(Health::Starting)
-        }
-        None => None,
-    };
+    let is_new = recorded.is_none() && !leaving && fleet.state.offer(&workload)?.is_some();
+    if is_new || recorded.is_some() && leaving {
+        server.agenda.announce(Pod { name, workload, agent, disks, is_leaving: leaving });
+    }
+    let health = recorded.map(|guest| guest.observed.health).or(is_new.then_some(Health::Starting));
     Ok(client.write_all(&Admission { health }.to_json_line()?)?)
 }
 
-pub fn admit(server: &Server, fleet: &Fleet, pod: &Pod, care: &mut Care) -> Result<(), Error> {
+pub fn tend(server: &Server, fleet: &Fleet, pod: &Pod, care: &mut Care) -> Result<(), Error> {
+    if pod.is_leaving { dismiss(server, fleet, pod) } else { admit(server, fleet, pod, care) }
+}
+
+/// Only the pod knows the number of its boot, so nobody else can ask for this.
+fn dismiss(server: &Server, fleet: &Fleet, pod: &Pod) -> Result<(), Error> {
+    let _lock = fleet.state.wait_for_guest(&pod.name)?;
+    let recorded = fleet.state.find_guest(&pod.name)?;
+    let Some(guest) = recorded.filter(|it| it.handle.relayed() == Some(&pod.agent)) else {
+        return Ok(());
+    };
+    // It ends in any case.
+    let stopped = fleet.stop_workload(&guest);
+    fleet.state.forget_guest(&pod.name)?;
+    stopped.map(|_| server.tell(fleet, format_args!("stopped the pod {}", pod.name)))
+}
+
+fn admit(server: &Server, fleet: &Fleet, pod: &Pod, care: &mut Care) -> Result<(), Error> {
     let (Some(offer), true) = (fleet.state.offer(&pod.workload)?, care.attempt()) else {
         return Ok(());
     };
@@ -69,6 +85,8 @@ pub fn admit(server: &Server, fleet: &Fleet, pod: &Pod, care: &mut Care) -> Resu
     // No command of the workload's runs for a stranger.
     let mut session = fleet.reach(&guest)?;
     let (condition, deployment) = (session.condition()?, server.deployment(fleet, offer.revision)?);
+    let volumes = &guest.launch.shape.volumes;
+    volumes::claim(fleet, (name, offer.simulated), &pod.workload, volumes, &pod.disks)?;
     let wanted =
         Held { release: deployment.revision.signed.id(), values: deployment.values.clone() };
     if condition.running.as_ref() == Some(&wanted) {

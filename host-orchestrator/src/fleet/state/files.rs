@@ -62,6 +62,7 @@ fn draft(path: &Path, contents: &[u8]) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
-fn sync_folder(file: &Path) -> io::Result<()> {
+/// Makes the name of `file` last.
+pub fn sync_folder(file: &Path) -> io::Result<()> {
     File::open(file.with_file_name(""))?.sync_all()
 }

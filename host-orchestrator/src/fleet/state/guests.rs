@@ -8,7 +8,7 @@ use cfx_formats::document::Document;
 use cfx_formats::enrollment::Health;
 use cfx_formats::kernel::RegisterProtection;
 use cfx_formats::production::Condition;
-use rusqlite::{Row, params};
+use rusqlite::Row;
 use serde::{Deserialize, Serialize};
 
 use super::{State, files, json, json_in, key, now, path_in};
@@ -180,34 +180,28 @@ impl State {
     }
 
     pub fn save_guest(&self, guest: &GuestRecord) -> Result<(), Error> {
-        let folder = self.guest_folder(&guest.name);
-        fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
-        files::write(&folder.join(HANDLE), &guest.handle.to_json()?)?;
+        // A pod announces itself again, so it needs no copy of its handle.
+        if !guest.handle.is_pod() {
+            let folder = self.guest_folder(&guest.name);
+            fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
+            files::write(&folder.join(HANDLE), &guest.handle.to_json()?)?;
+        }
         self.record_guest(guest)
     }
 
     /// Leaves the guest's folder alone.
     pub fn record_guest(&self, guest: &GuestRecord) -> Result<(), Error> {
         let GuestRecord { name, workload, revision, values, handle, launch, observed } = guest;
-        let mut statement = self.database.prepare_cached(
-            "INSERT INTO guests VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE \
-             SET workload = ?2, revision = ?3, handle = ?4, launch = ?5, observed = ?6, values_hash = ?7",
-        )?;
-        let (handle, launch, observed) = (json(handle)?, json(launch)?, json(observed)?);
-        statement.execute(params![
-            name,
-            key(workload),
-            revision,
-            handle,
-            launch,
-            observed,
-            values
-        ])?;
-        Ok(())
+        let query = "INSERT INTO guests VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE \
+             SET workload = ?2, revision = ?3, handle = ?4, launch = ?5, observed = ?6, values_hash = ?7";
+        let mut row = vec![name.clone().into(), key(workload).to_vec().into(), (*revision).into()];
+        row.extend([json(handle)?, json(launch)?, json(observed)?].map(Into::into));
+        row.push(values.clone().into());
+        self.write(query, row)
     }
 
     pub fn forget_guest(&self, name: &str) -> Result<(), Error> {
-        self.database.execute("DELETE FROM guests WHERE name = ?", [name])?;
+        self.write("DELETE FROM guests WHERE name = ?", vec![name.to_owned().into()])?;
         let folder = self.guest_folder(name);
         if folder.exists() {
             fs::remove_dir_all(&folder).map_err(Error::at(&folder))

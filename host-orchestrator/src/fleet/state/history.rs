@@ -3,7 +3,6 @@
 use std::fmt::Display;
 
 use cfx_formats::receipts::Event;
-use rusqlite::params;
 
 use super::{State, now};
 use crate::fleet::Error;
@@ -12,9 +11,8 @@ use crate::system::environment;
 impl State {
     pub fn note(&self, what: impl Display) -> Result<(), Error> {
         let Event { at, who, what } = event(what);
-        let values = params![at.cast_signed(), who, what];
-        self.database.execute("INSERT INTO history (at, who, what) VALUES (?, ?, ?)", values)?;
-        Ok(())
+        let values = vec![at.cast_signed().into(), who.into(), what.into()];
+        self.write("INSERT INTO history (at, who, what) VALUES (?, ?, ?)", values)
     }
 
     /// The latest `count`, the oldest of them first.

@@ -2,6 +2,7 @@
 //!
 //! They hold no secret of a workload's, and none of its output.
 
+mod batches;
 mod drift;
 pub mod files;
 mod guests;
@@ -20,6 +21,7 @@ use std::fs::DirBuilder;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use rusqlite::types::Type;
@@ -27,6 +29,7 @@ use rusqlite::{Connection, ErrorCode, Row};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::batches::Batches;
 pub use self::guests::{GuestRecord, Observation, check_name};
 pub use self::history::event;
 pub use self::offers::Offer;
@@ -41,6 +44,7 @@ const DATABASE: &str = "fleet.sqlite";
 pub struct State {
     folder: PathBuf,
     database: Connection,
+    batches: Arc<Batches>,
 }
 
 impl State {
@@ -54,7 +58,7 @@ impl State {
         if folder.join(DATABASE).exists() {
             return Self::open(&folder);
         }
-        Ok(Self { database: schema::open(Path::new(":memory:"))?, folder })
+        Ok(Self { database: schema::open(Path::new(":memory:"))?, folder, batches: Arc::default() })
     }
 
     pub fn open(folder: &Path) -> Result<Self, Error> {
@@ -69,7 +73,12 @@ impl State {
             Error::Database(cause) if is_damage(&cause) => Error::DamagedDatabase { path, cause },
             other => other,
         })?;
-        Ok(Self { database, folder })
+        Ok(Self { database, folder, batches: Arc::default() })
+    }
+
+    /// For another thread.
+    pub fn duplicate(&self) -> Result<Self, Error> {
+        Ok(Self { batches: Arc::clone(&self.batches), ..Self::open(&self.folder)? })
     }
 
     pub fn folder(&self) -> &Path {

@@ -1,7 +1,6 @@
 //! The database's tables, and how an older database gets them.
 
 use std::path::Path;
-use std::time::Duration;
 
 use rusqlite::{Connection, TransactionBehavior};
 
@@ -15,12 +14,9 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/4.sql"),
 ];
 
-/// No transaction waits for a guest, so none is long.
-const PATIENCE: Duration = Duration::from_secs(60);
-
 pub fn open(path: &Path) -> Result<Connection, Error> {
     let mut database = Connection::open(path)?;
-    database.busy_timeout(PATIENCE)?;
+    database.busy_handler(Some(super::batches::wait_for_commit))?;
     database.pragma_update(None, "foreign_keys", true)?;
     migrate(&mut database, MIGRATIONS)?;
     Ok(database)

@@ -19,6 +19,9 @@ pub struct VolumeRecord {
     pub size_mib: u32,
     pub serial: String,
     pub pool: Option<Pool>,
+    /// For a volume in a pod's claim, the id of the workload whose pods alone get its key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claimed_for: Option<String>,
     /// The host of a simulated guest can read its keys, so no volume serves both kinds.
     pub simulated: bool,
     /// The volume's key follows from this key of the operator's, and the salt.
@@ -28,6 +31,13 @@ pub struct VolumeRecord {
     pub salt: [u8; 32],
     /// From then on a blank disk is an error, and is never formatted again.
     pub formatted: bool,
+}
+
+impl VolumeRecord {
+    /// Nothing for this machine.
+    pub fn host(&self) -> Option<&str> {
+        self.claimed_for.as_ref().map(|_| "kubernetes").or(self.pool.as_ref().map(Pool::uri))
+    }
 }
 
 impl Document for VolumeRecord {
@@ -71,6 +81,7 @@ impl State {
     }
 
     pub fn save_volume(&self, volume: &VolumeRecord) -> Result<(), Error> {
+        files::create_folder(&self.storage(volume).folder)?;
         files::write(&self.volume_file(volume), &volume.to_json()?)
     }
 

@@ -1,6 +1,8 @@
 //! A guest's domain XML. It describes the machine that plain QEMU's arguments do.
 
 use cfx_formats::agent::PORT_NAME;
+use cfx_formats::enrollment::PublishedPort;
+use cfx_formats::network::{ASKING_CARD, Interface, Subnet};
 use quick_xml::escape::escape;
 
 use crate::hosts::machine::{C_BIT, REDUCED_PHYSICAL_BITS};
@@ -17,8 +19,8 @@ pub struct Volumes {
     pub lasting: Vec<String>,
 }
 
-/// libvirt's own user-mode network can neither be restricted nor, in every version, forward a port. So
-/// that network goes to QEMU as arguments.
+/// libvirt can neither restrict QEMU's own network stack nor have it forward a port. So that network goes
+/// to QEMU as arguments. With passt, no port may be 0.
 pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> Result<String, Error> {
     let Machine { memory_mib, cpus, .. } = machine;
     let (domain, title, line) =
@@ -34,9 +36,10 @@ pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> Result
         (0..).zip(disks).map(|(index, (path, serial))| disk(index, path, serial)).collect();
     let argument = |text: String| format!("<qemu:arg value='{}'/>", escape(text));
     let (interface, network) = match &machine.network {
-        Network::Link(link) => (interface(link), String::new()),
-        private => {
-            (String::new(), network::arguments(private, machine.ports).map(argument).concat())
+        Network::Link(link) => (linked(link), String::new()),
+        Network::Passt => (passt(machine.ports), String::new()),
+        slirp @ Network::Slirp { .. } => {
+            (String::new(), network::arguments(slirp, machine.ports).map(argument).concat())
         }
     };
     let hashes = machine.simulated_hashes(volumes.kernel.as_ref())?;
@@ -102,12 +105,27 @@ fn loader(path: &str) -> String {
     format!("<loader type='rom' stateless='yes'>{}</loader>", escape(path))
 }
 
-fn interface(link: &Link) -> String {
-    let (name, mac) = (escape(link.name()), link.mac());
+fn passt(ports: &[PublishedPort]) -> String {
+    let forward = |PublishedPort { guest, host, address, protocol }: &PublishedPort| {
+        let (protocol, range) = (protocol.name(), format!("<range start='{host}' to='{guest}'/>"));
+        format!("<portForward proto='{protocol}' address='{address}'>{range}</portForward>")
+    };
+    let Subnet { address, prefix } = Interface::PRIVATE.subnet;
+    let own =
+        format!("<backend type='passt'/><ip family='ipv4' address='{address}' prefix='{prefix}'/>");
+    interface("user", &(own + &String::from_iter(ports.iter().map(forward))), ASKING_CARD)
+}
+
+fn linked(link: &Link) -> String {
+    let name = escape(link.name());
     let (kind, end) = match link.device {
         Device::Bridge(_) => ("bridge", format!("<source bridge='{name}'/>")),
         Device::Tap(_) => ("ethernet", format!("<target dev='{name}' managed='no'/>")),
     };
+    interface(kind, &end, &link.mac())
+}
+
+fn interface(kind: &str, end: &str, mac: &str) -> String {
     format!(
         "<interface type='{kind}'>
       {end}

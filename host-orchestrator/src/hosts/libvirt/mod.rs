@@ -18,6 +18,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{fs, io};
 
+use cfx_formats::enrollment::PublishedPort;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -32,6 +33,7 @@ use crate::system::janitor::{Cleanup, Janitor};
 
 const DESTROY: &str = include_str!("destroy.sh");
 const CONSOLE: &str = "console";
+const MOST_TRIES: u32 = 5;
 
 pub(super) struct Libvirt(pub Uri);
 
@@ -61,20 +63,46 @@ impl Backend for Libvirt {
                 .map(|it| pool.path(&it.name()))
                 .collect::<Result<_, _>>()?,
         };
-        let xml = description(&domain.name, machine, &volumes)?;
-        let file = NamedTempFile::new_in(folder)
-            .and_then(|mut file| file.write_all(xml.as_bytes()).map(|()| file))
-            .map_err(Error::at(folder))?;
-        virsh::run(virsh::command(&self.0, &["create", "--file"]).arg(file.path()), &self.0)?;
-
-        let query = ["qemu-monitor-command", "--hmp", &domain.name, network::LIST_FORWARDS];
-        let ports = match (&machine.network, machine.ports) {
-            (_, []) => Vec::new(),
-            (Network::Link(link), asked) => link.ports(asked),
-            (_, asked) => network::published(asked, &virsh::ask(&self.0, &query)?)?,
+        let start = |machine: &Machine| {
+            let xml = description(&domain.name, machine, &volumes)?;
+            let file = NamedTempFile::new_in(folder)
+                .and_then(|mut file| file.write_all(xml.as_bytes()).map(|()| file))
+                .map_err(Error::at(folder))?;
+            virsh::run(virsh::command(&self.0, &["create", "--file"]).arg(file.path()), &self.0)
+        };
+        let ports = match &machine.network {
+            Network::Passt => with_free_ports(machine, start)?,
+            Network::Link(link) => start(machine).map(|_| link.ports(machine.ports))?,
+            Network::Slirp { .. } => {
+                start(machine)?;
+                let query = ["qemu-monitor-command", "--hmp", &domain.name, network::LIST_FORWARDS];
+                match machine.ports {
+                    [] => Vec::new(),
+                    asked => network::published(asked, &virsh::ask(&self.0, &query)?)?,
+                }
+            }
         };
         let (simulated, place) = (machine.mode.is_simulated(), Place::Libvirt(domain));
         Ok(Guest { handle: Handle { simulated, ports, place }, custody })
+    }
+}
+
+/// passt cannot pick a port itself, and does not start if one is taken.
+fn with_free_ports(
+    machine: &Machine,
+    start: impl Fn(&Machine) -> Result<String, Error>,
+) -> Result<Vec<PublishedPort>, Error> {
+    let mut tries = 1;
+    loop {
+        let ports = network::likely_free(machine.ports).map_err(Error::Process)?;
+        match start(&Machine { ports: &ports, ..machine.clone() }) {
+            Err(Error::Libvirt { said, .. })
+                if said.contains("passt") && ports != machine.ports && tries < MOST_TRIES =>
+            {
+                tries += 1;
+            }
+            started => return started.map(|_| ports),
+        }
     }
 }
 

@@ -17,7 +17,7 @@ const POOLS: [&str; 2] = ["cfx", "default"];
 pub fn survey(uri: &Uri) -> Survey {
     let versions = match virsh::ask(uri, &["version", "--daemon"]) {
         Ok(versions) => versions,
-        Err(error) => return Survey { findings: vec![unreachable(error)], pool: None },
+        Err(error) => return Survey { findings: vec![unreachable(error)], ..Survey::default() },
     };
     // QEMU boots from files, so only pools of files will do.
     let pools = virsh::ask(uri, &["pool-list", "--name", "--type", "dir,fs,netfs"]);
@@ -28,8 +28,11 @@ pub fn survey(uri: &Uri) -> Survey {
     let mut findings = vec![storage(uri, pool)];
     findings.extend(hardware(virsh::ask(uri, &ask)));
     findings.push(judge_qemu(Version::after("Running hypervisor: QEMU", &versions)));
-    findings.push(daemon(Version::after("Running against daemon:", &versions)));
-    Survey { findings, pool: pool.map(String::from) }
+    let version = Version::after("Running against daemon:", &versions);
+    findings.push(daemon(version));
+    // Some earlier versions know passt, but Debian 12 has taken it out of its own.
+    let lacks_passt = version < Some(FIRST_LIBVIRT_WITH_SNP);
+    Survey { findings, pool: pool.map(String::from), lacks_passt }
 }
 
 fn unreachable(error: Error) -> Finding {

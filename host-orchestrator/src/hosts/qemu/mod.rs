@@ -55,7 +55,7 @@ pub(super) struct Qemu;
 
 impl Backend for Qemu {
     fn survey(&self) -> Survey {
-        Survey { findings: survey::findings(), pool: None }
+        Survey { findings: survey::findings(), ..Survey::default() }
     }
 
     fn launch(&self, machine: &Machine, _: &Survey, folder: &Path) -> Result<Guest, Error> {

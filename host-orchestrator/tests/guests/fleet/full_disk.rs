@@ -13,7 +13,7 @@ use crate::image_builder::succeed;
 #[test]
 #[ignore = "needs user namespaces"]
 fn soak_a_rollout_goes_on_once_there_is_room_again() {
-    if !is_unshared(&["--mount"]) {
+    if !is_unshared(&["--map-root-user", "--mount"]) {
         return;
     }
     let service = Service::new();

@@ -3,18 +3,17 @@
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Instant;
-use std::{env, fs, thread};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use cfx_attestation::measure::{Launch, SNP_ACTIVE, measure};
 use cfx_formats::enrollment::Health;
+use cfxctl::fleet::state::{State, VolumeRecord};
 use serde_json::Value;
 
 use super::serve::Daemon;
 use super::service::{SECRET, SERVER, Service, contains, status};
 use super::stand_in;
-use crate::image_builder::succeed;
+use crate::image_builder::{checkout, succeed};
 use crate::project::assert_fails;
 use crate::waiting::eventually;
 
@@ -34,34 +33,91 @@ fn export(service: &Service, serve: &str) -> PathBuf {
     out
 }
 
-/// Does a kubelet's part, with folders of the test's for those of the image. Returns the pod, and its
-/// readiness probe.
-fn start_pod(out: &Path, name: &str, address: &str) -> (Daemon, impl FnMut() -> bool + use<>) {
-    let manifests: Value =
-        serde_json::from_slice(&fs::read(out.join("manifests.json")).unwrap()).unwrap();
-    let container = &manifests["items"][0]["spec"]["template"]["spec"]["containers"][0];
-    let words = |list: &Value| {
-        let expand = |word: &Value| {
-            let word =
-                word.as_str().unwrap().replace("$(POD_NAME)", name).replace("$(POD_IP)", address);
-            word.replace("/guest", "guest").replace("/scratch", &format!("scratch-{name}"))
-        };
-        Vec::from_iter(list.as_array().unwrap().iter().map(expand))
-    };
-    let (command, probe) =
-        (words(&container["command"]), words(&container["readinessProbe"]["exec"]["command"]));
-    let mut pod = Command::new(out.join(&command[0]));
-    pod.args(&command[1..]).args(words(&container["args"])).current_dir(out);
-    pod.env_clear().env("PATH", env::var_os("PATH").unwrap());
-    let mut check = Command::new(&probe[0]);
-    check.args(&probe[1..]).current_dir(out);
-    (Daemon::start(&mut pod), move || check.status().unwrap().success())
+/// Does a kubelet's part for the exported container.
+struct Kubelet {
+    container: Value,
+    name: &'static str,
+    address: String,
+    runtime: Box<Runtime>,
 }
 
+/// Gives the command that runs these words in the container.
+type Runtime = dyn Fn(&[String]) -> Command;
+
+impl Kubelet {
+    fn new(
+        out: &Path,
+        name: &'static str,
+        runtime: impl Fn(&[String]) -> Command + 'static,
+    ) -> Self {
+        let container =
+            manifests(out)["items"][0]["spec"]["template"]["spec"]["containers"][0].take();
+        // Its port is fixed, so each run of a test has another address.
+        let [_, a, b, c] = std::process::id().to_be_bytes();
+        let address = format!("127.{}.{b}.{}", a | 128, c.clamp(1, 254));
+        Self { container, name, address, runtime: Box::new(runtime) }
+    }
+
+    /// With folders of the test's for those of the image.
+    fn without_image(out: &Path, name: &'static str) -> Self {
+        let folder = out.to_owned();
+        fs::create_dir(folder.join("volumes")).unwrap();
+        Self::new(out, name, move |words| {
+            let here = |word: &String| {
+                ["guest", "scratch", "volumes"]
+                    .iter()
+                    .fold(word.clone(), |word, it| word.replace(&format!("/{it}"), it))
+            };
+            let mut command = Command::new(&words[0]);
+            command.args(words[1..].iter().map(here)).current_dir(&folder);
+            command.env_clear().env("PATH", format!("{}:/usr/bin:/bin", folder.display()));
+            command
+        })
+    }
+
+    fn command(&self, lists: &[&str]) -> Command {
+        let words =
+            lists.iter().flat_map(|it| self.container.pointer(it).unwrap().as_array().unwrap());
+        let expand = |word: &Value| {
+            word.as_str()
+                .unwrap()
+                .replace("$(POD_NAME)", self.name)
+                .replace("$(POD_IP)", &self.address)
+        };
+        (self.runtime)(&Vec::from_iter(words.map(expand)))
+    }
+
+    fn start(&self) -> Daemon {
+        let mut pod = Daemon::start(&mut self.command(&["/command", "/args"]));
+        let mut probe = self.command(&["/readinessProbe/exec/command"]);
+        eventually("the pod is ready", || {
+            thread::sleep(Duration::from_millis(300));
+            assert!(pod.is_running());
+            probe.status().unwrap().success()
+        });
+        pod
+    }
+
+    fn delete(&self, pod: Daemon) {
+        succeed(&mut self.command(&["/lifecycle/preStop/exec/command"]));
+        pod.end();
+    }
+}
+
+fn manifests(out: &Path) -> Value {
+    serde_json::from_slice(&fs::read(out.join("manifests.json")).unwrap()).unwrap()
+}
+
+const VOLUME: &str = "volumes = [{ path = '/data', size_mib = 16 }]";
+/// Notes its stop signal in the volume, and cannot use a bad key.
+const NOTING_SERVER: &str = "test \"$(cat /run/key)\" != bad || exit 4
+    trap 'echo stopped >>/data/log; exit' TERM; tcpserver -RHl0 0 7000 sh & wait";
+
 #[test]
-fn a_pod_holds_no_secret_and_gets_its_own_from_serve() {
+fn a_pod_holds_no_secret_gets_its_own_from_serve_and_keeps_its_data() {
     let service = Service::new();
-    service.release("1", SERVER);
+    service.configure(VOLUME);
+    service.release("1", NOTING_SERVER);
     let serve = Daemon::serve(&service.0, &["--interval=1", "--listen=127.0.0.1:0"]);
     let out = export(&service, &serve.address("pods"));
     let key = fs::read_to_string(service.0.folder.join("state/operator.key")).unwrap();
@@ -72,33 +128,97 @@ fn a_pod_holds_no_secret_and_gets_its_own_from_serve() {
             "{name}"
         );
     }
+    let controller = manifests(&out)["items"][0].take();
+    assert_eq!(
+        (&controller["kind"], &controller["spec"]["replicas"]),
+        (&"StatefulSet".into(), &1.into())
+    );
 
-    // Its port is fixed, so each run of this test has another address.
-    let [_, a, b, c] = std::process::id().to_be_bytes();
-    let (pod, mut is_ready) =
-        start_pod(&out, "web-1", &format!("127.{}.{b}.{}", a | 128, c.clamp(1, 254)));
-    eventually("the pod is ready", &mut is_ready);
-    assert_eq!(service.ask("web-1", "cat /run/key /version"), format!("{SECRET}1"));
-    service.release("2", SERVER);
+    let kubelet = Kubelet::without_image(&out, "web-0");
+    let pod = kubelet.start();
+    assert_eq!(service.ask("web-0", "cat /run/key /version"), format!("{SECRET}1"));
+    service.release("2", NOTING_SERVER);
     service.run(&["rollout"]);
-    assert_eq!(service.ask("web-1", "cat /version"), "2");
-    assert_fails(&mut service.0.cfxctl(&["stop", "web-1"]), 2, &["its Deployment"]);
-    pod.end();
-    serve.wait_for("forgot the pod web-1");
+    assert_fails(&mut service.0.cfxctl(&["stop", "web-0"]), 2, &["StatefulSet"]);
+    kubelet.delete(pod);
+    assert!(status(&service.0, &["--recorded"]).is_empty());
 
-    // Later pods get what was rolled out, and one that measures otherwise gets nothing.
-    let mut description = stand_in::description(&out);
-    let heard = stand_in::run(&description, "web-2", &serve.address("pods"));
-    assert_eq!(heard.recv().unwrap(), SECRET.as_bytes());
-    eventually("it is recorded", || {
-        status(&service.0, &["--recorded"]).iter().any(|it| it.health == Health::Healthy)
-    });
-    assert!(service.run(&["rollout"]).contains("0 to update, 1 up to date"));
+    // Its successor gets what was rolled out, and the data, which shows both stop signals.
+    let pod = kubelet.start();
+    assert_eq!(service.ask("web-0", "cat /version /data/log"), "2stopped\nstopped\n");
+    service.0.write("production.key", "bad");
+    let words = ["kubernetes", "export", "web", "--image=web", "--serve=cfx:1", "--out=again"];
+    assert_fails(&mut service.0.on_workload(&words), 1, &["is not replaced", "status 4"]);
+    assert_eq!(service.ask("web-0", "cat /run/key"), SECRET);
+    service.0.write("production.key", SECRET);
+    pod.end();
+    serve.wait_for("forgot the pod web-0");
+    check_strangers(&service, &serve, stand_in::description(&out));
+}
+
+/// The cluster chooses names, disks and what is launched.
+fn check_strangers(service: &Service, serve: &Daemon, mut description: Value) {
+    let state = State::open(&service.0.folder.join("state")).unwrap();
+    let record = state.volumes(Some("web-0")).unwrap().remove(0);
+    state.save_volume(&VolumeRecord { guest: "vm".into(), claimed_for: None, ..record }).unwrap();
+    let refused = |description: &Value, name, blank, cause| {
+        let heard = stand_in::run_with(description, name, &serve.address("pods"), blank);
+        serve.wait_for(cause);
+        assert!(heard.try_recv().is_err());
+    };
+    refused(&description, "vm", true, "is no pod of this workload");
+    refused(&description, "web-1", false, "holds data, and has no record");
     description["launch"]["measurement"] = "00".repeat(48).into();
-    let heard = stand_in::run(&description, "web-3", &serve.address("pods"));
-    serve.wait_for("measurement: found");
-    assert!(heard.try_recv().is_err());
-    service.command(&["stop", "--forget", "web-2"]);
+    refused(&description, "web-2", true, "measurement: found");
+
+    assert!(service.command(&["volume", "list"]).contains("web-0: /data, 16 MiB, on kubernetes"));
+    let fails = |words: &[&str], cause| assert_fails(&mut service.0.cfxctl(words), 2, &[cause]);
+    fails(&["volume", "backup", "web-0", "--out=backup"], "snapshot");
+    fails(&["volume", "delete", "web-0", "/data"], "--forget");
+    assert_fails(&mut service.0.on_workload(&["enroll", "vm", "web-0"]), 2, &["is on kubernetes"]);
+    service.command(&["volume", "delete", "--forget", "web-0", "/data"]);
+}
+
+/// No registry is asked: Debian's own archive makes the base image.
+#[test]
+#[ignore = "needs root, and fetches Debian 13"]
+fn soak_the_recipe_builds_an_image_in_which_a_pod_runs() {
+    let service = Service::new();
+    service.configure(VOLUME);
+    service.release("1", NOTING_SERVER);
+    let serve = Daemon::serve(&service.0, &["--interval=1", "--listen=127.0.0.1:0"]);
+    let (out, work) = (export(&service, &serve.address("pods")), tempfile::tempdir().unwrap());
+    let script = r#". "$0/scripts/apt.sh"
+        mmdebstrap --quiet --variant=apt trixie base.tar "$(mirror)"
+        b() { buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs "$@"; }
+        base=$(b from scratch) && b add "$base" base.tar / && b commit --rm "$base" docker.io/library/debian:13-slim
+        b build --isolation chroot --pull=never --tag pod "$1"
+        ln -s "$(b mount "$(b from --pull=never pod)")" root
+        mkdir root/scratch root/volumes"#;
+    succeed(
+        Command::new("bash").args(["-ec", script]).arg(checkout()).arg(&out).current_dir(&work),
+    );
+
+    // passt cannot make its user namespace under a plain chroot.
+    let enter = r#"mount --bind "$0" "$0" && cd "$0" && mount --rbind /dev dev && mount --rbind /proc proc
+        pivot_root . mnt && umount --lazy /mnt && cd / && exec "$@""#;
+    let root = work.path().join("root").canonicalize().unwrap();
+    let kubelet = Kubelet::new(&out, "web-0", move |words| {
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-ec", enter]).arg(&root).args(words);
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        command
+    });
+    kubelet.delete(kubelet.start());
+    let pod = kubelet.start();
+    assert_eq!(service.ask("web-0", "cat /data/log /run/key"), format!("stopped\n{SECRET}"));
+    kubelet.delete(pod);
+}
+
+fn processor_seconds(process: u32) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
+    let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+    user_and_system.map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
 }
 
 #[test]
@@ -121,11 +241,13 @@ fn soak_serve_admits_a_thousand_stand_in_guests() {
     guests.iter().for_each(|heard| assert_eq!(heard.recv().unwrap(), SECRET.as_bytes()));
     eventually("all are admitted", || serve.said().matches("admitted the pod").count() == GUESTS);
     let seconds = start.elapsed().as_secs_f64();
+    let [served, stood_in] = [serve.id(), std::process::id()].map(processor_seconds);
     serve.end();
-    println!("{GUESTS} guests admitted in {seconds:.1} s");
+    println!(
+        "{GUESTS} guests admitted in {seconds:.1} s; processor time: {served:.1} s in serve, {stood_in:.1} s in the stand-ins"
+    );
     let recorded = status(&service.0, &["--recorded"]);
     assert_eq!(recorded.iter().filter(|it| it.health == Health::Healthy).count(), GUESTS);
-    fs::remove_dir_all(service.0.folder.join("state/guests")).unwrap();
 }
 
 #[test]
@@ -134,12 +256,11 @@ fn soak_a_real_api_server_accepts_the_manifests() {
     let service = Service::new();
     let folder = &service.0.folder;
     let programs = crate::fleet::registry::from_conda_forge(&["kubernetes-server", "etcd"]);
-    service.configure_with("", |it| it.replace("[7000]", "[7000, '53/udp']"));
-    service.release("1", SERVER);
-    let manifests: Value = serde_json::from_slice(
-        &fs::read(export(&service, "cfx.example:7843").join("manifests.json")).unwrap(),
-    )
-    .unwrap();
+    let exported = ["", VOLUME].map(|more| {
+        service.configure_with(more, |it| it.replace("[7000]", "[7000, '53/udp']"));
+        service.release("1", SERVER);
+        manifests(&export(&service, "cfx.example:7843"))["items"].take()
+    });
     let nightly = [
         "schedule",
         "kubernetes",
@@ -193,7 +314,7 @@ fn soak_a_real_api_server_accepts_the_manifests() {
             .unwrap()
     };
     eventually("the API server is ready", || {
-        thread::sleep(std::time::Duration::from_secs(1));
+        thread::sleep(Duration::from_secs(1));
         ask("readyz", None) == "ok"
     });
     let create = |object: &Value| {
@@ -206,43 +327,11 @@ fn soak_a_real_api_server_accepts_the_manifests() {
         );
         serde_json::from_str::<Value>(&answer).unwrap()
     };
-    let mut mistyped = manifests["items"][0].clone();
+    let mut mistyped = exported[0][0].clone();
     mistyped["spec"]["replica"] = 1.into();
     assert_eq!(create(&mistyped)["code"], 400);
-    for object in manifests["items"].as_array().unwrap().iter().chain([&cron_job]) {
+    for object in [&exported[0][0], &exported[0][1], &exported[1][0], &cron_job] {
         let created = create(object);
         assert_eq!(created["kind"], object["kind"], "{created:#}");
     }
-}
-
-#[test]
-fn kata_gets_the_image_the_patches_and_the_measurement_of_its_own_boot_files() {
-    let service = Service::new();
-    let (project, folder) = (&service.0, &service.0.folder);
-    let sha256 = crate::firmware::write_foreign(&folder.join("own.fd"));
-    service
-        .configure(&format!("guest.firmware = 'own.fd'\nattestation.firmware_sha256 = '{sha256}'"));
-    service.release("1", SERVER);
-    project.write("vmlinuz", "a kernel").write("initrd", "Kata's agent");
-    let files = ["--kernel=vmlinuz", "--initrd=initrd", "--append=quiet"];
-    succeed(project.on_workload(&["kata", "export", "--out=kata"]).args(files).current_dir(folder));
-
-    let id = |image| crate::image_builder::open(folder, image).unwrap().id;
-    assert_eq!(id("kata/image"), id("workload.release/image"));
-    assert!(folder.join("kata/kernel/options.config").exists());
-    let measurement = measure(&Launch {
-        ovmf: &folder.join("kata/OVMF.fd"),
-        kernel: &folder.join("vmlinuz"),
-        initrd: Some(&folder.join("initrd")),
-        command_line: "quiet",
-        vcpus: 1,
-        vcpu_type: "EPYC-Milan",
-        guest_features: SNP_ACTIVE,
-    });
-    let message: Value =
-        serde_json::from_slice(&fs::read(folder.join("kata/reference-values.json")).unwrap())
-            .unwrap();
-    let payload = BASE64_STANDARD.decode(message["payload"].as_str().unwrap()).unwrap();
-    let payload: Value = serde_json::from_slice(&payload).unwrap();
-    assert_eq!(payload["snp_launch_measurement"][0], hex::encode(measurement.unwrap()));
 }

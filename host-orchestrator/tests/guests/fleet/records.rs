@@ -66,7 +66,7 @@ fn as_version_1(service: &Service) {
         ALTER TABLE guests DROP values_hash; ALTER TABLE steps DROP earlier_values_hash;
         ALTER TABLE drift DROP instructions;
         UPDATE guests SET
-            launch = json_remove(launch, '$.operator', '$.link', '$.policy', '$.shape.has_egress', '$.shape.volumes',
+            launch = json_remove(launch, '$.operator', '$.link', '$.policy', '$.shape.volumes',
                 '$.shape.ports[0].address', '$.shape.ports[0].protocol'),
             handle = json_remove(handle, '$.ports[0].address', '$.ports[0].protocol', '$.place.qemu.passt');
         PRAGMA user_version = 1";

@@ -25,7 +25,8 @@ fn a_secret_rotates_within_a_release_and_a_bad_one_changes_nothing() {
     let service = Service::new();
     service.0.write("vault", SECRET).write("conf", "password on\n");
     configure(&service, "");
-    service.release("1", &format!("test \"$(cat /run/key)\" != bad || exit 4; {SERVER}"));
+    let main = format!("test \"$(cat /run/key)\" != bad || exit 4; {SERVER}");
+    service.release("1", &main);
     service.run(&["enroll", "vm", "a"]);
     let (release, key) = (service.status("a").release, || service.ask("a", "cat /run/key"));
     assert_eq!(key(), SECRET);
@@ -38,20 +39,31 @@ fn a_secret_rotates_within_a_release_and_a_bad_one_changes_nothing() {
     fs::remove_file(service.0.folder.join("vault")).unwrap();
     assert_fails(&mut service.0.on_workload(&["rollout"]), 2, &["`cat vault`", "No such file"]);
     // With another size the guest would be replaced, and its copy of the old value with it.
-    for more in ["", "guest.cpus = 2"] {
+    for (more, version) in [("", "1"), ("guest.cpus = 2", "2")] {
         configure(&service, more);
+        service.release(version, &main);
         service.0.write("vault", "bad");
         assert_fails(&mut service.0.on_workload(&["rollout"]), 1, &["was rolled back", "status 4"]);
         assert_eq!((service.status("a").health, &*key()), (Health::Healthy, "second"));
     }
 
     configure(&service, "");
+    service.release("1", &main);
     service.0.write("vault", "second").write("conf", "password off\n");
     service.run(&["rollout"]);
     assert_ne!(service.status("a").release, release);
     service.run(&["rollback"]);
     assert_eq!(service.status("a").release, release);
     assert_eq!(service.ask("a", "cat /conf"), "password on\n");
+
+    // A value that only the new release can use needs a source of its own.
+    service.0.write("other", "bad");
+    service.configure_with("guest.memory_mib = 80", |it| {
+        it.replace("'production.key'", "'other'").replace("guest.memory_mib = 64", "")
+    });
+    service.release("3", SERVER);
+    assert!(service.run(&["rollout"]).contains("a: relaunch"));
+    assert_eq!(key(), "bad");
 }
 
 #[test]

@@ -139,8 +139,19 @@ pub fn contains(bytes: &[u8], text: &str) -> bool {
 }
 
 pub fn qemu_of(project: &Project, name: &str) -> Pid {
-    let is_it = |qemu: &PathBuf| fs::read_link(qemu.join("cwd")).is_ok_and(|it| it.ends_with(name));
-    let qemu = project.processes().into_iter().find(is_it).unwrap();
+    let handle = fs::read(project.folder.join(format!("state/guests/{name}/handle.json"))).unwrap();
+    let handle: Value = serde_json::from_slice(&handle).unwrap();
+    let qemu = if let Some(domain) = handle["place"]["libvirt"]["name"].as_str() {
+        let option = format!("guest={domain},");
+        let is_it =
+            |it: &PathBuf| fs::read(it.join("cmdline")).is_ok_and(|it| contains(&it, &option));
+        fs::read_dir("/proc").unwrap().flatten().map(|it| it.path()).find(is_it)
+    } else {
+        let is_it =
+            |qemu: &PathBuf| fs::read_link(qemu.join("cwd")).is_ok_and(|it| it.ends_with(name));
+        project.processes().into_iter().find(is_it)
+    };
+    let qemu = qemu.unwrap();
     Pid::from_raw(qemu.file_name().unwrap().to_str().unwrap().parse().unwrap()).unwrap()
 }
 
@@ -151,7 +162,7 @@ pub fn is_unshared(namespaces: &[&str]) -> bool {
         return true;
     }
     let mut again = Command::new("unshare");
-    again.arg("--map-root-user").args(namespaces).arg(std::env::current_exe().unwrap());
+    again.args(namespaces).arg(std::env::current_exe().unwrap());
     again.args(["--ignored", "--nocapture", "--exact", std::thread::current().name().unwrap()]);
     assert!(again.env(UNSHARED, "1").status().unwrap().success());
     false

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::{fs, thread};
 
@@ -13,7 +13,7 @@ use cfx_formats::document::Document;
 use cfx_formats::enrollment::Health;
 use cfx_formats::frames::{self, FrameError};
 use cfx_formats::kernel::RegisterProtection;
-use cfx_formats::pods::Announcement;
+use cfx_formats::pods::{Announcement, ClaimedDisk, serial};
 use cfx_formats::production::report_layout::*;
 use cfx_formats::production::{Answer, Command, Condition, Held, Quote, SimulatedChip};
 use openssl::ecdsa::EcdsaSig;
@@ -32,8 +32,17 @@ pub fn description(out: &Path) -> Value {
     serde_json::from_slice(&fs::read(out.join("guest/pod.json")).unwrap()).unwrap()
 }
 
-/// Announces itself once. Returns the files that it is sent.
+/// Announces itself once, with blank disks. Returns the files that it is sent.
 pub fn run(description: &Value, name: &str, serve: &str) -> Receiver<Vec<u8>> {
+    run_with(description, name, serve, true)
+}
+
+pub fn run_with(description: &Value, name: &str, serve: &str, blank: bool) -> Receiver<Vec<u8>> {
+    let volumes: Vec<(PathBuf, u32)> =
+        serde_json::from_value(description["launch"]["shape"]["volumes"].clone()).unwrap();
+    let disk =
+        |(path, size_mib): (PathBuf, _)| ClaimedDisk { serial: serial(&path), size_mib, blank };
+    let disks = volumes.into_iter().map(disk).collect();
     let bytes = |key: &str| hex::decode(description["launch"][key].as_str().unwrap()).unwrap();
     let mut chip: SimulatedChip =
         serde_json::from_value(description["simulator"]["chip"].clone()).unwrap();
@@ -49,7 +58,7 @@ pub fn run(description: &Value, name: &str, serve: &str) -> Receiver<Vec<u8>> {
     });
 
     let (announcement, mut serve) = (
-        Announcement { name: name.into(), workload, port, boot: 1 },
+        Announcement { name: name.into(), workload, port, boot: 1, disks, leaving: false },
         TcpStream::connect(serve).unwrap(),
     );
     serve.write_all(&announcement.to_json_line().unwrap()).unwrap();

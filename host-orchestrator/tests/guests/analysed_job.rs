@@ -1,4 +1,6 @@
 //! From an image to a release, and into a production guest.
+//!
+//! Tests start in the order of their names, and this is the longest, so it has to stay among the first.
 
 use std::fs;
 use std::path::Path;
