@@ -48,10 +48,12 @@ test_packages=(
     erofs-utils cryptsetup-bin
     # a registry for releases, and the checker of systemd's units
     docker-registry systemd
+    # the model checker for the runtime's protocol
+    spin
     # man pages
     man-db
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl "postgresql-$postgresql" pgbouncer
 )
 # Only for the long runs of `make soak`.
-soak_packages=(postgresql-15 gpg openssh-server ripgrep redis-tools buildah mmdebstrap iproute2)
+soak_packages=(gpg openssh-server ripgrep memcached zstd redis-tools buildah mmdebstrap iproute2)

@@ -18,7 +18,7 @@ pub const fn branch_table_entry(address: u64) -> u64 {
 }
 
 /// The last byte is the version of everything in this crate.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x02");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x03");
 
 /// The first bytes of the only executable segment. Addresses are the ELF file's virtual addresses.
 #[repr(C)]
@@ -41,6 +41,10 @@ pub struct Header {
     /// Read-only pages that optimized code reads without their masks, so they must never get any.
     pub constants_start: u64,
     pub constants_end: u64,
+    /// Not zero if the code has scans or linearized runs, which are right only while no other thread runs.
+    pub needs_turns: u64,
+    /// Not zero if it takes every value for secret, so that a tag says nothing.
+    pub masks_everything: u64,
 }
 
 impl Header {
@@ -60,6 +64,8 @@ impl Header {
             dynamic_address: words.next()?,
             constants_start: words.next()?,
             constants_end: words.next()?,
+            needs_turns: words.next()?,
+            masks_everything: words.next()?,
         };
         (header.magic == MAGIC).then_some(header)
     }
@@ -77,6 +83,8 @@ impl Header {
             self.dynamic_address,
             self.constants_start,
             self.constants_end,
+            self.needs_turns,
+            self.masks_everything,
         ];
         words.into_iter().flat_map(u64::to_le_bytes)
     }

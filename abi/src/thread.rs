@@ -148,6 +148,8 @@ pub struct Staging {
 pub enum Service {
     SystemCall,
     Cpuid,
+    /// Let the next thread in line run.
+    Pause,
     Classify,
     /// Count a sample of slow code at `drift_site`, fill its budget again, and go on at that site's start.
     Drift,
@@ -165,6 +167,7 @@ impl Service {
         [
             Self::SystemCall,
             Self::Cpuid,
+            Self::Pause,
             Self::Classify,
             Self::Drift,
             Self::Deviation,

@@ -8,6 +8,7 @@
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod harness;
+mod racing;
 mod reshaped;
 mod sources;
 mod surroundings;
@@ -146,6 +147,8 @@ cases! {
     an_unknown_call: "unknown_call.c",
     an_ioctl_that_holds_a_pointer: "pointer_ioctl.c",
     threads_racing_on_masked_words: "races.c",
+    random_race_free_programs: "random_races.c",
+    secrets_in_named_shared_memory: "shared_objects.c",
     threads_with_every_kind_of_lock: "locks.c",
     processes_sharing_a_granule: "shared_bytes.c",
     taking_turns: "turns.c",

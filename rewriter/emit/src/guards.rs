@@ -8,6 +8,7 @@ use cfx_x86::codes;
 use cfx_x86::registers::Gpr;
 use iced_x86::{Code, ConditionCode, Register};
 
+use crate::memory::claims;
 use crate::scratch::zero;
 use crate::{Address, Emitter};
 
@@ -25,13 +26,13 @@ impl Probe {
         Self { address, size, bits: None }
     }
 
-    /// For the mask of an operand.
+    /// For the mask of an operand. Of several pieces the last also comes first, to claim its page.
     pub fn of_mask(address: Address, size: usize) -> Vec<Self> {
-        if matches!(size, 16 | 32) {
+        if claims::is_one_access(size) {
             return [Self::whole(address.shadow(), size)].into();
         }
         let piece = |(offset, size)| Self::whole(address.plus(offset).shadow(), size);
-        codes::pieces(size).map(piece).collect()
+        codes::pieces(size).last().into_iter().chain(codes::pieces(size)).map(piece).collect()
     }
 
     /// Sets the zero flag just if the bits are zero.
@@ -187,28 +188,8 @@ pub fn fork_on_masks(
     usual: impl FnOnce(&mut Emitter),
     maskless: impl FnOnce(&mut Emitter),
 ) {
-    let on_fault = thread!(staging.on_fault);
     let test = |e: &mut Emitter, maskless| {
-        let try_writing = |e: &mut Emitter| {
-            let [tried, has_mask, done] = [(); 3].map(|()| e.assembler.label());
-            // Code that catches faults already gives up at such memory.
-            jump_if_any(e, &[Probe::whole(on_fault, 8)], Target::Label(done));
-            e.scoped(|e| {
-                let scratch = e.borrow_gpr();
-                e.assembler.load_address(scratch.0, Target::Label(tried));
-                emit!(e, Code::Mov_rm64_r64, on_fault.data(), scratch.full());
-                emit!(e, Code::Movzx_r32_rm8, scratch.sized(4), address.mask());
-                emit!(e, Code::Mov_rm8_r8, address.mask(), scratch.sized(1));
-                e.assembler.bind(tried);
-            });
-            // The runtime clears it at a fault.
-            jump_if_any(e, &[Probe::whole(on_fault, 8)], Target::Label(has_mask));
-            e.assembler.jump(maskless);
-            e.assembler.bind(has_mask);
-            emit!(e, Code::Mov_rm64_imm32, on_fault.data(), 0);
-            e.assembler.bind(done);
-        };
-        e.fork(jump_if_sharing_files, |_| {}, try_writing);
+        e.fork(jump_if_sharing_files, |_| {}, |e| claims::try_for_writing(e, address, 1, maskless));
     };
     e.fork(test, usual, maskless);
 }

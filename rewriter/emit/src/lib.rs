@@ -7,6 +7,7 @@
 //!   rules in [`tags::rules`].
 //! - No tagged byte reaches memory but under a fresh mask, or beside a nonce.
 //! - It leaves the red zone alone.
+//! - It stays right if other threads run while it waits for a page: see [`memory::claims`].
 //!
 //! The baseline and optimized code are the same translation, with less or more [`tags::Knowledge`].
 

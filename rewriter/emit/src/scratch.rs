@@ -24,6 +24,8 @@ pub struct Pool {
     /// Registers that nearby instructions use, which would be slow to park or spill.
     pub busy: RegisterSet,
     pub flags_live: bool,
+    /// Whether the mask of the operand that the instruction loads has been read.
+    pub(crate) is_operand_claimed: bool,
     pub(crate) spill_slots_used: usize,
     /// A borrowed vector register whose second lane is empty.
     spare_lane: Option<Vector>,

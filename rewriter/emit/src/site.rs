@@ -40,6 +40,8 @@ pub struct Site<'a> {
     pub exit: Option<Target>,
     /// Whether it is compiled for speed and not for size, and what it learns of tags is kept afterwards.
     pub is_optimized: bool,
+    /// Whether a fault must find its destination as it was.
+    pub may_be_caught: bool,
     pub share: Option<MaskShare>,
     /// Registers that nearby instructions use.
     pub busy: RegisterSet,
@@ -64,6 +66,7 @@ impl<'a> Site<'a> {
             expect: Expect::Anything,
             exit: None,
             is_optimized: false,
+            may_be_caught: true,
             share: None,
             busy: RegisterSet::NONE,
         }

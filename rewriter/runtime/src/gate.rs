@@ -10,6 +10,7 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use cfx_abi::marker;
 use cfx_abi::thread::Service;
 
+use crate::memory::lock_alone;
 use crate::process::{PROCESS, settings};
 use crate::thread::{Register, Thread};
 use crate::{drift, syscalls};
@@ -126,6 +127,7 @@ global_asm!(
 
 extern "C" fn serve(thread: &mut Thread) -> ! {
     thread.continuation = thread.pages.staging.resume;
+    thread.turn.resume_others();
     let service = Service::from_number(thread.pages.staging.service);
     match service {
         Service::SystemCall => syscalls::serve(thread),
@@ -138,9 +140,10 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
                 thread.set_register(register, word.into());
             }
         }
+        Service::Pause => thread.turn.pause(),
         Service::Classify => {
             let [address, length] = arguments(thread, [Register::Rdi, Register::Rsi]);
-            PROCESS.lock().classify(address, length);
+            lock_alone(&mut thread.turn).classify(address, length);
         }
         Service::Drift => thread.continuation = drift::sample(thread),
         Service::Deviation => drift::note_deviation(thread),
@@ -158,6 +161,7 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
 
 /// Goes on at the thread's `continuation`, by way of any signal that is waiting.
 pub fn leave(thread: &mut Thread) -> ! {
+    thread.turn.resume_others();
     thread.catch_up();
     let exit_jump = &raw mut thread.exit_jump;
     // SAFETY: the writes are to this thread's own field, which a signal handler also sets to the trap: one

@@ -181,6 +181,14 @@ impl Modules {
         self.loaded[..self.used].iter().flatten()
     }
 
+    pub fn mask_everything(&self) -> bool {
+        self.all().any(|module| module.header.masks_everything != 0)
+    }
+
+    pub fn need_turns(&self) -> bool {
+        self.all().any(|module| module.header.needs_turns != 0)
+    }
+
     /// The parts of `range` that optimized code reads without their masks.
     pub fn constants_within(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let part = |module: &Loaded| {

@@ -16,6 +16,7 @@ use linux_raw_sys::general::{
 use crate::drift::FIRST_BUDGET;
 use crate::linux::{self, Errno, Result};
 use crate::manifest::ModuleIndex;
+use crate::memory::owners::Need;
 use crate::memory::{bulk, has_shared_files, is_mapped, shadow};
 use crate::message::stop_unless_explained;
 use crate::signals::ThreadSignals;
@@ -49,10 +50,14 @@ pub struct Thread {
     pub exit_jump: u64,
     /// While the runtime touches the program's memory, the stack pointer to go back to on a fault.
     pub recovery: u64,
+    /// Set by such a fault if the thread only lacks the right to that page.
+    pub denied: Option<(u64, Need)>,
     pub bounce: Mapped,
     /// What the block's `slow_budgets` last started from.
     pub budgets_given: [i32; SLOW_BUDGETS],
     pub turn: Turn,
+    /// Whether another thread of this process started it.
+    pub has_creator: bool,
     /// Whether the thread shares memory with the process, but not descriptors.
     pub has_private_descriptors: bool,
     /// Whether the thread's creator, who waits for it, gives the area back.
@@ -94,7 +99,7 @@ impl Thread {
         thread.stack_top = address + STACK_END;
         thread.is_vfork_child = false;
         thread.has_private_descriptors = false;
-        thread.turn = Turn::default();
+        (thread.turn, thread.denied) = (Turn::default(), None);
         thread.budgets_given = [FIRST_BUDGET; SLOW_BUDGETS];
         thread.pages.block.slow_budgets = thread.budgets_given;
         thread.pages.block.tag_bits = [TAG_BITS; 4];

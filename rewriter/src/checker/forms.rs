@@ -153,8 +153,10 @@ impl Forms {
             return;
         }
         let class = Class::of(instruction, &Effects::of(instruction, &mut self.info));
-        let needs_runtime =
-            matches!(class, Class::SystemCall | Class::Cpuid | Class::Untranslatable);
+        let needs_runtime = matches!(
+            class,
+            Class::SystemCall | Class::Cpuid | Class::Pause | Class::Untranslatable
+        );
         let has_no_operand = matches!(class, Class::Unchanged | Class::Inert | Class::SegmentBase);
         if !needs_runtime && !has_no_operand && self.seen.insert(Form::of(instruction)) {
             self.list.push(*instruction);

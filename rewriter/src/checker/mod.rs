@@ -9,6 +9,7 @@ mod forms;
 mod judge;
 mod machine;
 mod properties;
+mod rivals;
 mod scans;
 mod state;
 mod stepping;

@@ -278,8 +278,11 @@ fn trace(machine: &mut Machine, trial: &Trial, code: &[u8]) -> Vec<u64> {
     let registers = judge::prepare(machine, trial, code);
     let watched: Vec<u64> = (TRANSLATED..).take(code.len()).collect();
     let (mut addresses, mut info) = (Vec::new(), InstructionInfoFactory::new());
-    let (ending, moments) =
-        machine.trace(TRANSLATED, &registers, Watch { addresses: &watched, path: &[] });
+    let (ending, _, moments) = machine.trace(
+        TRANSLATED,
+        &registers,
+        Watch { addresses: &watched, path: &[], rival: None },
+    );
     assert_eq!(ending, Ending::FellThrough);
     for moment in moments {
         let bytes = &code[(moment.address - TRANSLATED) as usize..];

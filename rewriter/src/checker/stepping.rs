@@ -31,6 +31,29 @@ pub struct Watch<'a> {
     pub addresses: &'a [u64],
     /// Sends control to these in turn, whichever of the `addresses` it comes to.
     pub path: &'a [u64],
+    pub rival: Option<Rival<'a>>,
+}
+
+/// What another thread does to the window at one of the moments.
+#[derive(Clone, Copy)]
+pub struct Rival<'a> {
+    pub moment: usize,
+    /// Which bytes keep the values that they have then.
+    pub kept: &'a [bool],
+    pub values: &'a [u8],
+    pub masks: &'a [u8],
+}
+
+impl Rival<'_> {
+    fn run(self) {
+        // SAFETY: the window and its shadow are mapped, and the code that uses them is stopped.
+        let [data, shadow] = [WINDOW, SHADOW_BASE + WINDOW]
+            .map(|at| unsafe { &mut *(at as *mut [u8; WINDOW_SIZE]) });
+        for at in 0..WINDOW_SIZE {
+            let value = if self.kept[at] { data[at] ^ shadow[at] } else { self.values[at] };
+            (data[at], shadow[at]) = (value ^ self.masks[at], self.masks[at]);
+        }
+    }
 }
 
 struct Recording<'a> {
@@ -49,14 +72,14 @@ impl Machine {
         entry: u64,
         registers: &Registers,
         watch: Watch<'_>,
-    ) -> (Ending, Vec<Moment>) {
+    ) -> (Ending, Registers, Vec<Moment>) {
         let moments = Vec::with_capacity(MOST_MOMENTS);
         let mut recording = Recording { watch, start: registers, moments };
         RECORDING.store((&raw mut recording).cast(), Ordering::SeqCst);
         handle(libc::SIGTRAP, on_step);
         let stepped = Registers { flags: registers.flags | TRAP_FLAG, ..registers.clone() };
-        let (ending, _) = self.run(entry, &stepped);
-        (ending, recording.moments)
+        let (ending, registers) = self.run(entry, &stepped);
+        (ending, registers, recording.moments)
     }
 }
 
@@ -79,6 +102,9 @@ extern "C" fn on_step(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucont
     let address = watch.path.get(moments.len()).copied().unwrap_or(*next as u64);
     *next = address as i64;
     read_registers(context, &mut registers);
+    if let Some(rival) = watch.rival.filter(|rival| rival.moment == moments.len()) {
+        rival.run();
+    }
 
     // SAFETY: the window, its shadow and the thread's block are mapped.
     let ([mut values, shadow], block) = unsafe {

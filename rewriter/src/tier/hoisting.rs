@@ -1,10 +1,14 @@
 //! Moves guards out of the stretches in which the flags are live, as they are through a function's last pops.
 
+use std::ops::Range;
+
+use cfx_abi::layout::PAGE;
 use cfx_emit::Expect;
 use cfx_emit::tags::Secrecy;
+use cfx_x86::classes::Class;
 
-use super::ir::{Assumption, Role, Trace};
-use super::values::Values;
+use super::ir::{Assumption, Role, Step, Trace};
+use super::values::{Place, Values};
 
 /// The most steps through which a signal, or another thread's turn, has to wait.
 const REACH: usize = 10;
@@ -16,6 +20,8 @@ pub fn hoist(trace: &mut Trace) {
         let step = &steps[at];
         let is_costly =
             step.is_guarded() && step.expect == Expect::NoMask && step.needs_flags_kept();
+        // An atomic instruction may wait for its page before it loads.
+        let is_costly = is_costly && step.class != Class::Atomic;
         let place = values[at].place_of(&step.instruction);
         let Some(place) =
             place.filter(|_| is_costly && step.known.secrecy(step.flow.address) == Secrecy::Public)
@@ -33,13 +39,37 @@ pub fn hoist(trace: &mut Trace) {
         let Some(address) = values[first].address(place, steps[first].live_before()) else {
             continue;
         };
-        let size = if step.instruction.is_stack_instruction() {
-            8
-        } else {
-            step.instruction.memory_size().size()
+        let Some(Range { start, end }) = span(&steps[first..=at], &values[first..=at], place)
+        else {
+            continue;
         };
-        steps[first].must_be_unmasked.push((address, size));
+        let byte =
+            |offset| values[first].address(Place { offset, ..place }, steps[first].live_before());
+        let (Some(lowest), Some(highest)) = (byte(start), byte(end - 1)) else { continue };
+        let size = operand_size(step);
+        let head = &mut steps[first];
+        head.must_be_unmasked.push((address, size));
+        // The first guard claims its own bytes.
+        let (guarded, size) = head.must_be_unmasked[0];
+        head.must_be_claimed = [lowest, highest].into();
+        head.must_be_claimed.retain(|byte| *byte != guarded && *byte != guarded.plus(size - 1));
         steps[at].expect = Expect::Unmasked;
         trace.assumptions.push((first + 1..at + 1, Assumption::Guarded));
     }
+}
+
+fn operand_size(step: &Step) -> usize {
+    let instruction = &step.instruction;
+    if instruction.is_stack_instruction() { 8 } else { instruction.memory_size().size() }
+}
+
+/// The offsets from the anchor of `place` that these steps load from, if two pages are sure to hold them all.
+fn span(steps: &[Step], values: &[Values], place: Place) -> Option<Range<i64>> {
+    let mut span = place.offset..place.offset;
+    for (step, values) in steps.iter().zip(values).filter(|(step, _)| step.touches_memory()) {
+        let Place { offset, .. } =
+            values.place_of(&step.instruction).filter(|it| it.anchor == place.anchor)?;
+        span = span.start.min(offset)..span.end.max(offset.checked_add(operand_size(step) as i64)?);
+    }
+    (span.end.abs_diff(span.start) <= PAGE).then_some(span)
 }

@@ -95,6 +95,8 @@ pub struct Step {
     pub must_be_aligned: Vec<Address>,
     /// The same for operands of later steps, with their sizes, that must have no masks.
     pub must_be_unmasked: Vec<(Address, usize)>,
+    /// Bytes whose pages are claimed before that, so that no step waits for one between a guard and its load.
+    pub must_be_claimed: Vec<Address>,
 }
 
 impl Function {
@@ -220,6 +222,7 @@ impl Step {
             share: None,
             must_be_aligned: Vec::new(),
             must_be_unmasked: Vec::new(),
+            must_be_claimed: Vec::new(),
         }
     }
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use cfx_abi::tags::GRANULE;
 use cfx_emit::guards::{Probe, jump_if_any, jump_unless_aligned};
-use cfx_emit::memory::MaskShare;
+use cfx_emit::memory::{MaskShare, claims};
 use cfx_emit::reserved::make_resident;
 use cfx_emit::services::{DriftSite, count_slow_code, sample_slow_code};
 use cfx_emit::tags::{Knowledge, Slot, Slots, conform, store_known};
@@ -242,6 +242,7 @@ impl Writer<'_, '_> {
             step.must_be_aligned
                 .iter()
                 .for_each(|address| jump_unless_aligned(e, *address, GRANULE, exit));
+            step.must_be_claimed.iter().for_each(|address| claims::for_reading(e, *address, 1));
             for (address, size) in &step.must_be_unmasked {
                 jump_if_any(e, &Probe::of_mask(*address, *size), exit);
             }
@@ -255,6 +256,7 @@ impl Writer<'_, '_> {
             expect: step.expect,
             exit,
             is_optimized: matches!(step.role, Role::Plain),
+            may_be_caught: step.is_pinned,
             share: step.share,
             busy: nearby
                 .iter()

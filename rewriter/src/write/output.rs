@@ -179,6 +179,8 @@ pub fn write(
         dynamic_address: dynamic.map_or(0, |segment| segment.p_vaddr),
         constants_start: module.constants().start,
         constants_end: module.constants().end,
+        needs_turns: translation.needs_turns.into(),
+        masks_everything: translation.masks_everything.into(),
     };
     output.overwrite(code.start, header.to_bytes());
 

@@ -33,6 +33,9 @@ pub struct Translation {
     pub statistics: Statistics,
     /// Whether any of the code may be part of a linearized run.
     pub has_runs: bool,
+    /// Whether it is right only while no other thread runs.
+    pub needs_turns: bool,
+    pub masks_everything: bool,
 }
 
 impl Translation {
@@ -81,6 +84,8 @@ impl Translation {
 
         let statistics = statistics(facts, &untranslated, &channels);
         Ok(Self {
+            masks_everything: masking.mask_everything,
+            needs_turns: channels.has_runs() || !statistics.closings.is_empty(),
             code,
             end,
             origins,

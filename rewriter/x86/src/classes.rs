@@ -16,6 +16,8 @@ pub enum Class {
     Unchanged,
     SystemCall,
     Cpuid,
+    /// Waits for another thread.
+    Pause,
     SegmentBase,
     Branch,
     Stack,
@@ -40,6 +42,7 @@ impl Class {
             M::Nop | M::Reservednop | M::Endbr64 | M::Endbr32 => Self::Inert,
             M::Syscall => Self::SystemCall,
             M::Cpuid => Self::Cpuid,
+            M::Pause => Self::Pause,
             M::Rdfsbase | M::Wrfsbase | M::Rdgsbase | M::Wrgsbase => Self::SegmentBase,
             // These trap with the program's own state, and push nothing.
             M::Int3 | M::Int1 | M::Ud0 | M::Ud1 | M::Ud2 => Self::Unchanged,
@@ -96,7 +99,7 @@ fn is_untranslatable(instruction: &Instruction, touches_memory: bool) -> bool {
             && (instruction.segment_prefix() == Register::GS || instruction.is_privileged())
         || matches!(
             instruction.mnemonic(),
-            M::Int | M::Sysenter | M::Xbegin | M::Lfs | M::Lgs | M::Lss
+            M::Int | M::Sysenter | M::Xbegin | M::Lfs | M::Lgs | M::Lss | M::Wrpkru
         )
 }
 

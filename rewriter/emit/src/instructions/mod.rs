@@ -10,12 +10,15 @@ mod xsave;
 
 use cfx_abi::marker;
 use cfx_abi::thread::Service;
+use cfx_x86::assembler::Target;
 use cfx_x86::classes::Class;
 use cfx_x86::codes;
 use cfx_x86::effects::Effects;
 use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use iced_x86::{Code, Mnemonic, Register};
 
+use crate::guards::{Probe, jump_if_any};
+use crate::memory::claims;
 use crate::reserved::{self, RESERVED};
 use crate::services::call_runtime;
 use crate::tags::loads::{self, Loaded};
@@ -64,10 +67,18 @@ pub fn attempt(e: &mut Emitter, body: impl FnOnce(&mut Emitter)) -> bool {
 pub fn with_tags(e: &mut Emitter, site: &Site<'_>, values: impl FnOnce(&mut Emitter, bool)) {
     let expect = follow_tags(e, site);
     prepare(e, site);
+    e.pool.is_operand_claimed = site.flow.loads && needs_claim(site, expect);
     reserved::with_named(e, site, |e| {
         values(e, site.flow.loads && matches!(expect, Expect::NoMask | Expect::Unmasked))
     });
     finish(e, site);
+}
+
+/// Whether the operand is claimed apart from its load. Optimized loads of secrets save that, at the price that
+/// a fault finds their destination changed.
+fn needs_claim(site: &Site<'_>, expect: Expect) -> bool {
+    let size = site.instruction.memory_size().size();
+    expect != Expect::Secret || site.may_be_caught || size > 0 && !claims::is_one_access(size)
 }
 
 fn prepare(e: &mut Emitter, site: &Site<'_>) {
@@ -96,8 +107,9 @@ fn by_class(e: &mut Emitter, site: &Site<'_>) {
         Class::Untranslatable => e.refuse(),
         Class::Inert => inert(e, site),
         Class::Unchanged => unchanged(e, site),
-        Class::SystemCall => service(e, site, Service::SystemCall, Gpr::RCX),
-        Class::Cpuid => service(e, site, Service::Cpuid, Gpr::RDX),
+        Class::SystemCall => service(e, site, Service::SystemCall, Some(Gpr::RCX)),
+        Class::Cpuid => service(e, site, Service::Cpuid, Some(Gpr::RDX)),
+        Class::Pause => service(e, site, Service::Pause, None),
         Class::SegmentBase => with_tags(e, site, |e, _| segment_base(e, site)),
         Class::Branch => branch::translate(e, site),
         Class::Stack => with_tags(e, site, |e, is_unmasked| stack::translate(e, site, is_unmasked)),
@@ -136,6 +148,9 @@ fn follow_tags(e: &mut Emitter, site: &Site<'_>) -> Expect {
         }
         _ => None,
     };
+    if Class::of(site.instruction, &site.effects) == Class::Atomic {
+        e.scoped(|e| claim_for_atomic(e, site, expect));
+    }
     if flow.loads {
         let has_use =
             flow.stored.is_some() || flow.outputs.iter().any(|it| needed.has(it.lanes.slot));
@@ -150,6 +165,10 @@ fn follow_tags(e: &mut Emitter, site: &Site<'_>) -> Expect {
                 let loaded = loaded_operand(e, site);
                 loads::store_tags(e, loaded, (slot.address(), width));
             }
+            (Expect::Anything | Expect::Secret, _) if needs_claim(site, expect) => {
+                let Loaded { address, size, .. } = loaded_operand(e, site);
+                claims::for_reading(e, address, size);
+            }
             _ => {}
         });
         e.known.load(flow, expect);
@@ -159,6 +178,22 @@ fn follow_tags(e: &mut Emitter, site: &Site<'_>) -> Expect {
         None => dynamic::compute(e, flow, needed),
     }
     expect
+}
+
+/// One that meets a mask or a tag takes several steps, between which it must not wait for a page.
+fn claim_for_atomic(e: &mut Emitter, site: &Site<'_>, expect: Expect) {
+    let Loaded { address, size, .. } = loaded_operand(e, site);
+    let claim = |e: &mut Emitter| {
+        let done = e.assembler.label();
+        claims::try_for_writing(e, address, size, Target::Label(done));
+        e.assembler.bind(done);
+    };
+    let registers = (site.flow.inputs() | site.flow.address) - Slot::OPERAND;
+    if expect == Expect::Secret || e.known.secrecy(registers) == Secrecy::Secret {
+        return claim(e);
+    }
+    let probes = [loads::probes(e, registers), Probe::of_mask(address, size)].concat();
+    e.fork(|e, masked| jump_if_any(e, &probes, masked), |_| {}, claim);
 }
 
 /// May take registers until the scope ends.
@@ -231,11 +266,11 @@ fn inert(e: &mut Emitter, site: &Site<'_>) {
 }
 
 /// The tags of the results are stored first, since a new thread or a signal's frame takes them along.
-fn service(e: &mut Emitter, site: &Site<'_>, service: Service, clobbered: Gpr) {
+fn service(e: &mut Emitter, site: &Site<'_>, service: Service, clobbered: Option<Gpr>) {
     e.known.compute(site.flow);
     store_known(e, Slots::REGISTERS);
     e.known = e.known.forgotten();
-    call_runtime(e, service, Some(clobbered));
+    call_runtime(e, service, clobbered);
 }
 
 /// The real FS base belongs to the runtime, and the program's GS base is always zero.

@@ -1,8 +1,8 @@
 //! Instructions with one memory operand. Where no mask is in the way and nothing secret is stored, the
 //! original runs. Otherwise the access takes the [general form](super::general).
 //!
-//! That form of an atomic instruction is several steps. No other thread comes between them, since threads
-//! that share masks take turns.
+//! That form of an atomic instruction is several steps. No other thread comes between them, since the page
+//! has been [claimed](crate::memory::claims) for writing.
 
 use cfx_x86::forms::{high_byte_operand, with_general_addressing};
 use cfx_x86::registers::Gpr;
@@ -34,12 +34,12 @@ pub fn translate(e: &mut Emitter, site: &Site<'_>, is_unmasked: bool) {
     if is_encodable && is_unmasked && is_public {
         return as_written(e);
     } else if xors_in_place(instruction, written) {
-        let mut with_mask = written.shadow().put_into(instruction);
+        let mut with_data = written.put_into(instruction);
         if instruction.op_count() == 3 {
-            with_mask.set_op1_register(instruction.op0_register());
+            with_data.set_op1_register(instruction.op0_register());
         }
-        e.assembler.emit(Ok(written.put_into(instruction)));
-        return site.execute(e, with_mask);
+        e.assembler.emit(Ok(written.shadow().put_into(instruction)));
+        return site.execute(e, with_data);
     }
 
     let address = address::of_access(e, site, written);
@@ -62,7 +62,7 @@ pub fn translate(e: &mut Emitter, site: &Site<'_>, is_unmasked: bool) {
     }
 }
 
-/// Whether applying the instruction to the data and then to the mask gives its result.
+/// Whether applying the instruction to the mask and then to the data gives its result.
 fn xors_in_place(instruction: &Instruction, address: Address) -> bool {
     use Mnemonic as M;
     let is_in_address = Gpr::containing(instruction.op0_register())

@@ -6,7 +6,7 @@ use cfx_x86::registers::{Gpr, Vector};
 use iced_x86::{Code, ConditionCode, Mnemonic, OpKind, Register};
 
 use crate::guards::{jump_if_sharing_files, jump_unless_writable};
-use crate::memory::{Store, Value, load};
+use crate::memory::{Store, Value, claims, load};
 use crate::scratch::zero;
 use crate::tags::{Lanes, Secrecy, Slot, Slots, Tag, dynamic};
 use crate::{Address, Emitter, Site, address};
@@ -28,8 +28,11 @@ pub(super) fn load(e: &mut Emitter, site: &Site<'_>) {
     if instruction.is_vsib() {
         // A gather keeps the elements that it skips, and clears its selector.
         let selector = e.borrow_vector().sized(size);
-        emit!(e, codes::vector_load(size), selector, instruction.op2_register());
         on_shadow.set_op2_register(selector);
+        // The first one claims the pages.
+        emit!(e, codes::vector_load(size), selector, instruction.op2_register());
+        e.assembler.emit(Ok(on_shadow));
+        emit!(e, codes::vector_load(size), selector, instruction.op2_register());
         zero(e, mask);
     }
     e.assembler.emit(Ok(on_shadow));
@@ -127,6 +130,9 @@ fn blend(e: &mut Emitter, address: Address, element: usize, selector: Register, 
         (_, 16) => Code::VEX_Vblendvpd_xmm_xmm_xmmm128_xmm,
         _ => Code::VEX_Vblendvpd_ymm_ymm_ymmm256_ymm,
     };
+    for offset in [0, size - 1] {
+        claims::for_writing(e, address.plus(offset), 1);
+    }
     load::vector(e, blended, address, size);
     emit!(e, code, blended.sized(size), blended.sized(size), value, selector);
     Store::new(address, size, Tag::Secret).rewrite(e, Value::Vector(blended));

@@ -202,7 +202,8 @@ fn burst(e: &mut Emitter, operation: Operation, size: usize) {
         copy_element(e, value, WORD);
     } else {
         let masks = [source, destination].map(|word| Probe::whole(word.shadow(), WORD));
-        let probes = [masks[0], masks[1], lanes(SOURCE, WORD).probe()];
+        // The first one claims the page.
+        let probes = [masks[1], masks[0], masks[1], lanes(SOURCE, WORD).probe()];
         let plain = |e: &mut Emitter| {
             emit!(e, Code::Mov_r64_rm64, value.full(), source.data());
             emit!(e, Code::Mov_rm64_r64, destination.data(), value.full());

@@ -13,7 +13,7 @@ use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use iced_x86::{Code, ConditionCode, Mnemonic, Register};
 
 use super::general::{Direct, copy_from_staging};
-use crate::memory::{Store, Value, load};
+use crate::memory::{Store, Value, claims, load};
 use crate::reserved::{self, RESERVED};
 use crate::scratch::{spill, unspill, zero};
 use crate::tags::loads::{self, Loaded};
@@ -116,6 +116,7 @@ fn write_header(e: &mut Emitter, area: Address, is_compacted: bool) {
 pub(super) fn restore(e: &mut Emitter, site: &Site<'_>) {
     with_area(e, site, |e, area| {
         let (staged, stored) = (thread!(staging.x87_state), thread!(staging.operand));
+        claims::for_reading(e, area.address, HIGH_HALVES + 16 * HALF);
         let is_stored = |e: &mut Emitter, component: u8| {
             emit!(e, Code::Test_rm8_imm8, stored.data(), u32::from(component));
         };

@@ -1,4 +1,4 @@
-//! Loads that unmask.
+//! Loads that unmask. The mask is read first, unless its page has been [claimed](super::claims).
 
 use cfx_x86::codes;
 use cfx_x86::registers::{Gpr, Vector};
@@ -6,8 +6,7 @@ use iced_x86::Code;
 
 use crate::{Address, Emitter};
 
-/// Zero-extends the value at `address` into `destination`, which the address may use. The data is read
-/// before the destination changes, so a fault finds that as it was.
+/// Zero-extends the value at `address` into `destination`, which the address may use.
 pub fn gpr(e: &mut Emitter, destination: Gpr, address: Address, size: usize) {
     let (load, whole) = (codes::mov_zero_extended(size), destination.widened(size));
     e.scoped(|e| {
@@ -21,8 +20,13 @@ pub fn gpr(e: &mut Emitter, destination: Gpr, address: Address, size: usize) {
             emit!(e, load, whole, address.data());
             emit!(e, codes::xor(size.max(4)), whole, mask.widened(size));
         } else {
-            emit!(e, load, whole, address.data());
-            emit!(e, codes::xor(size), destination.sized(size), address.mask());
+            let (first, second) = match e.pool.is_operand_claimed {
+                // A fault then finds the destination as it was.
+                true => (address.data(), address.mask()),
+                false => (address.mask(), address.data()),
+            };
+            emit!(e, load, whole, first);
+            emit!(e, codes::xor(size), destination.sized(size), second);
         }
     });
 }
@@ -39,14 +43,23 @@ pub fn from_vector(e: &mut Emitter, destination: Gpr, value: Vector, size: usize
 
 /// With a size below 16, the rest of the register's low half is arbitrary.
 pub fn vector(e: &mut Emitter, destination: Vector, address: Address, size: usize) {
-    let register = destination.sized(size);
-    emit!(e, codes::vector_load(size), register, address.data());
-    match e.pool.dead_vector().filter(|_| size < 16) {
-        Some(mask) => {
-            emit!(e, codes::vector_load(size), mask.xmm(), address.mask());
-            emit!(e, codes::vector_xor(size), register, register, mask.xmm());
+    let (register, load) = (destination.sized(size), codes::vector_load(size));
+    let xor = codes::vector_xor(size);
+    match e.pool.dead_vector() {
+        _ if size >= 16 => {
+            emit!(e, load, register, address.mask());
+            emit!(e, xor, register, register, address.data());
         }
-        // All of the shadow is readable, so reading past a short operand is only slower.
-        None => emit!(e, codes::vector_xor(size), register, register, address.mask()),
+        Some(mask) => {
+            emit!(e, load, mask.xmm(), address.mask());
+            emit!(e, load, register, address.data());
+            emit!(e, xor, register, register, mask.xmm());
+        }
+        // All of the shadow is mapped, so it can be read past a short operand, once that is claimed.
+        None => {
+            emit!(e, codes::vector_load(16), register, address.mask());
+            emit!(e, load, register, address.data());
+            emit!(e, xor, register, register, address.mask());
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Loads that unmask, and stores that mask just what is tagged.
 
+pub mod claims;
 pub mod load;
 pub mod masks;
 mod routines;

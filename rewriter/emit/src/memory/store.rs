@@ -116,7 +116,7 @@ impl Store {
     }
 
     fn is_whole(self) -> bool {
-        self.size.is_multiple_of(GRANULE) && self.address.is_known_multiple_of(GRANULE)
+        matches!(self.size, 8 | 16 | 32) && self.address.is_known_multiple_of(GRANULE)
     }
 
     fn tag_probe(self, tags: Address) -> Probe {
@@ -175,13 +175,14 @@ impl Store {
     }
 }
 
-/// For whole granules that are about to get public values.
+/// For whole granules that are about to get public values. It is one store, so no fault finds it half done.
 pub fn clear_mask(e: &mut Emitter, address: Address, size: usize) {
-    if let Some(zeros) = e.pool.dead_vector().filter(|_| matches!(size, 16 | 32)) {
+    if size == GRANULE {
+        return emit!(e, Code::Mov_rm64_imm32, address.mask(), 0);
+    }
+    e.scoped(|e| {
+        let zeros = e.borrow_vector();
         zero(e, zeros);
-        return emit!(e, codes::vector_store(size), address.mask(), zeros.sized(size));
-    }
-    for offset in (0..size).step_by(GRANULE) {
-        emit!(e, Code::Mov_rm64_imm32, address.plus(offset).mask(), 0);
-    }
+        emit!(e, codes::vector_store(size), address.mask(), zeros.sized(size));
+    });
 }

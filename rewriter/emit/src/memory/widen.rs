@@ -8,7 +8,7 @@ use cfx_x86::codes;
 use cfx_x86::registers::{Gpr, Vector};
 use iced_x86::{Code, ConditionCode, Register};
 
-use super::{MaskShare, Store, load};
+use super::{MaskShare, Store, claims, load};
 use crate::tags::Tag;
 use crate::{Address, Emitter};
 
@@ -80,6 +80,7 @@ fn merge_at(
             emit!(e, by_cl, register.full(), Register::CL);
         }
     };
+    claims::for_writing(e, address, GRANULE);
     if !e.known.is_all_secret {
         // `mask` gets the tag bits of the bytes that will be public.
         let own = TAG_BITS >> (64 - 8 * size);
@@ -190,6 +191,8 @@ pub(super) fn store_shifted(e: &mut Emitter, store: Store, value: Vector) {
     emit!(e, Code::Mov_r64_rm64, start.full(), rcx);
     emit!(e, Code::And_rm64_imm8, start.full(), -(GRANULE as i32));
     emit!(e, Code::And_rm32_imm8, Register::ECX, GRANULE as i32 - 1);
+    claims::for_writing(e, first, GRANULE);
+    claims::for_writing(e, first.plus(size), GRANULE);
 
     // From the top: the tags of the bytes after the value, its own, and those of the bytes before it.
     emit!(e, Code::Mov_r64_rm64, tags.full(), first.plus(size).mask());

@@ -12,7 +12,7 @@ use iced_x86::{Code, ConditionCode};
 use super::knowledge::Secrecy;
 use super::slots::{Slot, Slots, ones};
 use crate::guards::{Probe, jump_if_any, jump_unless_writable};
-use crate::memory::{self, Routine};
+use crate::memory::{self, Routine, claims};
 use crate::{Address, Emitter};
 
 /// An operand that is loaded.
@@ -25,7 +25,7 @@ pub struct Loaded {
     pub may_be_pointer: bool,
 }
 
-fn probes(e: &Emitter, slots: Slots) -> Vec<Probe> {
+pub(crate) fn probes(e: &Emitter, slots: Slots) -> Vec<Probe> {
     e.known.unknown(slots).iter().map(|slot| slot.whole().probe()).collect()
 }
 
@@ -41,11 +41,12 @@ pub fn guard(e: &mut Emitter, loaded: Loaded, only_tags: bool, exit: Target) {
     jump_if_any(e, &[probes(e, steered_by), masks].concat(), exit);
 }
 
-/// Stores the operand's tags in the `width` bytes at `into`.
+/// Stores the operand's tags in the `width` bytes at `into`, and so claims it.
 pub fn store_tags(e: &mut Emitter, loaded: Loaded, (into, width): (Address, usize)) {
     let Loaded { address, size, steered_by, may_be_pointer } = loaded;
     let secret_address = |e: &mut Emitter| {
         if !may_be_pointer {
+            claims::for_reading(e, address, size);
             return emit!(e, codes::store_immediate(width), into.data(), ones(size.min(8 * width)));
         }
         memory::call(e, Routine::LookUp, address, None);
@@ -90,6 +91,7 @@ pub(crate) fn tags_into(e: &mut Emitter, tags: Gpr, address: Address, size: usiz
         }),
         _ => e.scoped(|e| {
             e.borrow_flags();
+            claims::for_reading(e, address.plus(size.saturating_sub(1)), 1);
             emit!(e, Code::Mov_r32_imm32, tags.sized(4), 0);
             for (offset, piece) in codes::pieces(size) {
                 emit!(e, codes::or(piece), tags.sized(piece), address.plus(offset).mask());

@@ -1,9 +1,10 @@
 //! Copies between the program's masked memory and the runtime's own.
 //!
 //! The program's pointers may be wild, so each copy runs under [`guarded`] and answers `EFAULT` as the
-//! kernel would. Every write keeps the invariant of [`cfx_abi::tags`], and needs the thread's turn.
+//! kernel would. Every write keeps the invariant of [`cfx_abi::tags`], and needs the thread's turn. A copy
+//! that has to wait for a page starts again, with the other threads stopped.
 
-use core::arch::naked_asm;
+use core::arch::{asm, naked_asm};
 use core::mem::offset_of;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering};
@@ -25,8 +26,14 @@ fn guarded(address: u64, length: usize, mut body: impl FnMut()) -> Result<()> {
     let in_arena = address.checked_add(length as u64).is_some_and(|end| end <= ARENA.end);
     let mut body: &mut dyn FnMut() = &mut body;
     // SAFETY: `run` is called with the argument that it expects, and `recover` unwinds no destructor.
-    let finished = length == 0 || in_arena && unsafe { call_with_recovery(&mut body, run) };
-    if finished { Ok(()) } else { Err(Errno(EFAULT)) }
+    while length != 0 && !(in_arena && unsafe { call_with_recovery(&mut body, run) }) {
+        // SAFETY: the FS base is set, and no caller holds a reference to these fields.
+        let thread = unsafe { Thread::current() };
+        let (page, need) = thread.denied.take().ok_or(Errno(EFAULT))?;
+        let end = (address + length as u64).next_multiple_of(PAGE);
+        thread.turn.claim(page..end.max(page + PAGE), need);
+    }
+    Ok(())
 }
 
 type Body<'a, 'b> = &'a mut &'b mut dyn FnMut();
@@ -278,10 +285,19 @@ pub fn make_secret(range: &Range<u64>) -> Result<()> {
     })
 }
 
+/// Lets the thread read and then write a masked word with no other thread in between.
+fn claim_masked(address: u64) {
+    // SAFETY: this is guarded, and the mask keeps its value.
+    let _ = guarded(address, 1, || unsafe {
+        asm!("or byte ptr [{}], 0", in(reg) address + SHADOW_BASE, options(nostack));
+    });
+}
+
 /// Takes the mask off an aligned word that the kernel is to use in place. A secret beside it keeps its half
 /// of the mask and is not stored again.
 pub fn make_public<T: Plain + PartialEq>(address: u64) {
     if mask::<T>(address).is_ok_and(|mask| mask != T::zeroed())
+        && let () = claim_masked(address)
         && let Ok(word) = read::<T>(address)
         && write(address, &word).is_ok()
     {
@@ -299,6 +315,7 @@ pub fn update_word(address: u64, update: impl Fn(u32) -> Option<u32>) -> Result<
         return Err(Errno(EINVAL));
     }
     if mask::<u32>(address)? != 0 {
+        claim_masked(address);
         let old = read(address)?;
         return Ok((old, update(old).map(|new| write(address, &new)).transpose()?.is_some()));
     }

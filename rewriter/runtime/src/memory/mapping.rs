@@ -20,8 +20,10 @@ use crate::limits::Shortage;
 use crate::linux::{Errno, Result};
 use crate::manifest::ModuleIndex;
 use crate::modules::{self, Loaded};
-use crate::process::Process;
+use crate::mutex::Guard;
+use crate::process::{PROCESS, Process};
 use crate::syscalls::is_filtered;
+use crate::turns::{Turn, domains};
 
 pub(super) const HUGE_PAGE: u64 = 2 << 20;
 
@@ -47,7 +49,7 @@ pub struct AddressSpace {
     placeable: Range<u64>,
     /// What must hold no masks: shared files, and constants that the program has made writable.
     pub shared_files: RangeSet,
-    /// What has masks that other processes may share.
+    /// What has masks that other processes may share, [objects](super::shared_objects) included.
     pub(super) shared_anonymous: RangeSet,
     /// Private mappings of secret files.
     pub(super) secret_files: RangeSet,
@@ -65,6 +67,8 @@ pub struct Request {
     pub flags: u32,
     pub descriptor: u64,
     pub offset: u64,
+    /// For a shared file: the descriptor of its masks, if it has any.
+    pub masks: Option<u64>,
 }
 
 impl Request {
@@ -76,6 +80,7 @@ impl Request {
             flags: flags | MAP_PRIVATE | MAP_ANONYMOUS,
             descriptor: u64::MAX,
             offset: 0,
+            masks: None,
         }
     }
 }
@@ -165,10 +170,27 @@ impl AddressSpace {
     }
 }
 
+/// For a change to the mappings at these addresses. Data and masks change one after the other, so if there may
+/// be any masks, no other thread runs meanwhile.
+pub fn lock_for_change(turn: &mut Turn, address: u64, length: u64) -> Guard<'static, Process> {
+    let process = PROCESS.lock();
+    if !domains::are_open() || !shadow::has_changed(&(address..address.saturating_add(length))) {
+        return process;
+    }
+    drop(process);
+    lock_alone(turn)
+}
+
+/// For work that touches the program's memory, which could otherwise wait for a page with the lock held.
+pub fn lock_alone(turn: &mut Turn) -> Guard<'static, Process> {
+    turn.stop_others();
+    PROCESS.lock()
+}
+
 impl Process {
     /// An executable mapping must be the translated code of `module`.
     pub fn map(&mut self, request: &Request, module: ModuleIndex) -> Result {
-        let Request { address, length, protection, flags, descriptor, offset } = *request;
+        let Request { address, length, protection, flags, descriptor, offset, masks } = *request;
         // A droppable page could go without its masks.
         if flags & MAP_TYPE > MAP_SHARED_VALIDATE {
             return Err(Errno(EINVAL));
@@ -193,12 +215,14 @@ impl Process {
         };
         let address = mapped.inspect_err(explain_shortage)?;
         let range = pages(address, length)?;
-        if is_file && flags & MAP_SHARED != 0 {
+        if is_file && flags & MAP_SHARED != 0 && masks.is_none() {
             self.note_shared_file(&range);
         } else {
             self.note_mapped(&range);
             let sharing = if flags & MAP_SHARED != 0 { MAP_SHARED } else { MAP_PRIVATE };
-            shadow::reset(&range, protection, sharing)
+            let from_file = |file| shadow::map_file(&range, protection, file, offset);
+            masks
+                .map_or_else(|| shadow::reset(&range, protection, sharing), from_file)
                 .inspect_err(explain_shortage)
                 .inspect_err(|_| _ = self.unmap(address, length))?;
             if flags & MAP_STACK != 0 {

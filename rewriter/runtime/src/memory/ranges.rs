@@ -2,15 +2,13 @@
 
 use core::ops::Range;
 
-/// One more than the kernel's default limit on mappings can leave gaps.
-const CAPACITY: usize = 1 << 16;
-
-pub struct RangeSet {
+/// By default it has room for one more than the kernel's default limit on mappings can leave gaps.
+pub struct RangeSet<const CAPACITY: usize = { 1 << 16 }> {
     bounds: [(u64, u64); CAPACITY],
     length: usize,
 }
 
-impl RangeSet {
+impl<const CAPACITY: usize> RangeSet<CAPACITY> {
     pub const EMPTY: Self = Self { bounds: [(0, 0); CAPACITY], length: 0 };
 
     fn ranges(&self) -> &[(u64, u64)] {
@@ -78,6 +76,20 @@ impl RangeSet {
 
     pub fn contains(&self, address: u64) -> bool {
         self.within(&(address..address + 1)).next().is_some()
+    }
+
+    pub fn count(&self) -> usize {
+        self.length
+    }
+
+    /// All the addresses around this one that are in the set as it is, or outside it as it is.
+    pub fn run_or_gap_at(&self, address: u64) -> Range<u64> {
+        let ranges = self.ranges();
+        let (before, after) = ranges.split_at(ranges.partition_point(|(_, end)| *end <= address));
+        match after.first() {
+            Some((start, end)) if *start <= address => *start..*end,
+            next => before.last().map_or(0, |it| it.1)..next.map_or(u64::MAX, |it| it.0),
+        }
     }
 
     /// The highest place for `length` bytes.

@@ -7,10 +7,11 @@ use linux_raw_sys::errno::EFAULT;
 use linux_raw_sys::general::{MREMAP_DONTUNMAP, MREMAP_FIXED, MREMAP_MAYMOVE};
 
 use super::mapping::{mirrored, pages};
-use super::{shadow, writable};
+use super::{owners, shadow, writable};
 use crate::limits::Shortage;
 use crate::linux::{Errno, Result};
 use crate::process::Process;
+use crate::turns::domains;
 
 pub fn is_mapped(address: u64) -> bool {
     // SAFETY: a page that keeps its size and place is left as it is.
@@ -55,7 +56,12 @@ impl Process {
             self.note_shared_file(&new);
         } else {
             self.note_mapped(&new);
+            let protection = shadow::protection_at(address);
+            if domains::are_open() {
+                mirrored(owners::freeze(&old));
+            }
             mirrored(remap_masks(&old, &new, flags));
+            shadow::note_protection(&new, protection);
         }
         writable::set(&new, is_writable);
         if is_shared {

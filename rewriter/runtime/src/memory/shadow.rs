@@ -12,25 +12,30 @@ use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
 use cfx_abi::module::branch_table_entry;
 use linux_raw_sys::general::{
     MADV_DONTDUMP, MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_NORESERVE, MAP_PRIVATE,
-    PROT_NONE, PROT_READ, PROT_WRITE, RLIMIT_DATA,
+    MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE, RLIMIT_DATA,
 };
 
 use super::mapping::HUGE_PAGE;
+use super::owners;
 use super::ranges::RangeSet;
 use crate::limits;
 use crate::linux::Result;
 use crate::mutex::Mutex;
+use crate::turns::{domains, keys};
 
 /// The program's addresses whose masks may be anything but private, read-only zeros with the attributes of
 /// the reservation. Locked only while the process is, so a forked child never finds it held.
 static CHANGED: Mutex<RangeSet> = Mutex::new(RangeSet::EMPTY);
+
+/// Those whose masks can be written. While threads run in parallel, just these have [keys](super::owners).
+static WRITABLE: Mutex<RangeSet> = Mutex::new(RangeSet::EMPTY);
 
 /// Must come before any change to the mapping of these addresses' masks that is made outside this module.
 pub fn note_change(range: &Range<u64>) {
     CHANGED.lock().insert(range);
 }
 
-fn has_changed(range: &Range<u64>) -> bool {
+pub(super) fn has_changed(range: &Range<u64>) -> bool {
     CHANGED.lock().within(range).next().is_some()
 }
 
@@ -77,6 +82,7 @@ pub fn reset(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
         if !is_reserved || protection == PROT_NONE && range.end - range.start >= HUGE_PAGE {
             map_zeros(&of(range), PROT_READ, MAP_PRIVATE | MAP_FIXED)?;
             CHANGED.lock().remove(range);
+            note_protection(range, PROT_READ);
         }
         return Ok(());
     }
@@ -85,8 +91,26 @@ pub fn reset(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
     }
     note_change(range);
     map_zeros(&of(range), PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED)?;
+    if domains::are_open() {
+        protect(range, protection)?;
+    }
+    note_protection(range, protection);
     // The kernel lets a mapping that replaces another exceed the limit on data, and refuses the next.
     try_growing(if protection & PROT_WRITE == 0 { 0 } else { PAGE })
+}
+
+/// Gives `range` the masks at this offset of a file. Threads must be taking turns.
+pub(super) fn map_file(range: &Range<u64>, protection: u32, file: u64, offset: u64) -> Result<()> {
+    note_change(range);
+    let (start, length) = (of(range).start, range.end - range.start);
+    let (protection, flags) = (PROT_READ | protection & PROT_WRITE, MAP_SHARED | MAP_FIXED);
+    // SAFETY: only masks are replaced.
+    unsafe {
+        syscall!(__NR_mmap, start, length, protection, flags, file, offset)?;
+        syscall!(__NR_madvise, start, length, MADV_DONTDUMP)?;
+    }
+    note_protection(range, protection);
+    Ok(())
 }
 
 pub fn protect(range: &Range<u64>, protection: u32) -> Result<()> {
@@ -96,9 +120,46 @@ pub fn protect(range: &Range<u64>, protection: u32) -> Result<()> {
     } else if !has_changed(range) {
         return Ok(());
     }
-    // SAFETY: the masks stay readable, and the runtime expects faults when it writes them.
-    unsafe { syscall!(__NR_mprotect, of(range).start, range.end - range.start, protection) }
-        .map(drop)
+    let (start, length) = (of(range).start, range.end - range.start);
+    let key = if protection == PROT_READ { 0 } else { keys::frozen() };
+    // SAFETY: the masks stay readable, and the runtime expects faults when it uses them.
+    unsafe {
+        match domains::are_open() {
+            true => syscall!(__NR_pkey_mprotect, start, length, protection, key),
+            false => syscall!(__NR_mprotect, start, length, protection),
+        }
+    }?;
+    note_protection(range, protection);
+    Ok(())
+}
+
+/// For masks that have just been given this protection, and no owner.
+pub(super) fn note_protection(range: &Range<u64>, protection: u32) {
+    match protection & PROT_WRITE {
+        0 => WRITABLE.lock().remove(range),
+        _ => WRITABLE.lock().insert(range),
+    }
+    if domains::are_open() {
+        owners::forget(range);
+    }
+}
+
+pub(super) fn protection_at(address: u64) -> u32 {
+    if WRITABLE.lock().contains(address) { PROT_READ | PROT_WRITE } else { PROT_READ }
+}
+
+pub(super) fn for_each_writable(
+    range: &Range<u64>,
+    mut visit: impl FnMut(&Range<u64>) -> Result<()>,
+) -> Result<()> {
+    WRITABLE.lock().within(range).try_for_each(|part| visit(&part))
+}
+
+/// For masks that can be written.
+pub(super) fn set_key(range: &Range<u64>, key: u32) -> Result<()> {
+    let (start, length) = (of(range).start, range.end - range.start);
+    // SAFETY: the runtime expects faults when it uses masks.
+    unsafe { syscall!(__NR_pkey_mprotect, start, length, PROT_READ | PROT_WRITE, key) }.map(drop)
 }
 
 /// Gives the masks advice that changes no contents, and that the kernel may not know.

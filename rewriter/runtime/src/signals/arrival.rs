@@ -3,7 +3,7 @@
 use core::arch::{global_asm, naked_asm};
 use core::mem::offset_of;
 
-use cfx_abi::layout::{SHADOW, SHADOW_BASE};
+use cfx_abi::layout::{PAGE, SHADOW, SHADOW_BASE};
 use linux_raw_sys::errno::{EINTR, ENOSYS};
 use linux_raw_sys::general::{
     __NR_execve, __NR_execveat, __NR_rt_sigreturn, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGFPE,
@@ -13,9 +13,10 @@ use linux_raw_sys::general::{
 use super::context::{Context, Info};
 use super::frame::Cause;
 use super::masks::SignalSet;
-use super::{Waiting, frame, returns, shared_files};
+use super::{Waiting, claims, frame, returns, shared_files};
 use crate::gate::gate_trap;
 use crate::linux::{self, Arguments, Errno, OWN_CALL_MARK, Result};
+use crate::memory::owners::Need;
 use crate::memory::{self, access};
 use crate::message::say;
 use crate::modules;
@@ -23,6 +24,7 @@ use crate::process::{PROCESS, settings};
 use crate::startup::debugger::call_showing_program;
 use crate::syscalls::{is_likely_to_wait, prepare_for_being_killed};
 use crate::thread::Thread;
+use crate::turns::keys::Rights;
 
 /// The answer to a call that a signal came before: deliver the signal, then make the call again.
 pub const RESTART: Errno = Errno(512);
@@ -122,11 +124,32 @@ unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Conte
     // SAFETY: every thread has its FS base before it unblocks a signal. In the runtime, only `defer` and
     // `recovery` touch the thread.
     let thread = unsafe { Thread::current() };
-    let is_fault = info.code > 0 && matches!(signal, SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP);
     let in_runtime = (&raw const __ehdr_start as u64..&raw const etext as u64)
         .contains(&context.rip)
         || settings().vdso.code.contains(&context.rip);
-    let is_stepping = thread.signals.steps_left > 0;
+    let interrupts_runtime = in_runtime && context.rip != address_of(gate_trap);
+    // A handler starts with the kernel's default rights, and returns to those in its frame.
+    thread.turn.rights().map(Rights::install);
+    sort_out(thread, signal, info, context, in_runtime);
+    if !interrupts_runtime && thread.signals.steps_left == 0 {
+        thread.turn.resume_others();
+        thread.catch_up();
+    }
+    if let Some(rights) = thread.turn.rights() {
+        // SAFETY: the kernel made the context.
+        rights.put_into(unsafe { context.vector_state() });
+    }
+}
+
+fn sort_out(
+    thread: &mut Thread,
+    signal: u32,
+    info: &mut Info,
+    context: &mut Context,
+    in_runtime: bool,
+) {
+    let is_fault = info.code > 0 && matches!(signal, SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP);
+    let (is_stepping, denied) = (thread.signals.steps_left > 0, claims::of_fault(info, context));
 
     if is_fault && context.rip == address_of(gate_trap) {
         context.rip = thread.continuation;
@@ -149,8 +172,10 @@ unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Conte
                 context.rip - &raw const __ehdr_start as u64
             );
         }
-        (context.rip, context.rax) = (address_of(access::recover), 0);
+        (context.rip, context.rax, thread.denied) = (address_of(access::recover), 0, denied);
         frame::note_stale(thread, context);
+    } else if let Some((page, need)) = denied {
+        claim(thread, context, page, need);
     } else if is_fault && thread.pages.staging.on_fault != 0 {
         frame::note_stale(thread, context);
         context.rip = core::mem::take(&mut thread.pages.staging.on_fault);
@@ -162,9 +187,7 @@ unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Conte
             // The call was not made, so nothing must be copied back.
             context.rax = linux::encode(Err(Errno(ENOSYS)));
         }
-        thread.signals.waiting = Waiting { info: *info, mask: context.mask, wait_mask };
-        thread.signals.has_waiting = true;
-        context.mask = SignalSet::ALL.for_kernel().with(SIGTRAP, false).with(SIGBUS, false);
+        make_wait(thread, context, info, wait_mask);
         if in_runtime {
             defer(thread, context);
         } else {
@@ -173,6 +196,31 @@ unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Conte
             step_or_deliver(thread, context, false);
         }
     }
+}
+
+fn make_wait(
+    thread: &mut Thread,
+    context: &mut Context,
+    info: &Info,
+    wait_mask: Option<SignalSet>,
+) {
+    thread.signals.waiting = Waiting { info: *info, mask: context.mask, wait_mask };
+    thread.signals.has_waiting = true;
+    context.mask = SignalSet::ALL.for_kernel().with(SIGTRAP, false).with(SIGBUS, false);
+}
+
+/// Gets translated code a page. It relies on those that it has claimed before, so unless it still has them all,
+/// it is stepped to the next boundary with the other threads stopped.
+fn claim(thread: &mut Thread, context: &mut Context, page: u64, need: Need) {
+    frame::note_stale(thread, context);
+    if thread.turn.claim(page..page + PAGE, need) && thread.turn.try_resuming_others() {
+        return;
+    }
+    if !thread.signals.is_waiting() {
+        make_wait(thread, context, &Info::tick(), None);
+    }
+    thread.signals.steps_left = MOST_STEPS;
+    context.set_trap_flag(true);
 }
 
 /// Whether the signal has made a call of the program's fail with `EINTR`.
@@ -236,7 +284,6 @@ fn deliver_waiting(thread: &mut Thread, context: &mut Context, is_from_gate: boo
     frame::note_stale(thread, context);
     if PROCESS.lock().modules.is_between_instructions(context.rip) {
         thread.turn.pass_if_asked();
-        thread.catch_up();
     }
 }
 

@@ -57,7 +57,9 @@ pub struct Context {
     pub rsp: u64,
     pub rip: u64,
     pub rflags: u64,
-    segments_and_fault: [u64; 5],
+    segments: u64,
+    fault_code: u64,
+    fault: [u64; 3],
     pub vector_state: u64,
     reserved: [u64; 8],
     pub mask: SignalSet,
@@ -83,6 +85,11 @@ impl Context {
                 options(nostack),
             );
         }
+    }
+
+    /// For a page fault.
+    pub fn was_writing(&self) -> bool {
+        self.fault_code & 2 != 0
     }
 
     /// By the processor's numbering.

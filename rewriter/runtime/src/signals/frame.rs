@@ -370,6 +370,7 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
         access::read_bytes(field(offset_of!(Frame, scratch)), scratch.as_bytes_mut())?;
     }
 
+    let mut vector_state = None;
     if context.vector_state != 0 {
         let size = vector_state_size(access::read(context.vector_state.wrapping_add(SIZE_WORDS))?);
         let mut state = bounce.for_secrets(size as u64)?;
@@ -377,6 +378,7 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
             core::mem::replace(&mut context.vector_state, state.address),
             state.bytes(),
         )?;
+        vector_state = Some(state);
         let state = state.bytes();
         mark_vectors_in_use(state);
         let mut value = bounce.for_secrets(size_of::<Spill>() as u64)?;
@@ -428,6 +430,11 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
         )?;
     }
 
+    thread.turn.resume_others();
+    thread.catch_up();
+    if let Some((rights, mut state)) = thread.turn.rights().zip(vector_state) {
+        rights.put_into(state.bytes());
+    }
     // The kernel has yet to read the copies, so they are wiped at the next call.
     thread.signals.stale_copy = bounce.leave_secrets_unwiped();
     Ok(copy.address + offset_of!(Frame, context) as u64)

@@ -6,6 +6,7 @@
 
 mod actions;
 mod arrival;
+mod claims;
 mod context;
 mod frame;
 mod masks;

@@ -16,6 +16,13 @@ pub const TICK_MARK: u64 = u64::from_le_bytes(*b"cfx turn");
 const VALUE: usize = 24;
 
 impl Info {
+    pub fn tick() -> Self {
+        let mut info = Self::default();
+        (info.signal, info.code) = (TICK, SI_QUEUE);
+        info.as_bytes_mut()[VALUE..][..8].copy_from_slice(&TICK_MARK.to_le_bytes());
+        info
+    }
+
     pub fn is_tick(&self) -> bool {
         self.signal == TICK
             && matches!(self.code, SI_QUEUE | SI_TIMER)
@@ -25,9 +32,7 @@ impl Info {
 
 /// `owner` is a process and a thread.
 pub fn send_tick(owner: u64) -> Result {
-    let mut info = Info::default();
-    (info.signal, info.code) = (TICK, SI_QUEUE);
-    info.as_bytes_mut()[VALUE..][..8].copy_from_slice(&TICK_MARK.to_le_bytes());
+    let info = Info::tick();
     // SAFETY: the kernel only reads `info`.
     unsafe { syscall!(__NR_rt_tgsigqueueinfo, owner >> 32, owner as u32, TICK, &raw const info) }
 }

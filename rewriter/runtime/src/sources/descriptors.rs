@@ -12,6 +12,7 @@ use linux_raw_sys::general::{
 use super::ledger::{self, Page};
 use super::rules::{RULES, SocketAddress};
 use crate::linux::{Errno, Plain, Result};
+use crate::memory::shared_objects;
 use crate::syscalls::is_filtered;
 use crate::thread::Thread;
 
@@ -24,6 +25,8 @@ pub enum Object {
     File,
     /// A file that may be `/proc/PID/mem`.
     Memory,
+    /// A file that may be [shared memory with masks](shared_objects).
+    Marked,
     Pipe,
     UnixSocket,
 }
@@ -84,7 +87,26 @@ pub fn identity(status: &statx) -> u64 {
         .fold(1, mix)
 }
 
+/// A hash of 60 bits that outlasts the file, though file systems reuse inode numbers.
+pub fn inode_key(status: &statx) -> u64 {
+    let birth = if status.stx_mask & STATX_BTIME == 0 {
+        [0; 2]
+    } else {
+        [status.stx_btime.tv_sec as u64, status.stx_btime.tv_nsec.into()]
+    };
+    birth.into_iter().fold(identity(status), mix) >> 4
+}
+
 impl Descriptor {
+    /// For one that the kernel is about to read or write.
+    pub fn for_transfer(number: u32) -> Self {
+        let descriptor = Self::of(number);
+        if descriptor.object == Object::Marked {
+            shared_objects::refuse_if_mapped(number.into());
+        }
+        descriptor
+    }
+
     pub fn of(number: u32) -> Self {
         Self::known(number).unwrap_or_else(|| Self::examine(number, Arrival::Unseen))
     }
@@ -92,7 +114,7 @@ impl Descriptor {
     fn known(number: u32) -> Option<Self> {
         use Object::*;
         let word = entry(number)?.load(Relaxed);
-        let object = [Other, File, Memory, Pipe, UnixSocket]
+        let object = [Other, File, Memory, Marked, Pipe, UnixSocket]
             .into_iter()
             .find(|object| *object as u64 == word & 7)?;
         Some(Self { object, is_source: word & 8 != 0, key: word >> 4 })
@@ -117,18 +139,13 @@ impl Descriptor {
             }
         };
         let address = (kind(&status) == S_IFSOCK).then(|| SocketAddress::of(number));
-        // File systems reuse inode numbers, and the ledger outlasts files.
-        let birth = if status.stx_mask & STATX_BTIME == 0 {
-            [0; 2]
-        } else {
-            [status.stx_btime.tv_sec as u64, status.stx_btime.tv_nsec.into()]
-        };
-        let hash = birth.into_iter().fold(identity(&status), mix) >> 4;
+        let hash = inode_key(&status);
         let is_like_memory = (status.stx_size, status.stx_blksize, status.stx_dev_major)
             == (0, 1024, 0)
             && status.stx_mode & 0o777 == 0o600;
         let (object, key) = match kind(&status) {
             S_IFREG if is_like_memory => (Object::Memory, hash),
+            S_IFREG if shared_objects::is_marked(&status) => (Object::Marked, hash),
             S_IFREG => (Object::File, hash),
             S_IFIFO => (Object::Pipe, hash),
             _ if address.as_ref().is_some_and(SocketAddress::is_unix) => {
@@ -145,7 +162,9 @@ impl Descriptor {
         self.is_source
             || match self.object {
                 Object::Other => false,
-                Object::File | Object::Memory => ledger::contains(Page::Files, self.key),
+                Object::File | Object::Memory | Object::Marked => {
+                    ledger::contains(Page::Files, self.key)
+                }
                 Object::Pipe => ledger::contains(Page::Streams, self.key),
                 Object::UnixSocket => [1, -1].into_iter().any(|step| {
                     ledger::contains(Page::Streams, self.key.wrapping_add_signed(step))
@@ -157,7 +176,7 @@ impl Descriptor {
     pub fn note_secret(self) {
         match self.object {
             Object::Other => {}
-            Object::File | Object::Memory => ledger::insert(Page::Files, self.key),
+            Object::File | Object::Memory | Object::Marked => ledger::insert(Page::Files, self.key),
             Object::Pipe | Object::UnixSocket => ledger::insert(Page::Streams, self.key),
         }
     }

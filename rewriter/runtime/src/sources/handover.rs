@@ -126,6 +126,7 @@ fn describe(
         let mut added = rules.added().filter(|(kind, _)| *kind == wanted);
         added.try_for_each(|(_, content)| one(letter, format_args!(""), content.to_bytes()))?;
     }
+    drop(rules);
     for (letter, list) in [(ARGUMENT, arguments), (VARIABLE, variables)] {
         let count = strings(list).count();
         for (position, string) in strings(list).enumerate() {

@@ -7,6 +7,7 @@ use linux_raw_sys::general::SEEK_CUR;
 use crate::linux::{Errno, Result};
 use crate::memory::bulk;
 use crate::syscalls::Buffer;
+use crate::thread::Thread;
 
 fn position_of(number: u32) -> Result {
     // SAFETY: touches no memory.
@@ -43,6 +44,8 @@ fn for_each_masked(
 pub fn unmask(number: u32, position: Option<u64>, mut read: Buffer) -> Result<bool> {
     let start = position
         .map_or_else(|| position_of(number).map(|end| end.wrapping_sub(read.length)), Ok)?;
+    // SAFETY: the FS base is set, and no caller holds a reference to the turn.
+    unsafe { Thread::current() }.turn.stop_others();
     // Other threads have run since the call, so the data is read again along with its masks.
     // SAFETY: the kernel writes only within the buffer.
     let read_again = || unsafe { syscall!(__NR_pread64, number, read.address, read.length, start) };

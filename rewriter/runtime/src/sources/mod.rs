@@ -14,7 +14,8 @@ use linux_raw_sys::general::GRND_NONBLOCK;
 
 use descriptors::{Descriptor, Object};
 pub use descriptors::{
-    copied, created, forget, is_regular_file, opened, paired, stop_caching_descriptors,
+    copied, created, forget, inode_key, is_regular_file, kind, opened, paired, status_at,
+    status_of, stop_caching_descriptors,
 };
 use rules::RULES;
 pub use rules::start;
@@ -60,7 +61,7 @@ fn own_lane(key: u64) -> Option<u64> {
 
 impl Input {
     pub fn from_descriptor(number: u64, position: Option<u64>) -> Self {
-        let descriptor = Descriptor::of(number as u32);
+        let descriptor = Descriptor::for_transfer(number as u32);
         match descriptor.object {
             Object::Memory => Self::Undecided { number: number as u32, descriptor, position },
             _ if descriptor.yields_secrets() => Self::SecretObject {
@@ -120,7 +121,7 @@ pub fn before_writing(
     length: u64,
     is_secret: bool,
 ) -> Result<()> {
-    let descriptor = Descriptor::of(number as u32);
+    let descriptor = Descriptor::for_transfer(number as u32);
     if descriptor.object == Object::Memory {
         memory_file::check_write(number as u32, position, length, is_secret)?;
     }
@@ -132,9 +133,15 @@ pub fn before_writing(
 
 /// For a call in which the kernel copies from one descriptor to another.
 pub fn note_transfer(from: u64, to: u64) {
-    if Descriptor::of(from as u32).yields_secrets() {
-        Descriptor::of(to as u32).note_secret();
+    let [from, to] = [from, to].map(|number| Descriptor::for_transfer(number as u32));
+    if from.yields_secrets() {
+        to.note_secret();
     }
+}
+
+/// Whether it may be [shared memory with masks](crate::memory::shared_objects).
+pub fn is_marked(number: u64) -> bool {
+    Descriptor::of(number as u32).object == Object::Marked
 }
 
 /// Whether a mapping of this file must be a private copy under masks.

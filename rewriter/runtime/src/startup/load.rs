@@ -80,6 +80,7 @@ fn map_segment(
             flags: MAP_PRIVATE | MAP_FIXED,
             descriptor: file.0,
             offset: (segment.p_offset as u64).wrapping_sub(skipped),
+            masks: None,
         };
         process.map(&request, module)?;
         zeros_start = file_end.next_multiple_of(PAGE);

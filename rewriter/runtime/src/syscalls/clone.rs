@@ -10,7 +10,7 @@ use linux_raw_sys::general::{
 
 use super::futex;
 use crate::linux::{self, Arguments, Result};
-use crate::memory::access;
+use crate::memory::{access, lock_alone};
 use crate::process::PROCESS;
 use crate::signals::{self, Actions, RESTART, SignalSet};
 use crate::thread::{REUSABLE, Register, Thread};
@@ -88,9 +88,10 @@ fn write_own_id(address: u64) {
 }
 
 fn fork(thread: &mut Thread, request: &Request) -> Result {
-    let shares_masks = PROCESS.lock().memory.shares_masks();
+    let shares_masks = lock_alone(&mut thread.turn).memory.shares_masks();
     if shares_masks {
         thread.turn.expect_company()?;
+        thread.turn.take_turns_for_good();
     }
     if request.has(CLONE_FILES) {
         sources::stop_caching_descriptors();
@@ -101,11 +102,12 @@ fn fork(thread: &mut Thread, request: &Request) -> Result {
         thread.turn.lend(true);
     }
     let (flags, mut word) = (request.flags & !CLONE_SETTLS, 0_u32);
-    // SAFETY: the child has its own copy of all memory, which no other thread changes without the turn.
+    // SAFETY: the child has its own copy of all memory, which no other thread is changing.
     let result = unsafe { syscall!(__NR_clone, flags, 0, &raw mut word, UNUSED_WORD.as_ptr()) };
     if result == Ok(0) {
         thread.reseed();
         thread.release_others();
+        thread.has_creator = false;
         request.apply_to(thread);
         thread.turn.after_fork(shares_masks);
         write_own_id(request.own_id_word());
@@ -120,6 +122,9 @@ fn fork(thread: &mut Thread, request: &Request) -> Result {
 fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Result {
     // A `vfork` child runs only while its parent waits.
     if !request.has(CLONE_VFORK) {
+        if PROCESS.lock().modules.need_turns() {
+            parent.turn.take_turns_for_good();
+        }
         parent.turn.expect_company()?;
         parent.pages.block.alone = 0;
     }
@@ -133,6 +138,8 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
     child.continuation = parent.continuation;
     request.apply_to(child);
     child.is_vfork_child = request.has(CLONE_VFORK);
+    child.has_creator = true;
+    child.turn = parent.turn.of_child(child.is_vfork_child);
     child.signals.initial_mask = mask;
     child.signals.blocks_faults = parent.signals.blocks_faults;
     if !request.has(CLONE_SIGHAND) || parent.signals.has_private_actions {
@@ -146,7 +153,7 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
     if request.has(CLONE_VFORK) {
         parent.turn.lend(true);
     }
-    // SAFETY: the child runs on its own stack with its own area, which the parent does not touch again.
+    // SAFETY: the child runs on its own stack with its own area, which the parent does not touch meanwhile.
     unsafe {
         asm!(
             "syscall",
@@ -166,6 +173,7 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
     }
     let result = linux::decode(answer).inspect(|_| request.tell_parent(word));
     if result.is_err() || request.has(CLONE_VFORK) {
+        child.turn.forget();
         Thread::forget_copies(area);
         area_state.store(REUSABLE, Ordering::Release);
     }

@@ -3,7 +3,7 @@
 use linux_raw_sys::general as numbers;
 
 use crate::linux::Arguments;
-use crate::memory::access;
+use crate::memory::{access, shared_objects};
 use crate::sources;
 
 /// The descriptors that a call copies from and to inside the kernel.
@@ -42,6 +42,9 @@ pub fn after(number: u32, arguments: Arguments, result: u64) {
         numbers::__NR_dup | numbers::__NR_dup2 | numbers::__NR_dup3 => sources::copied(a, result),
         numbers::__NR_fcntl if matches!(b as u32, numbers::F_DUPFD | numbers::F_DUPFD_CLOEXEC) => {
             sources::copied(a, result)
+        }
+        numbers::__NR_ftruncate | numbers::__NR_fallocate if sources::is_marked(a) => {
+            shared_objects::follow_size(a)
         }
         numbers::__NR_memfd_create => sources::created(result),
         numbers::__NR_pipe | numbers::__NR_pipe2 => {

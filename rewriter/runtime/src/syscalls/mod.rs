@@ -27,16 +27,21 @@ pub use seccomp::is_filtered;
 pub use vdso::Vdso;
 
 use crate::linux::{self, Arguments, Errno, Result};
-use crate::memory::{Request, access, shadow};
+use crate::memory::shared_objects::{self, Masks};
+use crate::memory::{Request, access, has_shared_files, lock_alone, lock_for_change, shadow};
 use crate::process::PROCESS;
 use crate::signals::{self, RESTART};
 use crate::thread::{Register, Thread};
+use crate::turns::domains;
 use crate::{gate, limits, sources, title};
 
 pub fn serve(thread: &mut Thread) {
     let number = gate::arguments(thread, [Register::Rax])[0] as u32;
     signals::prepare_for_call(thread);
-    title::publish_before(number);
+    // The title is on the first thread's stack, which others would have to take from it.
+    if !thread.has_creator || !domains::are_open() {
+        title::publish_before(number);
+    }
     let result = if let Some(result) = vdso::answer(thread, number) {
         result
     } else if let Some(error) = declined::answer(thread, number) {
@@ -55,8 +60,13 @@ pub fn serve(thread: &mut Thread) {
             });
         let arguments = first_arguments(thread, signature.len());
         descriptors::before(number, arguments);
-        dispatch(thread, number, arguments, signature)
-            .inspect(|result| descriptors::after(number, arguments, *result))
+        let had_shared_files = has_shared_files();
+        let result = dispatch(thread, number, arguments, signature);
+        if has_shared_files() != had_shared_files {
+            // Each catches up as it goes on.
+            thread.turn.stop_others();
+        }
+        result.inspect(|result| descriptors::after(number, arguments, *result))
     };
     match result {
         Err(RESTART) => thread.continuation -= GATE_JUMP_LENGTH,
@@ -126,9 +136,29 @@ fn map(
     } else if is_shared && (!is_file || is_writable) {
         thread.pages.block.alone = 0;
     }
-    let mut process = PROCESS.lock();
+    let is_marked = is_file && sources::is_marked(descriptor);
+    if is_marked && !is_shared {
+        shared_objects::refuse_if_mapped(descriptor);
+    }
+    let masks = (is_marked && is_shared).then(|| Masks::of(descriptor)).flatten();
+    if let Some(masks) = &masks {
+        masks.prepare(thread.turn.found_family()?)?;
+    }
+    let replaced = if flags & numbers::MAP_FIXED == 0 { 0 } else { length };
+    let mut process = match is_secret {
+        true => lock_alone(&mut thread.turn),
+        false => lock_for_change(&mut thread.turn, address, replaced),
+    };
     let result = process.map(
-        &Request { address, length, protection, flags, descriptor, offset },
+        &Request {
+            address,
+            length,
+            protection,
+            flags,
+            descriptor,
+            offset,
+            masks: masks.as_ref().map(|masks| masks.file.0),
+        },
         thread.last_opened,
     );
     if let (true, Ok(start)) = (is_secret, result) {
@@ -136,7 +166,11 @@ fn map(
             process.mask_mapped_file(&(start..start + length.next_multiple_of(PAGE)), protection);
         masked.inspect_err(|_| _ = process.unmap(start, length))?;
     }
+    let needs_turns = protection & numbers::PROT_EXEC != 0 && process.modules.need_turns();
     drop(process);
+    if needs_turns {
+        thread.turn.take_turns_for_good();
+    }
     if result == Err(Errno(EACCES)) && protection & numbers::PROT_EXEC != 0 {
         paths::explain_refused_library(thread, descriptor);
     }
@@ -152,20 +186,30 @@ fn dispatch(
     let [a, b, c, d, e, _] = arguments;
     match number {
         numbers::__NR_mmap => map(thread, arguments),
-        numbers::__NR_munmap => PROCESS.lock().unmap(a, b),
+        numbers::__NR_munmap => lock_for_change(&mut thread.turn, a, b).unmap(a, b),
         numbers::__NR_mprotect => {
-            let mut process = PROCESS.lock();
+            let mut process = lock_for_change(&mut thread.turn, a, b);
             let is_shared = process.memory.shared_files.within(&(a..a.saturating_add(b))).next();
             if is_shared.is_some() && c as u32 & numbers::PROT_WRITE != 0 {
                 thread.pages.block.alone = 0;
             }
             process.protect(a, b, c as u32)
         }
-        numbers::__NR_madvise => PROCESS.lock().advise(a, b, c as u32),
-        numbers::__NR_mremap => PROCESS.lock().remap(a, b, c, d as u32, e),
-        numbers::__NR_brk => Ok(PROCESS.lock().set_break(a)),
+        numbers::__NR_madvise => lock_for_change(&mut thread.turn, a, b).advise(a, b, c as u32),
+        numbers::__NR_mremap => {
+            // This gives the same memory a second address.
+            if b == 0 {
+                thread.turn.take_turns_for_good();
+            }
+            lock_alone(&mut thread.turn).remap(a, b, c, d as u32, e)
+        }
+        numbers::__NR_brk => {
+            let freed = a.checked_next_multiple_of(PAGE).unwrap_or(0);
+            Ok(lock_for_change(&mut thread.turn, freed, PAGE).set_break(a))
+        }
         numbers::__NR_shmat => {
             thread.pages.block.alone = 0;
+            thread.turn.stop_others();
             ipc::attach(a, b, c as u32)
         }
         numbers::__NR_shmdt => PROCESS.lock().detach_segment(a),
@@ -225,6 +269,7 @@ fn dispatch(
         numbers::__NR_arch_prctl => segment_base(thread, a as u32, b),
 
         numbers::__NR_open | numbers::__NR_openat => paths::open(thread, number, arguments),
+        numbers::__NR_unlink => paths::remove(thread, a),
         numbers::__NR_openat2 => paths::open_with_rules(thread, arguments, signature),
         numbers::__NR_readlink | numbers::__NR_readlinkat => {
             paths::read_link(thread, number, arguments, signature)

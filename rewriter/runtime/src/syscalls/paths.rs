@@ -6,17 +6,18 @@ use cfx_abi::manifest::Kind;
 use cfx_abi::syscalls::Signature;
 use linux_raw_sys::errno::{EACCES, ENOENT};
 use linux_raw_sys::general::{
-    __NR_open, __NR_openat2, __NR_readlink, AT_FDCWD, O_CLOEXEC, O_LARGEFILE,
+    __NR_open, __NR_openat2, __NR_readlink, __NR_unlink, AT_FDCWD, O_CLOEXEC, O_CREAT, O_EXCL,
+    O_LARGEFILE,
 };
 
 use super::bounce::Bounce;
-use super::marshal;
+use super::{is_filtered, marshal};
 use crate::linux::{self, Arguments, Errno, Result};
 use crate::manifest::Path;
-use crate::memory::access;
+use crate::memory::{access, has_shared_masks, shared_objects};
 use crate::message::{Shown, say};
 use crate::modules::module_for;
-use crate::process::settings;
+use crate::process::{PROCESS, settings};
 use crate::signals::interruptible_call;
 use crate::sources;
 use crate::thread::Thread;
@@ -32,6 +33,12 @@ pub fn open(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Resul
     let is_loading = arguments[position + 1] as u32 & !O_LARGEFILE == O_CLOEXEC
         && (position == 0 || arguments[0] as i32 == AT_FDCWD)
         && is_loader(thread, path);
+    let makes_object = arguments[position + 1] as u32 & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL
+        && has_shared_masks()
+        && !is_filtered()
+        && shared_objects::is_named_by(path)
+        && access::has_secret(arguments[position], path.count_bytes() as u64)
+        && !PROCESS.lock().modules.mask_everything();
     let module = is_loading.then(|| module_for(path)).flatten();
     let hardened = module.and_then(|module| manifest.path(module, Kind::Module));
     let program = names_launcher(path).then(|| manifest.module_marked(Kind::IsProgram));
@@ -47,11 +54,24 @@ pub fn open(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Resul
         let (path, hardened) = (Shown(path), Shown(hardened.as_c_str()));
         say(format_args!("{path} cannot be loaded, since {hardened} is out of reach: {error}"));
     }
+    if let (true, Ok(descriptor)) = (makes_object, result) {
+        shared_objects::adopt(descriptor);
+    }
     let folder = if position == 0 { AT_FDCWD } else { arguments[0] as i32 };
     result.inspect(|descriptor| match module {
         Some(_) => sources::created(*descriptor),
         None => sources::opened(*descriptor, folder, path),
     })
+}
+
+/// `unlink`
+pub fn remove(thread: &mut Thread, path: u64) -> Result {
+    let mut bounce = Bounce::of(thread);
+    let mut copy = bounce.copy_in_path(path)?;
+    let (address, path) = (copy.address, copy.text());
+    // SAFETY: the kernel only reads the path.
+    let unlink = || unsafe { interruptible_call(__NR_unlink, &[address, 0, 0, 0, 0, 0]) };
+    if shared_objects::is_named_by(path) { shared_objects::remove(path, unlink) } else { unlink() }
 }
 
 /// `openat2`

@@ -20,9 +20,12 @@ use crate::thread::Thread;
 /// `prctl` numbers the same modes from one.
 const PRCTL_MODE_FILTER: u64 = 2;
 
-const OWN_CALLS: [u32; 23] = [
+const OWN_CALLS: [u32; 26] = [
     numbers::__NR_mmap,
     numbers::__NR_mprotect,
+    numbers::__NR_pkey_alloc,
+    numbers::__NR_pkey_mprotect,
+    numbers::__NR_sched_getaffinity,
     numbers::__NR_munmap,
     numbers::__NR_mremap,
     numbers::__NR_madvise,
@@ -105,7 +108,7 @@ impl Step {
 
 fn allow_if_marked(number: u32) -> [Step; 9] {
     let forbidden = match number {
-        numbers::__NR_mmap | numbers::__NR_mprotect => PROT_EXEC,
+        numbers::__NR_mmap | numbers::__NR_mprotect | numbers::__NR_pkey_mprotect => PROT_EXEC,
         _ => 0,
     };
     let check = match number {

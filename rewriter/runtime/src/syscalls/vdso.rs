@@ -8,6 +8,7 @@ use linux_raw_sys::elf::{
 };
 use linux_raw_sys::general::{
     __NR_clock_getres, __NR_clock_gettime, __NR_getcpu, __NR_gettimeofday, __NR_time,
+    CLOCK_MONOTONIC,
 };
 
 use super::first_arguments;
@@ -34,6 +35,13 @@ pub struct Vdso {
 
 impl Vdso {
     pub const NONE: Self = Self { code: 0..0, functions: [None; FUNCTIONS.len()] };
+
+    pub fn monotonic_time(&self) -> Option<[u64; 2]> {
+        let mut time = [0; 2];
+        // SAFETY: the first function is `clock_gettime`, which writes only `time`.
+        let answer = unsafe { self.functions[0]?(CLOCK_MONOTONIC.into(), &raw mut time as u64, 0) };
+        (answer as u32 == 0).then_some(time)
+    }
 
     /// # Safety
     /// `base` must be what the kernel gave as `AT_SYSINFO_EHDR`.

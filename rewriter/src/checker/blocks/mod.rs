@@ -39,8 +39,8 @@ fn judge(
     addresses.sort_unstable();
     let mut run_original = |start: &Start, path: &[u64]| {
         machine.data().copy_from_slice(&start.values);
-        let watch = Watch { addresses: &addresses, path };
-        let (ending, moments) = machine.trace(function, &start.registers, watch);
+        let watch = Watch { addresses: &addresses, path, rival: None };
+        let (ending, _, moments) = machine.trace(function, &start.registers, watch);
         assert_eq!(ending, Ending::AtOriginalTarget, "the original at {function:#x} faulted");
         moments
     };
@@ -51,9 +51,9 @@ fn judge(
 
     let registers = start.prepare(machine, random);
     tamper(&mut machine.thread().block);
-    let watch = Watch { addresses: &subject.boundaries(), path: &[] };
+    let watch = Watch { addresses: &subject.boundaries(), path: &[], rival: None };
     let entry = Subject::entry(machine, function);
-    let (ending, moments) = machine.trace(entry, &registers, watch);
+    let (ending, _, moments) = machine.trace(entry, &registers, watch);
     history::compare(subject, &start, &Original { steps, others }, &moments)?;
     if ending != Ending::AtOriginalTarget {
         let last = moments.last().map(|it| (it.address, subject.original_at(it.address)));

@@ -1,0 +1,69 @@
+//! Decides when a thread gets a domain of its own, and when it goes back to the common one. Only speed depends
+//! on this. Times are in nanoseconds.
+
+use super::waiting::clock;
+
+/// What a handshake costs all threads together, if it stops one and if it does not.
+const STOPPING: u64 = 50_000;
+const WITHOUT_STOPPING: u64 = 10_000;
+
+/// A thread may lose this part of its time, and beyond that [`ALLOWANCE`] in a burst.
+const TOLERATED_PART: u64 = 5;
+const ALLOWANCE: u64 = 3_000_000;
+
+/// The same allowance for waiting in line.
+const WAITING_ALLOWANCE: u64 = 500_000;
+
+/// For how long a thread that fights stays in the common domain. It doubles while the fight goes on.
+const SHORTEST_STAY: u64 = 10_000_000;
+const LONGEST_STAY: u64 = 640_000_000;
+
+#[derive(Default)]
+pub struct Contention {
+    handshakes: Losses,
+    waits: Losses,
+    stay: u64,
+    stays_until: u64,
+}
+
+/// Time that was lost beyond the tolerated part.
+#[derive(Default)]
+struct Losses {
+    excess: u64,
+    as_of: u64,
+}
+
+impl Losses {
+    fn add(&mut self, loss: u64) -> u64 {
+        let now = clock();
+        let forgiven =
+            now.saturating_sub(core::mem::replace(&mut self.as_of, now)) / TOLERATED_PART;
+        self.excess = self.excess.saturating_sub(forgiven) + loss;
+        self.excess
+    }
+}
+
+impl Contention {
+    /// Returns whether the thread is fighting over pages, and had better take turns.
+    pub fn after_handshake(&mut self, has_stopped_any: bool) -> bool {
+        let excess = self.handshakes.add(if has_stopped_any { STOPPING } else { WITHOUT_STOPPING });
+        let now = self.handshakes.as_of;
+        if excess > ALLOWANCE && now >= self.stays_until {
+            let goes_on = now < self.stays_until + SHORTEST_STAY + self.stay;
+            self.stay = if goes_on { (2 * self.stay).min(LONGEST_STAY) } else { SHORTEST_STAY };
+            self.stays_until = now + self.stay;
+        }
+        now < self.stays_until
+    }
+
+    /// Returns whether the thread had better look for another domain.
+    pub fn after_waiting(&mut self, waited: u64) -> bool {
+        let is_due = waited > 0
+            && self.waits.add(waited) > WAITING_ALLOWANCE
+            && self.waits.as_of >= self.stays_until;
+        if is_due {
+            (self.waits.excess, self.handshakes.excess) = (0, 0);
+        }
+        is_due
+    }
+}
