@@ -61,7 +61,7 @@ fn harden_and_time(workshop: &Workshop, name: &str, analysed: &str, timed: &str)
     wall_seconds(workshop, name, 7, timed)
 }
 
-fn wall_seconds(workshop: &Workshop, name: &str, runs: u32, arguments: &str) -> Result<Paired> {
+pub fn wall_seconds(workshop: &Workshop, name: &str, runs: u32, arguments: &str) -> Result<Paired> {
     workshop.settle()?;
     let bench = format!("bench --json {name}.out --runs {runs} -- {arguments}");
     let Cost { output, figures, .. } = document(&mut workshop.cfxctl(&bench)?)?;

@@ -10,9 +10,10 @@ mod crypto;
 mod displacement;
 mod goal;
 mod markdown;
-mod nginx;
 mod results;
+mod servers;
 mod targets;
+mod threads;
 mod usage;
 mod workshop;
 
@@ -68,6 +69,8 @@ enum Part {
     Ordinary,
     /// Handshakes, requests and memory
     Nginx,
+    /// Threads that work apart or hand buffers over, and haproxy
+    Threads,
     /// The time to harden one signature, and to start
     Openssl,
     /// The steady state of the taint analysis
@@ -82,7 +85,7 @@ enum Part {
 enum Errand {
     /// Copy the last run's results into DOCS/performance.md
     Publish { docs: PathBuf },
-    /// Send a little of each kind of load to a port on loopback: the exercise for nginx
+    /// Send a little of each kind of load to a port on loopback: the exercise for servers
     #[command(hide = true)]
     Exercise { port: u16 },
 }
@@ -117,7 +120,7 @@ fn main() -> ExitCode {
     let Cli { out, filters, instead } = Cli::parse();
     let has_failures = match instead {
         Some(Errand::Publish { docs }) => results::publish(&out, &docs).map(|()| false),
-        Some(Errand::Exercise { port }) => nginx::tls_load::exercise(port).map(|()| false),
+        Some(Errand::Exercise { port }) => servers::tls_load::exercise(port).map(|()| false),
         None => measure(&filters, &out),
     };
     ExitCode::from(has_failures.map(u8::from).unwrap_or_else(|error| {
@@ -148,12 +151,20 @@ fn measure_masking(filters: &Filters, workshop: &Workshop, out: &Path) -> Result
     let mut results = Results::begin(out, Sheet::Masking)?;
     let mut crypto = Crypto::new(workshop);
     crypto.measure(Build::Default, &filters.targets_for(Build::Default), &mut results)?;
-    for part in [Part::Ordinary, Part::Nginx, Part::Openssl, Part::Analysis, Part::Displacement] {
+    for part in [
+        Part::Ordinary,
+        Part::Nginx,
+        Part::Threads,
+        Part::Openssl,
+        Part::Analysis,
+        Part::Displacement,
+    ] {
         let section = match part {
             _ if !filters.has(part) => continue,
             Part::Ordinary => commands::ordinary(workshop),
             Part::Displacement => displacement::measure(),
-            Part::Nginx => nginx::measure(workshop),
+            Part::Nginx => servers::nginx::measure(workshop),
+            Part::Threads => threads::measure(workshop),
             Part::Openssl => commands::openssl(workshop),
             _ => analysis::measure(workshop, &filters.targets(|it| it.paper.is_some())),
         };

@@ -73,6 +73,17 @@ fn no_case_leaks_from_a_build_that_saw_its_code_with_public_data_or_not_at_all()
 }
 
 #[test]
+fn the_runtimes_copies_let_nobody_test_guesses_at_a_secret() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/pin");
+    sandbox.write("secret", "7294\n");
+    sandbox.harden("--secret-file secret -- ./pin secret");
+    let learnt = |line| text(&sandbox.run(0, line).stdout);
+    assert_eq!(learnt("env SHARED=1 ./pin ./pin secret"), "the PIN is 7294\n");
+    assert_eq!(learnt("./pin out/bin/pin secret"), "nothing learnt from 10000 requests\n");
+}
+
+#[test]
 fn what_masks_do_not_reach_is_reported_as_open() {
     let sandbox = Sandbox::new();
     let report = harden(&sandbox, "public implicit_flow secret_index signal_frame");

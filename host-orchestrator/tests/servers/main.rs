@@ -18,5 +18,6 @@ mod site;
 mod spread;
 mod ssh_agent;
 mod stock;
+mod threaded;
 #[path = "../support/waiting.rs"]
 mod waiting;

@@ -7,9 +7,14 @@ use crate::site::{Site, free_port};
 
 /// The original is the control.
 #[track_caller]
-fn assert_first_try(sandbox: &Sandbox) {
+pub fn assert_first_try(sandbox: &Sandbox) {
     let verification = sandbox.report().verification;
-    assert_eq!(verification.verdict, Verdict::Protected, "{verification:#x?}");
+    assert_eq!(
+        verification.verdict,
+        Verdict::Protected,
+        "{:x?}",
+        verification.after.map(|it| it.sites)
+    );
     assert!(verification.before.leaks());
 }
 
@@ -18,32 +23,42 @@ fn site() -> Site {
     Site::of("nginx")
 }
 
-#[test]
-#[ignore = "a long run"]
-fn soak_postgresql_with_tls_scram_and_pgcrypto() {
-    let Site { sandbox, port } = site();
+/// Starts a script in which `$user` runs a command as one that PostgreSQL accepts, which root is not.
+pub const FOR_POSTGRESQL: &str = r#"set -e
+    [ "$UID" != 0 ] || { chown -R nobody .; user='setpriv --reuid nobody --regid nogroup --clear-groups'; }
+    export PATH=$(echo /usr/lib/postgresql/*/bin):$PATH HOME=$PWD CFX_CACHE_DIR=$PWD/cache PGPASSWORD=throwaway
+    "#;
+
+/// With a cluster in `data`, hardened. Also returns the server's arguments and what a client connects to.
+pub fn postgresql_site() -> (Site, String, String) {
+    let site = site();
+    let Site { sandbox, port } = &site;
     let query = "create extension if not exists pgcrypto; \
         select pgp_sym_decrypt(pgp_sym_encrypt('text', 'phrase'), 'phrase'), hmac('a', 'b', 'sha256')";
     sandbox.write("query.sql", query);
     sandbox.write("password", "throwaway\n");
-    // PostgreSQL refuses to run as root.
+    let arguments = format!(
+        "-D data -h 127.0.0.1 -p {port} -k '' -l -c ssl_key_file=$PWD/staging/tls.key \
+         -c ssl_cert_file=$PWD/staging/tls.crt"
+    );
+    let database = format!("host=127.0.0.1 port={port} user=admin dbname=postgres sslmode=require");
     sandbox.shell(
         0,
         &format!(
-            r#"set -e
-            cp "$CFXCTL" cfxctl
-            [ "$UID" != 0 ] || {{ chown -R nobody .; user='setpriv --reuid nobody --regid nogroup --clear-groups'; }}
-            export PATH=/usr/lib/postgresql/15/bin:$PATH HOME=$PWD CFX_CACHE_DIR=$PWD/cache
+            r#"cp "$CFXCTL" cfxctl; {FOR_POSTGRESQL}
             $user initdb -D data -U admin -A scram-sha-256 --pwfile password --no-sync
             $user ./cfxctl harden --out out --secret-file staging/tls.key --stop-signal INT \
                 --ready-run 'pg_isready -h 127.0.0.1 -p {port}' \
-                --exercise 'PGPASSWORD=throwaway psql -qX -v ON_ERROR_STOP=1 -f query.sql \
-                    "host=127.0.0.1 port={port} user=admin dbname=postgres sslmode=require"' \
-                -- postgres -D data -h 127.0.0.1 -p {port} -k '' -l \
-                -c ssl_key_file="$PWD/staging/tls.key" -c ssl_cert_file="$PWD/staging/tls.crt""#
+                --exercise 'psql -qX -v ON_ERROR_STOP=1 -f query.sql "{database}"' -- postgres {arguments}"#
         ),
     );
-    assert_first_try(&sandbox);
+    (site, arguments, database)
+}
+
+#[test]
+#[ignore = "a long run"]
+fn soak_postgresql_with_tls_scram_and_pgcrypto() {
+    assert_first_try(&postgresql_site().0.sandbox);
 }
 
 #[test]

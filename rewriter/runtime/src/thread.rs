@@ -223,4 +223,5 @@ pub enum Register {
     R8 = 8,
     R9 = 9,
     R10 = 10,
+    R11 = 11,
 }

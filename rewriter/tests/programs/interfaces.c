@@ -128,4 +128,8 @@ int main(void)
     SHOW(syscall(SYS_sched_getattr, 0, scheduling, sizeof scheduling, 0) + scheduling[0]);
     SHOW(prctl(PR_GET_TSC, &mode) + mode);
     SHOW(syscall(400));
+    /* A call leaves flags in R11, and nothing of what was there. */
+    unsigned long flags = SYS_getpid;
+    __asm__ volatile("mov $-1, %%r11; syscall; mov %%r11, %0" : "+a"(flags) : : "rcx", "r11");
+    SHOW(flags & ~0x8d5);
 }

@@ -53,12 +53,13 @@ impl Cover {
         };
         if [OPERAND, PREDICATES, FIRST_REGISTERS].iter().any(|range| range.contains(&offset)) {
             Self::Nonce
-        } else if (STAGING..OPERAND.start).contains(&offset) {
-            Self::Nothing
         } else if (OPERAND.end..STAGING + size_of::<Staging>()).contains(&offset) {
             Self::Control
-        } else {
+        } else if offset < STAGING || offset as u64 >= BOUNCE.start {
             Self::Elsewhere
+        } else {
+            // The staged x87 state, and the runtime's own variables and stacks.
+            Self::Nothing
         }
     }
 }

@@ -32,7 +32,7 @@ use crate::thread::{Register, Thread};
 const RED_ZONE: u64 = 128;
 
 /// The interrupt flag, and the bit that is always set.
-const FIRST_FLAGS: u64 = 0x202;
+pub const PLAIN_FLAGS: u64 = 0x202;
 
 /// More than the runtime's handler uses below the kernel's frame.
 const HANDLER_STACK: u64 = 8 << 10;
@@ -140,7 +140,7 @@ pub fn deliver(thread: &mut Thread, info: &Info, context: &mut Context, cause: C
     context.rdi = signal.into();
     context.rsi = frame + offset_of!(Frame, info) as u64;
     context.rdx = frame + offset_of!(Frame, context) as u64;
-    context.rflags = FIRST_FLAGS;
+    context.rflags = PLAIN_FLAGS;
     let in_force = match cause {
         Cause::Sent { wait_mask: Some(mask), .. } => mask,
         _ => believed_mask,

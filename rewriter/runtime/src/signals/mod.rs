@@ -21,7 +21,7 @@ use linux_raw_sys::general::{SIGBUS, SIGSEGV, SIGTRAP};
 
 pub use actions::{Actions, set_action};
 pub use arrival::{RESTART, interruptible_call};
-pub use frame::{FRAME_GROWTH, return_from_handler, set_alternate_stack};
+pub use frame::{FRAME_GROWTH, PLAIN_FLAGS, return_from_handler, set_alternate_stack};
 pub use masks::{SignalSet, block_all, change_mask, restore_mask};
 pub use ticks::{TICK, TICK_MARK, drop_pending_ticks, send_tick};
 

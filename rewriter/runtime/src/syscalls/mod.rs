@@ -37,6 +37,8 @@ use crate::{gate, limits, sources, title};
 
 pub fn serve(thread: &mut Thread) {
     let number = gate::arguments(thread, [Register::Rax])[0] as u32;
+    // It counts as public from here on, so it gets none of the status flags.
+    thread.set_register(Register::R11, signals::PLAIN_FLAGS);
     signals::prepare_for_call(thread);
     // The title is on the first thread's stack, which others would have to take from it.
     if !thread.has_creator || !domains::are_open() {

@@ -83,7 +83,11 @@ impl Connection {
             let more = self.0.read(&mut response[length..])?;
             length += more;
             let shown = || String::from_utf8_lossy(&response[..length.min(40)]);
-            ensure!(more > 0 && response.starts_with(b"HTTP/1.1 200"), "nginx sent {:?}", shown());
+            ensure!(
+                more > 0 && response.starts_with(b"HTTP/1.1 200"),
+                "the server sent {:?}",
+                shown()
+            );
         }
         Ok(())
     }
