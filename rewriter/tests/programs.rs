@@ -152,6 +152,7 @@ cases! {
     threads_with_every_kind_of_lock: "locks.c",
     processes_sharing_a_granule: "shared_bytes.c",
     taking_turns: "turns.c",
+    spinning_with_every_signal_blocked: "blocked_ticks.c",
     a_holder_that_is_stopped_or_killed: "lost_turns.c",
     futexes_beside_secrets: "masked_futexes.c",
     memory_read_as_a_file: "own_memory.c",

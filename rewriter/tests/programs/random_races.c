@@ -1,4 +1,5 @@
 // build: cc -O2 -pthread -mcx16
+// build: cc -O2 -pthread -mcx16 -DPROCESSES
 // build: musl-gcc -O1 -pthread -mcx16 -static
 // Random race-free programs. In each epoch the threads get slices of one buffer, and store secret and public bytes
 // there in every width. Beside that they race on atomics, pass secrets through a lock-free queue and on a stack,
@@ -25,13 +26,15 @@ static struct {
     /* All its bytes are equal. */
     atomic_ulong flat;
     unsigned __int128 pair;
-} raced APART_PAGE;
+} APART_PAGE raced;
 static struct {
     atomic_ulong head, tail, entries[QUEUE];
-} queue APART_PAGE;
-static atomic_long wrong APART_PAGE, additions;
-static atomic_ulong *_Atomic on_a_stack;
-static pthread_barrier_t barrier;
+} APART_PAGE queue;
+static struct {
+    atomic_long wrong, additions;
+    pthread_barrier_t barrier;
+} APART_PAGE totals;
+static atomic_ulong *on_a_stack;
 static long epochs, seed;
 static __thread volatile unsigned char signalled;
 
@@ -141,9 +144,9 @@ static void *run(void *argument)
             for (long round = 0; round < between; round++)
                 work[round % 64] += key[round % 256];
         }
-        pthread_barrier_wait(&barrier);
+        pthread_barrier_wait(&totals.barrier);
     }
-    wrong += bad, additions += added;
+    totals.wrong += bad, totals.additions += added;
     return NULL;
 }
 
@@ -151,6 +154,34 @@ static void on_alarm(int number)
 {
     signalled += key[number];
 }
+
+#ifdef PROCESSES
+#define SHARE(it) MUST(mmap(&it, sizeof it, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0))
+
+static void run_all(void)
+{
+    pthread_barrierattr_t sharing;
+    SHARE(buffer), SHARE(expected), SHARE(raced), SHARE(queue), SHARE(totals);
+    pthread_barrierattr_init(&sharing), pthread_barrierattr_setpshared(&sharing, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&totals.barrier, &sharing, THREADS);
+    for (long process = 1; process < THREADS; process++)
+        if (MUST(fork()) == 0)
+            run((void *)process), _exit(0);
+    run(0);
+    while (wait(NULL) > 0) {}
+}
+#else
+static void run_all(void)
+{
+    pthread_t others[THREADS];
+    pthread_barrier_init(&totals.barrier, NULL, THREADS);
+    for (long thread = 1; thread < THREADS; thread++)
+        pthread_create(others + thread, NULL, run, (void *)thread);
+    run(0);
+    for (long thread = 1; thread < THREADS; thread++)
+        pthread_join(others[thread], NULL);
+}
+#endif
 
 static long setting(const char *name, long usual)
 {
@@ -160,7 +191,6 @@ static long setting(const char *name, long usual)
 int main(void)
 {
     atomic_ulong local = 0;
-    pthread_t others[THREADS];
     epochs = setting("EPOCHS", 30), seed = setting("SEED", 1), on_a_stack = &local;
     uint64_t random = seed;
     for (size_t at = 0; at < sizeof key; at++)
@@ -168,18 +198,14 @@ int main(void)
     cfx_classify(key, sizeof key);
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_alarm, .sa_flags = SA_RESTART}, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 3000}, {0, 3000}}, NULL);
-    pthread_barrier_init(&barrier, NULL, THREADS);
-    for (long thread = 1; thread < THREADS; thread++)
-        pthread_create(others + thread, NULL, run, (void *)thread);
-    run(0);
-    for (long thread = 1; thread < THREADS; thread++)
-        pthread_join(others[thread], NULL);
+    run_all();
 
+    long wrong = totals.wrong, additions = totals.additions;
     uint32_t misaligned;
     memcpy(&misaligned, raced.misaligned + 6, sizeof misaligned);
     wrong += memcmp(buffer, expected, SIZE) != 0;
     wrong += raced.small != (unsigned char)additions || raced.word != (uint32_t)additions;
     wrong += misaligned != (uint32_t)additions || raced.pair != (uint64_t)additions;
-    SAY("wrong %ld in %ld rounds of races\n", (long)wrong, (long)additions);
+    SAY("wrong %ld in %ld rounds of races\n", wrong, additions);
     return wrong != 0;
 }

@@ -4,11 +4,16 @@
  * thread. A thread writes only its own byte, so whatever it loads from there must be what it last stored.
  * Each step that the processor makes apart is a step here, and a thread may be asked for its turn at any time.
  *
- * Defining one of the names that are tested below weakens the protocol, and must lead to an error.
+ * With SHARED, processes share the first page, so it never gets an owner. Any other name that is tested below weakens the protocol, and must lead to an error.
  */
 #define THREADS 3
 #define FROZEN 2
 #define NOBODY 9
+#ifdef SHARED
+#define is_private(page) (page != 0)
+#else
+#define is_private(page) true
+#endif
 #define domain (_pid == 0 -> 0 : 1)
 #define own (1 << _pid)
 
@@ -52,7 +57,7 @@ inline fault(page, writes) {
        running[1] == NOBODY;
 #endif
        if
-       :: writes -> owner[page] = domain
+       :: writes && is_private(page) -> owner[page] = domain
        :: !writes && owner[page] != domain -> owner[page] = FROZEN
        :: else
        fi;
@@ -61,7 +66,8 @@ inline fault(page, writes) {
 #endif
        /* Otherwise it stays the stopper until the next boundary. */
        if
-       :: atomic { seen == epoch && running[domain] == NOBODY -> running[domain] = _pid }; end_handshake()
+       :: atomic { seen == epoch && is_private(page) && running[domain] == NOBODY -> running[domain] = _pid };
+          end_handshake()
        :: true
 #ifdef NO_STEPPING
           ; end_handshake(); take()

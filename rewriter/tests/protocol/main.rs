@@ -19,10 +19,12 @@ fn verify(definitions: &[&str]) -> String {
 }
 
 fn assert_holds(instructions: u32) {
-    let report = verify(&[&format!("INSTRUCTIONS={instructions}")]);
-    println!("{report}");
-    let is_whole = !report.contains("Search not completed") && !report.contains("depth too small");
-    assert!(report.contains("errors: 0") && is_whole);
+    for memory in ["PRIVATE", "SHARED"] {
+        let report = verify(&[&format!("INSTRUCTIONS={instructions}"), memory]);
+        println!("{report}");
+        let is_cut_short = report.contains("not completed") || report.contains("depth too small");
+        assert!(report.contains("errors: 0") && !is_cut_short);
+    }
 }
 
 #[test]

@@ -23,9 +23,10 @@ const CASES: [(&str, &str, u64); 6] = [
 ];
 
 /// The original, and then a hardened build for each masking.
-fn builds(source: &str, name: &str, maskings: &[Masking]) -> (PathBuf, Vec<PathBuf>) {
+fn builds(source: &str, name: &str, flag: &str, maskings: &[Masking]) -> (PathBuf, Vec<PathBuf>) {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(source);
-    let program = build("cc -O2 -pthread -fopenmp -mcx16", &source, scratch(name).join("program"));
+    let program =
+        build(&format!("cc -O2 -pthread -mcx16 {flag}"), &source, scratch(name).join("program"));
     let hardened =
         |(number, masking)| harden(&program, &[], masking, &scratch(&format!("{name}/{number}")));
     let hardened = maskings.iter().enumerate().map(hardened).collect();
@@ -37,7 +38,7 @@ fn check_cases(rounds: u64, maskings: &[Masking]) -> u64 {
     for (name, arguments, _) in CASES {
         let arguments = arguments.replace("KEY", KEY).replace('N', &rounds.to_string());
         let (program, hardened) =
-            builds(&format!("racing/{name}.c"), &format!("{name}-{rounds}"), maskings);
+            builds(&format!("racing/{name}.c"), &format!("{name}-{rounds}"), "-fopenmp", maskings);
         let outcome = |program: &Path| run(Command::new(program).args(arguments.split(' ')));
         let original = outcome(&program);
         assert!(original.status.success() && !original.stdout.is_empty(), "{original:?}");
@@ -63,19 +64,21 @@ fn soak_a_billion_racing_accesses() {
 #[ignore = "long"]
 fn soak_random_race_free_programs() {
     let maskings = [SECRETS_ONLY, EVERYTHING, BASELINE];
-    let (program, hardened) = builds("programs/random_races.c", "random-races", &maskings);
-    for seed in 2..62 {
-        let outcome =
-            |it: &Path| run(Command::new(it).env("SEED", seed.to_string()).env("EPOCHS", "60"));
-        let (original, build) = (outcome(&program), &hardened[seed % maskings.len()]);
-        assert!(original.status.success(), "{original:?}");
-        assert_alike(&original, &outcome(build), &format!("seed {seed}"));
+    for flag in ["-DTHREADED", "-DPROCESSES"] {
+        let (program, hardened) =
+            builds("programs/random_races.c", &format!("races{flag}"), flag, &maskings);
+        for seed in 2..32 {
+            let outcome = |it: &Path| run(Command::new(it).env("SEED", seed.to_string()));
+            let (original, build) = (outcome(&program), &hardened[seed % maskings.len()]);
+            assert!(original.status.success(), "{original:?}");
+            assert_alike(&original, &outcome(build), &format!("{flag}, seed {seed}"));
+        }
     }
 }
 
 #[test]
 fn busy_threads_get_domains_of_their_own_where_the_processor_has_keys() {
-    let (program, hardened) = builds("racing/domains.c", "domains", &[SECRETS_ONLY]);
+    let (program, hardened) = builds("racing/domains.c", "domains", "-Wall", &[SECRETS_ONLY]);
     let keys = |command: &mut Command| {
         let output = run(command);
         assert!(output.status.success(), "{output:?}");

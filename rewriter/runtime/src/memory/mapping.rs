@@ -23,7 +23,7 @@ use crate::modules::{self, Loaded};
 use crate::mutex::Guard;
 use crate::process::{PROCESS, Process};
 use crate::syscalls::is_filtered;
-use crate::turns::{Turn, domains};
+use crate::turns::{Turn, has_parallel_threads};
 
 pub(super) const HUGE_PAGE: u64 = 2 << 20;
 
@@ -49,8 +49,6 @@ pub struct AddressSpace {
     placeable: Range<u64>,
     /// What must hold no masks: shared files, and constants that the program has made writable.
     pub shared_files: RangeSet,
-    /// What has masks that other processes may share, [objects](super::shared_objects) included.
-    pub(super) shared_anonymous: RangeSet,
     /// Private mappings of secret files.
     pub(super) secret_files: RangeSet,
     pub(super) segments: Segments,
@@ -140,7 +138,6 @@ impl AddressSpace {
         free: RangeSet::EMPTY,
         placeable: 0..0,
         shared_files: RangeSet::EMPTY,
-        shared_anonymous: RangeSet::EMPTY,
         secret_files: RangeSet::EMPTY,
         segments: Segments::NONE,
         heap: 0..0,
@@ -156,11 +153,6 @@ impl AddressSpace {
         self.heap = heap..heap;
     }
 
-    /// Whether a forked child would share masks with this process.
-    pub fn shares_masks(&self) -> bool {
-        self.shared_anonymous.within(&ARENA).next().is_some()
-    }
-
     pub fn find_room(&self, length: u64, alignment: u64) -> Result {
         let padded = pages(0, length)?.end.saturating_add(alignment - PAGE);
         self.free
@@ -174,7 +166,7 @@ impl AddressSpace {
 /// be any masks, no other thread runs meanwhile.
 pub fn lock_for_change(turn: &mut Turn, address: u64, length: u64) -> Guard<'static, Process> {
     let process = PROCESS.lock();
-    if !domains::are_open() || !shadow::has_changed(&(address..address.saturating_add(length))) {
+    if !has_parallel_threads() || !shadow::has_changed(&(address..address.saturating_add(length))) {
         return process;
     }
     drop(process);
@@ -183,7 +175,7 @@ pub fn lock_for_change(turn: &mut Turn, address: u64, length: u64) -> Guard<'sta
 
 /// For work that touches the program's memory, which could otherwise wait for a page with the lock held.
 pub fn lock_alone(turn: &mut Turn) -> Guard<'static, Process> {
-    turn.stop_others();
+    turn.stop_own_threads();
     PROCESS.lock()
 }
 
@@ -229,7 +221,6 @@ impl Process {
                 shadow::hint(&range, MADV_NOHUGEPAGE);
             }
             if sharing == MAP_SHARED {
-                self.memory.shared_anonymous.insert(&range);
                 HAS_SHARED_MASKS.store(true, Relaxed);
             }
             self.keep_masks_off_constants(&range);
@@ -271,7 +262,6 @@ impl Process {
     pub(super) fn note_mapped(&mut self, range: &Range<u64>) {
         self.modules.remove(range);
         self.memory.shared_files.remove(range);
-        self.memory.shared_anonymous.remove(range);
         self.memory.secret_files.remove(range);
         self.memory.free.remove(range);
         writable::set(range, false);

@@ -11,7 +11,6 @@ use super::{owners, shadow, writable};
 use crate::limits::Shortage;
 use crate::linux::{Errno, Result};
 use crate::process::Process;
-use crate::turns::domains;
 
 pub fn is_mapped(address: u64) -> bool {
     // SAFETY: a page that keeps its size and place is left as it is.
@@ -50,23 +49,17 @@ impl Process {
         unsafe { program_call!(__NR_mremap, address, old_length, length, flags, to) }?;
 
         let (memory, is_writable) = (&self.memory, writable::contains(address));
-        let is_shared = memory.shared_anonymous.contains(address);
         let is_secret = memory.secret_files.contains(address);
         if is_shared_file {
             self.note_shared_file(&new);
         } else {
             self.note_mapped(&new);
-            let protection = shadow::protection_at(address);
-            if domains::are_open() {
-                mirrored(owners::freeze(&old));
-            }
+            let (protection, sharing) = shadow::mapping_at(address);
+            mirrored(owners::freeze(&old));
             mirrored(remap_masks(&old, &new, flags));
-            shadow::note_protection(&new, protection);
+            mirrored(shadow::note_mapping(&new, protection, sharing));
         }
         writable::set(&new, is_writable);
-        if is_shared {
-            self.memory.shared_anonymous.insert(&new);
-        }
         if is_secret {
             self.memory.secret_files.insert(&new);
             self.mask_again(&((to + old.end - old.start).min(new.end)..new.end));

@@ -21,14 +21,26 @@ use super::ranges::RangeSet;
 use crate::limits;
 use crate::linux::Result;
 use crate::mutex::Mutex;
-use crate::turns::{domains, keys};
+use crate::turns::keys;
 
 /// The program's addresses whose masks may be anything but private, read-only zeros with the attributes of
 /// the reservation. Locked only while the process is, so a forked child never finds it held.
 static CHANGED: Mutex<RangeSet> = Mutex::new(RangeSet::EMPTY);
 
-/// Those whose masks can be written. While threads run in parallel, just these have [keys](super::owners).
+/// Those whose masks can be written. Only these have [keys](super::owners).
 static WRITABLE: Mutex<RangeSet> = Mutex::new(RangeSet::EMPTY);
+
+/// Those whose masks other processes may share, [objects](super::shared_objects) included.
+static SHARED: Mutex<RangeSet> = Mutex::new(RangeSet::EMPTY);
+
+pub(super) fn is_shared(range: &Range<u64>) -> bool {
+    SHARED.lock().within(range).next().is_some()
+}
+
+/// Whether a forked child would share masks with this process.
+pub fn is_any_shared() -> bool {
+    is_shared(&ARENA)
+}
 
 /// Must come before any change to the mapping of these addresses' masks that is made outside this module.
 pub fn note_change(range: &Range<u64>) {
@@ -82,7 +94,7 @@ pub fn reset(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
         if !is_reserved || protection == PROT_NONE && range.end - range.start >= HUGE_PAGE {
             map_zeros(&of(range), PROT_READ, MAP_PRIVATE | MAP_FIXED)?;
             CHANGED.lock().remove(range);
-            note_protection(range, PROT_READ);
+            note_mapping(range, PROT_READ, sharing)?;
         }
         return Ok(());
     }
@@ -91,15 +103,12 @@ pub fn reset(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
     }
     note_change(range);
     map_zeros(&of(range), PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED)?;
-    if domains::are_open() {
-        protect(range, protection)?;
-    }
-    note_protection(range, protection);
+    note_mapping(range, protection, sharing)?;
     // The kernel lets a mapping that replaces another exceed the limit on data, and refuses the next.
     try_growing(if protection & PROT_WRITE == 0 { 0 } else { PAGE })
 }
 
-/// Gives `range` the masks at this offset of a file. Threads must be taking turns.
+/// Gives `range` the masks at this offset of a file.
 pub(super) fn map_file(range: &Range<u64>, protection: u32, file: u64, offset: u64) -> Result<()> {
     note_change(range);
     let (start, length) = (of(range).start, range.end - range.start);
@@ -109,8 +118,17 @@ pub(super) fn map_file(range: &Range<u64>, protection: u32, file: u64, offset: u
         syscall!(__NR_mmap, start, length, protection, flags, file, offset)?;
         syscall!(__NR_madvise, start, length, MADV_DONTDUMP)?;
     }
+    note_mapping(range, protection, MAP_SHARED)
+}
+
+/// For masks that have just been mapped, which no other thread is using.
+pub(super) fn note_mapping(range: &Range<u64>, protection: u32, sharing: u32) -> Result<()> {
+    match sharing {
+        MAP_SHARED => SHARED.lock().insert(range),
+        _ => SHARED.lock().remove(range),
+    }
     note_protection(range, protection);
-    Ok(())
+    owners::freeze(range)
 }
 
 pub fn protect(range: &Range<u64>, protection: u32) -> Result<()> {
@@ -124,35 +142,43 @@ pub fn protect(range: &Range<u64>, protection: u32) -> Result<()> {
     let key = if protection == PROT_READ { 0 } else { keys::frozen() };
     // SAFETY: the masks stay readable, and the runtime expects faults when it uses them.
     unsafe {
-        match domains::are_open() {
+        match owners::keys_private_masks() {
             true => syscall!(__NR_pkey_mprotect, start, length, protection, key),
             false => syscall!(__NR_mprotect, start, length, protection),
         }
     }?;
     note_protection(range, protection);
-    Ok(())
+    owners::freeze_shared(range)
 }
 
 /// For masks that have just been given this protection, and no owner.
-pub(super) fn note_protection(range: &Range<u64>, protection: u32) {
+fn note_protection(range: &Range<u64>, protection: u32) {
     match protection & PROT_WRITE {
         0 => WRITABLE.lock().remove(range),
         _ => WRITABLE.lock().insert(range),
     }
-    if domains::are_open() {
+    if owners::keys_private_masks() {
         owners::forget(range);
     }
 }
 
-pub(super) fn protection_at(address: u64) -> u32 {
-    if WRITABLE.lock().contains(address) { PROT_READ | PROT_WRITE } else { PROT_READ }
+/// The protection and the sharing of a page's masks.
+pub(super) fn mapping_at(address: u64) -> (u32, u32) {
+    let writing = if WRITABLE.lock().contains(address) { PROT_WRITE } else { 0 };
+    (PROT_READ | writing, if SHARED.lock().contains(address) { MAP_SHARED } else { MAP_PRIVATE })
 }
 
+/// Visits the parts of `range` whose masks can be written, and are shared or are not.
 pub(super) fn for_each_writable(
     range: &Range<u64>,
+    is_shared: bool,
     mut visit: impl FnMut(&Range<u64>) -> Result<()>,
 ) -> Result<()> {
-    WRITABLE.lock().within(range).try_for_each(|part| visit(&part))
+    let (writable, shared) = (WRITABLE.lock(), SHARED.lock());
+    writable.within(range).try_for_each(|part| match is_shared {
+        true => shared.within(&part).try_for_each(|part| visit(&part)),
+        false => shared.gaps(&part).try_for_each(|part| visit(&part)),
+    })
 }
 
 /// For masks that can be written.

@@ -24,7 +24,6 @@ use crate::process::{PROCESS, settings};
 use crate::startup::debugger::call_showing_program;
 use crate::syscalls::{is_likely_to_wait, prepare_for_being_killed};
 use crate::thread::Thread;
-use crate::turns::keys::Rights;
 
 /// The answer to a call that a signal came before: deliver the signal, then make the call again.
 pub const RESTART: Errno = Errno(512);
@@ -129,7 +128,9 @@ unsafe extern "C" fn on_signal(signal: u32, info: &mut Info, context: &mut Conte
         || settings().vdso.code.contains(&context.rip);
     let interrupts_runtime = in_runtime && context.rip != address_of(gate_trap);
     // A handler starts with the kernel's default rights, and returns to those in its frame.
-    thread.turn.rights().map(Rights::install);
+    if let Some(rights) = thread.turn.rights() {
+        rights.install();
+    }
     sort_out(thread, signal, info, context, in_runtime);
     if !interrupts_runtime && thread.signals.steps_left == 0 {
         thread.turn.resume_others();

@@ -1,10 +1,12 @@
 //! The signal by which a thread is asked for its [turn](crate::turns).
 
-use linux_raw_sys::general::{SI_QUEUE, SI_TIMER};
+use linux_raw_sys::general::{SI_QUEUE, SI_TIMER, SIGSEGV};
 
 use super::context::Info;
 use super::masks::SignalSet;
 use crate::linux::{Plain, Result};
+use crate::process::settings;
+use crate::syscalls::is_filtered;
 
 /// glibc and musl keep this signal for themselves, so programs cannot block it, and debuggers pass it on.
 pub const TICK: u32 = 33;
@@ -24,17 +26,20 @@ impl Info {
     }
 
     pub fn is_tick(&self) -> bool {
-        self.signal == TICK
+        matches!(self.signal, TICK | SIGSEGV)
             && matches!(self.code, SI_QUEUE | SI_TIMER)
             && self.as_bytes()[VALUE..][..8] == TICK_MARK.to_le_bytes()
     }
 }
 
-/// `owner` is a process and a thread.
-pub fn send_tick(owner: u64) -> Result {
-    let info = Info::tick();
+/// A program can block [`TICK`] by a raw call, so one that `is_overdue` is sent as SIGSEGV, which is never blocked.
+pub fn send_tick(process: u32, thread: u32, is_overdue: bool) -> Result {
+    let mut info = Info::tick();
+    if is_overdue && !is_filtered() && !settings().is_emulated {
+        info.signal = SIGSEGV;
+    }
     // SAFETY: the kernel only reads `info`.
-    unsafe { syscall!(__NR_rt_tgsigqueueinfo, owner >> 32, owner as u32, TICK, &raw const info) }
+    unsafe { syscall!(__NR_rt_tgsigqueueinfo, process, thread, info.signal, &raw const info) }
 }
 
 pub fn drop_pending_ticks() {

@@ -66,7 +66,7 @@ unsafe extern "C" fn start(stack: *const u64) -> ! {
         stop!("cannot read the launcher {}: {error}", Shown(kernel_stack.started_as()))
     });
     check_processor(&manifest.features());
-    crate::turns::keys::note_confinement();
+    crate::turns::keys::note_surroundings();
     let (thread, is_emulated) = set_up_address_space().unwrap_or_else(|error| {
         Shortage::stop_if_any();
         stop!("cannot reserve 4 TiB of address space for masks: {error}")

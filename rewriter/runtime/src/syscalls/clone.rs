@@ -10,7 +10,7 @@ use linux_raw_sys::general::{
 
 use super::futex;
 use crate::linux::{self, Arguments, Result};
-use crate::memory::{access, lock_alone};
+use crate::memory::{access, owners, shadow};
 use crate::process::PROCESS;
 use crate::signals::{self, Actions, RESTART, SignalSet};
 use crate::thread::{REUSABLE, Register, Thread};
@@ -87,12 +87,20 @@ fn write_own_id(address: u64) {
     }
 }
 
-fn fork(thread: &mut Thread, request: &Request) -> Result {
-    let shares_masks = lock_alone(&mut thread.turn).memory.shares_masks();
-    if shares_masks {
-        thread.turn.expect_company()?;
+fn expect_company(thread: &mut Thread) -> Result<()> {
+    thread.turn.expect_company()?;
+    if PROCESS.lock().modules.need_turns() {
         thread.turn.take_turns_for_good();
     }
+    Ok(())
+}
+
+fn fork(thread: &mut Thread, request: &Request) -> Result {
+    let shares_masks = shadow::is_any_shared();
+    if shares_masks {
+        expect_company(thread)?;
+    }
+    thread.turn.stop_own_threads();
     if request.has(CLONE_FILES) {
         sources::stop_caching_descriptors();
     }
@@ -122,10 +130,8 @@ fn fork(thread: &mut Thread, request: &Request) -> Result {
 fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Result {
     // A `vfork` child runs only while its parent waits.
     if !request.has(CLONE_VFORK) {
-        if PROCESS.lock().modules.need_turns() {
-            parent.turn.take_turns_for_good();
-        }
-        parent.turn.expect_company()?;
+        expect_company(parent)?;
+        owners::expect_threads()?;
         parent.pages.block.alone = 0;
     }
     let child = Thread::allocate()?;
@@ -173,7 +179,6 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
     }
     let result = linux::decode(answer).inspect(|_| request.tell_parent(word));
     if result.is_err() || request.has(CLONE_VFORK) {
-        child.turn.forget();
         Thread::forget_copies(area);
         area_state.store(REUSABLE, Ordering::Release);
     }

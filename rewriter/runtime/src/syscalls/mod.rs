@@ -32,7 +32,7 @@ use crate::memory::{Request, access, has_shared_files, lock_alone, lock_for_chan
 use crate::process::PROCESS;
 use crate::signals::{self, RESTART};
 use crate::thread::{Register, Thread};
-use crate::turns::domains;
+use crate::turns::has_parallel_threads;
 use crate::{gate, limits, sources, title};
 
 pub fn serve(thread: &mut Thread) {
@@ -41,7 +41,7 @@ pub fn serve(thread: &mut Thread) {
     thread.set_register(Register::R11, signals::PLAIN_FLAGS);
     signals::prepare_for_call(thread);
     // The title is on the first thread's stack, which others would have to take from it.
-    if !thread.has_creator || !domains::are_open() {
+    if !thread.has_creator || !has_parallel_threads() {
         title::publish_before(number);
     }
     let result = if let Some(result) = vdso::answer(thread, number) {
@@ -66,7 +66,7 @@ pub fn serve(thread: &mut Thread) {
         let result = dispatch(thread, number, arguments, signature);
         if has_shared_files() != had_shared_files {
             // Each catches up as it goes on.
-            thread.turn.stop_others();
+            thread.turn.stop_own_threads();
         }
         result.inspect(|result| descriptors::after(number, arguments, *result))
     };
@@ -144,7 +144,7 @@ fn map(
     }
     let masks = (is_marked && is_shared).then(|| Masks::of(descriptor)).flatten();
     if let Some(masks) = &masks {
-        masks.prepare(thread.turn.found_family()?)?;
+        masks.prepare(thread.turn.family_number()?)?;
     }
     let replaced = if flags & numbers::MAP_FIXED == 0 { 0 } else { length };
     let mut process = match is_secret {
@@ -197,21 +197,20 @@ fn dispatch(
             }
             process.protect(a, b, c as u32)
         }
-        numbers::__NR_madvise => lock_for_change(&mut thread.turn, a, b).advise(a, b, c as u32),
-        numbers::__NR_mremap => {
-            // This gives the same memory a second address.
-            if b == 0 {
-                thread.turn.take_turns_for_good();
+        numbers::__NR_madvise => {
+            if c as u32 == numbers::MADV_REMOVE {
+                thread.turn.stop_others();
             }
-            lock_alone(&mut thread.turn).remap(a, b, c, d as u32, e)
+            lock_for_change(&mut thread.turn, a, b).advise(a, b, c as u32)
         }
+        numbers::__NR_mremap => lock_alone(&mut thread.turn).remap(a, b, c, d as u32, e),
         numbers::__NR_brk => {
             let freed = a.checked_next_multiple_of(PAGE).unwrap_or(0);
             Ok(lock_for_change(&mut thread.turn, freed, PAGE).set_break(a))
         }
         numbers::__NR_shmat => {
             thread.pages.block.alone = 0;
-            thread.turn.stop_others();
+            thread.turn.stop_own_threads();
             ipc::attach(a, b, c as u32)
         }
         numbers::__NR_shmdt => PROCESS.lock().detach_segment(a),
@@ -261,7 +260,7 @@ fn dispatch(
         numbers::__NR_set_robust_list => marshal::call(thread, number, arguments, signature)
             .inspect(|_| thread.exit_words.robust_list = a),
         numbers::__NR_setuid | numbers::__NR_setreuid | numbers::__NR_setresuid => {
-            thread.turn.expect_other_user(PROCESS.lock().memory.shares_masks());
+            thread.turn.expect_other_user();
             marshal::call(thread, number, arguments, signature)
         }
         numbers::__NR_clone => clone::clone(thread, arguments),

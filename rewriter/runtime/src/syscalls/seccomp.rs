@@ -20,12 +20,11 @@ use crate::thread::Thread;
 /// `prctl` numbers the same modes from one.
 const PRCTL_MODE_FILTER: u64 = 2;
 
-const OWN_CALLS: [u32; 26] = [
+const OWN_CALLS: [u32; 25] = [
     numbers::__NR_mmap,
     numbers::__NR_mprotect,
     numbers::__NR_pkey_alloc,
     numbers::__NR_pkey_mprotect,
-    numbers::__NR_sched_getaffinity,
     numbers::__NR_munmap,
     numbers::__NR_mremap,
     numbers::__NR_madvise,

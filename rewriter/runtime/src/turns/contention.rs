@@ -22,8 +22,26 @@ const LONGEST_STAY: u64 = 640_000_000;
 pub struct Contention {
     handshakes: Losses,
     waits: Losses,
-    stay: u64,
-    stays_until: u64,
+    stay: Stay,
+}
+
+/// A time in the common domain.
+#[derive(Clone, Copy, Default)]
+pub struct Stay {
+    pub length: u64,
+    pub end: u64,
+}
+
+impl Stay {
+    pub fn next(self, now: u64) -> Self {
+        let goes_on = now < self.end + SHORTEST_STAY + self.length;
+        let length = if goes_on {
+            (2 * self.length).clamp(SHORTEST_STAY, LONGEST_STAY)
+        } else {
+            SHORTEST_STAY
+        };
+        Self { length, end: now + length }
+    }
 }
 
 /// Time that was lost beyond the tolerated part.
@@ -48,19 +66,17 @@ impl Contention {
     pub fn after_handshake(&mut self, has_stopped_any: bool) -> bool {
         let excess = self.handshakes.add(if has_stopped_any { STOPPING } else { WITHOUT_STOPPING });
         let now = self.handshakes.as_of;
-        if excess > ALLOWANCE && now >= self.stays_until {
-            let goes_on = now < self.stays_until + SHORTEST_STAY + self.stay;
-            self.stay = if goes_on { (2 * self.stay).min(LONGEST_STAY) } else { SHORTEST_STAY };
-            self.stays_until = now + self.stay;
+        if excess > ALLOWANCE && now >= self.stay.end {
+            self.stay = self.stay.next(now);
         }
-        now < self.stays_until
+        now < self.stay.end
     }
 
     /// Returns whether the thread had better look for another domain.
     pub fn after_waiting(&mut self, waited: u64) -> bool {
         let is_due = waited > 0
             && self.waits.add(waited) > WAITING_ALLOWANCE
-            && self.waits.as_of >= self.stays_until;
+            && self.waits.as_of >= self.stay.end;
         if is_due {
             (self.waits.excess, self.handshakes.excess) = (0, 0);
         }

@@ -6,64 +6,83 @@
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::domains;
-use super::waiting::{sleep, spin_until, wake};
+use super::keys::DOMAINS;
+use super::queue::{Queue, Watch};
+use super::waiting::{Identity, Stall, sleep, spin_until, wake};
 
 const FREE: u32 = 0;
-const TAKEN: u32 = 1;
-const HAS_SLEEPERS: u32 = 2;
+const HAS_SLEEPERS: u32 = 1;
 
 /// After how many nanoseconds a thread that still runs is asked again.
 const FIRST_REMINDER: u64 = 50_000;
 const LONGEST_SLEEP: u64 = 100_000_000;
 
-static STOPPER: AtomicU32 = AtomicU32::new(FREE);
-static EPOCH: AtomicU64 = AtomicU64::new(0);
-
-pub fn is_under_way() -> bool {
-    STOPPER.load(SeqCst) != FREE
+#[repr(C)]
+pub struct Handshake {
+    /// [`FREE`], or twice the stopper's process, and perhaps [`HAS_SLEEPERS`].
+    stopper: AtomicU32,
+    epoch: AtomicU64,
 }
 
-/// How many have ended. Rights change only within one.
-pub fn epoch() -> u64 {
-    EPOCH.load(SeqCst)
-}
+impl Handshake {
+    pub fn is_under_way(&self) -> bool {
+        self.stopper.load(SeqCst) != FREE
+    }
 
-/// The caller must not be running on a turn.
-pub fn wait_out() {
-    if spin_until(|| !is_under_way()) {
-        return;
+    /// How many have ended. Rights change only within one.
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(SeqCst)
     }
-    while STOPPER.fetch_update(SeqCst, SeqCst, |it| (it != FREE).then_some(HAS_SLEEPERS)).is_ok() {
-        sleep(&STOPPER, HAS_SLEEPERS, LONGEST_SLEEP);
-    }
-}
 
-/// The same. Returns whether any other thread had to be stopped.
-pub fn begin() -> bool {
-    while STOPPER.compare_exchange(FREE, TAKEN, SeqCst, SeqCst).is_err() {
-        wait_out();
-    }
-    let queues = || (0..domains::count()).filter_map(domains::queue);
-    // A turn that has once been seen at rest may be taken, but only to be lent again.
-    let mut running = [None; super::keys::MOST_DOMAINS];
-    running.iter_mut().zip(queues()).for_each(|(slot, it)| *slot = it.is_running().then_some(it));
-    running.iter().flatten().for_each(|queue| queue.ask());
-    for queue in running.iter().flatten() {
-        let (never_rung, mut pause) = (AtomicU32::new(0), FIRST_REMINDER);
-        spin_until(|| !queue.is_running());
-        while queue.is_running() {
-            queue.ask();
-            sleep(&never_rung, 0, pause);
-            pause = (pause + pause / 4).min(LONGEST_SLEEP);
+    /// The caller must not be running on a turn. Another process that is dead or stopped is not waited for.
+    pub fn wait_out(&self, caller: Identity) {
+        if spin_until(|| !self.is_under_way()) {
+            return;
+        }
+        let announce = |word| (word != FREE).then_some(word | HAS_SLEEPERS);
+        let mut stall = Stall::default();
+        while let Ok(word) = self.stopper.fetch_update(SeqCst, SeqCst, announce) {
+            let (process, epoch) = (word >> 1, self.epoch());
+            if sleep(&self.stopper, word | HAS_SLEEPERS, LONGEST_SLEEP)
+                && process != caller.process()
+                && stall.has_lasted(Some(process), LONGEST_SLEEP)
+                && epoch == self.epoch()
+            {
+                self.end(process);
+            }
         }
     }
-    running.iter().any(Option::is_some)
-}
 
-pub fn end() {
-    EPOCH.fetch_add(1, SeqCst);
-    if STOPPER.swap(FREE, SeqCst) == HAS_SLEEPERS {
-        wake(&STOPPER);
+    /// The same. Returns whether any other thread had to be stopped.
+    pub fn begin(&self, caller: Identity, queues: &[Queue; DOMAINS]) -> bool {
+        while self.stopper.compare_exchange(FREE, caller.process() << 1, SeqCst, SeqCst).is_err() {
+            self.wait_out(caller);
+        }
+        // A turn that has once been seen at rest may be taken, but only to be lent again.
+        let running = queues.each_ref().map(|queue| queue.is_running().then_some(queue));
+        running.iter().flatten().for_each(|queue| queue.ask());
+        for queue in running.iter().flatten() {
+            let (mut watch, mut pause) = (Watch::default(), FIRST_REMINDER);
+            spin_until(|| !queue.is_running());
+            while queue.is_running() {
+                queue.urge(caller, &mut watch, pause);
+                sleep(&AtomicU32::new(0), 0, pause);
+                pause = (pause + pause / 4).min(LONGEST_SLEEP);
+            }
+        }
+        running.iter().any(Option::is_some)
+    }
+
+    /// Ends that of this process, if it is still under way.
+    pub fn end(&self, process: u32) {
+        self.epoch.fetch_add(1, SeqCst);
+        let free = |word: u32| (word >> 1 == process).then_some(FREE);
+        if self
+            .stopper
+            .fetch_update(SeqCst, SeqCst, free)
+            .is_ok_and(|word| word & HAS_SLEEPERS != 0)
+        {
+            wake(&self.stopper);
+        }
     }
 }

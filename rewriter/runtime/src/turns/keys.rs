@@ -2,22 +2,23 @@
 
 use core::arch::asm;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 
 use cfx_abi::xsave::HEADER;
 use linux_raw_sys::general::{__WCLONE, RLIMIT_CORE};
 use linux_raw_sys::prctl::PR_GET_SECCOMP;
 
+use crate::process::settings;
 use crate::syscalls::is_filtered;
 
 /// One key is the default, and one is for frozen pages.
-pub const MOST_DOMAINS: usize = 14;
+pub const DOMAINS: usize = 14;
 
 /// The bit of the rights register in an `xsave` header.
 const COMPONENT: u32 = 9;
 
 /// That of frozen pages, and then one for each domain. Zero where there is none.
-static KEYS: [AtomicU8; 1 + MOST_DOMAINS] = [const { AtomicU8::new(0) }; _];
+static KEYS: [AtomicU8; 1 + DOMAINS] = [const { AtomicU8::new(0) }; _];
 
 /// Where an `xsave` area has the rights register.
 static SAVED_AT: AtomicUsize = AtomicUsize::new(0);
@@ -61,22 +62,34 @@ pub fn of_domain(domain: usize) -> u32 {
     KEYS[1 + domain].load(Relaxed).into()
 }
 
-/// Returns for how many domains there are keys.
-pub fn allocate() -> usize {
-    if frozen() == 0 && survives_allocating() {
+/// Returns whether there is a key for each domain.
+pub fn allocate() -> bool {
+    // The verifier judges one store at a time.
+    if frozen() == 0
+        && !settings().is_emulated
+        && PROCESSORS.load(Relaxed) > 1
+        && survives_allocating()
+    {
         for key in &KEYS {
             // SAFETY: touches no memory.
             key.store(unsafe { syscall!(__NR_pkey_alloc, 0, 0) }.unwrap_or(0) as u8, Relaxed);
         }
         SAVED_AT.store(core::arch::x86_64::__cpuid_count(0xd, COMPONENT).ebx as usize, Relaxed);
     }
-    KEYS[1..].iter().take_while(|key| key.load(Relaxed) != 0).count()
+    KEYS.iter().all(|key| key.load(Relaxed) != 0)
 }
+
+/// How many the process was started with. Its threads and children may each be bound to one later.
+static PROCESSORS: AtomicU32 = AtomicU32::new(0);
 
 /// Whether the process was started under a seccomp filter. Set before the program runs.
 static IS_CONFINED: AtomicBool = AtomicBool::new(false);
 
-pub fn note_confinement() {
+pub fn note_surroundings() {
+    let mut set = [0_u64; 64];
+    // SAFETY: the kernel writes only `set`.
+    let _ = unsafe { syscall!(__NR_sched_getaffinity, 0, size_of_val(&set), &raw mut set) };
+    PROCESSORS.store(set.iter().map(|word| word.count_ones()).sum(), Relaxed);
     // SAFETY: touches no memory.
     let mode = unsafe { syscall!(__NR_prctl, PR_GET_SECCOMP) };
     IS_CONFINED.store(mode.is_ok_and(|mode| mode != 0), Relaxed);

@@ -6,10 +6,10 @@
 //! parallel. The [masks of a page](crate::memory::owners) belong to one of them or are frozen, which protection
 //! keys enforce, and that changes only in a [`handshake`].
 //!
-//! `rewriter/tests/protocol/` has a model of all this.
+//! Processes that share masks take part as threads do. `rewriter/tests/protocol/` has a model of all this.
 
 mod contention;
-pub mod domains;
+mod family;
 mod handshake;
 pub mod keys;
 mod queue;
@@ -22,13 +22,15 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::{CLOCK_THREAD_CPUTIME_ID, SIGEV_THREAD_ID};
 
 use crate::linux::Result;
-use crate::memory::owners::{self, Need, Streams};
+use crate::memory::owners::{self, Claim, Need, Streams};
+use crate::memory::shadow;
 use crate::signals::{self, TICK, TICK_MARK};
 use crate::syscalls::is_filtered;
 use contention::Contention;
-use domains::COMMON;
+use family::{COMMON, Family};
 use keys::Rights;
-use queue::{Patience, Queue, Ticket};
+use queue::{Queue, Reason, Ticket};
+use waiting::Identity;
 
 /// In nanoseconds of the thread's processor time.
 const TIMER_PERIOD: u64 = 2_000_000;
@@ -36,85 +38,76 @@ const TIMER_PERIOD: u64 = 2_000_000;
 /// A thread's part. No lock of the runtime's may be held in a method that can wait.
 #[derive(Default)]
 pub struct Turn {
-    /// `None` until the thread has company.
-    domain: Option<usize>,
+    domain: usize,
     /// That of the turn which it holds or has lent.
     ticket: Option<Ticket>,
     /// Whether it has stopped all others. It needs no turn then.
     is_stopper: bool,
     /// Whether it is to go to the common domain when it next takes a turn.
     is_fighting: bool,
-    /// `None` while no page has had a key.
+    /// `None` while the process has no keys.
     rights: Option<Rights>,
     contention: Contention,
     streams: Streams,
-    /// Its process and its thread, or zero if they are not known yet.
-    identity: u64,
+    identity: Option<Identity>,
     has_timer: bool,
     timer: Option<u32>,
 }
 
+/// Whether another thread of this process may be running.
+pub fn has_parallel_threads() -> bool {
+    owners::has_threads() && family::get().is_some_and(Family::is_open)
+}
+
 impl Turn {
     fn held(&self) -> Option<(&'static Queue, Ticket)> {
-        self.domain.and_then(domains::queue).zip(self.ticket)
+        family::get().map(|family| &family.queues[self.domain]).zip(self.ticket)
+    }
+
+    fn identity(&mut self) -> Identity {
+        *self.identity.get_or_insert_with(Identity::own)
     }
 
     /// Must come before another thread or process shares the memory.
     pub fn expect_company(&mut self) -> Result<()> {
-        if self.domain.is_none() {
-            domains::map_queue(COMMON)?;
-            self.move_to(COMMON);
+        if family::get().is_none() {
+            family::found()?;
             self.take();
         }
         Ok(())
     }
 
-    /// Must come before memory with masks is mapped that other processes may map too. Returns a number, from 1
-    /// to 2⁶², that just those have which take turns with this one.
-    pub fn found_family(&mut self) -> Result<u64> {
-        self.expect_company()?;
-        self.take_turns_for_good();
-        let mut random = [0; 8];
-        crate::linux::fill_random(&mut random);
-        // It is no secret, whatever `verify` makes of randomness.
-        crate::gate::declassify(&mut random);
-        let drawn = (u64::from_le_bytes(random) >> 2).max(1);
-        let kept = |queue: &Queue| queue.family.compare_exchange(0, drawn, SeqCst, SeqCst).err();
-        Ok(domains::queue(COMMON).and_then(kept).unwrap_or(drawn))
+    /// The same for memory that processes find by name. Returns what tells this family from all others.
+    pub fn family_number(&mut self) -> Result<u64> {
+        self.expect_company().map(|()| family::get().map_or(0, Family::number))
     }
 
     /// For a thread that the holder of this turn is about to start. One that takes its place gets its pages.
     pub fn of_child(&self, takes_place: bool) -> Self {
-        let mut child = Self::default();
-        if let Some(domain) = self.domain {
-            child.move_to(domain);
-            let emptier = domains::emptier_than(domain).filter(|_| !takes_place);
-            emptier.inspect(|domain| child.move_to(*domain));
-        }
-        child
+        let idle = family::get().filter(|_| !takes_place).and_then(Family::idle_domain);
+        Self { domain: idle.unwrap_or(self.domain), ..Self::default() }
     }
 
     /// In a forked child, which waits for a turn if it shares memory and is alone otherwise.
     pub fn after_fork(&mut self, shares_memory: bool) {
-        if self.is_stopper {
-            handshake::end();
-        }
-        *self = Self::default();
-        domains::after_fork(shares_memory);
-        let Some(queue) = domains::queue(COMMON) else { return };
+        *self = self.of_child(false);
+        owners::after_fork();
+        let Some(family) = family::get().filter(|_| shares_memory) else {
+            self.domain = COMMON;
+            return family::leave();
+        };
         // SAFETY: touches no memory.
         if unsafe { syscall!(__NR_getppid) } == Ok(0) {
-            queue.spans_namespaces.store(true, SeqCst);
-            queue.needs_timers.store(true, SeqCst);
+            family.spans_namespaces.store(true, SeqCst);
+            family.needs_timers.store(true, SeqCst);
         }
-        self.move_to(COMMON);
         self.take();
     }
 
     /// Must come before a change of user, after which another process may refuse signals.
-    pub fn expect_other_user(&mut self, shares_memory: bool) {
-        if let Some(queue) = domains::queue(COMMON).filter(|_| shares_memory) {
-            queue.needs_timers.store(true, SeqCst);
+    pub fn expect_other_user(&mut self) {
+        if let Some(family) = family::get().filter(|_| shadow::is_any_shared()) {
+            family.needs_timers.store(true, SeqCst);
             self.start_timer();
         }
     }
@@ -146,48 +139,53 @@ impl Turn {
 
     /// Returns when this thread holds the turn that it has lent or given up.
     pub fn take(&mut self) {
-        self.take_with(Patience::AfterCall);
+        self.take_with(Reason::Call);
     }
 
-    fn take_with(&mut self, patience: Patience) {
-        while let Some(domain) = self.domain {
-            if handshake::is_under_way() {
-                handshake::wait_out();
+    fn take_with(&mut self, mut reason: Reason) {
+        let Some(family) = family::get() else { return };
+        loop {
+            if family.handshake.is_under_way() {
+                family.handshake.wait_out(self.identity());
             }
-            if take(&mut self.is_fighting) && domain != COMMON {
+            if take(&mut self.is_fighting) {
                 self.move_to(COMMON);
-                continue;
             }
             let is_kept = self.held().is_some_and(|(queue, ticket)| queue.take_back(ticket));
-            let waited = if is_kept { 0 } else { self.line_up(domain, patience) };
-            if handshake::is_under_way() {
+            let waited = if is_kept { 0 } else { self.line_up(family, reason) };
+            if family.handshake.is_under_way() {
                 self.lend(false);
-            } else if domain >= domains::count() {
-                self.move_to(COMMON);
-            } else if self.contention.after_waiting(waited)
-                && let Some(emptier) = self.look_for_room(domain)
-            {
-                self.move_to(emptier);
+                continue;
+            }
+            let wants_room = self.contention.after_waiting(waited);
+            if wants_room && self.domain == COMMON && !family.is_open() && family.may_open() {
+                if owners::give_keys() { family.open() } else { family.close_for_good() }
+            }
+            let domain = match family.is_open() {
+                true => wants_room.then(|| family.idle_domain()).flatten().unwrap_or(self.domain),
+                false => COMMON,
+            };
+            if domain != self.domain {
+                self.move_to(domain);
+                reason = Reason::Call;
+            } else if family.is_open() && !owners::give_keys() {
+                // Another process has opened the domains, and this one can have no keys.
+                self.begin_handshake(family);
+                family.close_for_good();
+                self.end_handshake();
             } else {
-                return self.use_own_rights(domain);
+                return self.use_own_rights(family);
             }
         }
     }
 
-    fn look_for_room(&self, domain: usize) -> Option<usize> {
-        domains::open();
-        domains::emptier_than(domain)
-    }
-
-    fn use_own_rights(&mut self, domain: usize) {
-        if domains::are_open() {
-            self.set_rights(Rights::of(domain));
-        }
+    fn use_own_rights(&mut self, family: &Family) {
+        self.set_rights(if family.is_open() { Rights::of(self.domain) } else { Rights::ALL });
     }
 
     fn set_rights(&mut self, rights: Rights) {
         // A signal handler that comes between the two puts the new rights in place itself.
-        if self.rights.replace(rights) != Some(rights) {
+        if keys::frozen() != 0 && self.rights.replace(rights) != Some(rights) {
             rights.install();
         }
     }
@@ -198,9 +196,10 @@ impl Turn {
     }
 
     fn move_to(&mut self, domain: usize) {
-        self.give_up();
-        domains::join(domain);
-        self.domain.replace(domain).map(domains::leave);
+        if domain != self.domain {
+            self.give_up();
+            self.domain = domain;
+        }
     }
 
     /// The program must be between two instructions.
@@ -209,7 +208,7 @@ impl Turn {
             self.resume_others();
         } else if self.is_asked_for() {
             self.give_up();
-            self.take_with(Patience::AfterTick);
+            self.take_with(Reason::Tick);
         }
     }
 
@@ -218,7 +217,7 @@ impl Turn {
         core::hint::spin_loop();
         if self.has_waiters() {
             self.give_up();
-            self.take_with(Patience::AfterPause);
+            self.take_with(Reason::Pause);
         }
     }
 
@@ -229,29 +228,42 @@ impl Turn {
         }
     }
 
-    /// Gives this thread the right to every page, until it lends its turn or leaves the runtime. Others may have
-    /// run by the time that this returns, and the answer is whether any of them has changed who owns a page.
+    /// Stops all other threads and processes, and gives this thread the right to every page, until it lends its
+    /// turn or leaves the runtime. Others may have run by the time that this returns, and the answer is whether
+    /// any of them may have changed who owns a page.
     pub fn stop_others(&mut self) -> bool {
-        if self.is_stopper || !domains::are_open() {
+        let Some(family) = family::get().filter(|it| it.is_open() && !self.is_stopper) else {
             return false;
+        };
+        let epoch = family.handshake.epoch();
+        self.begin_handshake(family);
+        family.handshake.epoch() != epoch
+    }
+
+    /// The same for a change that no other process can see.
+    pub fn stop_own_threads(&mut self) {
+        if owners::has_threads() {
+            self.stop_others();
         }
-        let epoch = handshake::epoch();
+    }
+
+    fn begin_handshake(&mut self, family: &Family) {
         self.lend(false);
-        let has_stopped_any = handshake::begin();
+        let has_stopped_any = family.handshake.begin(self.identity(), &family.queues);
         self.is_stopper = true;
         self.set_rights(Rights::ALL);
         self.is_fighting = self.contention.after_handshake(has_stopped_any);
-        handshake::epoch() != epoch
     }
 
-    /// Must come before the program can tell that the memory has had a change which only turns make safe.
+    /// Must come before code runs that only turns make safe, and again whenever the process has got company.
     pub fn take_turns_for_good(&mut self) {
         self.stop_others();
-        domains::close();
+        family::get().map(Family::close_for_good);
     }
 
     fn end_handshake(&mut self) -> bool {
-        take(&mut self.is_stopper).then(handshake::end).is_some()
+        let family = family::get().filter(|_| take(&mut self.is_stopper));
+        family.map(|family| family.handshake.end(self.identity().process())).is_some()
     }
 
     /// Ends what [`Self::stop_others`] began, if anything. The thread may lose any page in this.
@@ -264,49 +276,49 @@ impl Turn {
     /// Stops the others, and gets the domain these pages. Returns whether it is sure to have kept all that it had.
     pub fn claim(&mut self, pages: Range<u64>, need: Need) -> bool {
         let was_overtaken = self.stop_others();
-        // With every page open, the domains have been closed meanwhile.
-        let Some(domain) = self.domain.filter(|_| domains::are_open()) else { return false };
-        match owners::claim(domain, pages, need, &mut self.streams) {
-            Ok(has_kept_all) => has_kept_all && !was_overtaken,
+        let Some(family) = family::get().filter(|family| family.is_open()) else {
+            self.set_rights(Rights::ALL);
+            return !self.is_stopper;
+        };
+        match owners::claim(self.domain, pages, need, &mut self.streams) {
+            Ok(Claim::Added) => return !was_overtaken,
+            Ok(Claim::Shared) if self.contention.after_handshake(true) => {
+                family.close_for_a_while()
+            }
+            Ok(Claim::Shared | Claim::Replaced) => {}
             Err(_) => {
-                domains::close();
-                false
+                family.close_for_good();
+                owners::merge_mappings();
             }
         }
+        false
     }
 
     /// Lets the others go on, if this thread can then go on too with the rights of its domain as they are.
     pub fn try_resuming_others(&mut self) -> bool {
-        let Some(domain) = self.domain.filter(|it| !self.is_fighting || *it == COMMON) else {
-            return false;
-        };
-        let has_turn = self.held().is_some_and(|(queue, ticket)| queue.take_back(ticket));
-        if has_turn {
+        let has_turn = (!self.is_fighting || self.domain == COMMON)
+            && self.held().is_some_and(|(queue, ticket)| queue.take_back(ticket));
+        if let Some(family) = family::get().filter(|_| has_turn) {
+            // Another handshake may begin at once, but changes nothing until this thread has stopped.
             self.end_handshake();
-            self.use_own_rights(domain);
+            self.use_own_rights(family);
         }
-        has_turn
+        has_turn || !self.is_stopper
     }
 
     /// A tick that is blocked would outlive `execve`, and kill the new program.
     pub fn drop_ticks(&self) {
-        if self.domain.is_some() {
+        if family::get().is_some() {
             signals::drop_pending_ticks();
         }
     }
 
     /// Returns for how long it waited.
-    fn line_up(&mut self, domain: usize, patience: Patience) -> u64 {
-        if self.identity == 0 {
-            // SAFETY: neither touches memory.
-            let ids = unsafe { [syscall!(__NR_getpid), syscall!(__NR_gettid)] };
-            self.identity = ids.into_iter().fold(0, |high, id| high << 32 | id.unwrap_or(0));
-        }
-        let Some(queue) = domains::queue(domain) else { return 0 };
+    fn line_up(&mut self, family: &Family, reason: Reason) -> u64 {
         self.ticket = None;
-        let (ticket, waited) = queue.line_up(self.identity, patience);
+        let (ticket, waited) = family.queues[self.domain].line_up(self.identity(), reason);
         self.ticket = Some(ticket);
-        if queue.needs_timers.load(Relaxed) {
+        if family.needs_timers.load(Relaxed) {
             self.start_timer();
         }
         waited
@@ -317,7 +329,7 @@ impl Turn {
             return;
         }
         let signal = u64::from(SIGEV_THREAD_ID) << 32 | u64::from(TICK);
-        let event = [TICK_MARK, signal, u64::from(self.identity as u32), 0, 0, 0, 0, 0];
+        let event = [TICK_MARK, signal, self.identity().thread().into(), 0, 0, 0, 0, 0];
         let (period, mut timer) = ([0, TIMER_PERIOD, 0, TIMER_PERIOD], 0_u32);
         // SAFETY: the kernel reads `event` and `period`, and writes `timer`.
         let _ = unsafe {
@@ -334,11 +346,5 @@ impl Turn {
             let _ = unsafe { syscall!(__NR_timer_delete, timer) };
         }
         self.lend(true);
-        self.forget();
-    }
-
-    /// For a thread that has ended without that, or never started.
-    pub fn forget(&mut self) {
-        self.domain.take().map(domains::leave);
     }
 }

@@ -5,11 +5,12 @@
 //! cannot be sent a signal.
 
 use core::sync::atomic::Ordering::SeqCst;
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use linux_raw_sys::errno::ESRCH;
 
-use super::waiting::{clock, sleep, spin_until, wake};
+use super::family;
+use super::waiting::{Identity, LONGEST_STALL, Stall, clock, sleep, spin_until, wake};
 use crate::linux::Errno;
 use crate::signals;
 
@@ -26,12 +27,13 @@ const NEXT: u32 = PHASE + 1;
 
 /// Why a thread lines up, which says how soon it asks for the turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
-    AfterCall,
+pub enum Reason {
+    /// It comes from a system call, or is new to the domain.
+    Call,
     /// It has had its share.
-    AfterTick,
+    Tick,
     /// It waits for the holder to do something, and expects the turn back soon.
-    AfterPause,
+    Pause,
 }
 
 // In nanoseconds.
@@ -39,8 +41,6 @@ const SHORT_WAIT: u64 = 100_000;
 const LONG_WAIT: u64 = 1_000_000;
 /// The wait of all but the next in line, in case that was killed. It is also the longest.
 const FAR_BACK: u64 = 100_000_000;
-/// For how long another process may hold the turn without running at all: it is dead or stopped.
-const LONGEST_STALL: u64 = 1_000_000_000;
 
 /// More than can wait at once.
 const PLACES: usize = 1 << 15;
@@ -50,12 +50,6 @@ const PLACES: usize = 1 << 15;
 pub struct Queue {
     state: AtomicU32,
     next_ticket: AtomicU32,
-    /// Some members may be unable to signal each other, so each has a timer.
-    pub needs_timers: AtomicBool,
-    /// Their IDs mean nothing to each other.
-    pub spans_namespaces: AtomicBool,
-    /// Tells the processes that share it from all others, once it is not zero.
-    pub family: AtomicU64,
     places: [Place; PLACES],
 }
 
@@ -76,15 +70,19 @@ pub struct Ticket(u32);
 pub struct Watch {
     ticket: u32,
     waited: u64,
-    /// The processor time of the holder's process, and for how long it has not changed.
-    used: Option<[u64; 2]>,
-    stalled: u64,
+    stall: Stall,
 }
 
 impl Queue {
     /// Whether its holder may be running translated code.
     pub fn is_running(&self) -> bool {
         !matches!(self.state.load(SeqCst) & PHASE, OFFERED | LENT)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let state = self.state.load(SeqCst);
+        let queued = self.next_ticket.load(SeqCst).wrapping_sub(state & !PHASE);
+        queued == 0 || queued == NEXT && state & PHASE == LENT
     }
 
     /// Whether this ticket has the turn, lent or not.
@@ -130,25 +128,24 @@ impl Queue {
         }
     }
 
-    /// Returns with the turn, and says for how many nanoseconds it waited. `identity` is the caller's process
-    /// and thread.
-    pub fn line_up(&self, identity: u64, patience: Patience) -> (Ticket, u64) {
+    /// Returns with the turn, and says for how many nanoseconds it waited.
+    pub fn line_up(&self, caller: Identity, reason: Reason) -> (Ticket, u64) {
         let mut waited = 0;
         loop {
             let ticket = self.next_ticket.fetch_add(NEXT, SeqCst);
-            self.place(ticket).owner.store(identity, SeqCst);
+            self.place(ticket).owner.store(caller.0, SeqCst);
             self.place(ticket).ticket.store(ticket, SeqCst);
-            if self.wait(identity, ticket, patience, &mut waited) {
+            if self.wait(caller, ticket, reason, &mut waited) {
                 return (Ticket(ticket), waited);
             }
         }
     }
 
     /// Returns false if the ticket was passed over, because this process was stopped.
-    fn wait(&self, identity: u64, ticket: u32, patience: Patience, waited: &mut u64) -> bool {
+    fn wait(&self, caller: Identity, ticket: u32, reason: Reason, waited: &mut u64) -> bool {
         let bell = &self.place(ticket).bell;
-        let (mut watch, mut may_spin) = (Watch::default(), patience == Patience::AfterPause);
-        let first_wait = if patience == Patience::AfterCall { SHORT_WAIT } else { LONG_WAIT };
+        let (mut watch, mut may_spin) = (Watch::default(), reason == Reason::Pause);
+        let first_wait = if reason == Reason::Call { SHORT_WAIT } else { LONG_WAIT };
         loop {
             let (rung, state) = (bell.load(SeqCst), self.state.load(SeqCst));
             let ahead = ticket.wrapping_sub(state & !PHASE).cast_signed() / NEXT.cast_signed();
@@ -157,7 +154,7 @@ impl Queue {
                 0 if self.change(ticket | OFFERED, ticket | RUNNING) => return true,
                 0 => continue,
                 // One that has had its share waits out the holder's short calls.
-                1 if state & PHASE == LENT && patience != Patience::AfterTick => {
+                1 if state & PHASE == LENT && reason != Reason::Tick => {
                     self.advance(state);
                     continue;
                 }
@@ -181,64 +178,65 @@ impl Queue {
             let start = clock();
             let has_run_out = sleep(bell, rung | 1, pause);
             *waited += clock().saturating_sub(start);
-            if has_run_out {
+            // Those far back leave it to the next in line, unless that does nothing.
+            if has_run_out && (ahead == 1 || watch.waited >= FAR_BACK) {
+                self.urge(caller, &mut watch, pause);
+            } else if has_run_out {
                 watch.waited += pause;
-                // Those far back leave it to the next in line, unless that does nothing.
-                if ahead == 1 || watch.waited > FAR_BACK {
-                    self.urge(identity, &mut watch, pause);
-                }
             }
         }
     }
 
-    /// Sends the holder a tick, if it is running. One that has ended loses the turn.
+    /// Sends the holder a tick, if it is running.
     pub fn ask(&self) {
-        let state = self.state.load(SeqCst);
-        if self.tick(state) {
-            self.advance(state & !PHASE | ASKED);
-        }
+        self.tick(self.state.load(SeqCst), false);
     }
 
-    fn owner(&self, ticket: u32) -> Option<u64> {
+    fn owner(&self, ticket: u32) -> Option<Identity> {
         let place = self.place(ticket);
-        (place.ticket.load(SeqCst) == ticket).then(|| place.owner.load(SeqCst))
+        (place.ticket.load(SeqCst) == ticket).then(|| Identity(place.owner.load(SeqCst)))
     }
 
-    fn reachable_owner(&self, ticket: u32) -> Option<u64> {
-        self.owner(ticket).filter(|_| !self.spans_namespaces.load(SeqCst))
+    fn reachable_owner(&self, ticket: u32) -> Option<Identity> {
+        self.owner(ticket)
+            .filter(|_| family::get().is_some_and(|it| !it.spans_namespaces.load(SeqCst)))
     }
 
     /// Returns whether the holder turned out to be gone.
-    fn tick(&self, state: u32) -> bool {
+    fn tick(&self, state: u32, is_overdue: bool) -> bool {
         let ticket = state & !PHASE;
         if !matches!(state & PHASE, RUNNING | ASKED) || !self.change(state, ticket | TICKING) {
             return false;
         }
-        let answer = self.reachable_owner(ticket).map(signals::send_tick);
+        let send =
+            |owner: Identity| signals::send_tick(owner.process(), owner.thread(), is_overdue);
+        let answer = self.reachable_owner(ticket).map(send);
         self.change(ticket | TICKING, ticket | ASKED);
         answer == Some(Err(Errno(ESRCH)))
     }
 
-    fn urge(&self, identity: u64, watch: &mut Watch, pause: u64) {
-        let (state, ticket) = (self.state.load(SeqCst), watch.ticket);
-        if state & !PHASE != ticket {
+    /// After a further `pause`, asks the holder again. One that has lent the turn, has ended or does not run loses it.
+    pub fn urge(&self, caller: Identity, watch: &mut Watch, pause: u64) {
+        let state = self.state.load(SeqCst);
+        let ticket = state & !PHASE;
+        if ticket != watch.ticket {
+            *watch = Watch { ticket, ..Watch::default() };
             return;
         }
-        let is_gone = state & PHASE == LENT || self.tick(state);
+        watch.waited += pause;
+        let is_gone = state & PHASE == LENT || self.tick(state, watch.waited > FAR_BACK);
         // Whoever was sending a tick has been killed or stopped.
         if state & PHASE == TICKING && watch.waited > LONGEST_STALL {
             self.change(state, ticket | ASKED);
         }
         // The threads of one process stop and die together.
-        if self.owner(ticket).is_none_or(|owner| owner >> 32 != identity >> 32) {
-            let process = self.reachable_owner(ticket).map(|owner| (owner >> 32) as u32);
-            let used = process.and_then(super::waiting::processor_time);
-            watch.stalled = if used == watch.used { watch.stalled + pause } else { 0 };
-            watch.used = used;
-        }
+        let has_stalled = self
+            .owner(ticket)
+            .is_none_or(|owner| owner.process() != caller.process())
+            && watch.stall.has_lasted(self.reachable_owner(ticket).map(Identity::process), pause);
         let now = self.state.load(SeqCst);
         let is_same = now & !PHASE == ticket && (now & PHASE == LENT) == (state & PHASE == LENT);
-        if is_same && (is_gone || watch.stalled > LONGEST_STALL) {
+        if is_same && (is_gone || has_stalled) {
             self.advance(now);
         }
     }

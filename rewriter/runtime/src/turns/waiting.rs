@@ -1,4 +1,4 @@
-//! Ways to wait, and clocks. Times are in nanoseconds.
+//! Ways to wait for a thread, and clocks. Times are in nanoseconds.
 
 use core::sync::atomic::AtomicU32;
 
@@ -57,8 +57,48 @@ pub fn clock() -> u64 {
     seconds * 1_000_000_000 + nanoseconds
 }
 
-pub fn processor_time(process: u32) -> Option<[u64; 2]> {
+fn processor_time(process: u32) -> Option<[u64; 2]> {
     /// The kernel's `CPUCLOCK_SCHED`.
     const SCHEDULED: i32 = 2;
     read(!process.cast_signed() << 3 | SCHEDULED)
+}
+
+/// For how long another process may keep the others waiting without running at all: it is dead or stopped.
+pub const LONGEST_STALL: u64 = 1_000_000_000;
+
+/// A process in the high half, and a thread in the low one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Identity(pub u64);
+
+impl Identity {
+    pub fn own() -> Self {
+        // SAFETY: neither touches memory.
+        let ids = unsafe { [syscall!(__NR_getpid), syscall!(__NR_gettid)] };
+        Self(ids.into_iter().fold(0, |high, id| high << 32 | id.unwrap_or(0)))
+    }
+
+    pub fn process(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    pub fn thread(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+/// The processor time of a process, and for how long it has not changed.
+#[derive(Default)]
+pub struct Stall {
+    used: Option<[u64; 2]>,
+    length: u64,
+}
+
+impl Stall {
+    /// After a further `pause`.
+    pub fn has_lasted(&mut self, process: Option<u32>, pause: u64) -> bool {
+        let used = process.and_then(processor_time);
+        self.length =
+            if core::mem::replace(&mut self.used, used) == used { self.length + pause } else { 0 };
+        self.length > LONGEST_STALL
+    }
 }
