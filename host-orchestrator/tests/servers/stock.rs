@@ -48,7 +48,7 @@ pub fn postgresql_site() -> (Site, String, String) {
             r#"cp "$CFXCTL" cfxctl; {FOR_POSTGRESQL}
             $user initdb -D data -U admin -A scram-sha-256 --pwfile password --no-sync
             $user ./cfxctl harden --out out --secret-file staging/tls.key --stop-signal INT \
-                --ready-run 'pg_isready -h 127.0.0.1 -p {port}' \
+                --ready-run 'pg_isready -t 600 -h 127.0.0.1 -p {port}' \
                 --exercise 'psql -qX -v ON_ERROR_STOP=1 -f query.sql "{database}"' -- postgres {arguments}"#
         ),
     );

@@ -34,7 +34,7 @@ pub struct Watch<'a> {
     pub rival: Option<Rival<'a>>,
 }
 
-/// What another thread does to the window at one of the moments.
+/// What another thread does to the window at one of the moments, which is then the last.
 #[derive(Clone, Copy)]
 pub struct Rival<'a> {
     pub moment: usize,
@@ -104,6 +104,7 @@ extern "C" fn on_step(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucont
     read_registers(context, &mut registers);
     if let Some(rival) = watch.rival.filter(|rival| rival.moment == moments.len()) {
         rival.run();
+        context.gregs[libc::REG_EFL as usize] &= !TRAP_FLAG.cast_signed();
     }
 
     // SAFETY: the window, its shadow and the thread's block are mapped.

@@ -165,6 +165,7 @@ fn sort_out(
         frame::note_stale(thread, context);
     } else if is_fault && is_stepping && signal == SIGTRAP {
         thread.signals.steps_left -= 1;
+        thread.turn.note_step();
         step_or_deliver(thread, context, in_runtime);
     } else if is_fault && in_runtime {
         if thread.recovery == 0 {

@@ -3,13 +3,16 @@
 
 use super::waiting::clock;
 
-/// What a handshake costs all threads together, if it stops one and if it does not.
-const STOPPING: u64 = 50_000;
-const WITHOUT_STOPPING: u64 = 10_000;
+/// What a fault and a change of keys cost, and a single step. In a virtual machine that leaves the guest.
+const FAULT: u64 = 10_000;
+const STEP: u64 = 15_000;
+
+/// A handshake that takes longer has waited for the scheduler, and would have without it.
+const LONGEST_HANDSHAKE: u64 = 400_000;
 
 /// A thread may lose this part of its time, and beyond that [`ALLOWANCE`] in a burst.
 const TOLERATED_PART: u64 = 5;
-const ALLOWANCE: u64 = 3_000_000;
+const ALLOWANCE: u64 = 5_000_000;
 
 /// The same allowance for waiting in line.
 const WAITING_ALLOWANCE: u64 = 500_000;
@@ -62,9 +65,15 @@ impl Losses {
 }
 
 impl Contention {
-    /// Returns whether the thread is fighting over pages, and had better take turns.
-    pub fn after_handshake(&mut self, has_stopped_any: bool) -> bool {
-        let excess = self.handshakes.add(if has_stopped_any { STOPPING } else { WITHOUT_STOPPING });
+    /// After a step that the others have waited for.
+    pub fn after_step(&mut self) {
+        self.handshakes.excess += STEP;
+    }
+
+    /// For one that began at `start`. Returns whether the thread is fighting over pages, and had better take turns.
+    pub fn after_handshake(&mut self, start: u64) -> bool {
+        let excess =
+            self.handshakes.add(FAULT + clock().saturating_sub(start).min(LONGEST_HANDSHAKE));
         let now = self.handshakes.as_of;
         if excess > ALLOWANCE && now >= self.stay.end {
             self.stay = self.stay.next(now);

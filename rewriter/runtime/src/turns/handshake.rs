@@ -53,8 +53,8 @@ impl Handshake {
         }
     }
 
-    /// The same. Returns whether any other thread had to be stopped.
-    pub fn begin(&self, caller: Identity, queues: &[Queue; DOMAINS]) -> bool {
+    /// Nor here.
+    pub fn begin(&self, caller: Identity, queues: &[Queue; DOMAINS]) {
         while self.stopper.compare_exchange(FREE, caller.process() << 1, SeqCst, SeqCst).is_err() {
             self.wait_out(caller);
         }
@@ -70,7 +70,6 @@ impl Handshake {
                 pause = (pause + pause / 4).min(LONGEST_SLEEP);
             }
         }
-        running.iter().any(Option::is_some)
     }
 
     /// Ends that of this process, if it is still under way.

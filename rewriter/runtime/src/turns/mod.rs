@@ -30,7 +30,7 @@ use contention::Contention;
 use family::{COMMON, Family};
 use keys::Rights;
 use queue::{Queue, Reason, Ticket};
-use waiting::Identity;
+use waiting::{Identity, clock};
 
 /// In nanoseconds of the thread's processor time.
 const TIMER_PERIOD: u64 = 2_000_000;
@@ -249,10 +249,11 @@ impl Turn {
 
     fn begin_handshake(&mut self, family: &Family) {
         self.lend(false);
-        let has_stopped_any = family.handshake.begin(self.identity(), &family.queues);
+        let start = clock();
+        family.handshake.begin(self.identity(), &family.queues);
         self.is_stopper = true;
         self.set_rights(Rights::ALL);
-        self.is_fighting = self.contention.after_handshake(has_stopped_any);
+        self.is_fighting = self.contention.after_handshake(start);
     }
 
     /// Must come before code runs that only turns make safe, and again whenever the process has got company.
@@ -282,9 +283,7 @@ impl Turn {
         };
         match owners::claim(self.domain, pages, need, &mut self.streams) {
             Ok(Claim::Added) => return !was_overtaken,
-            Ok(Claim::Shared) if self.contention.after_handshake(true) => {
-                family.close_for_a_while()
-            }
+            Ok(Claim::Shared) if self.is_fighting => family.close_for_a_while(),
             Ok(Claim::Shared | Claim::Replaced) => {}
             Err(_) => {
                 family.close_for_good();
@@ -292,6 +291,13 @@ impl Turn {
             }
         }
         false
+    }
+
+    /// After a single step of translated code.
+    pub fn note_step(&mut self) {
+        if self.is_stopper {
+            self.contention.after_step();
+        }
     }
 
     /// Lets the others go on, if this thread can then go on too with the rights of its domain as they are.
