@@ -15,11 +15,23 @@ use cfx_formats::settings::{Masking, Optimize};
 use cfx_x86::assembler::Target;
 use cfx_x86::flow::falls_through;
 use cfx_x86::registers::RegisterSet;
+use cranelift_entity::EntityRef;
 use iced_x86::InstructionInfoFactory;
 
 use crate::facts::Facts;
+use crate::program::Index;
 pub use code::Code;
 pub use overrides::{Overrides, Replacement};
+
+/// How drift at an instruction is reported. `base` is the address of the baseline.
+pub fn drift_site(index: Index, base: u64) -> DriftSite {
+    DriftSite::of(index.index(), base)
+}
+
+/// Which of the thread's sequences an instruction draws its masks from. Neighbours take different ones.
+pub fn sequence_of(index: Index) -> usize {
+    index.index() % SHARED_MASKS
+}
 
 pub struct Baseline<'a, 'file> {
     pub facts: &'a Facts<'a, 'file>,
@@ -27,30 +39,30 @@ pub struct Baseline<'a, 'file> {
     /// Where the code will be.
     pub base: u64,
     /// Whether optimized code can be entered at an instruction.
-    pub has_faster: &'a dyn Fn(usize) -> bool,
+    pub has_faster: &'a dyn Fn(Index) -> bool,
 }
 
 impl Baseline<'_, '_> {
     /// The first hot pieces are one for each instruction, in order. Returns those that have no translation.
-    pub fn write(&self, code: &mut Code, overrides: &dyn Overrides) -> Vec<usize> {
+    pub fn write(&self, code: &mut Code, overrides: &dyn Overrides) -> Vec<Index> {
         let (facts, program) = (self.facts, self.facts.program);
         let (mut untranslated, mut info, mut sample) =
             (Vec::new(), InstructionInfoFactory::new(), None);
         for block in program.blocks.values() {
-            let can_count = |index: &usize| !facts.live_before(*index).overlaps(RegisterSet::FLAGS);
+            let can_count = |index: &Index| !facts.live_before(*index).overlaps(RegisterSet::FLAGS);
             let counted =
-                block.clone().find(can_count).filter(|_| self.masking.optimize != Optimize::None);
-            for index in block.clone() {
+                block.iter().find(can_count).filter(|_| self.masking.optimize != Optimize::None);
+            for index in block.iter() {
                 overrides.mark_entry(&mut code.emitter, index);
                 code.piece(program.address(index), true, |e| {
-                    e.sequence = index % SHARED_MASKS;
+                    e.sequence = sequence_of(index);
                     if counted == Some(index) {
                         let sample =
                             *sample.get_or_insert_with(|| e.aside(services::sample_slow_code));
                         services::count_slow_code(
                             e,
                             block.len(),
-                            DriftSite::of(index, self.base),
+                            drift_site(index, self.base),
                             |e| e.assembler.jump(sample),
                         );
                     }
@@ -67,7 +79,7 @@ impl Baseline<'_, '_> {
     fn instruction(
         &self,
         e: &mut Emitter,
-        index: usize,
+        index: Index,
         overrides: &dyn Overrides,
         info: &mut InstructionInfoFactory,
     ) -> bool {
@@ -95,8 +107,8 @@ impl Baseline<'_, '_> {
             )
         };
         let is_translated = overrides.translate(e, index, &site);
-        let follows = program.instructions.at(instruction.next_ip()) == Some(index + 1);
-        if falls_through(instruction) && (!follows || (self.has_faster)(index + 1)) {
+        let follows = program.instructions.at(instruction.next_ip()) == Some(index.next());
+        if falls_through(instruction) && (!follows || (self.has_faster)(index.next())) {
             e.assembler.jump(Target::Translation(instruction.next_ip()));
         }
         is_translated

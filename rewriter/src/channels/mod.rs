@@ -7,14 +7,14 @@ mod timing;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use cfx_emit::services::DriftSite;
 use cfx_emit::{Emitter, Expect, Site, instructions};
 use cfx_formats::closing::Closing;
 use cfx_formats::settings::Masking;
 use cfx_x86::registers::RegisterSet;
 
-use crate::baseline::{Code, Overrides, Replacement};
+use crate::baseline::{Code, Overrides, Replacement, drift_site};
 use crate::facts::Facts;
+use crate::program::Index;
 use cache::{Routines, Scans, Stretches};
 pub use timing::Entrances;
 
@@ -84,19 +84,19 @@ impl<'a, 'file> Overriding<'a, 'file> {
         Self { entrances, is_optimized: true, routines: RefCell::default(), ..self }
     }
 
-    fn divides_in_constant_time(&self, index: usize) -> bool {
+    fn divides_in_constant_time(&self, index: Index) -> bool {
         self.channels.timing.as_ref().is_some_and(|plan| plan.has_secret_division(index))
     }
 }
 
 impl Overrides for Overriding<'_, '_> {
-    fn special(&self, index: usize) -> Option<RegisterSet> {
+    fn special(&self, index: Index) -> Option<RegisterSet> {
         let scan = self.channels.scans.at(self.channels.facts.program.address(index));
         scan.map(|scan| scan.reads())
             .or(self.divides_in_constant_time(index).then_some(RegisterSet::NONE))
     }
 
-    fn translate(&self, e: &mut Emitter, index: usize, site: &Site<'_>) -> bool {
+    fn translate(&self, e: &mut Emitter, index: Index, site: &Site<'_>) -> bool {
         let Channels { facts, base, scans, stretches, lacking, .. } = self.channels;
         let (address, is_in_run) = (facts.program.address(index), runs::is_running(e));
         let divides = self.divides_in_constant_time(index)
@@ -109,7 +109,7 @@ impl Overrides for Overriding<'_, '_> {
         };
         let scanning = cache::Scanning {
             scan,
-            site: DriftSite::of(index, *base),
+            site: drift_site(index, *base),
             table_slot: stretches.slot(index).filter(|_| self.is_optimized),
             routines: &self.routines,
             spent: None,
@@ -128,11 +128,11 @@ impl Overrides for Overriding<'_, '_> {
         instructions::translate(e, site)
     }
 
-    fn replacement(&self, index: usize) -> Option<Replacement> {
+    fn replacement(&self, index: Index) -> Option<Replacement> {
         self.channels.timing.as_ref()?.replacement(index)
     }
 
-    fn replace(&self, e: &mut Emitter, index: usize) {
+    fn replace(&self, e: &mut Emitter, index: Index) {
         let Channels { facts, stretches, timing, .. } = self.channels;
         if self.is_optimized {
             cache::forget_tables(e, stretches.slots_used(facts.program, index));
@@ -140,24 +140,24 @@ impl Overrides for Overriding<'_, '_> {
         timing.as_ref().inspect(|plan| plan.replace(e, index, &self.entrances));
     }
 
-    fn mark_entry(&self, e: &mut Emitter, index: usize) {
+    fn mark_entry(&self, e: &mut Emitter, index: Index) {
         // The flags for drift are found from the first translation's address.
-        if (index > 0 || self.is_optimized)
+        if (index != Index::FIRST || self.is_optimized)
             && self.channels.facts.program.instructions.is_pointed_to(index)
         {
             self.entrances.mark(&mut e.assembler, index);
         }
     }
 
-    fn enter_optimized(&self, e: &mut Emitter, index: usize) {
+    fn enter_optimized(&self, e: &mut Emitter, index: Index) {
         cache::forget_tables(e, self.channels.stretches.forgotten_on_entry(index));
     }
 
-    fn before_optimized(&self, e: &mut Emitter, index: usize) {
+    fn before_optimized(&self, e: &mut Emitter, index: Index) {
         cache::forget_tables(e, self.channels.stretches.forgotten_before(index));
     }
 
-    fn is_pinned(&self, index: usize) -> bool {
+    fn is_pinned(&self, index: Index) -> bool {
         self.channels.stretches.forgotten_before(index) > 0
     }
 }

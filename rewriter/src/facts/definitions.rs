@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use iced_x86::{Instruction, OpKind, Register};
 
 use super::Facts;
-use crate::program::Program;
+use crate::program::{Index, Program};
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::is_call;
 use cfx_x86::registers::{Gpr, RegisterSet};
@@ -49,9 +49,9 @@ impl Location {
 
 /// The writers whose values can reach an instruction.
 pub struct Definitions {
-    pub writers: Vec<usize>,
+    pub writers: Vec<Index>,
     /// The writers, and all that lies between them and that instruction.
-    pub passed: Vec<usize>,
+    pub passed: Vec<Index>,
 }
 
 pub struct Search<'a, 'file> {
@@ -66,11 +66,11 @@ impl<'a, 'file> Search<'a, 'file> {
         Self { facts, program: facts.program, budget: BUDGET, depth: 0 }
     }
 
-    pub fn instruction(&self, index: usize) -> &'a Instruction {
-        &self.program.instructions.all[index]
+    pub fn instruction(&self, index: Index) -> &'a Instruction {
+        self.program.instruction(index)
     }
 
-    pub fn effects(&self, index: usize) -> Effects {
+    pub fn effects(&self, index: Index) -> Effects {
         self.program.effects[index]
     }
 
@@ -87,7 +87,7 @@ impl<'a, 'file> Search<'a, 'file> {
     }
 
     /// A callee is taken to follow the ABI.
-    pub fn writes(&mut self, index: usize, location: Location) -> bool {
+    pub fn writes(&mut self, index: Index, location: Location) -> bool {
         let (instruction, effects) = (self.instruction(index), self.effects(index));
         let register = RegisterSet::gpr(location.register());
         if is_call(instruction) {
@@ -105,22 +105,21 @@ impl<'a, 'file> Search<'a, 'file> {
 
     /// Whether a pointer leads to the instruction. Within a function that never jumps through one, what
     /// looks like it is a number in a table.
-    fn is_entry(&self, index: usize) -> bool {
-        let Program { instructions, functions, flow, .. } = self.program;
-        let address = instructions.all[index].ip();
-        let is_beside =
-            |it: &&Instruction| functions.containing(it.ip()) == functions.containing(address);
-        let (earlier, later) = instructions.all.split_at(index);
-        let mut function =
-            earlier.iter().rev().take_while(is_beside).chain(later.iter().take_while(is_beside));
-        instructions.is_pointed_to(index)
-            && (functions.starts_at(address)
-                || flow.sources(index).next().is_none()
-                || function.any(Instruction::is_jmp_near_indirect))
+    fn is_entry(&self, index: Index) -> bool {
+        let program = self.program;
+        let jumps_indirectly = || {
+            let mut function =
+                program.earlier_in_function(index).chain(program.rest_of_function(index));
+            function.any(|it| program.instruction(it).is_jmp_near_indirect())
+        };
+        program.instructions.is_pointed_to(index)
+            && (program.functions.starts_at(program.address(index))
+                || program.flow.sources(index).next().is_none()
+                || jumps_indirectly())
     }
 
     /// `None` if the value may come from unknown code.
-    pub fn definitions(&mut self, before: usize, location: Location) -> Option<Definitions> {
+    pub fn definitions(&mut self, before: Index, location: Location) -> Option<Definitions> {
         let (program, mut seen) = (self.program, HashSet::new());
         let mut found = Definitions { writers: Vec::new(), passed: Vec::new() };
         let mut pending = vec![before];
@@ -130,11 +129,14 @@ impl<'a, 'file> Search<'a, 'file> {
             }
             // Streams that overlap the sweep's start at numbers that only look like pointers.
             let swept = program.instructions.swept;
-            let sources = program.flow.sources(index).filter(|it| *it < swept || before >= swept);
+            let sources = program
+                .flow
+                .sources(index)
+                .filter(|it| swept.contains(*it) || !swept.contains(before));
             for source in sources.filter(|source| seen.insert(*source)) {
                 self.budget = self.budget.checked_sub(1)?;
                 let enters = self.instruction(source).is_call_near()
-                    && program.flow.edges[source].target == Some(index as u32);
+                    && program.flow.edges[source].target == Some(index);
                 if enters && location != Location::Register(location.register()) {
                     return None;
                 }

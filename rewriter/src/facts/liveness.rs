@@ -4,23 +4,25 @@
 //! an indirect branch, every register and every flag counts as live.
 
 use cfx_x86::registers::RegisterSet;
-use cranelift_entity::EntityRef;
+use cranelift_entity::PrimaryMap;
 
 use super::dataflow::solve;
 use crate::program::{Index, Program};
 
 /// `reads` gives what counts as read by an instruction.
-pub fn live_after(program: &Program<'_>, reads: impl Fn(usize) -> RegisterSet) -> Vec<RegisterSet> {
-    let seeds = program.flow.edges.iter().enumerate().map(|(index, edges)| {
+pub fn live_after(
+    program: &Program<'_>,
+    reads: impl Fn(Index) -> RegisterSet,
+) -> PrimaryMap<Index, RegisterSet> {
+    let seeds = program.flow.edges.iter().map(|(index, edges)| {
         let at_exit = if edges.exit.is_some() { RegisterSet::ALL } else { RegisterSet::NONE };
-        (Index::new(index), at_exit | read_by_landing_pad(program, index))
+        (index, at_exit | read_by_landing_pad(program, index))
     });
-    let transfer = |node: Index, live: RegisterSet, send: &mut dyn FnMut(Index, RegisterSet)| {
-        let index = node.index();
+    let transfer = |index: Index, live: RegisterSet, send: &mut dyn FnMut(Index, RegisterSet)| {
         let before = (live - program.effects[index].replaces)
             | reads(index)
             | read_by_landing_pad(program, index);
-        program.flow.predecessors(index).for_each(|from| send(Index::new(from), before));
+        program.flow.predecessors(index).for_each(|from| send(from, before));
     };
     solve(seeds, transfer, |_, one, other| one | other)
         .values()
@@ -30,6 +32,6 @@ pub fn live_after(program: &Program<'_>, reads: impl Fn(usize) -> RegisterSet) -
 
 /// If a guarded instruction faults, the handler may throw (`-fnon-call-exceptions`), and the landing pad
 /// then reads what the registers held before it and while its translation ran.
-pub fn read_by_landing_pad(program: &Program<'_>, index: usize) -> RegisterSet {
+pub fn read_by_landing_pad(program: &Program<'_>, index: Index) -> RegisterSet {
     if program.is_guarded(index) { RegisterSet::CALLEE_SAVED } else { RegisterSet::NONE }
 }

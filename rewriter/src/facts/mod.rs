@@ -9,56 +9,54 @@ use cfx_emit::tags::Flow;
 use cfx_formats::profile::{ModuleProfile, Site};
 use cfx_x86::effects::Effects;
 use cfx_x86::registers::RegisterSet;
+use cranelift_entity::{EntitySet, PrimaryMap};
 use iced_x86::{Instruction, InstructionInfoFactory};
 
-use crate::program::Program;
+use crate::program::{FunctionId, Index, Program};
 
 pub struct Facts<'a, 'file> {
     pub program: &'a Program<'file>,
     pub profile: &'a ModuleProfile,
-    live_after: Vec<RegisterSet>,
+    live_after: PrimaryMap<Index, RegisterSet>,
     /// The same, but that a branch needs no tags.
-    tags_needed: Vec<RegisterSet>,
-    /// By the number of a function.
-    is_profiled: Vec<bool>,
+    tags_needed: PrimaryMap<Index, RegisterSet>,
+    profiled: EntitySet<FunctionId>,
 }
 
 impl<'a, 'file> Facts<'a, 'file> {
     pub fn of(program: &'a Program<'file>, profile: &'a ModuleProfile) -> Self {
-        let reads = |index: usize| program.effects[index].reads;
-        let reads_tags = |index: usize| match program.instruction(index).is_jcc_short_or_near() {
+        let reads = |index: Index| program.effects[index].reads;
+        let reads_tags = |index: Index| match program.instruction(index).is_jcc_short_or_near() {
             true => RegisterSet::NONE,
             false => reads(index),
         };
-        let mut is_profiled = vec![false; program.functions.count()];
-        for address in profile.sites.keys() {
-            is_profiled[program.functions.containing(*address)] = true;
-        }
+        let mut profiled = EntitySet::new();
+        profiled.extend(profile.sites.keys().map(|address| program.functions.containing(*address)));
         let (live_after, tags_needed) =
             (liveness::live_after(program, reads), liveness::live_after(program, reads_tags));
-        Self { program, profile, live_after, tags_needed, is_profiled }
+        Self { program, profile, live_after, tags_needed, profiled }
     }
 
-    pub fn effects(&self, index: usize) -> Effects {
+    pub fn effects(&self, index: Index) -> Effects {
         self.program.effects[index]
     }
 
     /// What may be read after the instruction: for a branch or call, at its target.
-    pub fn live_after(&self, index: usize) -> RegisterSet {
+    pub fn live_after(&self, index: Index) -> RegisterSet {
         self.live_after[index]
     }
 
-    pub fn live_before(&self, index: usize) -> RegisterSet {
+    pub fn live_before(&self, index: Index) -> RegisterSet {
         self.effects(index).live_before(self.live_after(index))
             | liveness::read_by_landing_pad(self.program, index)
     }
 
     /// The registers whose tags may matter after the instruction.
-    pub fn tags_needed_after(&self, index: usize) -> RegisterSet {
+    pub fn tags_needed_after(&self, index: Index) -> RegisterSet {
         self.tags_needed[index]
     }
 
-    pub fn tags_needed_before(&self, index: usize) -> RegisterSet {
+    pub fn tags_needed_before(&self, index: Index) -> RegisterSet {
         match self.program.instruction(index).is_jcc_short_or_near() {
             true => self.tags_needed[index],
             false => {
@@ -71,7 +69,7 @@ impl<'a, 'file> Facts<'a, 'file> {
     /// How tags flow through `instruction`, which is the one at `index` or stands for it.
     pub fn flow(
         &self,
-        index: usize,
+        index: Index,
         instruction: &Instruction,
         info: &mut InstructionInfoFactory,
     ) -> Flow {
@@ -81,12 +79,12 @@ impl<'a, 'file> Facts<'a, 'file> {
     }
 
     /// What the profile saw of it. It lists only instructions that touch memory.
-    pub fn site(&self, index: usize) -> Option<&'a Site> {
+    pub fn site(&self, index: Index) -> Option<&'a Site> {
         self.profile.sites.get(&self.program.address(index))
     }
 
     /// Whether the profile saw any of its function.
-    pub fn is_profiled(&self, index: usize) -> bool {
-        self.is_profiled[self.program.function_of(index)]
+    pub fn is_profiled(&self, index: Index) -> bool {
+        self.profiled.contains(self.program.function_of(index))
     }
 }

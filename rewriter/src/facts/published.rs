@@ -9,12 +9,12 @@ use iced_x86::Mnemonic;
 
 use super::Facts;
 use super::definitions::{Location, Search};
-use crate::program::Program;
+use crate::program::{Index, Program};
 
 /// How soon after a request is padded it is compared.
 const NEARBY: usize = 8;
 
-pub fn apply(facts: &Facts<'_, '_>, index: usize, flow: &mut Flow) {
+pub fn apply(facts: &Facts<'_, '_>, index: Index, flow: &mut Flow) {
     let (program, instruction) = (facts.program, facts.program.instruction(index));
     let destination = Gpr::containing(instruction.op0_register());
     match (scanned_lanes(instruction), destination) {
@@ -47,16 +47,17 @@ pub fn apply(facts: &Facts<'_, '_>, index: usize, flow: &mut Flow) {
     size.inspect(|size| flow.publish_input(*size));
 }
 
-fn is_rounded_up(program: &Program<'_>, index: usize) -> bool {
+fn is_rounded_up(program: &Program<'_>, index: Index) -> bool {
     let sum = program.instruction(index).op0_register();
-    program.instructions.all[index..].iter().take(NEARBY).any(|it| {
+    let nearby = index.until(index.plus(NEARBY)).iter();
+    nearby.map_while(|it| program.instructions.all.get(it)).any(|it| {
         (it.mnemonic(), it.op0_register()) == (Mnemonic::Cmp, sum)
             && it.try_immediate(1).is_ok_and(|limit| limit == LARGEST_TINY_CHUNK)
     })
 }
 
 /// Whether, on every way here, an operand holds a bit for each byte of a vector.
-fn reads_lanes(search: &mut Search<'_, '_>, index: usize) -> bool {
+fn reads_lanes(search: &mut Search<'_, '_>, index: Index) -> bool {
     let read = search.effects(index).reads;
     let instruction = search.instruction(index);
     let last_first = (0..instruction.op_count())
@@ -66,7 +67,7 @@ fn reads_lanes(search: &mut Search<'_, '_>, index: usize) -> bool {
     operands.any(|register| {
         let holds_lanes = search.deeper(|search| {
             let writers = search.definitions(index, Location::Register(register))?.writers;
-            let gives_lanes = |writer: usize| match scanned_lanes(search.instruction(writer)) {
+            let gives_lanes = |writer: Index| match scanned_lanes(search.instruction(writer)) {
                 Some(ScannedLanes::Gathers) => true,
                 Some(ScannedLanes::Passes) => reads_lanes(search, writer),
                 _ => false,

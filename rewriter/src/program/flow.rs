@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 
+use cranelift_entity::{PrimaryMap, SecondaryMap};
 use iced_x86::{FlowControl, Instruction};
 
 use crate::read::discover::Instructions;
+use crate::read::index::Index;
 use crate::read::module::Module;
 use cfx_x86::flow::{direct_target, falls_through, is_call};
 
@@ -25,25 +27,25 @@ pub enum Exit {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Edges {
     /// The next instruction, if control passes straight to it.
-    pub next: Option<u32>,
+    pub next: Option<Index>,
     /// The target of a direct branch or call.
-    pub target: Option<u32>,
+    pub target: Option<Index>,
     /// The instruction after a call.
-    pub return_site: Option<u32>,
+    pub return_site: Option<Index>,
     pub exit: Option<Exit>,
 }
 
 impl Edges {
-    pub fn successors(&self) -> impl Iterator<Item = usize> + use<> {
-        self.next.into_iter().chain(self.target).map(|index| index as usize)
+    pub fn successors(&self) -> impl Iterator<Item = Index> + use<> {
+        self.next.into_iter().chain(self.target)
     }
 }
 
 pub struct Flow {
-    pub edges: Vec<Edges>,
+    pub edges: PrimaryMap<Index, Edges>,
     /// The instructions with an edge of any kind to instruction `n` are `sources[starts[n]..starts[n + 1]]`.
-    sources: Vec<u32>,
-    starts: Vec<u32>,
+    sources: Vec<Index>,
+    starts: SecondaryMap<Index, u32>,
 }
 
 impl Flow {
@@ -51,20 +53,20 @@ impl Flow {
         let bound_slots: HashSet<u64> = module.bound_slots().collect();
         let edges = instructions
             .all
-            .iter()
+            .values()
             .map(|instruction| edges(instruction, instructions, &bound_slots));
-        let edges: Vec<Edges> = edges.collect();
+        let edges: PrimaryMap<Index, Edges> = edges.collect();
         let pairs = || {
-            edges.iter().zip(0..).flat_map(|(edges, from)| {
-                let return_site = edges.return_site.map(|site| site as usize);
-                edges.successors().chain(return_site).map(move |to| (from, to))
+            edges.iter().flat_map(|(from, edges)| {
+                edges.successors().chain(edges.return_site).map(move |to| (from, to))
             })
         };
         // Each count becomes the end of its range, and moves to the start as the range is filled.
-        let mut starts = vec![0; edges.len() + 1];
+        let mut starts = SecondaryMap::new();
+        starts.resize(edges.len() + 1);
         pairs().for_each(|(_, to)| starts[to] += 1);
-        (1..starts.len()).for_each(|index| starts[index] += starts[index - 1]);
-        let mut sources = vec![0; starts[edges.len()] as usize];
+        edges.keys().for_each(|index| starts[index.next()] += starts[index]);
+        let mut sources = vec![Index::FIRST; starts[edges.next_key()] as usize];
         for (from, to) in pairs() {
             starts[to] -= 1;
             sources[starts[to] as usize] = from;
@@ -73,26 +75,26 @@ impl Flow {
     }
 
     /// The instructions that lead to this one, and the call that returns to it.
-    pub fn sources(&self, index: usize) -> impl Iterator<Item = usize> {
-        let range = self.starts[index] as usize..self.starts[index + 1] as usize;
-        self.sources[range].iter().map(|from| *from as usize)
+    pub fn sources(&self, index: Index) -> impl Iterator<Item = Index> {
+        let range = self.starts[index] as usize..self.starts[index.next()] as usize;
+        self.sources[range].iter().copied()
     }
 
-    pub fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
+    pub fn predecessors(&self, index: Index) -> impl Iterator<Item = Index> {
         self.sources(index).filter(move |from| self.edges[*from].successors().any(|to| to == index))
     }
 
-    pub fn is_branched_to(&self, index: usize) -> bool {
-        self.sources(index).any(|from| self.edges[from].target == Some(index as u32))
+    pub fn is_branched_to(&self, index: Index) -> bool {
+        self.sources(index).any(|from| self.edges[from].target == Some(index))
     }
 
     /// The instructions that run just before this one, nearest first.
-    pub fn leading_to(&self, index: usize) -> impl Iterator<Item = usize> {
-        let runs_into_next = |at: &usize| {
+    pub fn leading_to(&self, index: Index) -> impl Iterator<Item = Index> {
+        let runs_into_next = |at: &Index| {
             let edges = &self.edges[*at];
-            edges.next == Some(*at as u32 + 1) && edges.target.is_none()
+            edges.next == Some(at.next()) && edges.target.is_none()
         };
-        (0..index).rev().take(LOOK_BACK).take_while(runs_into_next)
+        index.earlier().take(LOOK_BACK).take_while(runs_into_next)
     }
 }
 
@@ -101,7 +103,7 @@ fn edges(
     instructions: &Instructions,
     bound_slots: &HashSet<u64>,
 ) -> Edges {
-    let at = |address: u64| instructions.at(address).map(|index| index as u32);
+    let at = |address: u64| instructions.at(address);
     let goes_on = falls_through(instruction) && !is_call(instruction);
     let next = at(instruction.next_ip());
     let target = direct_target(instruction).map(at);

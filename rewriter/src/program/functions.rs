@@ -2,10 +2,16 @@
 
 use std::ops::Range;
 
+use cranelift_entity::{EntityRef, entity_impl};
 use iced_x86::Instruction;
 
 use crate::read::discover::Instructions;
 use crate::read::unwind::UnwindEntries;
+
+/// A function, or a gap between two.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FunctionId(u32);
+entity_impl!(FunctionId, "function");
 
 pub struct Functions {
     starts: Vec<u64>,
@@ -16,7 +22,7 @@ pub struct Functions {
 impl Functions {
     /// Whatever is called starts a function too.
     pub fn of(known: &[u64], unwind: &UnwindEntries<'_>, instructions: &Instructions) -> Self {
-        let calls = instructions.all.iter().filter(|instruction| instruction.is_call_near());
+        let calls = instructions.all.values().filter(|instruction| instruction.is_call_near());
         let starts =
             sorted(known.iter().copied().chain(calls.map(Instruction::near_branch_target)));
         let ends = unwind.entries.iter().map(|entry| entry.code.end);
@@ -37,14 +43,8 @@ impl Functions {
         self.starts.get(first).is_some_and(|start| code.contains(start))
     }
 
-    /// All numbers from [`Self::containing`] are below this.
-    pub fn count(&self) -> usize {
-        self.bounds.len() + 1
-    }
-
-    /// A number that the addresses of one function share. A gap between two counts as a function.
-    pub fn containing(&self, address: u64) -> usize {
-        self.bounds.partition_point(|bound| *bound <= address)
+    pub fn containing(&self, address: u64) -> FunctionId {
+        FunctionId::new(self.bounds.partition_point(|bound| *bound <= address))
     }
 }
 

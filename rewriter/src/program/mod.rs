@@ -8,30 +8,27 @@ use std::fmt;
 
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::direct_target;
+use cranelift_entity::{EntitySet, PrimaryMap};
 use iced_x86::{Instruction, InstructionInfoFactory};
 
 use crate::read::discover::Instructions;
+pub use crate::read::index::{Index, Indices};
 use crate::read::module::Module;
 use crate::read::unwind::UnwindEntries;
 pub use blocks::Blocks;
 pub use flow::{Exit, Flow};
+pub use functions::FunctionId;
 use functions::Functions;
 
-/// The position of an instruction, as a node of a graph.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Index(u32);
-cranelift_entity::entity_impl!(Index);
-
-/// An instruction is named by its position in `instructions`.
 pub struct Program<'a> {
     pub module: &'a Module<'a>,
     pub unwind: UnwindEntries<'a>,
     pub instructions: Instructions,
-    pub effects: Vec<Effects>,
+    pub effects: PrimaryMap<Index, Effects>,
     pub functions: Functions,
     pub flow: Flow,
     pub blocks: Blocks,
-    is_guarded: Vec<bool>,
+    guarded: EntitySet<Index>,
 }
 
 impl<'a> Program<'a> {
@@ -44,20 +41,18 @@ impl<'a> Program<'a> {
         let functions = Functions::of(&starts, &unwind, &instructions);
         let blocks = Blocks::of(&instructions, &flow, &functions);
 
-        let mut is_guarded = vec![false; instructions.all.len()];
-        for index in unwind.guarded_code().flatten().filter_map(|at| instructions.at(at)) {
-            is_guarded[index] = true;
-        }
+        let mut guarded = EntitySet::new();
+        guarded.extend(unwind.guarded_code().flatten().filter_map(|at| instructions.at(at)));
         let mut info = InstructionInfoFactory::new();
-        let effects = instructions.all.iter().map(|it| Effects::of(it, &mut info)).collect();
-        Self { module, unwind, instructions, effects, functions, flow, blocks, is_guarded }
+        let effects = instructions.all.values().map(|it| Effects::of(it, &mut info)).collect();
+        Self { module, unwind, instructions, effects, functions, flow, blocks, guarded }
     }
 
-    pub fn instruction(&self, index: usize) -> &Instruction {
+    pub fn instruction(&self, index: Index) -> &Instruction {
         &self.instructions.all[index]
     }
 
-    pub fn address(&self, index: usize) -> u64 {
+    pub fn address(&self, index: Index) -> u64 {
         self.instruction(index).ip()
     }
 
@@ -67,27 +62,38 @@ impl<'a> Program<'a> {
     }
 
     /// The instruction at the target of a direct branch.
-    pub fn target_of(&self, branch: &Instruction) -> Option<usize> {
+    pub fn target_of(&self, branch: &Instruction) -> Option<Index> {
         self.instructions.at(direct_target(branch)?)
     }
 
-    /// The number of its function.
-    pub fn function_of(&self, index: usize) -> usize {
+    pub fn function_of(&self, index: Index) -> FunctionId {
         self.functions.containing(self.address(index))
     }
 
+    /// This instruction, and those that follow it in its function.
+    pub fn rest_of_function(&self, index: Index) -> impl Iterator<Item = Index> {
+        let (function, end) = (self.function_of(index), self.instructions.all.next_key());
+        index.until(end).iter().take_while(move |it| self.function_of(*it) == function)
+    }
+
+    /// Those before it in its function, nearest first.
+    pub fn earlier_in_function(&self, index: Index) -> impl Iterator<Item = Index> {
+        let function = self.function_of(index);
+        index.earlier().take_while(move |it| self.function_of(*it) == function)
+    }
+
     /// Whether it calls or jumps through a word that the loader binds to a symbol.
-    pub fn is_bound(&self, index: usize) -> bool {
+    pub fn is_bound(&self, index: Index) -> bool {
         self.flow.edges[index].exit == Some(Exit::Bound)
     }
 
     /// Whether an exception from it goes to a landing pad in its function.
-    pub fn is_guarded(&self, index: usize) -> bool {
-        self.is_guarded[index]
+    pub fn is_guarded(&self, index: Index) -> bool {
+        self.guarded.contains(index)
     }
 
     /// Whether it starts a function, or a pointer leads to it.
-    pub fn is_entered_indirectly(&self, index: usize) -> bool {
+    pub fn is_entered_indirectly(&self, index: Index) -> bool {
         self.instructions.is_pointed_to(index) || self.functions.starts_at(self.address(index))
     }
 }
@@ -96,7 +102,7 @@ impl fmt::Display for Program<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (block, code) in self.blocks.iter() {
             writeln!(formatter, "{block}:")?;
-            for instruction in &self.instructions.all[code.clone()] {
+            for instruction in code.iter().map(|index| self.instruction(index)) {
                 writeln!(formatter, "  {:x}  {instruction}", instruction.ip())?;
             }
         }

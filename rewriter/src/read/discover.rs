@@ -9,25 +9,25 @@
 use std::ops::Range;
 
 use cfx_x86::flow::{direct_target, falls_through};
+use cranelift_entity::PrimaryMap;
+use cranelift_entity::packed_option::PackedOption;
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 
+use crate::read::index::{Index, Indices};
 use crate::read::module::Module;
-
-const NONE: u32 = u32::MAX;
 
 /// Keeps discovery linear where many references point into one long run of plausible offsets.
 const JUMP_TABLE_LIMIT: usize = 4096;
 
 pub struct Instructions {
     /// The sweep's instructions in address order, then the streams that overlap them.
-    pub all: Vec<Instruction>,
-    /// How many of `all` are the sweep's.
-    pub swept: usize,
+    pub all: PrimaryMap<Index, Instruction>,
+    pub swept: Indices,
     /// For each byte from `start`, whether something that looks like a code pointer leads there.
     is_pointed_to: Vec<bool>,
     start: u64,
-    /// For each byte from `start`, the instruction that starts there, or [`NONE`].
-    index: Vec<u32>,
+    /// For each byte from `start`, the instruction that starts there.
+    index: Vec<PackedOption<Index>>,
 }
 
 impl Instructions {
@@ -38,11 +38,11 @@ impl Instructions {
         executed: impl Iterator<Item = u64>,
     ) -> Self {
         let span = module.code_span();
-        let index = vec![NONE; (span.end - span.start) as usize];
+        let index = vec![PackedOption::default(); (span.end - span.start) as usize];
         let was_added = vec![false; index.len()];
         let found = Self {
-            all: Vec::new(),
-            swept: 0,
+            all: PrimaryMap::new(),
+            swept: Index::FIRST.until(Index::FIRST),
             is_pointed_to: was_added.clone(),
             start: span.start,
             index,
@@ -54,7 +54,7 @@ impl Instructions {
         for range in search.text.clone() {
             search.sweep(range);
         }
-        search.found.swept = search.found.all.len();
+        search.found.swept.end = search.found.all.next_key();
         search.pending.extend(functions.iter().copied().chain(executed));
         search.note_pointers_in_data();
         while let Some(address) = search.pending.addresses.pop() {
@@ -64,12 +64,11 @@ impl Instructions {
         search.found
     }
 
-    pub fn at(&self, address: u64) -> Option<usize> {
-        let index = *self.index.get(usize::try_from(address.checked_sub(self.start)?).ok()?)?;
-        (index != NONE).then_some(index as usize)
+    pub fn at(&self, address: u64) -> Option<Index> {
+        self.index.get(usize::try_from(address.checked_sub(self.start)?).ok()?)?.expand()
     }
 
-    pub fn is_pointed_to(&self, index: usize) -> bool {
+    pub fn is_pointed_to(&self, index: Index) -> bool {
         self.is_pointed_to[(self.all[index].ip() - self.start) as usize]
     }
 }
@@ -170,8 +169,8 @@ impl Search<'_> {
         if instruction.is_invalid() {
             return None;
         }
-        self.found.index[(address - self.found.start) as usize] = self.found.all.len() as u32;
-        self.found.all.push(instruction);
+        self.found.index[(address - self.found.start) as usize] =
+            self.found.all.push(instruction).into();
         self.note_references(&instruction);
         Some(instruction)
     }

@@ -2,6 +2,7 @@
 
 pub mod call_sites;
 pub mod discover;
+pub mod index;
 pub mod linkage;
 mod marks;
 pub mod module;

@@ -20,6 +20,7 @@ use super::selection::{Chosen, Version};
 use super::values::Place;
 use crate::baseline::{Overrides, Replacement};
 use crate::facts::Facts;
+use crate::program::Index;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TraceId(u32);
@@ -33,8 +34,8 @@ pub struct Function {
 }
 
 pub struct Trace {
-    /// The position of its first instruction.
-    pub start: usize,
+    /// Its first instruction.
+    pub start: Index,
     pub steps: Vec<Step>,
     /// The slots that matter at its start.
     pub live: Slots,
@@ -71,8 +72,8 @@ pub enum Role {
 /// One instruction.
 #[derive(Clone)]
 pub struct Step {
-    /// The position of the instruction that it stands for.
-    pub index: usize,
+    /// The instruction that it stands for.
+    pub index: Index,
     pub instruction: Instruction,
     pub effects: Effects,
     pub class: Class,
@@ -83,9 +84,9 @@ pub struct Step {
     pub expect: Expect,
     /// What is known before it.
     pub known: Knowledge,
-    /// The position of the instruction before which the program's state is as before this step. Only there
+    /// The instruction before which the program's state is as before this step. Only there
     /// can other code take over.
-    pub boundary: Option<usize>,
+    pub boundary: Option<Index>,
     /// Whether it must stay where it is.
     pub is_pinned: bool,
     /// Whether a channel overrides its translation.
@@ -109,7 +110,7 @@ impl Function {
         let (program, mut info) = (facts.program, InstructionInfoFactory::new());
         let starts =
             chosen.traces.iter().zip(0..).map(|(code, id)| (code.start, TraceId::from_u32(id)));
-        let starts: HashMap<usize, TraceId> = starts.collect();
+        let starts: HashMap<Index, TraceId> = starts.collect();
         let mut function = Self {
             version,
             traces: PrimaryMap::new(),
@@ -121,7 +122,7 @@ impl Function {
                 step.expect = step.first_expectation(facts, version);
                 step
             };
-            let steps: Vec<Step> = code.clone().map(step).collect();
+            let steps: Vec<Step> = code.iter().map(step).collect();
             let last = &steps[steps.len() - 1];
             let next = match last.role {
                 Role::Replaced(Replacement::Choice { join, .. }) => Some(join),
@@ -185,9 +186,9 @@ impl Trace {
 impl Step {
     fn of(
         facts: &Facts<'_, '_>,
-        index: usize,
+        index: Index,
         overrides: &dyn Overrides,
-        starts: &HashMap<usize, TraceId>,
+        starts: &HashMap<Index, TraceId>,
         info: &mut InstructionInfoFactory,
     ) -> Self {
         let (program, special) = (facts.program, overrides.special(index));

@@ -12,10 +12,12 @@ use cfx_emit::instructions::general::stores_in_one_piece;
 use cfx_emit::memory::MaskShare;
 use cfx_emit::tags::Secrecy;
 use cfx_x86::classes::{Class, is_aligned_move};
+use cranelift_entity::EntityRef;
 use iced_x86::{Code, Register};
 
 use super::ir::{Assumption, Role, Step, Trace};
 use super::values::{Anchor, Place, Values};
+use crate::program::Index;
 
 /// With fewer stores, each tests its own address, so that a misaligned one stays in optimized code.
 const STORES_WORTH_AN_EXIT: usize = 3;
@@ -47,8 +49,8 @@ impl Sequences {
         Self::ALONE + self.0 % (SHARED_MASKS - Self::ALONE)
     }
 
-    pub fn alone(index: usize) -> usize {
-        index % Self::ALONE
+    pub fn alone(index: Index) -> usize {
+        index.index() % Self::ALONE
     }
 }
 

@@ -25,6 +25,7 @@ use cfx_x86::assembler::Position;
 
 use crate::baseline::{Code, Overrides};
 use crate::facts::Facts;
+use crate::program::Index;
 use ir::Function;
 pub use selection::Selection;
 
@@ -36,7 +37,7 @@ pub fn write(
     selection: &Selection,
     overrides: &dyn Overrides,
     base: u64,
-) -> Vec<(usize, Position)> {
+) -> Vec<(Index, Position)> {
     let (mut entries, mut sequences) = (Vec::new(), masks::Sequences::default());
     let is_all_secret = code.emitter.known.is_all_secret;
     for chosen in &selection.functions {

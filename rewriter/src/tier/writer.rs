@@ -9,7 +9,7 @@ use cfx_abi::tags::GRANULE;
 use cfx_emit::guards::{Probe, jump_if_any, jump_unless_aligned};
 use cfx_emit::memory::{MaskShare, claims};
 use cfx_emit::reserved::make_resident;
-use cfx_emit::services::{DriftSite, count_slow_code, sample_slow_code};
+use cfx_emit::services::{count_slow_code, sample_slow_code};
 use cfx_emit::tags::{Knowledge, Slot, Slots, conform, store_known};
 use cfx_emit::{Emitter, Site};
 use cfx_x86::assembler::{Label, Position, Section, Target};
@@ -20,8 +20,9 @@ use cranelift_entity::{EntityRef, SecondaryMap};
 use super::ir::{Assumption, Function, Role, Step, Trace, TraceId};
 use super::masks::Sequences;
 use super::values::Values;
-use crate::baseline::{Code, Overrides, Replacement};
+use crate::baseline::{Code, Overrides, Replacement, drift_site};
 use crate::facts::Facts;
+use crate::program::Index;
 
 /// How many instructions on either side count as using a register soon.
 const NEARBY: usize = 4;
@@ -33,8 +34,8 @@ const MOST_STORED_FOR_BOTH: usize = 2;
 struct Labels {
     entries: SecondaryMap<TraceId, Option<Label>>,
     bodies: SecondaryMap<TraceId, Option<Label>>,
-    /// By the position of an instruction: its step, where an earlier version may go on.
-    landings: HashMap<usize, (TraceId, usize, Label)>,
+    /// By instruction: its step, where an earlier version may go on.
+    landings: HashMap<Index, (TraceId, usize, Label)>,
 }
 
 struct Writer<'a, 'file> {
@@ -52,7 +53,7 @@ pub fn write(
     versions: &[Function],
     overrides: &dyn Overrides,
     base: u64,
-) -> Vec<(usize, Position)> {
+) -> Vec<(Index, Position)> {
     let assembler = &mut code.emitter.assembler;
     let labels = versions.iter().enumerate().map(|(number, function)| {
         let mut labels = Labels {
@@ -97,7 +98,7 @@ impl Writer<'_, '_> {
     }
 
     /// Makes ready for code that stands before the instruction at `index`.
-    fn prepare(&self, e: &mut Emitter, index: usize) {
+    fn prepare(&self, e: &mut Emitter, index: Index) {
         e.prepare_between(RegisterSet::NONE, self.facts.live_before(index));
     }
 
@@ -112,7 +113,7 @@ impl Writer<'_, '_> {
     }
 
     /// A way to `target`, which is other code for the instruction at `index`.
-    fn way_out(&self, e: &mut Emitter, index: usize, target: Target) -> Target {
+    fn way_out(&self, e: &mut Emitter, index: Index, target: Target) -> Target {
         let tags_needed = self.facts.tags_needed_before(index);
         if self.is_handed_over(e, tags_needed) {
             return target;
@@ -181,7 +182,7 @@ impl Writer<'_, '_> {
 
         // The last step may have been moved there, and so not stand for the last instruction.
         let (last, closing) =
-            (trace.last(), program.instruction(trace.start + trace.steps.len() - 1));
+            (trace.last(), program.instruction(trace.start.plus(trace.steps.len() - 1)));
         let onward = match last.role {
             Role::Replaced(Replacement::Choice { join, .. }) => program.address(join),
             Role::Replaced(Replacement::Run) => return false,
@@ -229,7 +230,7 @@ impl Writer<'_, '_> {
         let can_count = |step: &Step| step.boundary.is_some() && !step.needs_flags_kept();
         if function.is_slow && can_count(step) && !trace.steps[..at].iter().any(can_count) {
             let index = step.boundary.unwrap_or(step.index);
-            count_slow_code(e, trace.steps.len(), DriftSite::of(index, self.base), |e| {
+            count_slow_code(e, trace.steps.len(), drift_site(index, self.base), |e| {
                 self.hand_over(e, self.facts.tags_needed_before(index), step.live_before());
                 e.known = e.known.forgotten();
                 sample_slow_code(e);
@@ -338,7 +339,7 @@ impl Writer<'_, '_> {
     }
 
     /// Where a guard leads that fails before the instruction at `index`.
-    fn exit(&self, e: &mut Emitter, version: usize, index: usize) -> Target {
+    fn exit(&self, e: &mut Emitter, version: usize, index: Index) -> Target {
         let baseline = Target::Baseline(self.facts.program.address(index));
         let landing = self.labels.get(version + 1).and_then(|labels| labels.landings.get(&index));
         let Some(&(id, at, label)) = landing else { return self.way_out(e, index, baseline) };

@@ -30,7 +30,7 @@ impl Exports {
     /// `None` if there is nothing to name, or the tables are not as linkers write them.
     pub fn of(program: &Program<'_>, translation: &Translation) -> Option<Self> {
         let (module, elf) = (program.module, &program.module.elf);
-        let copies = [0..program.instructions.swept, translation.optimized.clone()];
+        let copies = [0..program.instructions.swept.len(), translation.optimized.clone()];
         let twin = |symbol: Sym, copy: &Range<usize>| {
             let pieces = &translation.origins[copy.clone()];
             let from = |address| pieces.partition_point(|it| u64::from(it.original) < address);

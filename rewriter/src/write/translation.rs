@@ -5,11 +5,13 @@ use std::ops::Range;
 use cfx_abi::module::Origin;
 use cfx_formats::settings::Masking;
 use cfx_x86::assembler::BREAKPOINT;
+use cranelift_entity::EntityRef;
 
 use crate::Error;
 use crate::baseline::{Baseline, Code};
 use crate::channels::Channels;
 use crate::facts::Facts;
+use crate::program::Index;
 use crate::statistics::{OpenReason, OpenSite, Statistics};
 use crate::tier::{self, Selection};
 
@@ -71,7 +73,7 @@ impl Translation {
             program
                 .instructions
                 .at(address)
-                .map_or(address, |index| origins[index].translated.into())
+                .map_or(address, |index| origins[index.index()].translated.into())
         };
         let fastest = |address: u64| {
             let found =
@@ -100,18 +102,22 @@ impl Translation {
     pub fn entries(&self) -> &[Origin] {
         &self.origins[..self.statistics.instructions as usize]
     }
+
+    pub fn entry(&self, index: Index) -> &Origin {
+        &self.entries()[index.index()]
+    }
 }
 
 fn statistics(
     facts: &Facts<'_, '_>,
-    untranslated: &[usize],
+    untranslated: &[Index],
     channels: &Channels<'_, '_>,
 ) -> Statistics {
     let program = facts.program;
-    let met_secret = |index: &&usize| {
+    let met_secret = |index: &&Index| {
         facts.site(**index).is_some_and(|it| it.secret_loads > 0 || it.secret_stores > 0)
     };
-    let open = |index: &usize| OpenSite {
+    let open = |index: &Index| OpenSite {
         address: program.address(*index),
         reason: OpenReason::Untranslated,
     };

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use cfx_abi::thread::TABLE_SLOTS;
 use iced_x86::{Mnemonic, Register};
 
-use crate::program::Program;
+use crate::program::{FunctionId, Index, Program};
 use cfx_x86::registers::{Gpr, RegisterSet};
 
 /// Reading the masks of a smaller table costs no more than remembering it.
@@ -22,21 +22,20 @@ const SMALLEST_TABLE: u32 = 256;
 /// A larger one has elements far apart, and most of its masks would be read for nothing.
 const LARGEST_TABLE: u32 = 16 << 10;
 
-/// Mostly by the position of an instruction in the program.
 #[derive(Default)]
 pub struct Stretches {
-    slots: HashMap<usize, TableSlot>,
+    slots: HashMap<Index, TableSlot>,
     /// How many slots the function uses, for each instruction from which a stretch leads to a scan.
-    within: HashMap<usize, usize>,
+    within: HashMap<Index, usize>,
     /// Those of them at which one starts.
-    starts: HashSet<usize>,
-    /// The same count by the number of a function.
-    used: HashMap<usize, usize>,
+    starts: HashSet<Index>,
+    /// The same count by function.
+    used: HashMap<FunctionId, usize>,
 }
 
 impl Stretches {
     pub fn of(program: &Program<'_>, scans: &Scans) -> Self {
-        let mut by_function: BTreeMap<usize, Vec<(usize, Scan)>> = BTreeMap::new();
+        let mut by_function: BTreeMap<FunctionId, Vec<(Index, Scan)>> = BTreeMap::new();
         for (address, scan) in scans.all() {
             let scans = by_function.entry(program.functions.containing(address)).or_default();
             scans.extend(program.instructions.at(address).map(|index| (index, scan)));
@@ -50,7 +49,7 @@ impl Stretches {
     }
 
     /// Returns how many slots it uses.
-    fn add_function(&mut self, program: &Program<'_>, scans: Vec<(usize, Scan)>) -> usize {
+    fn add_function(&mut self, program: &Program<'_>, scans: Vec<(Index, Scan)>) -> usize {
         let constants = program.module.constants();
         let constants = (constants.start as u32, (constants.end - constants.start) as u32);
         let (mut tables, mut pending) = (Vec::new(), Vec::new());
@@ -59,19 +58,18 @@ impl Stretches {
             let number = tables.iter().position(|it| *it == scan).unwrap_or(tables.len());
             if is_worth_it && number < TABLE_SLOTS && !may_mask(program, index) {
                 tables.extend((number == tables.len()).then_some(scan));
-                let may_call = program.unwind.covers(program.instructions.all[index].ip());
+                let may_call = program.unwind.covers(program.address(index));
                 self.slots.insert(index, TableSlot { number, constants, may_call });
                 pending.push(index);
             }
         }
-        let function =
-            |index: usize| program.functions.containing(program.instructions.all[index].ip());
+        let function = |index: Index| program.function_of(index);
         while let Some(index) = pending.pop() {
             if self.within.insert(index, tables.len()).is_some() {
                 continue;
             }
             // A callee has slots of its own.
-            let is_foreign = |source: usize| {
+            let is_foreign = |source: Index| {
                 function(source) != function(index)
                     || program.flow.edges[source].return_site.is_some()
             };
@@ -88,29 +86,29 @@ impl Stretches {
     }
 
     /// How many slots to forget before code that stands for several instructions of this one's function.
-    pub fn slots_used(&self, program: &Program<'_>, index: usize) -> usize {
-        let function = program.functions.containing(program.instructions.all[index].ip());
+    pub fn slots_used(&self, program: &Program<'_>, index: Index) -> usize {
+        let function = program.function_of(index);
         self.used.get(&function).copied().unwrap_or(0)
     }
 
-    pub fn slot(&self, index: usize) -> Option<TableSlot> {
+    pub fn slot(&self, index: Index) -> Option<TableSlot> {
         self.slots.get(&index).copied()
     }
 
     /// How many slots to forget before the instruction.
-    pub fn forgotten_before(&self, index: usize) -> usize {
+    pub fn forgotten_before(&self, index: Index) -> usize {
         if self.starts.contains(&index) { self.within[&index] } else { 0 }
     }
 
     /// How many more to forget where control comes to it from code that is not optimized.
-    pub fn forgotten_on_entry(&self, index: usize) -> usize {
+    pub fn forgotten_on_entry(&self, index: Index) -> usize {
         self.within.get(&index).map_or(0, |count| count - self.forgotten_before(index))
     }
 }
 
 /// Whether a table that is remembered before the instruction may have masks after it.
-fn may_mask(program: &Program<'_>, index: usize) -> bool {
-    let instruction = &program.instructions.all[index];
+fn may_mask(program: &Program<'_>, index: Index) -> bool {
+    let instruction = program.instruction(index);
     let effects = program.effects[index];
     let distance = (instruction.memory_displacement64() as i64).unsigned_abs();
     let is_in_frame = instruction.memory_base() == Register::RSP

@@ -19,6 +19,7 @@ use crate::checker::state::{
     untagged_register,
 };
 use crate::checker::stepping::Moment;
+use crate::program::Index;
 
 /// The state before each instruction, and at the end.
 pub struct Original {
@@ -98,7 +99,7 @@ pub fn compare(
     Ok(())
 }
 
-fn index_of(subject: &Subject<'_, '_>, step: &Moment) -> Option<usize> {
+fn index_of(subject: &Subject<'_, '_>, step: &Moment) -> Option<Index> {
     subject.facts.program.instructions.at(step.address)
 }
 

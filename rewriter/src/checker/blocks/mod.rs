@@ -34,7 +34,7 @@ fn judge(
     tamper: fn(&mut ThreadBlock),
 ) -> Result<Vec<Moment>, String> {
     let (start, instructions) = (Start::random(random), &subject.facts.program.instructions);
-    let mut addresses: Vec<u64> = instructions.all.iter().map(|it| it.ip()).collect();
+    let mut addresses: Vec<u64> = instructions.all.values().map(|it| it.ip()).collect();
     addresses.push(ORIGINAL_TARGET);
     addresses.sort_unstable();
     let mut run_original = |start: &Start, path: &[u64]| {

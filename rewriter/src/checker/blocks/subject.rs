@@ -5,13 +5,14 @@ use std::process::Command;
 use cfx_abi::module::{Origin, branch_table_entry};
 use cfx_formats::profile::{ModuleProfile, Site, sha256_hex};
 use cfx_formats::settings::{MaskGenerator, Masking, Optimize};
+use cranelift_entity::SecondaryMap;
 use fastrand::Rng;
 use goblin::elf::Elf;
 
 use super::programs::BUFFERS;
 use crate::checker::machine::{MODULE, Machine, ORIGINAL_TARGET};
 use crate::facts::Facts;
-use crate::program::Program;
+use crate::program::{FunctionId, Index, Program};
 use crate::read::module::bytes_at;
 use crate::read::origins::header;
 
@@ -49,17 +50,17 @@ pub fn masking(seed: u64) -> Masking {
 /// What a profile says of each function, drawn with no regard to what that will meet.
 pub struct Beliefs {
     pub profile: ModuleProfile,
-    /// By the number of a function: whether its secret sites are said to meet nothing else, so that it
+    /// Whether a function's secret sites are said to meet nothing else, so that it
     /// may take what they load for secret.
-    is_always_secret: Vec<bool>,
+    is_always_secret: SecondaryMap<FunctionId, bool>,
 }
 
 impl Beliefs {
     pub fn random(program: &Program<'_>, random: &mut Rng) -> Self {
         let mut profile =
             ModuleProfile { sha256: sha256_hex(program.module.file), ..Default::default() };
-        let mut is_always_secret = vec![false; program.functions.count()];
-        let all: Vec<usize> = (0..program.instructions.swept).collect();
+        let mut is_always_secret = SecondaryMap::new();
+        let all: Vec<Index> = program.instructions.swept.iter().collect();
         for code in
             all.chunk_by(|one, next| program.function_of(*one) == program.function_of(*next))
         {
@@ -72,7 +73,7 @@ impl Beliefs {
             let is_always = random.u8(..3) == 0;
             is_always_secret[program.function_of(code[0])] = is_always;
             let touches_memory =
-                |it: &&usize| program.effects[**it].loads || program.effects[**it].stores;
+                |it: &&Index| program.effects[**it].loads || program.effects[**it].stores;
             for index in code.iter().filter(touches_memory) {
                 let count = if is_always { EXECUTIONS } else { EXECUTIONS / 2 };
                 let [secret_loads, secret_stores] =
@@ -167,7 +168,7 @@ impl<'a, 'file> Subject<'a, 'file> {
     }
 
     /// Whether the code for an instruction may make tags though it meets none.
-    pub fn presumes_secrets(&self, index: usize) -> bool {
+    pub fn presumes_secrets(&self, index: Index) -> bool {
         self.masking.mask_everything
             || self.beliefs.is_always_secret[self.facts.program.function_of(index)]
     }

@@ -30,7 +30,7 @@ pub fn over<'a, 'file>(
         let before = rows.position_of(original);
         change(code.start, before, original);
         let Some(index) = program.instructions.at(original) else { continue };
-        let instruction = &program.instructions.all[index];
+        let instruction = program.instruction(index);
         if pushes_or_pops(instruction) {
             let after = rows.position_of(instruction.next_ip());
             for (address, has_moved) in stack_moves(fragment.bytes_of(&code), &code) {

@@ -6,11 +6,12 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use cranelift_entity::SecondaryMap;
 use gimli::X86_64;
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, Register};
 
 use super::rows::{Frame, Row, Rows, Rule};
-use crate::program::Program;
+use crate::program::{FunctionId, Index, Program};
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::{direct_target, falls_through, is_call};
 use cfx_x86::registers::{Gpr, RegisterSet};
@@ -26,10 +27,9 @@ enum Height {
 
 pub struct Heights<'a, 'file> {
     program: &'a Program<'file>,
-    /// By instruction.
-    heights: Vec<Height>,
+    heights: SecondaryMap<Index, Height>,
     /// By function: the height at an indirect jump, which is that of the cases of a `switch`.
-    at_switch: HashMap<usize, i32>,
+    at_switch: HashMap<FunctionId, i32>,
     info: InstructionInfoFactory,
 }
 
@@ -38,7 +38,7 @@ impl<'a, 'file> Heights<'a, 'file> {
         let Program { instructions, unwind, .. } = program;
         let mut this = Self {
             program,
-            heights: vec![Height::Unreached; instructions.all.len()],
+            heights: SecondaryMap::with_default(Height::Unreached),
             at_switch: HashMap::new(),
             info: InstructionInfoFactory::new(),
         };
@@ -57,10 +57,11 @@ impl<'a, 'file> Heights<'a, 'file> {
         }
         roots.into_iter().for_each(|root| this.spread_from(root));
 
-        for (index, instruction) in instructions.all[..instructions.swept].iter().enumerate() {
-            let starts_block = index > 0
-                && (!falls_through(&instructions.all[index - 1])
-                    || instructions.all[index - 1].mnemonic() == Mnemonic::Nop);
+        for index in instructions.swept.iter() {
+            let instruction = program.instruction(index);
+            let previous = index.previous().map(|it| program.instruction(it));
+            let starts_block =
+                previous.is_some_and(|it| !falls_through(it) || it.mnemonic() == Mnemonic::Nop);
             if starts_block
                 && this.heights[index] == Height::Unreached
                 && instruction.mnemonic() != Mnemonic::Nop
@@ -94,19 +95,19 @@ impl<'a, 'file> Heights<'a, 'file> {
         Rows(refined)
     }
 
-    fn at(&self, index: usize) -> Option<i32> {
+    fn at(&self, index: Index) -> Option<i32> {
         match self.heights[index] {
             Height::Given(height) | Height::Found(height) => Some(height),
             Height::Unreached | Height::Varies => None,
         }
     }
 
-    fn function_of(&self, instruction: &Instruction) -> usize {
+    fn function_of(&self, instruction: &Instruction) -> FunctionId {
         self.program.functions.containing(instruction.ip())
     }
 
     /// An instruction's height changes at most twice, so this is linear over all calls.
-    fn spread_from(&mut self, root: usize) {
+    fn spread_from(&mut self, root: Index) {
         let (instructions, mut pending) = (&self.program.instructions, vec![root]);
         while let Some(index) = pending.pop() {
             let instruction = &instructions.all[index];

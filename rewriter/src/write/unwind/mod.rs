@@ -143,7 +143,7 @@ impl<'a, 'file> Unwinding<'a, 'file> {
 
     fn translation_of(&self, address: u64) -> Option<u64> {
         let index = self.program.instructions.at(address)?;
-        Some(self.translation.entries()[index].translated.into())
+        Some(self.translation.entry(index).translated.into())
     }
 
     /// No two descriptions overlap: gdb would find either.

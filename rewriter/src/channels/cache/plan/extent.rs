@@ -7,6 +7,7 @@ use super::span::Span;
 use super::widening::{Objects, Samples};
 use super::{Base, Start};
 use crate::facts::definitions::Search;
+use crate::program::Index;
 use cfx_x86::registers::Gpr;
 
 /// Up to this many bytes, a load scans all that the code allows, however little of it the profile saw.
@@ -30,7 +31,7 @@ pub struct Extent {
 pub fn candidates(
     search: &mut Search<'_, '_>,
     objects: &Objects,
-    index: usize,
+    index: Index,
     access: &SecretAccess,
     stores: bool,
 ) -> Vec<Extent> {
@@ -99,7 +100,7 @@ pub fn candidates(
 }
 
 /// Where `start` lies in the file, if that is fixed.
-fn address_in_module(search: &mut Search<'_, '_>, index: usize, start: Start) -> Option<i128> {
+fn address_in_module(search: &mut Search<'_, '_>, index: Index, start: Start) -> Option<i128> {
     match start.base {
         _ if start.index.is_some() || start.is_thread_local => None,
         Base::Module => Some(0),

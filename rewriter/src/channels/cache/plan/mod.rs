@@ -20,6 +20,7 @@ use iced_x86::{Instruction, Mnemonic};
 use super::shape::{Base, Scan, Start, WINDOW};
 use crate::facts::Facts;
 use crate::facts::definitions::Search;
+use crate::program::Index;
 use cfx_x86::classes::Class;
 use extent::{Evidence, Extent};
 
@@ -101,7 +102,7 @@ impl Plan {
 fn plan(
     facts: &Facts<'_, '_>,
     objects: &widening::Objects,
-    index: usize,
+    index: Index,
     access: &SecretAccess,
 ) -> Result<Plan, Obstacle> {
     let mut search = Search::new(facts);

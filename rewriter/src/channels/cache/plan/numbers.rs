@@ -4,11 +4,12 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::span::Span;
 use crate::facts::definitions::{Location, Search};
+use crate::program::Index;
 use cfx_x86::registers::Gpr;
 
 impl Search<'_, '_> {
     /// The values that `register` can have before instruction `index`, modulo its size.
-    pub fn number(&mut self, index: usize, register: Register) -> Span {
+    pub fn number(&mut self, index: Index, register: Register) -> Span {
         match Gpr::containing(register) {
             Some(gpr) if is_high_byte(register) => {
                 self.content(index, Location::Register(gpr), 2).unsigned(2).shifted_right(8)
@@ -19,7 +20,7 @@ impl Search<'_, '_> {
     }
 
     /// The same for an operand of that instruction.
-    pub fn operand(&mut self, index: usize, operand: u32) -> Span {
+    pub fn operand(&mut self, index: Index, operand: u32) -> Span {
         let instruction = self.instruction(index);
         let size = operand_size(instruction, operand);
         match (instruction.op_kind(operand), Location::of(instruction, operand)) {
@@ -32,7 +33,7 @@ impl Search<'_, '_> {
         }
     }
 
-    fn content(&mut self, index: usize, location: Location, size: usize) -> Span {
+    fn content(&mut self, index: Index, location: Location, size: usize) -> Span {
         let found = self.deeper(|this| {
             let writers = this.definitions(index, location)?.writers.into_iter();
             let written = writers.map(|writer| this.written(writer, location, size));
@@ -42,7 +43,7 @@ impl Search<'_, '_> {
     }
 
     /// The low `size` bytes of `location` after `writer`.
-    fn written(&mut self, writer: usize, location: Location, size: usize) -> Option<Span> {
+    fn written(&mut self, writer: Index, location: Location, size: usize) -> Option<Span> {
         use Mnemonic as M;
         let instruction = self.instruction(writer);
         let is_in = |register| location == Location::Register(register);
@@ -68,7 +69,7 @@ impl Search<'_, '_> {
     }
 
     /// What an instruction leaves in its first operand, modulo that operand's size.
-    fn result(&mut self, index: usize) -> Option<Span> {
+    fn result(&mut self, index: Index) -> Option<Span> {
         use Mnemonic as M;
         let instruction = self.instruction(index);
         let size = operand_size(instruction, 0);
@@ -116,7 +117,7 @@ impl Search<'_, '_> {
         })
     }
 
-    fn sum(&mut self, index: usize) -> Option<Span> {
+    fn sum(&mut self, index: Index) -> Option<Span> {
         let instruction = self.instruction(index);
         let is_plain = |register: Register| register == Register::None || register.is_gpr64();
         let (base, scaled) = (instruction.memory_base(), instruction.memory_index());

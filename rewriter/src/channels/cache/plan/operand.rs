@@ -8,6 +8,7 @@ use super::span::Span;
 use super::widening::Samples;
 use super::{Base, Start};
 use crate::facts::definitions::Search;
+use crate::program::Index;
 use cfx_x86::registers::Gpr;
 
 /// A memory operand, divided into its public and its secret terms.
@@ -58,7 +59,7 @@ impl<'a> Operand<'a> {
         Span::only((self.instruction.memory_displacement64() as i64).into())
     }
 
-    pub fn by_code(&self, search: &mut Search<'_, '_>, index: usize) -> Option<Extent> {
+    pub fn by_code(&self, search: &mut Search<'_, '_>, index: Index) -> Option<Extent> {
         let is_relative = self.instruction.is_ip_rel_memory_operand();
         let mut base = if is_relative { Base::Module } else { Base::Zero };
         let mut offsets = self.displacement();
@@ -84,7 +85,7 @@ impl<'a> Operand<'a> {
     pub fn by_profile(
         &self,
         search: &mut Search<'_, '_>,
-        index: usize,
+        index: Index,
         samples: Samples,
         (least, most): (i64, i64),
     ) -> Option<(Extent, Extent)> {

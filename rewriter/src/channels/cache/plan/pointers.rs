@@ -6,6 +6,7 @@ use super::Base;
 use super::numbers::terms;
 use super::span::Span;
 use crate::facts::definitions::{Location, Search};
+use crate::program::Index;
 use cfx_x86::registers::{Gpr, RegisterSet};
 
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +18,7 @@ pub struct Pointer {
 /// What lies between an instruction and the later one that uses its result as an address.
 #[derive(Clone)]
 struct Way {
-    passed: Vec<usize>,
+    passed: Vec<Index>,
     /// At the use. Translations may have borrowed any other register.
     live: RegisterSet,
 }
@@ -30,13 +31,13 @@ impl Pointer {
 
 impl Search<'_, '_> {
     /// How the value that `register` has before instruction `index` was computed.
-    pub fn pointer(&mut self, index: usize, register: Gpr) -> Option<Pointer> {
+    pub fn pointer(&mut self, index: Index, register: Gpr) -> Option<Pointer> {
         let live = self.effects(index).live_before(self.facts.live_after(index));
         let way = Way { passed: Vec::new(), live: live | RegisterSet::gpr(Gpr::RSP) };
         self.computed(index, Location::Register(register), &way)
     }
 
-    fn computed(&mut self, index: usize, location: Location, way: &Way) -> Option<Pointer> {
+    fn computed(&mut self, index: Index, location: Location, way: &Way) -> Option<Pointer> {
         self.deeper(|this| {
             let definitions = this.definitions(index, location)?;
             let way = Way { passed: [&way.passed[..], &definitions.passed].concat(), ..*way };
@@ -53,7 +54,7 @@ impl Search<'_, '_> {
     }
 
     /// The earliest base is the likeliest to be public.
-    fn part(&mut self, index: usize, location: Location, way: &Way) -> Option<Pointer> {
+    fn part(&mut self, index: Index, location: Location, way: &Way) -> Option<Pointer> {
         let computed = self.computed(index, location, way);
         let bounded = computed.filter(|pointer| pointer.offset.is_bounded());
         bounded.or_else(|| self.kept(location, way)).or(computed)
@@ -69,7 +70,7 @@ impl Search<'_, '_> {
         is_kept.then_some(Pointer { base, offset: Span::only(0) })
     }
 
-    fn made_by(&mut self, index: usize, way: &Way) -> Option<Pointer> {
+    fn made_by(&mut self, index: Index, way: &Way) -> Option<Pointer> {
         let instruction = self.instruction(index);
         let in_module = |address: u64| Pointer {
             base: Base::Module,
@@ -109,7 +110,7 @@ impl Search<'_, '_> {
     /// Of a sum's terms, the pointer is the one about whose value the least is known.
     fn added(
         &mut self,
-        index: usize,
+        index: Index,
         mut terms: Vec<(Option<Location>, Span)>,
         way: &Way,
     ) -> Option<Pointer> {

@@ -3,6 +3,7 @@
 use iced_x86::{Instruction, Mnemonic, OpKind};
 
 use crate::facts::Facts;
+use crate::program::Index;
 use cfx_x86::registers::{Gpr, RegisterSet};
 
 /// A loop that also counts to a public end is left to reach that, within reason. The profile says little
@@ -26,9 +27,9 @@ pub fn of(profiled: u64, has_public_end: bool, has_drifted: bool) -> u32 {
 }
 
 /// Whether the branch `exit` tests something that the loop's `body` steps, and not, say, a call's result.
-pub fn tests_counter(facts: &Facts<'_, '_>, exit: usize, body: &[usize]) -> bool {
+pub fn tests_counter(facts: &Facts<'_, '_>, exit: Index, body: &[Index]) -> bool {
     let all = &facts.program.instructions.all;
-    let mut setters = (0..exit).rev().take(LOOK_BACK).map(|index| facts.effects(index));
+    let mut setters = exit.earlier().take(LOOK_BACK).map(|index| facts.effects(index));
     let Some(setter) = setters.find(|it| it.changes.overlaps(RegisterSet::FLAGS)) else {
         return false;
     };

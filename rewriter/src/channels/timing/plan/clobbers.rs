@@ -6,26 +6,27 @@ use super::conversion::Conversion;
 use super::graph::Graph;
 use super::passage::Passage;
 use crate::facts::Facts;
+use crate::program::Index;
 use cfx_x86::registers::RegisterSet;
 
 pub struct Clobbers<'a, 'file> {
     pub facts: &'a Facts<'a, 'file>,
     pub graph: &'a Graph,
-    conversions: &'a HashMap<usize, Conversion>,
-    of_callee: HashMap<usize, RegisterSet>,
+    conversions: &'a HashMap<Index, Conversion>,
+    of_callee: HashMap<Index, RegisterSet>,
 }
 
 impl<'a, 'file> Clobbers<'a, 'file> {
     pub fn new(
         facts: &'a Facts<'a, 'file>,
         graph: &'a Graph,
-        conversions: &'a HashMap<usize, Conversion>,
+        conversions: &'a HashMap<Index, Conversion>,
     ) -> Self {
         Self { facts, graph, conversions, of_callee: HashMap::new() }
     }
 
     /// Those of an instruction, with all that it calls.
-    pub fn of(&mut self, index: usize) -> RegisterSet {
+    pub fn of(&mut self, index: Index) -> RegisterSet {
         let Some(callee) = self.graph[&index].callee() else { return self.own(index) };
         if !self.of_callee.contains_key(&callee) {
             self.of_callee.insert(callee, self.of_all_from(callee));
@@ -35,12 +36,10 @@ impl<'a, 'file> Clobbers<'a, 'file> {
 
     /// Those of [`Self::of`] that may end up secret. A callee is taken to give back what the ABI has it save,
     /// if it restores any of that. One that does not is of those that answer in such registers.
-    pub fn results_of(&mut self, index: usize) -> RegisterSet {
+    pub fn results_of(&mut self, index: Index) -> RegisterSet {
         let (passage, program) = (self.graph[&index], self.facts.program);
-        let restores = |callee: usize| {
-            let code = (callee..program.effects.len())
-                .take_while(|it| program.function_of(*it) == program.function_of(callee));
-            let restored = code.filter(|it| {
+        let restores = |callee: Index| {
+            let restored = program.rest_of_function(callee).filter(|it| {
                 program.effects[*it].loads && program.instruction(*it).is_stack_instruction()
             });
             restored
@@ -52,7 +51,7 @@ impl<'a, 'file> Clobbers<'a, 'file> {
     }
 
     /// What may be read after any of these instructions has returned, by way of tail calls too.
-    pub fn live_at_return(&self, mut pending: Vec<usize>) -> RegisterSet {
+    pub fn live_at_return(&self, mut pending: Vec<Index>) -> RegisterSet {
         let (mut set, mut seen) = (RegisterSet::NONE, HashSet::new());
         while let Some(index) = pending.pop() {
             match self.graph.get(&index).filter(|_| seen.insert(index)) {
@@ -67,7 +66,7 @@ impl<'a, 'file> Clobbers<'a, 'file> {
     }
 
     /// A translation may borrow any register that is dead.
-    fn own(&self, index: usize) -> RegisterSet {
+    fn own(&self, index: Index) -> RegisterSet {
         if self.graph[&index].runs_unknown_code() {
             return RegisterSet::ALL;
         }
@@ -76,7 +75,7 @@ impl<'a, 'file> Clobbers<'a, 'file> {
         self.facts.effects(index).changes | converted.unwrap_or_default() | dead
     }
 
-    fn of_all_from(&self, start: usize) -> RegisterSet {
+    fn of_all_from(&self, start: Index) -> RegisterSet {
         let (mut set, mut seen, mut pending) = (RegisterSet::NONE, HashSet::new(), vec![start]);
         while let Some(index) = pending.pop().filter(|_| set != RegisterSet::ALL) {
             if let Some(passage) = self.graph.get(&index).filter(|_| seen.insert(index)) {

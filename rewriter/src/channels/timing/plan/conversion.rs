@@ -5,6 +5,7 @@ use iced_x86::{Code, FlowControl, Instruction, Mnemonic, Register};
 
 use crate::channels::timing::choice::{Choice, ChoiceStep};
 use crate::facts::Facts;
+use crate::program::Index;
 use cfx_x86::classes::{Class, tests_distant_bit};
 use cfx_x86::effects::has_plain_effects;
 use cfx_x86::flow::direct_target;
@@ -24,11 +25,11 @@ const MOST_BORROWED: usize = 10;
 pub struct Conversion {
     pub choice: Choice,
     /// The instruction at which both ways go on. One `ret` stands for any other.
-    pub join: usize,
+    pub join: Index,
 }
 
 impl Conversion {
-    pub fn find<'a>(facts: &'a Facts<'a, '_>, branch: usize) -> Option<Self> {
+    pub fn find<'a>(facts: &'a Facts<'a, '_>, branch: Index) -> Option<Self> {
         let mut search = Search { facts, steps_left: MOST_STEPS };
         let (choice, join) = search.choice(branch, None, LARGEST)?;
         let named = choice.named().gprs().filter(|register| *register != Gpr::RSP).count();
@@ -43,25 +44,25 @@ struct Search<'a, 'file> {
 }
 
 impl Search<'_, '_> {
-    fn instruction(&self, index: usize) -> &Instruction {
-        &self.facts.program.instructions.all[index]
+    fn instruction(&self, index: Index) -> &Instruction {
+        self.facts.program.instruction(index)
     }
 
-    fn at(&self, address: u64) -> Option<usize> {
+    fn at(&self, address: u64) -> Option<Index> {
         self.facts.program.instructions.at(address)
     }
 
-    fn is_same_place(&self, one: usize, other: usize) -> bool {
+    fn is_same_place(&self, one: Index, other: Index) -> bool {
         one == other || [one, other].iter().all(|at| self.instruction(*at).code() == Code::Retnq)
     }
 
     /// The join lies on every path from the branch, so the search follows one, up to `limit`.
     fn choice(
         &mut self,
-        branch: usize,
-        limit: Option<usize>,
+        branch: Index,
+        limit: Option<Index>,
         room: usize,
-    ) -> Option<(Choice, usize)> {
+    ) -> Option<(Choice, Index)> {
         let mut join = branch;
         for _ in 0..room {
             let instruction = self.instruction(join);
@@ -80,7 +81,7 @@ impl Search<'_, '_> {
         None
     }
 
-    fn choice_up_to(&mut self, branch: usize, join: usize, room: usize) -> Option<Choice> {
+    fn choice_up_to(&mut self, branch: Index, join: Index, room: usize) -> Option<Choice> {
         let mut jump = *self.instruction(branch);
         let live_at_join = self.facts.live_before(join);
         if !jump.is_jcc_short_or_near() || live_at_join.overlaps(RegisterSet::FLAGS) {
@@ -112,7 +113,7 @@ impl Search<'_, '_> {
         })
     }
 
-    fn way(&mut self, mut at: usize, join: usize, room: usize) -> Option<Vec<ChoiceStep>> {
+    fn way(&mut self, mut at: Index, join: Index, room: usize) -> Option<Vec<ChoiceStep>> {
         let mut steps = Vec::new();
         while !self.is_same_place(at, join) {
             self.steps_left = self.steps_left.checked_sub(1)?;
@@ -139,7 +140,7 @@ impl Search<'_, '_> {
     }
 
     /// Whether it changes only general registers and flags, and cannot fault.
-    fn is_harmless(&self, index: usize) -> bool {
+    fn is_harmless(&self, index: Index) -> bool {
         let (instruction, effects) = (self.instruction(index), self.facts.effects(index));
         let can_run = match Class::of(instruction, &effects) {
             // The others are markers.

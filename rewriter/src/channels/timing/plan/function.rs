@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use cfx_abi::linear::MOST_STATIONS;
 use cfx_formats::dependence::SecretBranch;
 use cfx_formats::profile::ModuleProfile;
+use cranelift_entity::{PrimaryMap, entity_impl};
 use iced_x86::ConditionCode;
 use petgraph::unionfind::UnionFind;
 
@@ -14,16 +15,22 @@ use super::order::{Order, Place};
 use super::passage::Passage;
 use super::region::Region;
 use crate::channels::runs::fork::LoopTest;
+use crate::program::Index;
 use cfx_x86::registers::RegisterSet;
 
 /// Planning takes time for each instruction of a function and each of its secret branches.
 const MOST_WORK: usize = 1 << 22;
 
+/// Names a [`Function`] among those of a module's plan.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PlanId(u32);
+entity_impl!(PlanId);
+
 /// All the code that jumps connect, which may be more than a compiler's function.
 pub struct Function {
     pub order: Order,
     pub regions: Vec<Region>,
-    pub forks: BTreeMap<usize, Fork>,
+    pub forks: BTreeMap<Index, Fork>,
 }
 
 /// A secret branch at which a path splits.
@@ -32,9 +39,8 @@ pub struct Fork {
     pub region: usize,
     pub station: usize,
     pub waits_if: ConditionCode,
-    /// Positions in the program.
-    pub waiting_way: usize,
-    pub other_way: usize,
+    pub waiting_way: Index,
+    pub other_way: Index,
     /// The registers in which the paths that wait at its station may differ, up to it.
     pub differing: RegisterSet,
     pub loop_test: Option<LoopTest>,
@@ -42,33 +48,33 @@ pub struct Fork {
 
 impl Function {
     pub fn all_of(
-        branches: &BTreeMap<usize, SecretBranch>,
+        branches: &BTreeMap<Index, SecretBranch>,
         profile: &ModuleProfile,
         clobbers: &mut Clobbers<'_, '_>,
-    ) -> Vec<Self> {
+    ) -> PrimaryMap<PlanId, Self> {
         let (graph, all) = (clobbers.graph, &clobbers.facts.program.instructions.all);
-        let can_fork = |index: &usize| {
+        let can_fork = |index: &Index| {
             all[*index].is_jcc_short_or_near()
                 && graph.get(index).is_some_and(|passage| {
                     matches!(passage, Passage::Branch { .. })
                         && passage.successors().all(|next| graph.contains_key(&next))
                 })
         };
-        let mut connected = UnionFind::<usize>::new(all.len());
+        let mut connected = UnionFind::<u32>::new(all.len());
         for (index, passage) in graph {
             for next in passage.successors().filter(|next| graph.contains_key(next)) {
-                connected.union(*index, next);
+                connected.union(index.as_u32(), next.as_u32());
             }
         }
-        let mut forks = BTreeMap::<usize, Vec<usize>>::new();
+        let mut forks = BTreeMap::<u32, Vec<Index>>::new();
         for index in branches.keys().copied().filter(can_fork) {
-            forks.entry(connected.find_mut(index)).or_default().push(index);
+            forks.entry(connected.find_mut(index.as_u32())).or_default().push(index);
         }
-        let mut members = HashMap::<usize, Vec<usize>>::new();
+        let mut members = HashMap::<u32, Vec<Index>>::new();
         for index in graph.keys() {
-            members.entry(connected.find_mut(*index)).or_default().push(*index);
+            members.entry(connected.find_mut(index.as_u32())).or_default().push(*index);
         }
-        let plan = |(function, forks): (usize, Vec<usize>)| {
+        let plan = |(function, forks): (u32, Vec<Index>)| {
             let members =
                 Some(&members[&function]).filter(|it| it.len() * forks.len() <= MOST_WORK)?;
             let order = Order::of(graph, members)?;
@@ -87,13 +93,13 @@ impl Function {
 
     fn fork(
         &self,
-        index: usize,
-        branches: &BTreeMap<usize, SecretBranch>,
+        index: Index,
+        branches: &BTreeMap<Index, SecretBranch>,
         profile: &ModuleProfile,
         clobbers: &Clobbers<'_, '_>,
     ) -> Option<Fork> {
         let Passage::Branch { taken, onward } = clobbers.graph[&index] else { return None };
-        let (order, mut jump) = (&self.order, clobbers.facts.program.instructions.all[index]);
+        let (order, mut jump) = (&self.order, *clobbers.facts.program.instruction(index));
         let waits_when_taken = order.step(index, taken)? > order.step(index, onward)?;
         let (waiting_way, other_way) =
             if waits_when_taken { (taken, onward) } else { (onward, taken) };
@@ -105,8 +111,8 @@ impl Function {
 
         let number = self.loop_tests_of(region).count();
         let loop_test = order.loops_left(from, to).next().map(|body| {
-            let instructions: Vec<usize> = order.instructions(*body.start()..*body.end()).collect();
-            let is_public_end = |exit: &usize| {
+            let instructions: Vec<Index> = order.instructions(*body.start()..*body.end()).collect();
+            let is_public_end = |exit: &Index| {
                 let mut steps =
                     clobbers.graph[exit].successors().filter_map(|it| order.step(*exit, it));
                 !branches.contains_key(exit)

@@ -12,32 +12,30 @@ use super::conversion::Conversion;
 use super::passage::Passage;
 use crate::facts::Facts;
 use crate::facts::dataflow::revisit;
-use crate::program::Index;
-use crate::program::Program;
+use crate::program::{Index, Program};
 use cfx_x86::flow::direct_target;
-use cranelift_entity::EntityRef;
 
 /// How many instructions of functions that never ran may be copied for decoys to call.
 const MOST_UNPROFILED: usize = 30_000;
 
 const LONGEST_THUNK: usize = 64;
 
-/// By position in the program. A successor that is missing abandons the run.
-pub type Graph = BTreeMap<usize, Passage>;
+/// A successor that is missing abandons the run.
+pub type Graph = BTreeMap<Index, Passage>;
 
 pub fn of<'file>(
     facts: &Facts<'_, 'file>,
-    branches: impl Iterator<Item = usize>,
-    conversions: &HashMap<usize, Conversion>,
+    branches: impl Iterator<Item = Index>,
+    conversions: &HashMap<Index, Conversion>,
 ) -> Graph {
     let (program, all) = (facts.program, &facts.program.instructions.all);
-    let has_run = |index: usize| facts.site(index).is_some();
-    let calls = (0..all.len()).filter(|index| all[*index].is_call_near() && has_run(*index));
+    let has_run = |index: Index| facts.site(index).is_some();
+    let calls = all.keys().filter(|index| all[*index].is_call_near() && has_run(*index));
     let called = calls.filter_map(|call| program.instructions.at(direct_target(&all[call])?));
     let mut search =
         Search { program, facts, conversions, called: called.collect(), graph: Graph::new() };
     search.spread(branches.collect(), MOST_UNPROFILED);
-    let entries = (0..all.len()).filter(|index| program.instructions.is_pointed_to(*index));
+    let entries = all.keys().filter(|index| program.instructions.is_pointed_to(*index));
     let (profiled, mut others): (VecDeque<_>, VecDeque<_>) =
         entries.partition(|index| facts.is_profiled(*index));
     search.spread(profiled, 0);
@@ -45,7 +43,7 @@ pub fn of<'file>(
     search.spread(others, MOST_UNPROFILED);
 
     let mut graph = search.graph;
-    let may_call = |index, callee: Option<usize>, returns: &HashSet<usize>| {
+    let may_call = |index, callee: Option<Index>, returns: &HashSet<Index>| {
         has_run(index) || callee.is_some_and(|callee| returns.contains(&callee))
     };
     let returns = closure(&graph, |index, passage, returns| match passage {
@@ -72,17 +70,16 @@ pub fn of<'file>(
 /// The least set that holds each instruction which `belongs`, given the set.
 fn closure(
     graph: &Graph,
-    belongs: impl Fn(usize, Passage, &HashSet<usize>) -> bool,
-) -> HashSet<usize> {
-    let mut dependents = HashMap::<usize, Vec<Index>>::new();
+    belongs: impl Fn(Index, Passage, &HashSet<Index>) -> bool,
+) -> HashSet<Index> {
+    let mut dependents = HashMap::<Index, Vec<Index>>::new();
     for (index, passage) in graph {
         for needed in passage.successors().chain(passage.callee()) {
-            dependents.entry(needed).or_default().push(Index::new(*index));
+            dependents.entry(needed).or_default().push(*index);
         }
     }
     let mut set = HashSet::new();
-    revisit(graph.keys().map(|index| Index::new(*index)), |node, again| {
-        let index = node.index();
+    revisit(graph.keys().copied(), |index, again| {
         if !set.contains(&index) && belongs(index, graph[&index], &set) {
             set.insert(index);
             dependents.get(&index).into_iter().flatten().copied().for_each(again);
@@ -94,15 +91,15 @@ fn closure(
 struct Search<'a, 'file> {
     program: &'a Program<'file>,
     facts: &'a Facts<'a, 'file>,
-    conversions: &'a HashMap<usize, Conversion>,
+    conversions: &'a HashMap<Index, Conversion>,
     /// What the profile saw called directly.
-    called: HashSet<usize>,
+    called: HashSet<Index>,
     graph: Graph,
 }
 
 impl Search<'_, '_> {
     /// Breadth first, so that `unprofiled` is spent near the roots.
-    fn spread(&mut self, mut pending: VecDeque<usize>, mut unprofiled: usize) {
+    fn spread(&mut self, mut pending: VecDeque<Index>, mut unprofiled: usize) {
         while let Some(index) = pending.pop_front() {
             let cost = usize::from(!self.facts.is_profiled(index));
             if self.graph.contains_key(&index) || cost > unprofiled {
@@ -124,7 +121,7 @@ impl Search<'_, '_> {
     }
 
     /// The profile lists only instructions that touch memory, and a function may jump to another before any.
-    fn may_have_run(&self, entry: usize) -> bool {
+    fn may_have_run(&self, entry: Index) -> bool {
         let mut pending = vec![entry];
         for _ in 0..LONGEST_THUNK {
             let Some(index) = pending.pop() else { break };
@@ -140,9 +137,9 @@ impl Search<'_, '_> {
         false
     }
 
-    fn is_stub(&self, index: usize) -> bool {
+    fn is_stub(&self, index: Index) -> bool {
         let all = &self.program.instructions.all;
-        let jump = index + usize::from(all[index].mnemonic() == Mnemonic::Endbr64);
+        let jump = if all[index].mnemonic() == Mnemonic::Endbr64 { index.next() } else { index };
         all.get(jump).is_some_and(|it| it.code() == Code::Jmp_rm64) && self.program.is_bound(jump)
     }
 }

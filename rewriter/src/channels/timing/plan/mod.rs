@@ -19,34 +19,35 @@ use std::collections::{BTreeMap, HashMap};
 use cfx_formats::closing::Closing;
 use cfx_formats::closing::DependenceKind;
 use cfx_formats::dependence::{Dependences, SecretBranch};
+use cranelift_entity::PrimaryMap;
 
 use super::is_division;
 use crate::facts::Facts;
+use crate::program::Index;
 use clobbers::Clobbers;
 use conversion::Conversion;
-use function::Function;
+use function::{Function, PlanId};
 use graph::Graph;
 use passage::Passage;
 
 pub struct Plan<'a, 'file> {
     pub(super) facts: &'a Facts<'a, 'file>,
-    /// By the position of an instruction, as are the other maps.
-    pub(super) branches: BTreeMap<usize, SecretBranch>,
+    pub(super) branches: BTreeMap<Index, SecretBranch>,
     due: Dependences,
-    pub(super) conversions: HashMap<usize, Conversion>,
+    pub(super) conversions: HashMap<Index, Conversion>,
     pub(super) graph: Graph,
     /// Those with a secret branch.
-    pub(super) functions: Vec<Function>,
+    pub(super) functions: PrimaryMap<PlanId, Function>,
 }
 
 impl<'a, 'file> Plan<'a, 'file> {
     pub fn of(facts: &'a Facts<'a, 'file>, due: Dependences) -> Self {
-        let branches: BTreeMap<usize, SecretBranch> = (due.iter())
+        let branches: BTreeMap<Index, SecretBranch> = (due.iter())
             .filter_map(|(address, it)| {
                 Some((facts.program.instructions.at(*address)?, it.branch?))
             })
             .collect();
-        let convert = |index: &usize| Some((*index, Conversion::find(facts, *index)?));
+        let convert = |index: &Index| Some((*index, Conversion::find(facts, *index)?));
         let conversions: HashMap<_, _> = branches.keys().filter_map(convert).collect();
         let others = branches.keys().copied().filter(|index| !conversions.contains_key(index));
         let graph = graph::of(facts, others, &conversions);
@@ -58,15 +59,15 @@ impl<'a, 'file> Plan<'a, 'file> {
         Self { facts, due, branches, conversions, graph, functions }
     }
 
-    pub fn has_secret_division(&self, index: usize) -> bool {
+    pub fn has_secret_division(&self, index: Index) -> bool {
         let dependence = || self.due.get(&self.facts.program.address(index));
         is_division(self.facts.program.instruction(index))
             && dependence().is_some_and(|it| it.slow_operands > 0)
     }
 
-    pub(super) fn starts_run(&self, index: usize) -> bool {
+    pub(super) fn starts_run(&self, index: Index) -> bool {
         self.branches.contains_key(&index)
-            && self.functions.iter().any(|function| function.forks.contains_key(&index))
+            && self.functions.values().any(|function| function.forks.contains_key(&index))
     }
 
     /// Whether any of the module's code may be part of a run.
@@ -96,17 +97,17 @@ impl<'a, 'file> Plan<'a, 'file> {
         closings
     }
 
-    fn outcome_of_branch(&self, index: usize) -> Result<String, &'static str> {
+    fn outcome_of_branch(&self, index: Index) -> Result<String, &'static str> {
         if self.conversions.contains_key(&index) {
             return Ok("both ways are computed in registers".into());
         }
-        let fork = self.functions.iter().find_map(|function| function.forks.get(&index));
+        let fork = self.functions.values().find_map(|function| function.forks.get(&index));
         match (fork, self.graph.get(&index)) {
             (Some(fork), _) => Ok(match fork.loop_test {
                 Some(test) => format!("the loop is padded to at most {} iterations", test.bound),
                 None => "both ways run, one as a decoy".into(),
             }),
-            _ if !self.facts.program.instructions.all[index].is_jcc_short_or_near() => {
+            _ if !self.facts.program.instruction(index).is_jcc_short_or_near() => {
                 Err("only conditional jumps on the flags are linearized")
             }
             (_, Some(passage @ Passage::Branch { .. }))

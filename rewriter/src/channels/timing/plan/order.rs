@@ -13,6 +13,7 @@ use petgraph::visit::DfsPostOrder;
 
 use super::graph::Graph;
 use super::passage::Passage;
+use crate::program::Index;
 
 /// Deeper loops are not told apart, and their function is not linearized.
 const DEEPEST_LOOP: usize = 64;
@@ -20,9 +21,9 @@ const DEEPEST_LOOP: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     /// Before this instruction.
-    At(usize),
+    At(Index),
     /// The end of the loop that starts at this instruction.
-    Again(usize),
+    Again(Index),
     /// Before any `ret`.
     Return,
 }
@@ -37,7 +38,7 @@ pub struct Order {
 
 impl Order {
     /// `instructions` must hold all the successors of each that are in the graph.
-    pub fn of(graph: &Graph, instructions: &[usize]) -> Option<Self> {
+    pub fn of(graph: &Graph, instructions: &[Index]) -> Option<Self> {
         let mut order = Self::default();
         order.arrange(graph, instructions, None, 0)?;
         order.places.push(Place::Return);
@@ -49,12 +50,12 @@ impl Order {
     fn arrange(
         &mut self,
         graph: &Graph,
-        instructions: &[usize],
-        start: Option<usize>,
+        instructions: &[Index],
+        start: Option<Index>,
         depth: usize,
     ) -> Option<()> {
-        let mut steps = DiGraph::<usize, ()>::new();
-        let nodes: HashMap<usize, NodeIndex> =
+        let mut steps = DiGraph::<Index, ()>::new();
+        let nodes: HashMap<Index, NodeIndex> =
             instructions.iter().map(|index| (*index, steps.add_node(*index))).collect();
         for index in instructions {
             let successors = graph[index].successors().filter(|next| Some(*next) != start);
@@ -81,7 +82,7 @@ impl Order {
                 self.places.push(Place::At(steps[entry]));
                 continue;
             }
-            let body: Vec<usize> = component.iter().map(|node| steps[*node]).collect();
+            let body: Vec<Index> = component.iter().map(|node| steps[*node]).collect();
             let first = self.places.len();
             self.arrange(
                 graph,
@@ -95,14 +96,14 @@ impl Order {
         Some(())
     }
 
-    pub fn instructions(&self, positions: Range<usize>) -> impl Iterator<Item = usize> {
+    pub fn instructions(&self, positions: Range<usize>) -> impl Iterator<Item = Index> {
         self.places[positions].iter().filter_map(|place| match place {
             Place::At(index) => Some(*index),
             _ => None,
         })
     }
 
-    pub fn all_instructions(&self) -> impl Iterator<Item = usize> {
+    pub fn all_instructions(&self) -> impl Iterator<Item = Index> {
         self.instructions(0..self.places.len())
     }
 
@@ -111,7 +112,7 @@ impl Order {
     }
 
     /// Where the step from one instruction to another leads.
-    pub fn step(&self, from: usize, to: usize) -> Option<usize> {
+    pub fn step(&self, from: Index, to: Index) -> Option<usize> {
         let position = self.position(Place::At(to))?;
         let is_forward = position > self.position(Place::At(from))?;
         if is_forward { Some(position) } else { self.position(Place::Again(to)) }

@@ -2,28 +2,27 @@
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use crate::program::Program;
+use crate::program::{Index, Program};
 use cfx_x86::classes::{Class, is_floating_point, is_plain_move, tests_distant_bit};
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::direct_target;
 use cfx_x86::registers::{Gpr, RegisterSet};
 
-/// The numbers are positions in the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Passage {
-    Onward(usize),
+    Onward(Index),
     Branch {
-        taken: usize,
-        onward: usize,
+        taken: Index,
+        onward: Index,
     },
     /// Without a callee, the call is indirect. Without a way back, it is not expected to return.
     Call {
-        callee: Option<usize>,
-        back: Option<usize>,
+        callee: Option<Index>,
+        back: Option<Index>,
     },
     /// Without a callee, it goes through a word that the loader binds.
     TailCall {
-        callee: Option<usize>,
+        callee: Option<Index>,
     },
     /// Any other indirect jump.
     Computed,
@@ -33,12 +32,12 @@ pub enum Passage {
 }
 
 impl Passage {
-    /// `is_function` says whether the code at a position is known to be called.
+    /// `is_function` says whether the code at an instruction is known to be called.
     pub fn of(
         program: &Program<'_>,
-        index: usize,
+        index: Index,
         effects: &Effects,
-        is_function: impl Fn(usize) -> bool,
+        is_function: impl Fn(Index) -> bool,
     ) -> Option<Self> {
         let instructions = &program.instructions;
         let instruction = &instructions.all[index];
@@ -69,7 +68,7 @@ impl Passage {
     }
 
     /// Within the function.
-    pub fn successors(self) -> impl Iterator<Item = usize> {
+    pub fn successors(self) -> impl Iterator<Item = Index> {
         let pair = match self {
             Self::Onward(next) => [Some(next), None],
             Self::Branch { taken, onward } => [Some(taken), Some(onward)],
@@ -79,7 +78,7 @@ impl Passage {
         pair.into_iter().flatten()
     }
 
-    pub fn callee(self) -> Option<usize> {
+    pub fn callee(self) -> Option<Index> {
         match self {
             Self::Call { callee, .. } | Self::TailCall { callee } => callee,
             _ => None,

@@ -12,6 +12,7 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use super::clobbers::Clobbers;
 use super::order::{Order, Place};
 use super::passage::Passage;
+use crate::program::{FunctionId, Index};
 use cfx_x86::registers::{Gpr, RegisterSet};
 
 /// What a change of the stack pointer by an unknown amount is taken to lower it by.
@@ -100,7 +101,7 @@ impl Region {
             start,
             red_zone,
             growth: {
-                let changes_stack = |index: &usize| {
+                let changes_stack = |index: &Index| {
                     facts.effects(*index).changes.overlaps(RegisterSet::gpr(Gpr::RSP))
                 };
                 let changers = order.instructions(start..end).filter(changes_stack);
@@ -144,13 +145,13 @@ impl Region {
 
 /// Compilers use the red zone only in functions that call nothing.
 fn red_zone(order: &Order, clobbers: &Clobbers<'_, '_>) -> u64 {
-    let (program, mut calls) = (clobbers.facts.program, BTreeMap::<usize, bool>::new());
+    let (program, mut calls) = (clobbers.facts.program, BTreeMap::<FunctionId, bool>::new());
     for index in order.all_instructions() {
-        let instruction = &program.instructions.all[index];
+        let instruction = program.instruction(index);
         if is_below_stack(instruction) {
             return RED_ZONE;
         }
-        *calls.entry(program.functions.containing(instruction.ip())).or_default() |=
+        *calls.entry(program.function_of(index)).or_default() |=
             matches!(clobbers.graph[&index], Passage::Call { .. });
     }
     if calls.into_values().all(|calls| calls) { 0 } else { RED_ZONE }

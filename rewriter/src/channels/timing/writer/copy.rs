@@ -2,22 +2,24 @@
 
 use std::collections::{HashMap, HashSet};
 
-use cfx_abi::thread::SHARED_MASKS;
 use cfx_emit::tags::Slot;
 use cfx_emit::{Emitter, Site};
 use cfx_x86::assembler::{Label, Target};
 use cfx_x86::registers::{Gpr, RegisterSet};
+use cranelift_entity::PrimaryMap;
 use iced_x86::{InstructionInfoFactory, Mnemonic};
 
 use super::Entrances;
-use crate::baseline::{Code, Overrides};
+use crate::baseline::{Code, Overrides, sequence_of};
 use crate::channels::runs::fork::{self, Fork};
 use crate::channels::runs::station::{self, StationCode};
 use crate::channels::runs::{flow, log};
 use crate::channels::timing::choice::choose;
 use crate::channels::timing::plan::Plan;
+use crate::channels::timing::plan::function::PlanId;
 use crate::channels::timing::plan::order::Place;
 use crate::channels::timing::plan::passage::Passage;
+use crate::program::Index;
 
 pub struct Writer<'a, 'file> {
     pub plan: &'a Plan<'a, 'file>,
@@ -25,16 +27,16 @@ pub struct Writer<'a, 'file> {
     pub overrides: &'a dyn Overrides,
     pub abandon: Label,
     /// By function, region and station.
-    pub stations: &'a [Vec<Vec<StationCode>>],
+    pub stations: &'a PrimaryMap<PlanId, Vec<Vec<StationCode>>>,
     /// For the instructions of the plan's functions, which one.
-    pub function_of: HashMap<usize, usize>,
+    pub function_of: HashMap<Index, PlanId>,
 }
 
 impl<'a> Writer<'a, '_> {
     /// Returns the live registers that the copy of each instruction puts aside for a while.
-    pub fn copy_all(&self, code: &mut Code) -> HashMap<usize, RegisterSet> {
+    pub fn copy_all(&self, code: &mut Code) -> HashMap<Index, RegisterSet> {
         let (facts, graph, mut parked) = (self.plan.facts, &self.plan.graph, HashMap::new());
-        let is_reentered: HashSet<usize> = (graph.iter())
+        let is_reentered: HashSet<Index> = (graph.iter())
             .flat_map(|(from, it)| it.successors().chain(it.callee()).filter(move |to| to <= from))
             .collect();
         let mut instructions = graph.iter().peekable();
@@ -44,7 +46,7 @@ impl<'a> Writer<'a, '_> {
             code.piece(facts.program.address(index), false, |e| {
                 self.station(index, Place::At(index)).inspect(|it| station::arrive(e, it));
                 e.assembler.bind(self.copy_of(index));
-                (e.parked, e.sequence) = (RegisterSet::NONE, index % SHARED_MASKS);
+                (e.parked, e.sequence) = (RegisterSet::NONE, sequence_of(index));
                 let mut onward = None;
                 let is_copied = cfx_emit::instructions::attempt(e, |e| {
                     if is_reentered.contains(&index)
@@ -65,38 +67,38 @@ impl<'a> Writer<'a, '_> {
     }
 
     /// Or the way to abandon the run, if it has none.
-    pub fn copy_of(&self, index: usize) -> Label {
+    pub fn copy_of(&self, index: Index) -> Label {
         self.entrances.copy(index).unwrap_or(self.abandon)
     }
 
     /// The station at `place` in the function of instruction `index`.
-    fn station(&self, index: usize, place: Place) -> Option<&'a StationCode> {
-        let number = *self.function_of.get(&index)?;
-        let function = &self.plan.functions[number];
+    fn station(&self, index: Index, place: Place) -> Option<&'a StationCode> {
+        let id = *self.function_of.get(&index)?;
+        let function = &self.plan.functions[id];
         let (region, station) = function.station_at(function.order.position(place)?)?;
-        Some(&self.stations[number][region][station])
+        Some(&self.stations[id][region][station])
     }
 
-    fn arrival(&self, index: usize) -> Label {
+    fn arrival(&self, index: Index) -> Label {
         self.station(index, Place::At(index)).map_or(self.copy_of(index), |it| it.arrival)
     }
 
-    fn step(&self, from: usize, to: usize) -> Label {
+    fn step(&self, from: Index, to: Index) -> Label {
         let Some(copy) = self.entrances.copy(to) else { return self.abandon };
-        let order = self.function_of.get(&from).map(|number| &self.plan.functions[*number].order);
+        let order = self.function_of.get(&from).map(|id| &self.plan.functions[*id].order);
         let place = order.and_then(|order| Some(order.places[order.step(from, to)?]));
         place.and_then(|place| self.station(from, place)).map_or(copy, |station| station.arrival)
     }
 
-    fn callee(&self, callee: Option<usize>) -> Option<Target> {
+    fn callee(&self, callee: Option<Index>) -> Option<Target> {
         callee.map(|callee| Target::Label(self.copy_of(callee)))
     }
 
     /// Returns where control goes from its end.
-    fn copy(&self, e: &mut Emitter, index: usize, passage: Passage) -> Option<Label> {
+    fn copy(&self, e: &mut Emitter, index: Index, passage: Passage) -> Option<Label> {
         let plan = self.plan;
         let (instruction, live) =
-            (&plan.facts.program.instructions.all[index], plan.facts.live_before(index));
+            (plan.facts.program.instruction(index), plan.facts.live_before(index));
         // Where paths wait in this call, they wait for its return, or no step leads here.
         let at_return = self.station(index, Place::Return);
         let awaited = Target::Label(at_return.map_or(self.abandon, |station| station.arrival));
@@ -147,9 +149,9 @@ impl<'a> Writer<'a, '_> {
         }
     }
 
-    fn branch(&self, e: &mut Emitter, index: usize, taken: usize, onward: usize) -> Label {
+    fn branch(&self, e: &mut Emitter, index: Index, taken: Index, onward: Index) -> Label {
         let (plan, live_after) = (self.plan, self.plan.facts.live_after(index));
-        let mut jump = plan.facts.program.instructions.all[index];
+        let mut jump = *plan.facts.program.instruction(index);
         if let Some(&function) = self.function_of.get(&index)
             && let Some(fork) = plan.functions[function].forks.get(&index)
         {
@@ -182,7 +184,7 @@ impl<'a> Writer<'a, '_> {
         onward
     }
 
-    fn ordinary(&self, e: &mut Emitter, index: usize) {
+    fn ordinary(&self, e: &mut Emitter, index: Index) {
         let facts = self.plan.facts;
         let (instruction, effects) = (facts.program.instruction(index), facts.effects(index));
         let is_fixed = instruction.is_stack_instruction()

@@ -13,20 +13,21 @@ use cfx_x86::assembler::{Assembler, Label, Target};
 use super::choice::choose;
 use super::plan::Plan;
 use crate::baseline::Replacement;
+use crate::program::Index;
 
-/// Places in the linearized copy, by the positions of instructions.
+/// Places in the linearized copy, by instruction.
 #[derive(Default)]
 pub struct Entrances {
     /// The copy of each instruction, after any station.
-    copies: BTreeMap<usize, Target>,
+    copies: BTreeMap<Index, Target>,
     /// For a secret branch, where a run starts.
-    starts: BTreeMap<usize, Target>,
+    starts: BTreeMap<Index, Target>,
 }
 
 impl Entrances {
     pub fn of(plan: &Plan<'_, '_>, assembler: &mut Assembler) -> Self {
-        let forks = plan.functions.iter().flat_map(|function| function.forks.keys());
-        let mut label = |index: &usize| (*index, Target::Label(assembler.label()));
+        let forks = plan.functions.values().flat_map(|function| function.forks.keys());
+        let mut label = |index: &Index| (*index, Target::Label(assembler.label()));
         Self {
             starts: forks.map(&mut label).collect(),
             copies: plan.graph.keys().map(label).collect(),
@@ -35,7 +36,7 @@ impl Entrances {
 
     /// The same for the code of another assembler.
     pub fn placed(&self, assembler: &Assembler, base: u64) -> Self {
-        let placed = |places: &BTreeMap<usize, Target>| {
+        let placed = |places: &BTreeMap<Index, Target>| {
             let address = |place| Target::Address(assembler.address_of_label(label(place), base));
             places.iter().map(|(index, place)| (*index, address(*place))).collect()
         };
@@ -43,11 +44,11 @@ impl Entrances {
     }
 
     /// Tells a run that calls through a pointer where the copy of the code that follows is.
-    pub fn mark(&self, assembler: &mut Assembler, index: usize) {
+    pub fn mark(&self, assembler: &mut Assembler, index: Index) {
         self.copies.get(&index).inspect(|copy| assembler.relative(&HAS_LINEAR_COPY, **copy));
     }
 
-    fn copy(&self, index: usize) -> Option<Label> {
+    fn copy(&self, index: Index) -> Option<Label> {
         self.copies.get(&index).copied().map(label)
     }
 }
@@ -59,7 +60,7 @@ fn label(place: Target) -> Label {
 
 impl Plan<'_, '_> {
     /// What becomes of the branch at `index` outside the linearized copy.
-    pub fn replacement(&self, index: usize) -> Option<Replacement> {
+    pub fn replacement(&self, index: Index) -> Option<Replacement> {
         match self.conversions.get(&index) {
             Some(it) => {
                 Some(Replacement::Choice { join: it.join, secret: it.choice.changes().into() })
@@ -68,7 +69,7 @@ impl Plan<'_, '_> {
         }
     }
 
-    pub fn replace(&self, e: &mut Emitter, index: usize, entrances: &Entrances) {
+    pub fn replace(&self, e: &mut Emitter, index: Index, entrances: &Entrances) {
         if let Some(conversion) = self.conversions.get(&index) {
             choose(e, &conversion.choice, self.facts.live_after(index));
             e.known.set(conversion.choice.changes().into(), Secrecy::Secret);

@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 
-use cfx_emit::services::DriftSite;
 use cfx_emit::tags::Slots;
 use cfx_x86::assembler::{Assembler, Target};
 use cfx_x86::registers::RegisterSet;
 
 use super::copy::Writer;
 use super::{Entrances, label};
-use crate::baseline::{Code, Overrides};
+use crate::baseline::{Code, Overrides, drift_site};
 use crate::channels::runs::run::{RunStart, start_run};
 use crate::channels::runs::station::{self, FrameShape, StationCode};
 use crate::channels::runs::{flow, start_linear_copy};
@@ -18,6 +17,7 @@ use crate::channels::timing::plan::function::Function;
 use crate::channels::timing::plan::order::Place;
 use crate::channels::timing::plan::passage::Passage;
 use crate::channels::timing::plan::region::Region;
+use crate::program::Index;
 
 impl Plan<'_, '_> {
     /// `base` is the address of the baseline translation.
@@ -31,15 +31,15 @@ impl Plan<'_, '_> {
         let Some(first) = self.graph.keys().next() else { return };
         let abandon = code.piece(self.facts.program.address(*first), false, start_linear_copy);
         let assembler = &mut code.emitter.assembler;
-        let stations: Vec<_> =
-            self.functions.iter().map(|it| stations_of(it, entrances, assembler)).collect();
-        let function_of = (self.functions.iter().zip(0..))
-            .flat_map(|(it, number)| it.order.all_instructions().map(move |index| (index, number)))
+        let stations =
+            self.functions.values().map(|it| stations_of(it, entrances, assembler)).collect();
+        let function_of = (self.functions.iter())
+            .flat_map(|(id, it)| it.order.all_instructions().map(move |index| (index, id)))
             .collect();
         let writer =
             Writer { plan: self, entrances, overrides, abandon, stations: &stations, function_of };
         let parked = writer.copy_all(code);
-        for (function, stations) in self.functions.iter().zip(&stations) {
+        for (function, stations) in self.functions.values().zip(stations.values()) {
             self.write_stations(code, function, stations);
             self.write_starts(code, function, entrances, &parked, base);
         }
@@ -47,7 +47,7 @@ impl Plan<'_, '_> {
 
     fn write_stations(&self, code: &mut Code, function: &Function, codes: &[Vec<StationCode>]) {
         let leaves =
-            |index: &usize| matches!(self.graph[index], Passage::Return | Passage::TailCall { .. });
+            |index: &Index| matches!(self.graph[index], Passage::Return | Passage::TailCall { .. });
         let exit = function.order.all_instructions().find(leaves);
         for (region, codes) in function.regions.iter().zip(codes) {
             for (position, (station, here)) in region.stations.iter().zip(codes).enumerate() {
@@ -88,14 +88,14 @@ impl Plan<'_, '_> {
         code: &mut Code,
         function: &Function,
         entrances: &Entrances,
-        parked: &HashMap<usize, RegisterSet>,
+        parked: &HashMap<Index, RegisterSet>,
         base: u64,
     ) {
         let program = self.facts.program;
         let parked_anywhere = parked.values().fold(RegisterSet::NONE, |all, set| all | *set);
         for (&index, fork) in &function.forks {
             let region = &function.regions[fork.region];
-            let parked_by = |index: usize| match self.graph[&index].callee() {
+            let parked_by = |index: Index| match self.graph[&index].callee() {
                 Some(_) => parked_anywhere,
                 None => parked[&index],
             };
@@ -103,7 +103,7 @@ impl Plan<'_, '_> {
                 .fold(region.all_clobbered(), |set, index| set | parked_by(index));
             let live_after = self.facts.live_after(index);
             let run = RunStart {
-                site: DriftSite::of(index, base),
+                site: drift_site(index, base),
                 live_after,
                 saved: live_after & changed,
                 loop_bound: fork.loop_test.map(|test| test.bound),
