@@ -1,6 +1,7 @@
 //! Closes the cache and timing channels, by overriding the translation of what a secret steers.
 
 pub mod cache;
+mod direct;
 mod runs;
 mod timing;
 

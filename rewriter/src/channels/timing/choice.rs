@@ -1,9 +1,9 @@
 //! A branch whose two ways are both computed, one after the other, in general registers.
 
+use crate::channels::direct::access_as_secret;
 use crate::channels::runs::{set_if, take_unless_zero};
 use cfx_abi::marker::MERGE_PREFIX;
-use cfx_emit::instructions::general::{Access, Direct};
-use cfx_emit::tags::{Flow, Tag};
+use cfx_emit::tags::Flow;
 use cfx_emit::{Emitter, Site, address, emit};
 use cfx_x86::codes;
 use iced_x86::{Code, ConditionCode, Instruction, Register};
@@ -131,15 +131,8 @@ fn choice_step(e: &mut Emitter, step: &ChoiceStep, is_done: Gpr, selected: &[(Gp
                 let site = &Site::new((instruction, &[]), *effects, &flow, *live_after);
                 // The other way may still want flags that this one has no use for.
                 e.pool.flags_live = true;
-                let (address, size) =
-                    (address::of_operand(e, instruction), instruction.memory_size().size());
-                Access {
-                    site,
-                    address,
-                    size,
-                    memory: &Direct::of(site, address, size, Tag::Secret),
-                }
-                .emit(e);
+                let address = address::of_operand(e, instruction);
+                access_as_secret(e, site, address);
             });
         }
         ChoiceStep::Plain { instruction, .. } => e.assembler.emit(Ok(*instruction)),

@@ -15,7 +15,7 @@ mod unmasked;
 use std::cell::RefCell;
 
 use cfx_emit::guards::fork_on_sharing;
-use cfx_emit::instructions::general::{Access, Direct, Memory};
+use cfx_emit::instructions::general::{Access, Memory};
 use cfx_emit::instructions::{operand, stack, with_tags};
 use cfx_emit::memory::{self, Value};
 use cfx_emit::scratch::zero;
@@ -29,6 +29,7 @@ use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use iced_x86::{Code, InstructionInfoFactory, Mnemonic, Register};
 
 use super::shape::{Scan, Start};
+use crate::channels::direct::access_as_secret;
 use crate::channels::runs::{abandon, is_running};
 pub use routines::Routines;
 use table::Table;
@@ -74,15 +75,8 @@ impl Scanning<'_> {
                 |e| {
                     self.leave(e);
                     let written = address::of_operand(e, instruction);
-                    let (address, size) =
-                        (address::of_access(e, site, written), instruction.memory_size().size());
-                    Access {
-                        site,
-                        address,
-                        size,
-                        memory: &Direct::of(site, address, size, Tag::Secret),
-                    }
-                    .emit(e);
+                    let address = address::of_access(e, site, written);
+                    access_as_secret(e, site, address);
                 },
             ),
         });
