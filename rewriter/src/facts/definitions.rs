@@ -129,14 +129,11 @@ impl<'a, 'file> Search<'a, 'file> {
             }
             // Streams that overlap the sweep's start at numbers that only look like pointers.
             let swept = program.instructions.swept;
-            let sources = program
-                .flow
-                .sources(index)
-                .filter(|it| swept.contains(*it) || !swept.contains(before));
+            let counts = |it: &Index| swept.contains(*it) || !swept.contains(before);
+            let sources = program.flow.sources(index).filter(counts);
             for source in sources.filter(|source| seen.insert(*source)) {
                 self.budget = self.budget.checked_sub(1)?;
-                let enters = self.instruction(source).is_call_near()
-                    && program.flow.edges[source].target == Some(index);
+                let enters = program.calls().callee(source) == Some(index);
                 if enters && location != Location::Register(location.register()) {
                     return None;
                 }

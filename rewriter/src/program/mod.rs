@@ -1,6 +1,7 @@
-//! A module's instructions, blocks and functions, and the flow between them.
+//! A module's instructions, blocks and functions, and the flow and the calls between them.
 
 mod blocks;
+mod calls;
 mod flow;
 mod functions;
 
@@ -16,6 +17,7 @@ pub use crate::read::index::{Index, Indices};
 use crate::read::module::Module;
 use crate::read::unwind::UnwindEntries;
 pub use blocks::Blocks;
+use calls::CallGraph;
 pub use flow::{Exit, Flow};
 pub use functions::FunctionId;
 use functions::Functions;
@@ -46,6 +48,10 @@ impl<'a> Program<'a> {
         let mut info = InstructionInfoFactory::new();
         let effects = instructions.all.values().map(|it| Effects::of(it, &mut info)).collect();
         Self { module, unwind, instructions, effects, functions, flow, blocks, guarded }
+    }
+
+    pub fn calls(&self) -> CallGraph<'_, 'a> {
+        CallGraph(self)
     }
 
     pub fn instruction(&self, index: Index) -> &Instruction {

@@ -13,7 +13,7 @@ use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use super::rows::{Frame, Row, Rows, Rule};
 use crate::program::{FunctionId, Index, Program};
 use cfx_x86::effects::Effects;
-use cfx_x86::flow::{direct_target, falls_through, is_call};
+use cfx_x86::flow::{falls_through, is_call};
 use cfx_x86::registers::{Gpr, RegisterSet};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -108,23 +108,17 @@ impl<'a, 'file> Heights<'a, 'file> {
 
     /// An instruction's height changes at most twice, so this is linear over all calls.
     fn spread_from(&mut self, root: Index) {
-        let (instructions, mut pending) = (&self.program.instructions, vec![root]);
+        let (program, mut pending) = (self.program, vec![root]);
         while let Some(index) = pending.pop() {
-            let instruction = &instructions.all[index];
+            let instruction = program.instruction(index);
             let after = self.at(index).and_then(|height| self.after(instruction, height));
             if let Some(height) = after.filter(|height| *height > 8)
                 && instruction.is_jmp_near_indirect()
             {
                 self.at_switch.insert(self.function_of(instruction), height);
             }
-            let next = falls_through(instruction).then(|| instruction.next_ip());
-            // A call that never returns may be the last instruction of its function.
-            let next = next.filter(|next| {
-                !is_call(instruction)
-                    || self.program.functions.containing(*next) == self.function_of(instruction)
-            });
-            let target = direct_target(instruction).filter(|_| !is_call(instruction));
-            for successor in next.into_iter().chain(target).filter_map(|at| instructions.at(at)) {
+            let within = program.flow.edges[index].successors().filter(|_| !is_call(instruction));
+            for successor in within.chain(program.calls().way_back(index)) {
                 let merged = match (self.heights[successor], after) {
                     (given @ Height::Given(_), _) => given,
                     (Height::Unreached, Some(height)) => Height::Found(height),

@@ -13,7 +13,6 @@ use super::passage::Passage;
 use crate::facts::Facts;
 use crate::facts::dataflow::revisit;
 use crate::program::{Index, Program};
-use cfx_x86::flow::direct_target;
 
 /// How many instructions of functions that never ran may be copied for decoys to call.
 const MOST_UNPROFILED: usize = 30_000;
@@ -30,8 +29,8 @@ pub fn of<'file>(
 ) -> Graph {
     let (program, all) = (facts.program, &facts.program.instructions.all);
     let has_run = |index: Index| facts.site(index).is_some();
-    let calls = all.keys().filter(|index| all[*index].is_call_near() && has_run(*index));
-    let called = calls.filter_map(|call| program.instructions.at(direct_target(&all[call])?));
+    let called =
+        program.calls().edges().filter(|(call, _)| has_run(*call)).map(|(_, callee)| callee);
     let mut search =
         Search { program, facts, conversions, called: called.collect(), graph: Graph::new() };
     search.spread(branches.collect(), MOST_UNPROFILED);

@@ -5,7 +5,7 @@ use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use crate::program::{Index, Program};
 use cfx_x86::classes::{Class, is_floating_point, is_plain_move, tests_distant_bit};
 use cfx_x86::effects::Effects;
-use cfx_x86::flow::direct_target;
+
 use cfx_x86::registers::{Gpr, RegisterSet};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,29 +39,28 @@ impl Passage {
         effects: &Effects,
         is_function: impl Fn(Index) -> bool,
     ) -> Option<Self> {
-        let instructions = &program.instructions;
-        let instruction = &instructions.all[index];
-        let next = instructions.at(instruction.next_ip());
-        let target = || instructions.at(direct_target(instruction)?);
-        let function = |address| program.functions.containing(address);
-        let back = next.filter(|_| function(instruction.next_ip()) == function(instruction.ip()));
+        let (instruction, calls) = (program.instruction(index), program.calls());
+        let next = program.instructions.at(instruction.next_ip());
+        let target = program.flow.edges[index].target;
         let class = Class::of(instruction, effects);
         Some(match instruction.code() {
             _ if class == Class::Untranslatable => return None,
             Code::Retnq => Self::Return,
             Code::Call_rel32_64 => {
-                let callee = target().filter(|it| instructions.all[*it].code() != Code::Pop_r64)?;
-                Self::Call { callee: Some(callee), back }
+                let callee = calls
+                    .callee(index)
+                    .filter(|it| program.instruction(*it).code() != Code::Pop_r64)?;
+                Self::Call { callee: Some(callee), back: calls.way_back(index) }
             }
-            Code::Call_rm64 => Self::Call { callee: None, back },
+            Code::Call_rm64 => Self::Call { callee: None, back: calls.way_back(index) },
             Code::Jmp_rm64 if program.is_bound(index) => Self::TailCall { callee: None },
             Code::Jmp_rm64 => Self::Computed,
-            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => match target()? {
+            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => match target? {
                 callee if is_function(callee) => Self::TailCall { callee: Some(callee) },
                 target => Self::Onward(target),
             },
             _ if instruction.flow_control() == FlowControl::ConditionalBranch => {
-                Self::Branch { taken: target()?, onward: next? }
+                Self::Branch { taken: target?, onward: next? }
             }
             _ => Self::Onward(next.filter(|_| can_be_undone(instruction, effects, class))?),
         })
