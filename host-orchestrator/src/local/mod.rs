@@ -3,10 +3,10 @@
 mod bench;
 mod build;
 mod command;
-mod comparison;
 pub mod exercising;
 mod files;
 mod harden;
+mod outcome;
 mod recorded;
 pub mod running;
 mod secrets;

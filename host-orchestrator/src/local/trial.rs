@@ -14,10 +14,10 @@ use cfx_formats::manifest::{Exercising, Invocation};
 use cfx_formats::report::{Comparison, ModuleReport};
 use cfx_formats::settings::{Masking, Secrets};
 
-use super::comparison::{Attempt, Outcome, compare};
 use super::files::named_files;
 use super::files::stale_sockets::NewSockets;
 use super::files::written_files::Watch;
+use super::outcome::{Attempt, Outcome, compare};
 use super::running::input::Input;
 use super::running::pass::{self, Pass, Problem};
 use super::running::usage::Usage;

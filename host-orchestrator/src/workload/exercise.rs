@@ -15,10 +15,10 @@ use cfx_formats::workload::{Action, CommandLine, Exercise, Seconds};
 use sha2::{Digest, Sha256};
 
 use super::Error;
-use super::comparison::Witnessed;
 use super::container::Container;
 use super::file::WorkloadFile;
 use super::readiness::{self, misbehaved, overdue, quoting};
+use super::witnessed::Witnessed;
 use crate::guest::{Agent, persist};
 use crate::system::interrupt::POLL_INTERVAL;
 use crate::system::tool;

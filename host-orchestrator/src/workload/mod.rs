@@ -1,7 +1,6 @@
 //! Workloads: from `workload.toml` through the staging guest to a release.
 
 mod accounts;
-mod comparison;
 pub mod container;
 mod exercise;
 pub mod file;
@@ -13,6 +12,7 @@ pub mod release;
 pub mod staging;
 mod trial;
 mod verify;
+mod witnessed;
 
 use std::io;
 use std::path::PathBuf;

@@ -8,11 +8,11 @@ use cfx_formats::report::{Comparison, ModuleReport};
 use cfx_formats::settings::Masking;
 
 use super::Error;
-use super::comparison::compare;
 use super::container::Container;
 use super::exercise::Passed;
 use super::release::STORE;
 use super::staging::Staging;
+use super::witnessed::compare;
 use crate::pipeline::stage::{Baseline, Stage, Tried};
 use crate::pipeline::verdict::origins;
 use crate::terminal::failure::Failure;

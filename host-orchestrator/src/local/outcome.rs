@@ -1,4 +1,4 @@
-//! Compares what the hardened program gave with what the original gave.
+//! The streams and files that a run on this machine gave, and how they compare with the original's.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

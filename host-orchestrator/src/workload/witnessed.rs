@@ -1,4 +1,4 @@
-//! Holds what the hardened workload did against what the original did.
+//! The statuses and digests that a pass in a staging guest gave, and how they compare with the original's.
 
 use cfx_formats::agent::Outcome;
 use cfx_formats::report::Comparison;
