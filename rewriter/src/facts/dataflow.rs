@@ -9,17 +9,12 @@ use cranelift_entity::{EntityRef, SecondaryMap};
 /// visited first.
 pub fn solve<Node: EntityRef, Fact: Copy + PartialEq>(
     seeds: impl IntoIterator<Item = (Node, Fact)>,
-    mut transfer: impl FnMut(Node, Fact, &mut dyn FnMut(Node, Fact)),
+    transfer: impl FnMut(Node, Fact, &mut dyn FnMut(Node, Fact)),
     join: impl Fn(Node, Fact, Fact) -> Fact,
 ) -> SecondaryMap<Node, Option<Fact>> {
-    let mut solver =
-        Solver { facts: SecondaryMap::new(), is_pending: SecondaryMap::new(), pending: Vec::new() };
+    let mut solver = Solver::new(false);
     seeds.into_iter().for_each(|(node, fact)| solver.send(node, fact, &join));
-    while let Some(node) = solver.pending.pop() {
-        solver.is_pending[node] = false;
-        let fact = solver.facts[node].expect("a pending node has been sent a fact");
-        transfer(node, fact, &mut |to, fact| solver.send(to, fact, &join));
-    }
+    solver.settle(transfer, join);
     solver.facts
 }
 
@@ -33,18 +28,64 @@ pub fn revisit<Node: EntityRef>(
     solve(nodes.into_iter().map(|node| (node, 0)), transfer, |_, visits, more| visits + more);
 }
 
-struct Solver<Node: EntityRef, Fact: Copy> {
-    facts: SecondaryMap<Node, Option<Fact>>,
+/// For a problem whose seeds depend on what earlier ones have led to.
+pub struct Solver<Node: EntityRef, Fact: Copy> {
+    /// A fact that is put here goes no further until it is [spread](Self::spread_from).
+    pub facts: SecondaryMap<Node, Option<Fact>>,
     is_pending: SecondaryMap<Node, bool>,
     pending: Vec<Node>,
+    is_depth_first: bool,
 }
 
 impl<Node: EntityRef, Fact: Copy + PartialEq> Solver<Node, Fact> {
+    /// A node whose fact changes while it waits goes to the front, so that less is derived from facts that
+    /// are out of date. That matters to a `transfer` which takes notes on its way.
+    pub fn depth_first() -> Self {
+        Self::new(true)
+    }
+
+    fn new(is_depth_first: bool) -> Self {
+        Self {
+            facts: SecondaryMap::new(),
+            is_pending: SecondaryMap::new(),
+            pending: Vec::new(),
+            is_depth_first,
+        }
+    }
+
+    /// Goes on as [`solve`] does, from a node that has a fact. It takes time only for what changes.
+    pub fn spread_from(
+        &mut self,
+        node: Node,
+        transfer: impl FnMut(Node, Fact, &mut dyn FnMut(Node, Fact)),
+        join: impl Fn(Node, Fact, Fact) -> Fact,
+    ) {
+        self.schedule(node);
+        self.settle(transfer, join);
+    }
+
+    fn settle(
+        &mut self,
+        mut transfer: impl FnMut(Node, Fact, &mut dyn FnMut(Node, Fact)),
+        join: impl Fn(Node, Fact, Fact) -> Fact,
+    ) {
+        while let Some(node) = self.pending.pop() {
+            if std::mem::take(&mut self.is_pending[node]) {
+                let fact = self.facts[node].expect("a pending node has a fact");
+                transfer(node, fact, &mut |to, fact| self.send(to, fact, &join));
+            }
+        }
+    }
+
     fn send(&mut self, node: Node, fact: Fact, join: impl Fn(Node, Fact, Fact) -> Fact) {
         let joined = Some(self.facts[node].map_or(fact, |known| join(node, known, fact)));
-        if std::mem::replace(&mut self.facts[node], joined) != joined
-            && !std::mem::replace(&mut self.is_pending[node], true)
-        {
+        if std::mem::replace(&mut self.facts[node], joined) != joined {
+            self.schedule(node);
+        }
+    }
+
+    fn schedule(&mut self, node: Node) {
+        if !std::mem::replace(&mut self.is_pending[node], true) || self.is_depth_first {
             self.pending.push(node);
         }
     }

@@ -118,7 +118,8 @@ impl<'a, 'file> Search<'a, 'file> {
                 || jumps_indirectly())
     }
 
-    /// `None` if the value may come from unknown code.
+    /// `None` if the value may come from unknown code. This runs for each operand and gives up early, so it
+    /// walks by itself: a data-flow solution would cost as much as the module is long.
     pub fn definitions(&mut self, before: Index, location: Location) -> Option<Definitions> {
         let (program, mut seen) = (self.program, HashSet::new());
         let mut found = Definitions { writers: Vec::new(), passed: Vec::new() };

@@ -11,8 +11,10 @@ use cfx_x86::classes::Class;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use cfx_abi::thread::TABLE_SLOTS;
+use cranelift_entity::SecondaryMap;
 use iced_x86::{Mnemonic, Register};
 
+use crate::facts::dataflow::solve;
 use crate::program::{FunctionId, Index, Program};
 use cfx_x86::registers::{Gpr, RegisterSet};
 
@@ -26,7 +28,7 @@ const LARGEST_TABLE: u32 = 16 << 10;
 pub struct Stretches {
     slots: HashMap<Index, TableSlot>,
     /// How many slots the function uses, for each instruction from which a stretch leads to a scan.
-    within: HashMap<Index, usize>,
+    within: SecondaryMap<Index, Option<usize>>,
     /// Those of them at which one starts.
     starts: HashSet<Index>,
     /// The same count by function.
@@ -45,6 +47,7 @@ impl Stretches {
             let count = stretches.add_function(program, scans);
             stretches.used.insert(function, count);
         }
+        stretches.spread(program);
         stretches
     }
 
@@ -52,7 +55,7 @@ impl Stretches {
     fn add_function(&mut self, program: &Program<'_>, scans: Vec<(Index, Scan)>) -> usize {
         let constants = program.module.constants();
         let constants = (constants.start as u32, (constants.end - constants.start) as u32);
-        let (mut tables, mut pending) = (Vec::new(), Vec::new());
+        let mut tables = Vec::new();
         for (index, scan) in scans {
             let is_worth_it = scan.loaded() >= SMALLEST_TABLE && scan.length() <= LARGEST_TABLE;
             let number = tables.iter().position(|it| *it == scan).unwrap_or(tables.len());
@@ -60,17 +63,19 @@ impl Stretches {
                 tables.extend((number == tables.len()).then_some(scan));
                 let may_call = program.unwind.covers(program.address(index));
                 self.slots.insert(index, TableSlot { number, constants, may_call });
-                pending.push(index);
             }
         }
-        let function = |index: Index| program.function_of(index);
-        while let Some(index) = pending.pop() {
-            if self.within.insert(index, tables.len()).is_some() {
-                continue;
-            }
+        tables.len()
+    }
+
+    /// Goes back from the scans that have slots. No stretch leaves its function, so counts that meet are equal.
+    fn spread(&mut self, program: &Program<'_>) {
+        let scans =
+            self.slots.keys().map(|index| (*index, self.used[&program.function_of(*index)]));
+        let transfer = |index: Index, count: usize, send: &mut dyn FnMut(Index, usize)| {
             // A callee has slots of its own.
             let is_foreign = |source: Index| {
-                function(source) != function(index)
+                program.function_of(source) != program.function_of(index)
                     || program.flow.edges[source].return_site.is_some()
             };
             if program.is_entered_indirectly(index)
@@ -79,10 +84,10 @@ impl Stretches {
             {
                 self.starts.insert(index);
             } else {
-                pending.extend(program.flow.sources(index));
+                program.flow.sources(index).for_each(|source| send(source, count));
             }
-        }
-        tables.len()
+        };
+        self.within = solve(scans, transfer, |_, count, _| count);
     }
 
     /// How many slots to forget before code that stands for several instructions of this one's function.
@@ -97,12 +102,12 @@ impl Stretches {
 
     /// How many slots to forget before the instruction.
     pub fn forgotten_before(&self, index: Index) -> usize {
-        if self.starts.contains(&index) { self.within[&index] } else { 0 }
+        self.within[index].filter(|_| self.starts.contains(&index)).unwrap_or(0)
     }
 
     /// How many more to forget where control comes to it from code that is not optimized.
     pub fn forgotten_on_entry(&self, index: Index) -> usize {
-        self.within.get(&index).map_or(0, |count| count - self.forgotten_before(index))
+        self.within[index].map_or(0, |count| count - self.forgotten_before(index))
     }
 }
 

@@ -50,7 +50,7 @@ impl Function {
     pub fn all_of(
         branches: &BTreeMap<Index, SecretBranch>,
         profile: &ModuleProfile,
-        clobbers: &mut Clobbers<'_, '_>,
+        clobbers: &Clobbers<'_, '_>,
     ) -> PrimaryMap<PlanId, Self> {
         let (graph, all) = (clobbers.graph, &clobbers.facts.program.instructions.all);
         let can_fork = |index: &Index| {

@@ -42,10 +42,12 @@ pub fn of<'file>(
     search.spread(others, MOST_UNPROFILED);
 
     let mut graph = search.graph;
+    // Steps that are cut below stay in it, which only costs visits.
+    let sources = sources(&graph, Passage::all_ways);
     let may_call = |index, callee: Option<Index>, returns: &HashSet<Index>| {
         has_run(index) || callee.is_some_and(|callee| returns.contains(&callee))
     };
-    let returns = closure(&graph, |index, passage, returns| match passage {
+    let returns = closure(&graph, &sources, |index, passage, returns| match passage {
         Passage::Return | Passage::Computed => true,
         Passage::TailCall { callee } => may_call(index, callee, returns),
         Passage::Call { callee, .. } if !may_call(index, callee, returns) => false,
@@ -57,7 +59,7 @@ pub fn of<'file>(
             *passage = Passage::Stop;
         }
     }
-    let useful = closure(&graph, |index, passage, useful| {
+    let useful = closure(&graph, &sources, |index, passage, useful| {
         has_run(index)
             || returns.contains(&index)
             || passage.successors().any(|next| useful.contains(&next))
@@ -66,22 +68,29 @@ pub fn of<'file>(
     graph
 }
 
+/// For each instruction, those of the graph whose `ways` lead to it.
+pub fn sources<Ways: Iterator<Item = Index>>(
+    graph: &Graph,
+    ways: impl Fn(Passage) -> Ways,
+) -> HashMap<Index, Vec<Index>> {
+    let mut sources = HashMap::<Index, Vec<Index>>::new();
+    for (from, passage) in graph {
+        ways(*passage).for_each(|to| sources.entry(to).or_default().push(*from));
+    }
+    sources
+}
+
 /// The least set that holds each instruction which `belongs`, given the set.
 fn closure(
     graph: &Graph,
+    sources: &HashMap<Index, Vec<Index>>,
     belongs: impl Fn(Index, Passage, &HashSet<Index>) -> bool,
 ) -> HashSet<Index> {
-    let mut dependents = HashMap::<Index, Vec<Index>>::new();
-    for (index, passage) in graph {
-        for needed in passage.successors().chain(passage.callee()) {
-            dependents.entry(needed).or_default().push(*index);
-        }
-    }
     let mut set = HashSet::new();
     revisit(graph.keys().copied(), |index, again| {
         if !set.contains(&index) && belongs(index, graph[&index], &set) {
             set.insert(index);
-            dependents.get(&index).into_iter().flatten().copied().for_each(again);
+            sources.get(&index).into_iter().flatten().copied().for_each(again);
         }
     });
     set
@@ -115,7 +124,7 @@ impl Search<'_, '_> {
                 }
             };
             self.graph.insert(index, passage);
-            pending.extend(passage.successors().chain(passage.callee()));
+            pending.extend(passage.all_ways());
         }
     }
 

@@ -51,11 +51,8 @@ impl<'a, 'file> Plan<'a, 'file> {
         let conversions: HashMap<_, _> = branches.keys().filter_map(convert).collect();
         let others = branches.keys().copied().filter(|index| !conversions.contains_key(index));
         let graph = graph::of(facts, others, &conversions);
-        let functions = Function::all_of(
-            &branches,
-            facts.profile,
-            &mut Clobbers::new(facts, &graph, &conversions),
-        );
+        let functions =
+            Function::all_of(&branches, facts.profile, &Clobbers::new(facts, &graph, &conversions));
         Self { facts, due, branches, conversions, graph, functions }
     }
 

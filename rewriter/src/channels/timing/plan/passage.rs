@@ -84,6 +84,11 @@ impl Passage {
         }
     }
 
+    /// Its successors and its callee.
+    pub fn all_ways(self) -> impl Iterator<Item = Index> {
+        self.successors().chain(self.callee())
+    }
+
     pub fn runs_unknown_code(self) -> bool {
         matches!(
             self,

@@ -44,7 +44,7 @@ pub struct Region {
 
 impl Region {
     /// `forks` are the positions of the secret branches. A region with too many stations is left out.
-    pub fn all_of(order: &Order, forks: &[usize], clobbers: &mut Clobbers<'_, '_>) -> Vec<Self> {
+    pub fn all_of(order: &Order, forks: &[usize], clobbers: &Clobbers<'_, '_>) -> Vec<Self> {
         let graph = clobbers.graph;
         let mut waits = BTreeMap::<usize, usize>::new();
         let add = |waits: &mut BTreeMap<usize, usize>, from: usize, to: usize| {
@@ -80,7 +80,7 @@ impl Region {
         start: usize,
         waits: &[(usize, usize)],
         red_zone: u64,
-        clobbers: &mut Clobbers<'_, '_>,
+        clobbers: &Clobbers<'_, '_>,
     ) -> Self {
         let facts = clobbers.facts;
         let end = waits.last().map_or(start, |last| last.0);
@@ -112,7 +112,7 @@ impl Region {
             let place = order.places[position];
             let live = match place {
                 Place::At(index) | Place::Again(index) => facts.live_before(index),
-                Place::Return => clobbers.live_at_return(order.all_instructions().collect()),
+                Place::Return => clobbers.live_at_return(order.all_instructions()),
             };
             let saved = live & (region.clobbered(since, position - 1) | RegisterSet::FLAGS);
             // A path that goes on from here brings registers of its own, and the station borrows dead ones.

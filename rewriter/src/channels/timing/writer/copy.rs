@@ -37,7 +37,7 @@ impl<'a> Writer<'a, '_> {
     pub fn copy_all(&self, code: &mut Code) -> HashMap<Index, RegisterSet> {
         let (facts, graph, mut parked) = (self.plan.facts, &self.plan.graph, HashMap::new());
         let is_reentered: HashSet<Index> = (graph.iter())
-            .flat_map(|(from, it)| it.successors().chain(it.callee()).filter(move |to| to <= from))
+            .flat_map(|(from, it)| it.all_ways().filter(move |to| to <= from))
             .collect();
         let mut instructions = graph.iter().peekable();
         while let Some((&index, &passage)) = instructions.next() {
