@@ -43,3 +43,11 @@ fn a_secret_in_a_shared_file_mapping_has_no_mask_and_is_not_called_protected() {
 fn a_rust_panic_loses_no_secret() {
     assert_protected(&followed("rustc -O", "panics.rs", 1));
 }
+
+#[test]
+fn a_secret_in_shared_memory_that_a_server_makes_for_itself_is_masked() {
+    let sandbox = Sandbox::new();
+    let source = "../../../rewriter/tests/programs/shared_objects";
+    sandbox.compile_with("cc", source, "-w -DROUNDS=20 -DONLY_MASKED -o objects");
+    assert_protected(&sandbox.harden("-- ./objects").verification);
+}

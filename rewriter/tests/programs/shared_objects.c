@@ -1,11 +1,14 @@
 // build: cc -O2
-// A server keeps secrets in POSIX shared memory under a name that it draws, and its processes open that by name.
+// A server keeps secrets in POSIX shared memory under a name that it draws, and in a segment. Its processes attach both anew.
 #include "../../../include/cfx.h"
 #include "show.h"
 #include <stdatomic.h>
 #include <sys/random.h>
+#include <sys/shm.h>
 
-enum { ROUNDS = 200000 };
+#ifndef ROUNDS
+#define ROUNDS 200000
+#endif
 
 struct object {
     unsigned char key[16];
@@ -30,6 +33,18 @@ static void use(struct object *object)
         object->uses += key[round % 16];
 }
 
+static void in_a_segment(void)
+{
+    int segment = MUST(shmget(IPC_PRIVATE, sizeof(struct object), IPC_CREAT | IPC_EXCL | 0600));
+    if (MUST(fork()) == 0)
+        use(memcpy((void *)MUST(shmat(segment, NULL, 0)), key, sizeof key)), _exit(0);
+    struct object *object = (void *)MUST(shmat(segment, NULL, 0));
+    use(object), wait(NULL);
+    SHOW(shmctl(segment, IPC_RMID, NULL));
+    SAY("%s, %d uses\n", object->key + 3, object->uses);
+    SHOW(shmdt(object));
+}
+
 int main(void)
 {
     unsigned number;
@@ -50,7 +65,9 @@ int main(void)
     attach(0, PAGE), attach(0, 2 * PAGE);
     SAY("after shrinking and growing: %d\n", ((char *)object)[PAGE + 3]);
     SHOW(shm_unlink(name));
+    in_a_segment();
 
+#ifndef ONLY_MASKED
     /* One that loses its name before it is mapped is an ordinary file. */
     int file = MUST(shm_open(name, O_RDWR | O_CREAT | O_EXCL, 0600));
     char read_back[sizeof key];
@@ -58,4 +75,5 @@ int main(void)
     memcpy((char *)MUST(mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, file, 0)) + 5, key + 2, 14);
     SHOW(pread(file, read_back, sizeof read_back, 0));
     SAY("%.16s\n", read_back);
+#endif
 }

@@ -189,6 +189,15 @@ static void constants(void)
     SAY("%s\n", hidden);
 }
 
+static void scans(void)
+{
+    strcpy(key, "sesame!"), cfx_classify(key, 8);
+    __asm__ volatile("mov (%0), %%rdx; pxor %%xmm0, %%xmm0; pmovmskb %%xmm0, %%eax; bsf %%rax, %%rdx; mov %%rdx, (%1);"
+                     "movdqa (%0), %%xmm1; pcmpeqb %%xmm0, %%xmm1; pmovmskb %%xmm1, %%eax; bsf %%eax, %%eax; mov %%rax, 8(%1)"
+                     : : "r"(key), "r"(buffer) : "rax", "rdx", "xmm0", "xmm1", "memory");
+    tell("kept", buffer, 8), tell("length", buffer + 8, 8);
+}
+
 static void title(void)
 {
     strcpy(key, "word"), cfx_classify(key, 4);
@@ -203,5 +212,5 @@ int main(int count, char **arguments)
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name();
     SCENARIO(files) SCENARIO(ways_to_read) SCENARIO(randomness) SCENARIO(own_objects) SCENARIO(send_key)
     SCENARIO(standard_input) SCENARIO(sockets) SCENARIO(strings) SCENARIO(starting_another)
-    SCENARIO(signals) SCENARIO(constants) SCENARIO(title)
+    SCENARIO(signals) SCENARIO(constants) SCENARIO(title) SCENARIO(scans)
 }

@@ -159,3 +159,8 @@ fn registers_keep_their_tags_across_a_handler() {
          frame secret, place public, shown, kept secret, other secret, vector secret, me!, 77",
     );
 }
+
+#[test]
+fn a_scan_that_finds_nothing_leaves_its_destination_secret() {
+    Subject::new("scans", |_| Sources::default()).check("$0 scans", "kept secret, length public");
+}

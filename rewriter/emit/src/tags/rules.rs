@@ -379,6 +379,8 @@ pub fn scanned_lanes(instruction: &Instruction) -> Option<ScannedLanes> {
         M::Pcmpistri | M::Vpcmpistri => ScannedLanes::Searches,
         _ if !is_general => return None,
         M::Pmovmskb | M::Vpmovmskb => ScannedLanes::Gathers,
+        // Where these find nothing, their destination keeps what it had.
+        M::Bsf | M::Bsr if instruction.op0_register() != instruction.op1_register() => return None,
         M::Tzcnt | M::Bsf | M::Lzcnt | M::Bsr if instruction.op0_register().size() >= 4 => {
             ScannedLanes::Finds
         }

@@ -89,7 +89,7 @@ fn run_around(owned: &[Runs], page: u64) -> Range<u64> {
 
 /// Lets a domain read or write the masks of these pages.
 pub fn claim(domain: usize, pages: Range<u64>, need: Need, streams: &mut Streams) -> Result<Claim> {
-    let is_shared = need == Need::Write && shadow::is_shared(&pages);
+    let is_shared = need == Need::Write && shadow::first_shared(&pages).is_some();
     if is_shared || !has_threads() {
         return Ok(if is_shared { Claim::Shared } else { Claim::Added });
     }

@@ -1,9 +1,12 @@
-//! System V shared memory. Any process may attach a segment, so it is treated as a shared file.
+//! System V shared memory. Any process may attach a segment, so it is treated as a shared file, unless it is
+//! an [object](super::shared_objects).
 
 use cfx_abi::layout::PAGE;
 use linux_raw_sys::errno::{EACCES, EINVAL, EMFILE};
+use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
 
-use super::mapping::{HUGE_PAGE, pages};
+use super::mapping::{HUGE_PAGE, mirrored, pages};
+use super::shadow;
 use crate::linux::{Errno, Result};
 use crate::process::Process;
 
@@ -26,7 +29,14 @@ impl Segments {
 }
 
 impl Process {
-    pub fn attach_segment(&mut self, segment: u64, wanted: u64, length: u64, flags: u32) -> Result {
+    pub fn attach_segment(
+        &mut self,
+        segment: u64,
+        wanted: u64,
+        length: u64,
+        flags: u32,
+        masks: Option<u64>,
+    ) -> Result {
         if flags & SHM_EXEC != 0 {
             return Err(Errno(EACCES));
         }
@@ -42,7 +52,13 @@ impl Process {
         // SAFETY: the segment lands in the arena, where the runtime keeps nothing.
         unsafe { syscall!(__NR_shmat, segment, address, flags) }?;
         self.memory.segments.0[slot] = (address, length);
-        self.note_shared_file(&range);
+        if let Some(masks) = masks {
+            self.note_mapped(&range);
+            let protection = if flags & SHM_RDONLY == 0 { PROT_WRITE } else { PROT_READ };
+            mirrored(shadow::map_file(&range, protection, masks, 0));
+        } else {
+            self.note_shared_file(&range);
+        }
         self.note_writable(&range, flags & SHM_RDONLY == 0);
         Ok(address)
     }
@@ -54,7 +70,14 @@ impl Process {
         // SAFETY: only a segment in the arena is removed.
         unsafe { syscall!(__NR_shmdt, address) }?;
         // Parts of it may have been replaced since.
-        let first_part = |process: &Self| process.memory.shared_files.within(&range).next();
+        let first_part = |process: &Self| {
+            process
+                .memory
+                .shared_files
+                .within(&range)
+                .next()
+                .or_else(|| shadow::first_shared(&range))
+        };
         while let Some(part) = first_part(self) {
             self.note_unmapped(&part);
         }

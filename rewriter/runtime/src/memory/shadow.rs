@@ -33,13 +33,13 @@ static WRITABLE: Mutex<RangeSet> = Mutex::new(RangeSet::EMPTY);
 /// Those whose masks other processes may share, [objects](super::shared_objects) included.
 static SHARED: Mutex<RangeSet> = Mutex::new(RangeSet::EMPTY);
 
-pub(super) fn is_shared(range: &Range<u64>) -> bool {
-    SHARED.lock().within(range).next().is_some()
+pub(super) fn first_shared(range: &Range<u64>) -> Option<Range<u64>> {
+    SHARED.lock().within(range).next()
 }
 
 /// Whether a forked child would share masks with this process.
 pub fn is_any_shared() -> bool {
-    is_shared(&ARENA)
+    first_shared(&ARENA).is_some()
 }
 
 /// Must come before any change to the mapping of these addresses' masks that is made outside this module.

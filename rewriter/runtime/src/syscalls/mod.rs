@@ -210,10 +210,11 @@ fn dispatch(
         }
         numbers::__NR_shmat => {
             thread.pages.block.alone = 0;
-            thread.turn.stop_own_threads();
-            ipc::attach(a, b, c as u32)
+            ipc::attach(thread, a, b, c as u32)
         }
-        numbers::__NR_shmdt => PROCESS.lock().detach_segment(a),
+        numbers::__NR_shmget => ipc::find_segment(thread, arguments, signature),
+        numbers::__NR_shmctl => ipc::control_segment(thread, arguments, signature),
+        numbers::__NR_shmdt => lock_alone(&mut thread.turn).detach_segment(a),
 
         // Locked as they are touched: otherwise the kernel would fill in the whole shadow.
         numbers::__NR_mlockall => {

@@ -11,13 +11,13 @@ use linux_raw_sys::general::{
 };
 
 use super::bounce::Bounce;
-use super::{is_filtered, marshal};
+use super::marshal;
 use crate::linux::{self, Arguments, Errno, Result};
 use crate::manifest::Path;
-use crate::memory::{access, has_shared_masks, shared_objects};
+use crate::memory::{access, shared_objects};
 use crate::message::{Shown, say};
 use crate::modules::module_for;
-use crate::process::{PROCESS, settings};
+use crate::process::settings;
 use crate::signals::interruptible_call;
 use crate::sources;
 use crate::thread::Thread;
@@ -34,11 +34,9 @@ pub fn open(thread: &mut Thread, number: u32, mut arguments: Arguments) -> Resul
         && (position == 0 || arguments[0] as i32 == AT_FDCWD)
         && is_loader(thread, path);
     let makes_object = arguments[position + 1] as u32 & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL
-        && has_shared_masks()
-        && !is_filtered()
         && shared_objects::is_named_by(path)
         && access::has_secret(arguments[position], path.count_bytes() as u64)
-        && !PROCESS.lock().modules.mask_everything();
+        && shared_objects::are_wanted();
     let module = is_loading.then(|| module_for(path)).flatten();
     let hardened = module.and_then(|module| manifest.path(module, Kind::Module));
     let program = names_launcher(path).then(|| manifest.module_marked(Kind::IsProgram));
