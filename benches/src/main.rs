@@ -87,7 +87,7 @@ enum Errand {
     Publish { docs: PathBuf },
     /// Send a little of each kind of load to a port on loopback: the exercise for servers
     #[command(hide = true)]
-    Exercise { port: u16 },
+    Exercise { port: u16, handshakes: u32 },
 }
 
 impl Filters {
@@ -120,7 +120,9 @@ fn main() -> ExitCode {
     let Cli { out, filters, instead } = Cli::parse();
     let has_failures = match instead {
         Some(Errand::Publish { docs }) => results::publish(&out, &docs).map(|()| false),
-        Some(Errand::Exercise { port }) => servers::tls_load::exercise(port).map(|()| false),
+        Some(Errand::Exercise { port, handshakes }) => {
+            servers::tls_load::exercise(port, handshakes).map(|()| false)
+        }
         None => measure(&filters, &out),
     };
     ExitCode::from(has_failures.map(u8::from).unwrap_or_else(|error| {

@@ -17,6 +17,8 @@ const HAPROXY: Subject = Subject {
     configuration: include_str!("../inputs/haproxy.conf"),
     arguments: "-db -f",
     has_worker: false,
+    // The analysis of threads is slow.
+    handshakes: 1,
 };
 
 /// For each thread.

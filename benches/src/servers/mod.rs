@@ -39,6 +39,8 @@ pub struct Subject {
     pub arguments: &'static str,
     /// Whether a child process serves.
     pub has_worker: bool,
+    /// For each of the client's threads, in the analysis.
+    pub handshakes: u32,
 }
 
 pub struct Rate {
@@ -57,7 +59,11 @@ pub fn harden_and_start(workshop: &Workshop, subject: &Subject) -> Result<[Serve
         "harden --json --out {name}.out --secret-file tls.key --ready tcp:{port} --exercise"
     ))?;
     let ourselves = env::current_exe()?.display().to_string().replace('\'', r"'\''");
-    cfxctl.args([&format!("'{ourselves}' exercise {port}"), "--", &original]);
+    cfxctl.args([
+        &format!("'{ourselves}' exercise {port} {}", subject.handshakes),
+        "--",
+        &original,
+    ]);
     let report: Report = document(cfxctl.args(arguments.split(' ')))?;
     run(&mut workshop.command("openssl", NEW_KEY))?;
     let verdict = workshop.verify(report.verification.verdict, &format!("{name}.out"), "")?;

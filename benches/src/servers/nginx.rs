@@ -14,6 +14,7 @@ const NGINX: Subject = Subject {
     configuration: include_str!("../../inputs/nginx.conf"),
     arguments: "-e stderr -p . -c",
     has_worker: true,
+    handshakes: 26,
 };
 
 pub fn measure(workshop: &Workshop) -> Section {

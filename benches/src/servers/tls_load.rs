@@ -24,9 +24,9 @@ pub struct Load {
 }
 
 /// Each path runs often enough for the profile to show its usual case.
-pub fn exercise(port: u16) -> Result<()> {
+pub fn exercise(port: u16, handshakes_per_thread: u32) -> Result<()> {
     let load = Load::new(port)?;
-    load.handshakes(26)?;
+    load.handshakes(handshakes_per_thread)?;
     let mut connections = [load.connect()?, load.connect()?];
     requests(&mut connections, 60)
 }
