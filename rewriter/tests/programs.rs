@@ -154,6 +154,8 @@ cases! {
     taking_turns: "turns.c",
     spinning_with_every_signal_blocked: "blocked_ticks.c",
     a_holder_that_is_stopped_or_killed: "lost_turns.c",
+    #[ignore = "waits a second for each"]
+    soak_processes_that_are_lost_in_a_handshake: "lost_handshakes.c",
     futexes_beside_secrets: "masked_futexes.c",
     memory_read_as_a_file: "own_memory.c",
     masked_return_addresses: "masked_returns.c",

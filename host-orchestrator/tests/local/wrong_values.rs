@@ -34,6 +34,26 @@ cases! {
 }
 
 #[test]
+#[ignore = "a long run"]
+fn soak_a_billion_racing_accesses() {
+    const ROUNDS: u64 = 50_000_000;
+    // With how many accesses to contested granules each makes in a round, at least.
+    let cases = [
+        ("atomic_random", "20", "N", 1),
+        ("byte_lock", "key1 200", "key2 N", 8),
+        ("seqlock", "key1 200", "key2 N print", 7),
+        ("neighbour_bytes", "key1 200", "key2 N", 3),
+        ("public_counter", "key1 200", "key2 N verbose", 1),
+    ];
+    for (name, analysed, other, _) in cases {
+        let sandbox = Sandbox::new();
+        sandbox.compile(&format!("values/{name}"));
+        check_with(&sandbox, name, analysed, &other.replace('N', &ROUNDS.to_string()));
+    }
+    assert!(cases.iter().map(|(.., accesses)| accesses * ROUNDS).sum::<u64>() >= 1_000_000_000);
+}
+
+#[test]
 fn flags_across_modules() {
     let (sandbox, name) = (Sandbox::new(), "flags_across_modules");
     let source = format!("values/{name}");

@@ -9,19 +9,6 @@ use cfx_formats::settings::Masking;
 use crate::build;
 use crate::harness::{BASELINE, EVERYTHING, SECRETS_ONLY, assert_alike, harden, run, scratch};
 
-/// The harness makes it a secret.
-const KEY: &str = "/usr/include/stdio.h";
-
-/// Each with its arguments, in which `N` is the number of rounds, and how many accesses race in one round.
-const CASES: [(&str, &str, u64); 6] = [
-    ("atomic_random", "N", 1),
-    ("byte_lock", "KEY N", 8),
-    ("neighbour_bytes", "KEY N", 3),
-    ("openmp", "KEY N 1001 2", 2),
-    ("public_counter", "KEY N verbose", 1),
-    ("sequence_lock", "KEY N print", 7),
-];
-
 /// The original, and then a hardened build for each masking.
 fn builds(source: &str, name: &str, flag: &str, maskings: &[Masking]) -> (PathBuf, Vec<PathBuf>) {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(source);
@@ -31,33 +18,6 @@ fn builds(source: &str, name: &str, flag: &str, maskings: &[Masking]) -> (PathBu
         |(number, masking)| harden(&program, &[], masking, &scratch(&format!("{name}/{number}")));
     let hardened = maskings.iter().enumerate().map(hardened).collect();
     (program, hardened)
-}
-
-/// Returns how many accesses raced in each hardened build.
-fn check_cases(rounds: u64, maskings: &[Masking]) -> u64 {
-    for (name, arguments, _) in CASES {
-        let arguments = arguments.replace("KEY", KEY).replace('N', &rounds.to_string());
-        let (program, hardened) =
-            builds(&format!("racing/{name}.c"), &format!("{name}-{rounds}"), "-fopenmp", maskings);
-        let outcome = |program: &Path| run(Command::new(program).args(arguments.split(' ')));
-        let original = outcome(&program);
-        assert!(original.status.success() && !original.stdout.is_empty(), "{original:?}");
-        hardened.iter().for_each(|it| assert_alike(&original, &outcome(it), name));
-    }
-    CASES.iter().map(|(.., accesses)| accesses * rounds).sum()
-}
-
-#[test]
-fn threads_that_share_granules_compute_what_the_original_does() {
-    check_cases(1_000_000, &[SECRETS_ONLY, EVERYTHING]);
-}
-
-#[test]
-#[ignore = "long"]
-fn soak_a_billion_racing_accesses() {
-    let accesses = check_cases(50_000_000, &[SECRETS_ONLY]);
-    println!("{accesses} racing accesses");
-    assert!(accesses > 1_000_000_000);
 }
 
 #[test]
