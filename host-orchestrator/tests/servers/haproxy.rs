@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 use std::{fs, thread};
 
+use cfx_abi::layout::SHADOW;
 use rustix::process::Signal;
 
 use crate::https::{Client, Connection, Message, Session, VERSIONS};
@@ -74,7 +75,14 @@ struct Memory {
 impl Memory {
     fn of(pid: u32) -> Self {
         let resident_kib = ["RssAnon", "RssShmem", "VmPTE"].map(|it| process_figure(pid, it));
-        let mappings = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().lines().count();
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let lines = Vec::from_iter(maps.lines().map(|line| Vec::from_iter(line.split(['-', ' ']))));
+        // Masks are split wherever their owner changes, which it does all the time.
+        let is_split = |one: &Vec<&str>, next: &Vec<&str>| {
+            let start = u64::from_str_radix(next[0], 16).unwrap();
+            SHADOW.contains(&start) && one[1] == next[0] && [one[2], next[2]] == ["rw"; 2]
+        };
+        let mappings = lines.chunk_by(is_split).count();
         Self { resident_kib: resident_kib.iter().sum(), mappings }
     }
 }
