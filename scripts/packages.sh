@@ -57,3 +57,5 @@ test_packages=(
 )
 # Only for the long runs of `make soak`.
 soak_packages=(gpg openssh-server ripgrep memcached zstd redis-tools buildah mmdebstrap iproute2)
+# The Bochs of Debian 12 is too old: see kernel-patch/bochs.sh.
+[ "$(release)" = bookworm ] || soak_packages+=(bochs bochs-term seabios isolinux syslinux-common xorriso)

@@ -43,12 +43,12 @@ fn main() -> ExitCode {
 
 fn serve() -> io::Result<Infallible> {
     boot::prepare()?;
-    let port = port::open().cannot("open the virtio-serial port")?;
-    println!("cfx-guest-agent: ready");
     let command_line = fs::read_to_string("/proc/cmdline")?;
     let has = |option| command_line.split_whitespace().any(|word| word == option);
     if has(SelfCheck::BOOT_OPTION) {
         self_check::run();
     }
+    let port = port::open().cannot("open the virtio-serial port")?;
+    println!("cfx-guest-agent: ready");
     if has(BOOT_OPTION) { production::serve(&port) } else { staging::serve(&port) }
 }

@@ -1,6 +1,6 @@
 //! Checks of the kernel on the processor at hand, for `cfxctl doctor --launch`.
 //!
-//! No emulator raises #VC or has `xsaves`, so here the patched paths may run for the first time.
+//! No emulator raises #VC, so here some of the patched paths may run for the first time.
 
 use std::arch::asm;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -160,7 +160,6 @@ holder!(
 
 #[cfg(test)]
 mod tests {
-    /// The emulator has no AVX-512, so only a real processor runs that half.
     #[test]
     fn this_machines_kernel_keeps_the_registers() {
         let found = super::registers().unwrap();

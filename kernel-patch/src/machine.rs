@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use crate::gdb::Gdb;
 use crate::initramfs::Initramfs;
 use crate::kernel::Kernel;
+use crate::package_path;
 use crate::ram::Ram;
 
 /// How long a guest may keep us waiting. It only bounds a hang, so it is generous.
@@ -21,6 +22,9 @@ pub const PATIENCE: Duration = Duration::from_secs(180);
 
 /// What the kernel prints when something is wrong with it.
 const ALARMS: [&str; 6] = ["] WARNING:", "BUG:", "Oops", "Kernel panic", "PANIC:", "Call Trace:"];
+
+/// The exit status of `bochs.sh`.
+const NO_BOCHS: i32 = 3;
 
 pub struct Options {
     /// QEMU's model, with its features.
@@ -94,6 +98,23 @@ impl Machine {
     /// Boots, and returns the console once the guest has powered off.
     pub fn run(kernel: Kernel, initramfs: &Initramfs, options: &Options) -> Result<String> {
         Self::boot(kernel, initramfs, options)?.finish()
+    }
+
+    /// As [`Self::run`], on a processor with AVX-512 and `xsaves`. Nothing, after saying so, without Bochs 3.
+    pub fn run_under_bochs(kernel: Kernel, initramfs: &Initramfs) -> Result<Option<String>> {
+        let folder = TempDir::new()?;
+        let archive = folder.path().join("initramfs");
+        initramfs.pack(&archive)?;
+        let mut bochs = Command::new(package_path("bochs.sh"));
+        bochs.arg(kernel.image()?).arg(archive).arg(format!("-- {}", initramfs.programs.join(" ")));
+        let output = bochs.stderr(Stdio::inherit()).output()?;
+        if output.status.code() == Some(NO_BOCHS) {
+            return Ok(None);
+        }
+        let console = String::from_utf8_lossy(&output.stdout).into_owned();
+        let alarmed = ALARMS.iter().any(|alarm| console.contains(alarm));
+        ensure!(output.status.success() && !alarmed, "the guest failed:\n{console}");
+        Ok(Some(console))
     }
 
     /// The text of a file that QEMU writes in its folder, empty until it does.

@@ -32,7 +32,9 @@ fn each_preset_has_every_file_and_program_that_its_workload_names() {
         }
         let image = workload.open_image(&sandbox.path(&format!("scratch-{preset}"))).unwrap();
         let has = |folder| image.tree.node(&Path::new(folder).join(preset)).is_some();
-        assert!(has("/usr/bin") || has("/usr/sbin") || has("/usr/lib/postgresql/15/bin"));
+        let path = workload.settings.env.get(&workload::Variable("PATH".into()));
+        let path = path.map_or("/usr/bin:/usr/sbin", String::as_str);
+        assert!(path.split(':').any(has), "{preset} is not in {path}");
         let hidden = |path: &std::path::PathBuf| path.to_string_lossy().contains("/.cfx");
         assert!(!sandbox.listing(&format!("new/{preset}")).iter().any(hidden));
     }

@@ -13,7 +13,7 @@ use cfx_formats::receipts::Written;
 use clap::Args;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
-use self::presets::{PRESETS, Preset, STARTER};
+use self::presets::{PRESETS, Preset, STARTER, as_on_this_machine};
 use crate::oci::{self, Source};
 use crate::system::carried::{self, File, carried};
 use crate::system::environment;
@@ -64,7 +64,7 @@ pub enum Error {
     #[error(
         "{program} is missing; as root, run: apt-get install {package}; or name an image with --image"
     )]
-    NotInstalled { program: &'static str, package: &'static str },
+    NotInstalled { program: String, package: &'static str },
     #[error("cannot write the workload: {0}")]
     Write(#[from] io::Error),
     #[error(transparent)]
@@ -79,7 +79,9 @@ pub fn init(options: &Init) -> Result<(), Error> {
     entries.extend((!preset.throwaways.is_empty()).then_some(STAGING));
     entries.extend((!programs.is_empty()).then_some(IMAGE));
     check_vacant(folder, &entries)?;
-    if let Some(&(program, package)) = programs.iter().find(|it| !Path::new(it.0).exists()) {
+    let mut needs =
+        programs.iter().map(|&(program, package)| (as_on_this_machine(program), package));
+    if let Some((program, package)) = needs.find(|(program, _)| !Path::new(program).exists()) {
         return Err(Error::NotInstalled { program, package });
     }
 
@@ -132,7 +134,9 @@ fn build_image(preset: &Preset, draft: &Path) -> Result<(), Error> {
     let step = Step::start(format_args!("Building an image with this machine's {}", preset.name));
     carried::unpack(IMAGE_SCRIPTS, draft)?;
     let mut arguments: Vec<OsString> = vec![draft.join(IMAGE_SCRIPTS[0].0).into(), IMAGE.into()];
-    arguments.extend(preset.programs.iter().map(|(program, _)| program.into()));
+    arguments.extend(preset.programs.iter().map(|(program, _)| as_on_this_machine(program).into()));
+    let workload = draft.join(WORKLOAD);
+    fs::write(&workload, as_on_this_machine(&fs::read_to_string(&workload)?))?;
     tool::run(Command::new("bash").args(arguments).current_dir(draft), "bash", |_| {})?;
     step.finish();
     Ok(())

@@ -1,5 +1,7 @@
 //! The folders of `examples/` that `init` starts from, and what each needs besides its files.
 
+use std::path::Path;
+
 use super::throwaways::Throwaway;
 use crate::system::carried::{File, carried};
 
@@ -11,6 +13,14 @@ pub struct Preset {
     pub throwaways: &'static [Throwaway],
     /// The programs, modules and folders of the image, each with its Debian package.
     pub programs: &'static [(&'static str, &'static str)],
+}
+
+/// The presets name Debian 12's folders of PostgreSQL, and Debian 13 has version 17.
+pub fn as_on_this_machine(text: &str) -> String {
+    match Path::new("/usr/lib/postgresql/17/bin/postgres").exists() {
+        true => text.replace("/postgresql/15", "/postgresql/17"),
+        false => text.into(),
+    }
 }
 
 pub static STARTER: Preset = Preset {
@@ -67,12 +77,12 @@ pub static PRESETS: [Preset; 7] = [
         ),
         throwaways: &[Throwaway::Tls, Throwaway::Role],
         programs: &[
-            ("/usr/lib/postgresql/15/bin/postgres", "postgresql-15"),
-            ("/usr/lib/postgresql/15/bin/initdb", "postgresql-15"),
-            ("/usr/lib/postgresql/15/bin/pg_isready", "postgresql-client-15"),
-            ("/usr/lib/postgresql/15/lib/dict_snowball.so", "postgresql-15"),
-            ("/usr/lib/postgresql/15/lib/plpgsql.so", "postgresql-15"),
-            ("/usr/share/postgresql/15", "postgresql-15"),
+            ("/usr/lib/postgresql/15/bin/postgres", "postgresql"),
+            ("/usr/lib/postgresql/15/bin/initdb", "postgresql"),
+            ("/usr/lib/postgresql/15/bin/pg_isready", "postgresql-client"),
+            ("/usr/lib/postgresql/15/lib/dict_snowball.so", "postgresql"),
+            ("/usr/lib/postgresql/15/lib/plpgsql.so", "postgresql"),
+            ("/usr/share/postgresql/15", "postgresql"),
             ("/usr/share/zoneinfo", "tzdata"),
             ("/usr/bin/sh", "dash"),
             ("/usr/bin/mv", "coreutils"),
