@@ -9,6 +9,7 @@
 //! [`collateral::Cache::gather`] use the network.
 
 pub mod authority;
+mod bulletins;
 pub mod collateral;
 pub mod encoding;
 pub mod measure;

@@ -22,6 +22,14 @@ pub enum Product {
 pub struct Cpuid {
     pub family: u8,
     pub model: u8,
+    pub stepping: u8,
+}
+
+impl fmt::Display for Cpuid {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { family, model, stepping } = self;
+        write!(formatter, "family {family:#x}, model {model:#x}, stepping {stepping}")
+    }
 }
 
 impl Product {

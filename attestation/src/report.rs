@@ -151,8 +151,8 @@ impl Report {
 
     /// Reports have it from version 3 on.
     pub fn cpuid(&self) -> Option<Cpuid> {
-        let [family, model] = self.field(offset::CPUID);
-        (self.version() >= 3).then_some(Cpuid { family, model })
+        let [family, model, stepping] = self.field(offset::CPUID);
+        (self.version() >= 3).then_some(Cpuid { family, model, stepping })
     }
 
     /// Nothing if the host masks it.

@@ -30,12 +30,14 @@ pub(crate) struct Part {
 }
 
 impl Part {
+    pub const SNP: Self = Self::new(3, Some(6), "snp", "3.3", "snpSPL");
+    pub const MICROCODE: Self = Self::new(7, Some(7), "microcode", "3.8", "ucodeSPL");
     const ALL: [Self; 5] = [
         Self::new(0, None, "fmc", "3.9", "fmcSPL"),
         Self::new(1, Some(0), "bootloader", "3.1", "blSPL"),
         Self::new(2, Some(1), "tee", "3.2", "teeSPL"),
-        Self::new(3, Some(6), "snp", "3.3", "snpSPL"),
-        Self::new(7, Some(7), "microcode", "3.8", "ucodeSPL"),
+        Self::SNP,
+        Self::MICROCODE,
     ];
 
     const fn new(
@@ -77,6 +79,15 @@ impl Tcb {
     /// that this product lacks is below any floor, which was then meant for another product.
     pub fn reaches(&self, floor: &Self) -> bool {
         floor.levels().all(|(part, least)| self.0.get(&part).is_some_and(|level| *level >= least))
+    }
+
+    pub(crate) fn has(&self, part: Part) -> bool {
+        self.0.contains_key(&part)
+    }
+
+    /// Each part that `other` has is taken from there.
+    pub(crate) fn overridden_by(&self, other: &Self) -> Self {
+        Self(self.levels().chain(other.levels()).collect())
     }
 
     /// The highest floor that both reach.

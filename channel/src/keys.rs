@@ -9,6 +9,8 @@ use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 /// What precedes an Ed25519 key in a SubjectPublicKeyInfo.
 pub(crate) const KEY_INFO: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
+const SEED_BYTES: usize = 32;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the system has no randomness to give")]
@@ -37,9 +39,18 @@ pub struct PublicKey(pub [u8; 32]);
 
 impl PrivateKey {
     pub fn generate() -> Result<Self, Error> {
+        Self::from_seed(&random::<SEED_BYTES>()?)
+    }
+
+    /// Always the same for this key, which it tells nothing of.
+    pub fn derive_key(&self, purpose: &str) -> Result<Self, Error> {
+        Self::from_seed(&self.derive(purpose, &[])[..SEED_BYTES])
+    }
+
+    fn from_seed(seed: &[u8]) -> Result<Self, Error> {
         // Version 1 of PKCS#8, which OpenSSL reads too: this header, and then the seed.
         const HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
-        Self::from_pkcs8(&[HEADER, &random::<32>()?].concat())
+        Self::from_pkcs8(&[HEADER, seed].concat())
     }
 
     pub fn from_pkcs8(der: &[u8]) -> Result<Self, Error> {
@@ -87,6 +98,10 @@ impl PublicKey {
     /// As a SubjectPublicKeyInfo.
     pub fn info(&self) -> Vec<u8> {
         [KEY_INFO, &self.0].concat()
+    }
+
+    pub fn from_info(info: &[u8]) -> Option<Self> {
+        info.strip_prefix(KEY_INFO)?.try_into().ok().map(Self)
     }
 
     /// Parses nothing before the signature has been checked.

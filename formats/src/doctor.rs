@@ -38,6 +38,8 @@ pub enum NeededBy {
     SnpGuests,
     /// Images and releases in a registry. Guests launch without it.
     Registries,
+    /// Production guests under plain QEMU that have no bridge or tap device.
+    PrivateNetworks,
 }
 
 impl NeededBy {
@@ -61,7 +63,7 @@ impl Finding {
         let is_needed = match self.needed_by {
             NeededBy::EveryGuest => true,
             NeededBy::SnpGuests => !simulated,
-            NeededBy::Registries => false,
+            NeededBy::Registries | NeededBy::PrivateNetworks => false,
         };
         is_needed && self.remedy.is_some()
     }

@@ -40,7 +40,8 @@ impl Shelf {
             (Some(key), _) => Authority::of(key, development).ok_or(Error::NoProduct)?,
             (None, Some(development)) => development.clone(),
             (None, None) => {
-                let reported = supplied.report.cpuid().and_then(Product::of_cpuid);
+                let known = |cpuid| Product::of_cpuid(cpuid).ok_or(Error::UnknownProcessor(cpuid));
+                let reported = supplied.report.cpuid().map(known).transpose()?;
                 Authority::amd(reported.or(supplied.product).ok_or(Error::NoProduct)?)?
             }
         };

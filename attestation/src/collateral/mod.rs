@@ -15,7 +15,7 @@ pub use cfx_formats::receipts::{Filled, Source};
 pub use key_server::KeyServer;
 
 use crate::authority::{self, Authority};
-use crate::product::Product;
+use crate::product::{Cpuid, Product};
 use crate::report::Report;
 use crate::verify::Evidence;
 use crate::x509::{Certificate, Crl};
@@ -25,6 +25,11 @@ use entries::Shelf;
 pub enum Error {
     #[error("the report does not say whether it is from Milan, Genoa or Turin; name the product")]
     NoProduct,
+    #[error(
+        "the report is from a processor of {0}, for which cfx has no root of AMD's; it knows Milan, Genoa \
+         and Turin, and not Venice"
+    )]
+    UnknownProcessor(Cpuid),
     #[error("the report is signed by neither a VCEK nor a VLEK")]
     Unsigned,
     #[error("the report is signed by a VLEK, whose certificate only its host can supply")]

@@ -91,9 +91,9 @@ impl Chip {
         put(offset::HOST_DATA, &guest.host_data);
         put(offset::CHIP_ID, &self.identity.chip_id[..self.product.chip_id_bytes()]);
         let cpuid = match self.product {
-            Product::Milan => [0x19, 0x01],
-            Product::Genoa => [0x19, 0x11],
-            Product::Turin => [0x1a, 0x02],
+            Product::Milan => [0x19, 0x01, 1],
+            Product::Genoa => [0x19, 0x11, 1],
+            Product::Turin => [0x1a, 0x02, 1],
         };
         put(offset::CPUID, &cpuid);
         for at in

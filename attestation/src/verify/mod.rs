@@ -14,6 +14,7 @@ mod trust;
 use std::time::SystemTime;
 
 use cfx_formats::attestation::{Outcome, Verdict};
+pub use platform::PATCHED_CHECK;
 pub use policy::{BadDemand, Policy, launch_policy};
 pub use text::describe;
 

@@ -4,17 +4,21 @@ use cfx_formats::attestation::Check;
 
 use super::checks::{alternatives, among, compared, judged, not_checked};
 use super::{Evidence, Policy};
+use crate::bulletins;
 use crate::product::{ChipId, KeyKind, Product};
 use crate::report::{PLATFORM_SMT, Report};
-use crate::tcb::Tcb;
+use crate::tcb::{Part, Tcb};
 
-const NAMES: [&str; 10] = [
+pub const PATCHED_CHECK: &str = "patched";
+
+const NAMES: [&str; 11] = [
     "product",
     "allowed-product",
     "tcb",
     "tcb-floor",
     "launch-tcb-floor",
     "committed-tcb-floor",
+    PATCHED_CHECK,
     "chip-id",
     "alias-check",
     "mitigations",
@@ -40,6 +44,7 @@ pub fn checks(evidence: &Evidence, policy: &Policy) -> Vec<Check> {
         // An update of the firmware does not undo what its predecessor allowed.
         floor("launch-tcb-floor", report.launch_tcb()),
         floor("committed-tcb-floor", report.committed_tcb()),
+        patched(report, policy, product),
         chip_id(evidence, policy),
         alias_check("alias-check", policy.require_alias_check, report),
         mitigations("mitigations", policy.minimum_mitigations, both_vectors),
@@ -52,6 +57,27 @@ pub fn tcb_floor(name: &str, floor: Option<&Tcb>, bytes: [u8; 8], product: Produ
     match floor {
         Some(floor) => judged(name, tcb.reaches(floor), format!("at least {floor}"), tcb),
         None => not_checked(name, tcb),
+    }
+}
+
+/// The committed TCB is never below the reported one, so it needs no look.
+fn patched(report: &Report, policy: &Policy, product: Product) -> Check {
+    let named = policy.minimum_tcb.clone().unwrap_or_default();
+    let floor = bulletins::fixed_levels(product, report.cpuid()).overridden_by(&named);
+    let [reported, launched] =
+        [report.reported_tcb(), report.launch_tcb()].map(|bytes| Tcb::decode(bytes, product));
+    let found = reported.lowest(&launched);
+    let (passed, expected) = match floor.has(Part::MICROCODE) {
+        true => (found.reaches(&floor), format!("at least {floor}")),
+        false => (
+            false,
+            format!("at least {floor}, and a floor of yours for this processor's microcode"),
+        ),
+    };
+    match policy.require_patched {
+        true => judged(PATCHED_CHECK, passed, expected, found),
+        false if passed => not_checked(PATCHED_CHECK, "yes"),
+        false => not_checked(PATCHED_CHECK, format!("no; that takes {expected}")),
     }
 }
 
@@ -75,7 +101,7 @@ fn same_product(evidence: &Evidence, product: Product) -> Check {
     };
     let reported = Product::of_cpuid(cpuid);
     let name = reported.map_or("unknown".into(), |it| it.to_string());
-    let found = format!("{name} (family {:#x}, model {:#x})", cpuid.family, cpuid.model);
+    let found = format!("{name} ({cpuid})");
     judged("product", reported == Some(product), product, found)
 }
 

@@ -21,6 +21,8 @@ pub struct Policy {
     /// Refuse unless a current revocation list is at hand.
     pub require_crl: bool,
     pub minimum_tcb: Option<Tcb>,
+    /// Demand the levels of AMD's bulletins, for each part that `minimum_tcb` does not name.
+    pub require_patched: bool,
     /// Empty for any.
     pub products: Vec<Product>,
     /// Empty for any.

@@ -81,3 +81,18 @@ fn real_platforms_show_their_alias_check_mitigations_and_committed_tcb() {
     let policy = Policy { require_alias_check: true, allow_debug: true, ..Policy::default() };
     expect(&["alias-check"], &load(&folder, "debug", &["debug-vcek.der"]), &policy);
 }
+
+#[test]
+fn each_real_processor_has_a_floor_that_its_published_report_is_too_old_for() {
+    let Some(folder) = real_evidence::folder() else { return };
+    for (name, floor) in [
+        ("milan", "at least snp=31,microcode=222"),
+        ("genoa", "at least snp=30,microcode=86"),
+        ("turin", "at least snp=8,microcode=81"),
+    ] {
+        let evidence = load(&folder, name, &[&format!("{name}-vcek.pem")]);
+        let policy = Policy { require_patched: true, ..Policy::default() };
+        let verdict = expect(&["patched"], &evidence, &policy);
+        assert_eq!(verdict.check("patched").unwrap().expected.as_deref(), Some(floor));
+    }
+}

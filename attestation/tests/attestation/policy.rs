@@ -1,12 +1,13 @@
 //! Each field of a genuine report is refused alone, and by name.
 
+use cfx_attestation::collateral::Supplied;
 use cfx_attestation::product::{ChipId, KeyKind, Product};
-use cfx_attestation::simulated::Guest;
+use cfx_attestation::simulated::{Chip, Guest, Identity};
 use cfx_attestation::verify::{Policy, describe};
 use cfx_formats::attestation::{Outcome, Verdict};
 use cfx_formats::document::Document;
 
-use crate::fixtures::{CLOUD, IDENTITY, MILAN, TURIN, World, assert_found, expect};
+use crate::fixtures::{CLOUD, IDENTITY, MILAN, TURIN, World, assert_found, days, expect};
 
 #[test]
 fn versions_2_to_6_are_accepted_on_each_product() {
@@ -77,6 +78,50 @@ fn the_floor_holds_for_the_reported_the_launch_and_the_committed_tcb() {
     expect(&all, &TURIN.evidence(), &floor(&TURIN, "snp=5"));
     expect(&all[1..2], &MILAN.edited(&[(0x1f6, &[23])]), &floor(&MILAN, "snp=24"));
     expect(&all[2..], &MILAN.edited(&[(0x1e6, &[23])]), &floor(&MILAN, "snp=24"));
+}
+
+#[test]
+fn a_patched_platform_has_the_bulletins_levels_in_each_part_that_no_floor_names() {
+    let milan = |snp, microcode, edits: &[(usize, &[u8])]| {
+        let identity = Identity { tcb: [4, 0, 0, 0, 0, 0, snp, microcode], ..IDENTITY };
+        let chip = Chip::new(&MILAN.signer, identity, days(-1, 1)).unwrap();
+        let mut evidence = MILAN.evidence_of(&chip, &Guest::default());
+        let mut bytes = *evidence.report.bytes();
+        edits.iter().for_each(|(at, value)| bytes[*at..][..value.len()].copy_from_slice(value));
+        evidence.report = chip.sign(bytes).unwrap();
+        evidence
+    };
+    let (milan_x, unlisted): (&[(_, &[_])], &[(_, &[_])]) = (&[(0x18a, &[2])], &[(0x18a, &[3])]);
+    for (evidence, floor, is_patched) in [
+        (milan(31, 222, &[]), "", true),
+        (milan(30, 255, &[]), "", false),
+        (milan(255, 221, &[]), "", false),
+        (milan(31, 222, &[(0x1f6, &[30])]), "", false),
+        (milan(31, 71, milan_x), "", true),
+        (milan(31, 70, milan_x), "", false),
+        (milan(24, 222, &[]), "snp=24", true),
+        (milan(24, 219, &[]), "snp=24", false),
+        (milan(255, 255, unlisted), "", false),
+        (milan(31, 5, unlisted), "microcode=5", true),
+        (milan(8, 115, &[(0, &[2])]), "snp=8", false),
+        (milan(8, 115, &[(0, &[2])]), "snp=8,microcode=115", true),
+    ] {
+        let policy = Policy { minimum_tcb: floor.parse().ok(), ..MILAN.policy() };
+        assert_found(
+            &expect(&[], &evidence, &policy),
+            "patched",
+            if is_patched { "yes" } else { "no;" },
+        );
+        let failures: &[_] = if is_patched { &[] } else { &["patched"] };
+        expect(failures, &evidence, &Policy { require_patched: true, ..policy });
+    }
+}
+
+#[test]
+fn venice_is_refused_by_name() {
+    let report = TURIN.edited(&[(0, &[6]), (0x188, &[0x1a, 0x50, 0])]).report;
+    let said = Supplied::new(report, vec![]).complete(None, None).err().unwrap().to_string();
+    assert!(said.contains("family 0x1a, model 0x50") && said.contains("Venice"), "{said}");
 }
 
 #[test]

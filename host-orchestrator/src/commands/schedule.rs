@@ -10,7 +10,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use crate::fleet::commands::arguments::Serve;
-use crate::hosts::HostOptions;
+use crate::hosts::{Host, HostOptions};
 use crate::system::environment;
 use crate::terminal;
 use crate::terminal::failure::Failure;
@@ -67,7 +67,7 @@ pub enum Schedule {
     /// Print an indexed CronJob, whose pods share the workloads and keep no state
     #[command(mut_arg("workloads", |it| it.required(true)))]
     Kubernetes {
-        /// An image with cfxctl and the packages that `cfxctl doctor` names
+        /// An image with cfxctl's package, libvirt-clients and openssh-client, which runs as root
         #[arg(long, value_name = "REFERENCE")]
         image: String,
         /// The number of pods
@@ -119,6 +119,12 @@ pub fn run(schedule: &Schedule) -> Result<(), Failure> {
             install(out, &[("cfx-serve.service".into(), serve_service(options)?)], options.json)
         }
         Schedule::Kubernetes { image, shards, job } => {
+            if !job.host.simulate && !Host::open(job.host.connect.as_deref())?.is_remote() {
+                return Err(Failure::refused(
+                    "a pod has no SEV-SNP and no libvirt of its own; name the host of the staging guests \
+                     with --connect qemu+ssh://HOST/system, or pass --simulate",
+                ));
+            }
             Ok(terminal::write(format!("{:#}\n", cron_job(image, shards.get(), job)?).as_bytes())?)
         }
     }
@@ -205,23 +211,31 @@ fn cron_job(image: &str, shards: u16, job: &Job) -> io::Result<Value> {
         "resources": { "requests": { "cpu": 1, "memory": "4Gi" } },
         "env": [
             { "name": "SHARD", "valueFrom": { "fieldRef": { "fieldPath": index } } },
-            { "name": "CFX_OPERATOR_KEY", "value": "/key/operator.key" },
+            { "name": "CFX_OPERATOR_KEY", "value": "/key/job.key" },
             { "name": "CFX_STATE_DIR", "value": "/scratch/state" },
             { "name": "TMPDIR", "value": "/scratch" },
         ],
         "volumeMounts": [
             { "name": "workloads", "mountPath": "/workloads", "readOnly": true },
             { "name": "key", "mountPath": "/key", "readOnly": true },
+            { "name": "ssh", "mountPath": "/root/.ssh", "readOnly": true },
+            { "name": "registry", "mountPath": "/root/.docker", "readOnly": true },
             { "name": "scratch", "mountPath": "/scratch" },
         ],
     });
+    let login = json!([{ "key": ".dockerconfigjson", "path": "config.json" }]);
     let pod = json!({
         "restartPolicy": "Never",
+        // Time to end the staging guest, on a host that may be slow to answer.
+        "terminationGracePeriodSeconds": 300,
         "automountServiceAccountToken": false,
         "containers": [container],
         "volumes": [
             { "name": "workloads", "persistentVolumeClaim": { "claimName": "cfx-workloads", "readOnly": true } },
-            { "name": "key", "secret": { "secretName": "cfx-operator-key" } },
+            { "name": "key", "secret": { "secretName": "cfx-job-key" } },
+            // ssh refuses a key that others can read.
+            { "name": "ssh", "secret": { "secretName": "cfx-ssh", "optional": true, "defaultMode": 0o400 } },
+            { "name": "registry", "secret": { "secretName": "cfx-registry", "optional": true, "items": login } },
             { "name": "scratch", "emptyDir": {} },
         ],
     });

@@ -2,6 +2,9 @@
 //!
 //! Their file holds PKCS#8 blocks in PEM: the current key, and then those that it has replaced. A guest
 //! obeys the key that it was launched for, and a volume needs the one that it was made under.
+//!
+//! A nightly job in a cluster gets a key that follows from the operator's, with the operator's public key
+//! after it. Each of the two accepts what the other has put into a registry. No guest obeys the job.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -19,6 +22,7 @@ use crate::system::{environment, secret};
 const FILE_NAME: &str = "operator.key";
 const PASSPHRASE_COMMAND: &str = "CFX_PASSPHRASE_COMMAND";
 const PLAIN: &str = "PRIVATE KEY";
+const PUBLIC: &str = "PUBLIC KEY";
 const ENCRYPTED: &str = "ENCRYPTED PRIVATE KEY";
 
 /// Of PBKDF2 with SHA-256, which OpenSSL reads with its default limits.
@@ -29,6 +33,8 @@ pub struct Keyring {
     pub current: PrivateKey,
     /// The newest first.
     pub retired: Vec<PrivateKey>,
+    /// Present if these are a job's keys.
+    operator: Option<PublicKey>,
     /// Present if the file is encrypted.
     pub passphrase: Option<Vec<u8>>,
     /// The file as it was read.
@@ -48,13 +54,35 @@ impl Keyring {
         }
         let text =
             secret::read(&path).map_err(|cause| Error::NoKey { path: path.clone(), cause })?;
-        let blocks = pem::parse_many(&text).ok().filter(|blocks| !blocks.is_empty());
-        let blocks = blocks.unwrap_or_else(|| vec![Pem::new(PLAIN, &text[..])]);
+        let (public, mut blocks): (Vec<_>, Vec<_>) =
+            pem::parse_many(&text).into_iter().flatten().partition(|it| it.tag() == PUBLIC);
+        let operator = public.first().and_then(|it| PublicKey::from_info(it.contents()));
+        if blocks.is_empty() {
+            blocks.push(Pem::new(PLAIN, &text[..]));
+        }
         let passphrase =
             blocks.iter().any(|it| it.tag() == ENCRYPTED).then(passphrase).transpose()?;
         let decode = |block| decode(block, passphrase.as_deref()).map_err(Error::at(&path));
         let mut retired = blocks.iter().map(decode).collect::<Result<Vec<_>, _>>()?;
-        Ok(Self { current: retired.remove(0), retired, path, passphrase, text })
+        Ok(Self { current: retired.remove(0), retired, operator, path, passphrase, text })
+    }
+
+    /// The other key that may sign what is in a registry: the job's for the operator, and the reverse.
+    pub fn partner(&self) -> Result<PublicKey, Error> {
+        self.operator.map_or_else(|| Ok(self.job_key()?.public()), Ok)
+    }
+
+    /// The file that a job takes for the operator's.
+    pub fn for_job(&self) -> Result<String, Error> {
+        if self.operator.is_some() {
+            let cause = io::Error::other("it is a job's key, and not the operator's");
+            return Err(Error::at(&self.path)(cause));
+        }
+        Ok(encode(&self.job_key()?, None)? + &encode_public(self.current.public()))
+    }
+
+    fn job_key(&self) -> Result<PrivateKey, Error> {
+        Ok(self.current.derive_key("nightly jobs")?)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &PrivateKey> {
@@ -80,7 +108,8 @@ impl Keyring {
     /// A link to the file stays one.
     pub fn save(&self) -> Result<(), Error> {
         let blocks = self.all().map(|key| encode(key, self.passphrase.as_deref()));
-        let text = blocks.collect::<Result<String, _>>()?;
+        let mut text = blocks.collect::<Result<String, _>>()?;
+        text.extend(self.operator.map(encode_public));
         let file: &Path = &self.path.canonicalize().map_err(Error::at(&self.path))?;
         files::write(file, text.as_bytes())
     }
@@ -95,6 +124,10 @@ pub fn passphrase() -> Result<Vec<u8>, Error> {
     let line = printed.split(|byte| b"\r\n".contains(byte)).next().filter(|line| !line.is_empty());
     line.map(Vec::from)
         .ok_or_else(|| Error::Passphrase(io::Error::other("its first line is empty")))
+}
+
+pub fn encode_public(key: PublicKey) -> String {
+    pem::encode(&Pem::new(PUBLIC, key.info()))
 }
 
 fn encode(key: &PrivateKey, passphrase: Option<&[u8]>) -> Result<String, Error> {

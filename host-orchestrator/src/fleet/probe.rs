@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use cfx_attestation::measure::{self, SNP_ACTIVE};
 use cfx_attestation::report::POLICY_USUAL;
-use cfx_attestation::verify::{self, pins};
+use cfx_attestation::verify::{self, Policy, pins};
 use cfx_channel::binding;
 use cfx_channel::keys::PrivateKey;
 use cfx_formats::doctor::{LaunchReport, SelfCheck};
@@ -40,7 +40,7 @@ const VCPU_TYPES: [&str; 4] = ["EPYC-Milan", "EPYC-Genoa", "EPYC-Turin", "EPYC-v
 /// Fills `report` as far as the launch gets.
 pub fn probe(
     (host, mode): (Host, Mode),
-    key_server: Option<String>,
+    demands: AttestationDemands,
     report: &mut LaunchReport,
 ) -> Result<(), Error> {
     let (scratch, key) = (Scratch::temporary()?, PrivateKey::generate()?);
@@ -103,7 +103,7 @@ pub fn probe(
         operator: key.public(),
         name: NAME.into(),
         measurement,
-        demands: AttestationDemands { key_server, ..AttestationDemands::default() },
+        demands,
         development_root,
         history: None,
     };
@@ -131,7 +131,9 @@ fn attest(
     if measured != expected.measurement {
         report.measured_instead = explain(inputs, measured);
     }
-    let policy = expected.policy(attestation)?;
+    // As for a guest that is to get its first secret.
+    let require_patched = expected.development_root.is_none();
+    let policy = Policy { require_patched, ..expected.policy(attestation)? };
     let evidence = expected.complete(attestation, &policy)?;
     report.chip = Some(pins::host_of(&evidence));
     trust::accept(report.verdict.insert(verify::verify(&evidence, &policy, SystemTime::now())))

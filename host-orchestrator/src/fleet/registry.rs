@@ -1,11 +1,12 @@
 //! A workload's releases and drift in an OCI repository, for jobs that keep no state.
 //!
-//! The registry is not trusted: all that is read from it is signed by the operator, or named by a
-//! digest that is.
+//! The registry is not trusted: all that is read from it is signed by the operator or by the
+//! operator's jobs, or named by a digest that is.
 
 use std::fs;
 use std::path::Path;
 
+use cfx_channel::keys;
 use cfx_formats::deployment::{Publication, Signed};
 use cfx_formats::document::Document;
 use cfx_formats::drift::Drift;
@@ -40,6 +41,15 @@ impl<'a> Registry<'a> {
         let scratch = Scratch::temporary()?;
         let image =
             release::open_protected(self.workload, folder, &scratch.path().join("image"))?.image;
+        if release::read::<Release>(folder, Release::FILE_NAME)?.simulated
+            && self.has_real_release()?
+        {
+            return Err(Error::Unfit(format!(
+                "this release is simulated, and would replace one in {} that real guests can run; stage \
+                 it on SEV-SNP, or name another repository in rollout.registry",
+                self.repository
+            )));
+        }
         let reference = self.image_reference(&image.id);
         let digest = oci::push(&folder.join(Release::IMAGE_FOLDER), &reference)
             .map_err(failed(&reference))?;
@@ -52,6 +62,17 @@ impl<'a> Registry<'a> {
         self.put(RELEASE_TAG, &Publication { release, report, profile: read(PROFILE)? })?;
         step.finish();
         Ok(())
+    }
+
+    fn has_real_release(&self) -> Result<bool, Error> {
+        match self.get(RELEASE_TAG) {
+            Ok(Some(Publication { release, .. })) => {
+                Ok(!Release::from_json(release.as_bytes())?.simulated)
+            }
+            // What is refused, as after a new key, is of use to no guest.
+            Ok(None) | Err(Error::Failed(_)) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     /// Writes the newest release's records into `folder`. Returns nothing if there is none.
@@ -120,7 +141,11 @@ impl<'a> Registry<'a> {
         let note = oci::fetch_note(&reference, Scratch::temporary()?.path())
             .map_err(failed(&reference))?;
         let Some(json) = note else { return Ok(None) };
-        let opened = self.fleet.key().public().open(&Signed::from_json(&json)?);
+        let (signed, partner) = (Signed::from_json(&json)?, self.fleet.keys.partner()?);
+        let opened = match self.fleet.key().public().open(&signed) {
+            Err(keys::Error::Unsigned(_)) => partner.open(&signed),
+            own => own,
+        };
         opened.map(Some).map_err(|cause| Error::Failed(format!("{reference} is refused: {cause}")))
     }
 }

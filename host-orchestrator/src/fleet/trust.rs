@@ -48,7 +48,11 @@ impl Expectation {
         // A simulated chip is none of the operator's, and has no memory to hide or pin.
         let demanded = match self.development_root {
             Some(_) => Policy { minimum_tcb: demanded.minimum_tcb, ..Policy::default() },
-            None => demanded,
+            // A newer cfx must not lock the operator out of guests that hold their secrets already.
+            None => Policy {
+                require_patched: self.history.as_ref().is_some_and(|it| it.is_new),
+                ..demanded
+            },
         };
         Ok(Policy {
             development_root: self.development_root.clone(),
@@ -84,7 +88,15 @@ impl Expectation {
 }
 
 pub fn accept(verdict: &Verdict) -> Result<(), Error> {
-    if verdict.accepted { Ok(()) } else { Err(Error::Distrusted(failures(&verdict.checks))) }
+    let remedy = match verdict.failures()[..] {
+        _ if verdict.accepted => return Ok(()),
+        [verify::PATCHED_CHECK] => {
+            "\n  update the host's BIOS, SEV firmware and microcode; or, to accept their known flaws, name \
+             the levels that it has in attestation.min_tcb (for doctor, in --min-tcb)"
+        }
+        _ => "",
+    };
+    Err(Error::Distrusted(failures(&verdict.checks) + remedy))
 }
 
 fn unpinned(failed: Vec<Check>) -> Error {
@@ -108,4 +120,60 @@ fn failures(checks: &[Check]) -> String {
         format!("{name}: found {found}, expected {}", expected.as_deref().unwrap_or_default())
     });
     Vec::from_iter(lines).join("\n  ")
+}
+
+#[cfg(test)]
+mod tests {
+    use cfx_attestation::product::{KeyKind, Product};
+    use cfx_attestation::simulated::{Chip, DevelopmentRoot, Guest, Identity};
+    use cfx_attestation::x509::Validity;
+    use cfx_formats::production::Quote;
+
+    use super::*;
+    use crate::fleet::state::State;
+
+    /// No real key can sign for a test, so the policy for real guests is shown a simulated chip.
+    #[test]
+    fn a_new_real_guest_needs_a_patched_host_unless_the_workload_names_a_floor() {
+        let (folder, now) = (tempfile::tempdir().unwrap(), SystemTime::now());
+        let hour = std::time::Duration::from_secs(3600);
+        let valid = Validity { from: now - hour, until: now + hour };
+        let root = DevelopmentRoot::generate(Product::Milan, valid).unwrap();
+        let signer = root.appoint(KeyKind::Vcek, valid).unwrap();
+        let identity = Identity { chip_id: [1; 64], tcb: [4, 0, 0, 0, 0, 0, 24, 222] };
+        let chip = Chip::new(&signer, identity, valid).unwrap();
+        let evidence = Evidence {
+            report: chip.report(&Guest::default()).unwrap(),
+            key: chip.certificate().clone(),
+            chain: vec![signer.certificate().clone()],
+            crl: None,
+        };
+        let pins = State::open(folder.path()).unwrap().pin_file("/w.toml".as_ref(), false).unwrap();
+        let judge = |is_new, min_tcb: Option<&str>| {
+            let expected = Expectation {
+                operator: PublicKey([0; 32]),
+                name: "a".into(),
+                measurement: [0; 48],
+                demands: AttestationDemands {
+                    min_tcb: min_tcb.map(Into::into),
+                    ..Default::default()
+                },
+                development_root: None,
+                history: Some(History { pins: pins.clone(), is_new }),
+            };
+            let quote = Quote { report: Vec::new(), certificate_table: Vec::new(), release: None };
+            let attestation = Attestation { nonce: [0; 32], guest_key: [0; 32], quote };
+            let policy = Policy {
+                development_root: Some(root.authority().clone()),
+                host_data: None,
+                report_data: None,
+                ..expected.policy(&attestation).unwrap()
+            };
+            accept(&verify::verify(&evidence, &policy, now)).map_err(|it| it.to_string())
+        };
+        let refusal = judge(true, None).unwrap_err();
+        assert!(refusal.contains("at least snp=31,microcode=222"), "{refusal}");
+        assert!(refusal.contains("attestation.min_tcb"), "{refusal}");
+        assert_eq!((judge(true, Some("snp=24")), judge(false, None)), (Ok(()), Ok(())));
+    }
 }

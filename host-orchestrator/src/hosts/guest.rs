@@ -40,6 +40,15 @@ impl Guest {
         &self.handle
     }
 
+    /// For a guest that is never to be kept. Should it outlive this machine's processes, the first lease
+    /// on its host after `duration` ends it.
+    pub fn lease(&self, duration: Duration) -> Result<(), Error> {
+        match &self.handle.place {
+            Place::Libvirt(domain) => domain.lease(duration),
+            Place::Qemu(_) | Place::Pod(_) => Ok(()),
+        }
+    }
+
     /// Record the handle first: from here on nothing else ends the guest.
     pub fn keep(self) -> Handle {
         self.custody.release();

@@ -173,6 +173,11 @@ impl Host {
         self.uri.as_ref().is_none_or(libvirt::Uri::is_this_machine)
     }
 
+    /// Whether it is reached over a network, whichever machine that leads to.
+    pub fn is_remote(&self) -> bool {
+        self.uri.as_ref().is_some_and(libvirt::Uri::is_remote)
+    }
+
     pub fn findings(&self) -> &[Finding] {
         &self.survey().findings
     }
@@ -218,6 +223,11 @@ impl Host {
         } else {
             Network::Passt
         })
+    }
+
+    /// Whether [`Self::private_network`] would work. Nothing where that needs no more than any guest.
+    pub fn private_network_finding(&self) -> Result<Option<Finding>, Error> {
+        self.uri.is_none().then(qemu::passt_finding).transpose()
     }
 
     /// Where a new [`Storage`] goes.

@@ -6,8 +6,8 @@ use super::Error;
 const KNOWN: [(&[&str], &str); 4] = [
     (
         &["/dev/sev", "Permission denied"],
-        "QEMU may not open /dev/sev. Under libvirt with AppArmor, add the line `/dev/sev rw,` to \
-         /etc/apparmor.d/local/abstractions/libvirt-qemu on the host; else give QEMU's user access to it",
+        "QEMU may not open /dev/sev. Under libvirt with AppArmor, put the line `/dev/sev rw,` into \
+         /etc/apparmor.d/abstractions/libvirt-qemu.d/sev on the host; else give QEMU's user access to it",
     ),
     (
         &["SNP_LAUNCH_START", "ret=-22"],

@@ -1,6 +1,7 @@
 //! Boots a staging guest and loads a container's files into it.
 
 use std::path::Path;
+use std::time::Duration;
 
 use cfx_attestation::verify::launch_policy;
 use cfx_formats::agent::{MountedFile, Request};
@@ -18,6 +19,9 @@ const USUAL_MEMORY_MIB: u32 = 1024;
 
 /// The analyzer's code cache and journal. Its taint also doubles the workload's own memory.
 const ANALYZER_MEMORY_MIB: u64 = 1024;
+
+/// Twice as long as a nightly job may take.
+const LEASE: Duration = Duration::from_secs(46 * 3600);
 
 pub struct Launcher<'a> {
     pub workload: &'a WorkloadFile,
@@ -66,6 +70,7 @@ impl<'a> Launcher<'a> {
             mode: self.mode.clone(),
         };
         let guest = self.host.launch(&machine, folder)?;
+        guest.lease(LEASE)?;
         let mut agent = guest::greet(guest.handle(), settings.timeouts.boot.duration())?;
         self.load(container, &mut agent)
             .map_err(|error| guest::with_console(guest.handle(), error))?;

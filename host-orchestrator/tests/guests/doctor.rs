@@ -2,13 +2,15 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use cfx_formats::attestation::Outcome;
-use cfx_formats::doctor::{Diagnosis, LaunchReport};
+use cfx_formats::doctor::{Diagnosis, LaunchReport, SelfCheck};
 use cfx_formats::document::Document;
+use cfxctl::guest::{BootFiles, Build};
 
-use crate::image_builder::succeed;
+use crate::fleet::trust::with_snp_libvirt;
+use crate::image_builder::{checkout, succeed};
 use crate::libvirtd::Libvirtd;
 use crate::project::{Project, assert_fails};
 
@@ -42,7 +44,7 @@ fn doctor_names_what_is_lacking_and_whether_simulation_works() {
     let diagnosis = diagnose(&mut doctor);
     assert!(diagnosis.can_launch_simulated && !diagnosis.can_launch_snp);
     assert!(remedy(&diagnosis, "firmware").unwrap().contains("cfxctl firmware build"));
-    assert_eq!(remedy(&diagnosis, "kernel packages"), None);
+    assert_eq!([remedy(&diagnosis, "kernel packages"), remedy(&diagnosis, "passt")], [None; 2]);
 
     let bare = project.folder.join("bare");
     fs::create_dir(&bare).unwrap();
@@ -54,9 +56,53 @@ fn doctor_names_what_is_lacking_and_whether_simulation_works() {
     assert!(remedy(&diagnosis, "QEMU").unwrap().ends_with("install qemu-system-x86"));
     assert!(remedy(&diagnosis, "initramfs packages").unwrap().ends_with("install cpio"));
     assert!(remedy(&diagnosis, "registries").unwrap().ends_with("install skopeo"));
+    assert!(remedy(&diagnosis, "passt").unwrap().ends_with("install passt"));
     let uri = format!("qemu+unix:///session?socket={}", "/nonexistent/socket");
     let diagnosis = diagnose(project.cfxctl(&["doctor", "--connect", &uri]).env("PATH", &bare));
     assert!(remedy(&diagnosis, "libvirt").unwrap().ends_with("install libvirt-clients"));
+}
+
+#[test]
+fn doctor_notices_that_passt_gets_no_user_namespace() {
+    let project = Project::plain();
+    // The limit is that of a namespace of the test's own. passt's user is then not root there.
+    let script = "echo 1 >/proc/sys/user/max_user_namespaces; exec unshare --map-user=1 --map-group=1 \"$@\"";
+    let mut doctor = Command::new("unshare");
+    doctor.args([
+        "--map-root-user",
+        "sh",
+        "-ec",
+        script,
+        "sh",
+        env!("CARGO_BIN_EXE_cfxctl"),
+        "doctor",
+    ]);
+    let diagnosis = diagnose(doctor.env("TMPDIR", project.folder.join("tmp")));
+    let passt = diagnosis.findings.iter().find(|it| it.subject == "passt").unwrap();
+    assert!(passt.found.contains("namespace"), "{passt:?}");
+    assert!(passt.remedy.as_ref().unwrap().contains("user.max_user_namespaces"));
+    assert!(diagnosis.can_launch_simulated);
+}
+
+#[test]
+fn doctor_starts_and_ends_a_guest_on_a_host_that_seems_fit() {
+    let project = Project::plain();
+    let doctor = |complaint| {
+        let command = project.cfxctl(&["doctor", "--connect", "qemu:///system"]);
+        with_snp_libvirt(&project, command, complaint)
+    };
+    let log = || fs::read_to_string(project.folder.join("virsh.log")).unwrap();
+    let unbuilt = diagnose(doctor("").env("CFX_CACHE_DIR", project.folder.join("empty")));
+    assert!(unbuilt.findings.last().unwrap().found.starts_with("not tried"), "{unbuilt:?}");
+    assert!(!log().contains("\ncreate\n"));
+
+    Build::Kernel.obtain().and(Build::Firmware.obtain()).unwrap();
+    assert!(diagnose(&mut doctor("")).can_launch_snp);
+    assert!(log().contains("\ncreate\ndestroy\n"), "{}", log());
+    let confined = diagnose(&mut doctor("Failed to open /dev/sev 'Permission denied'"));
+    assert!(!confined.can_launch_snp && confined.can_launch_simulated);
+    assert!(remedy(&confined, "a start").unwrap().contains("/dev/sev rw,"));
+    assert!(project.remains().is_empty());
 }
 
 #[test]
@@ -149,6 +195,28 @@ fn a_trial_launch_that_fails_says_how_far_it_got() {
     assert_fails(&mut launch(&project), 2, &["is no launch report"]);
     assert_eq!(fs::read(project.folder.join("cfx-launch.json")).unwrap(), b"mine");
     assert!(project.remains().is_empty());
+}
+
+#[test]
+#[ignore = "needs Bochs 3"]
+fn soak_the_self_checks_pass_with_avx_512_and_xsaves() {
+    let project = Project::plain();
+    let files = BootFiles::prepare(None, &project.folder.join("boot")).unwrap();
+    let mut bochs = Command::new(checkout().join("kernel-patch/bochs.sh"));
+    bochs.args([files.kernel, files.initramfs]).arg(SelfCheck::BOOT_OPTION);
+    let output = bochs.stderr(Stdio::inherit()).output().unwrap();
+    // The script has said that this machine lacks it.
+    if output.status.code() == Some(3) {
+        return;
+    }
+    let console = String::from_utf8_lossy(&output.stdout);
+    let checks = SelfCheck::all_in(&console);
+    assert!(
+        checks.iter().all(|it| it.passed) && console.contains("'compacted' format"),
+        "{console}"
+    );
+    assert!(checks[2].found.contains("ZMM and opmask"), "{checks:?}");
+    println!("{checks:#?}");
 }
 
 /// Leaves the daemon with a pool.

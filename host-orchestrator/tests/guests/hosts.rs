@@ -205,8 +205,13 @@ fn guests_of_libvirt_live_as_long_as_they_should_and_leave_nothing() {
 fn check_namesakes(host: &Host, project: &Project, daemon: &Libvirtd) {
     let (files, folder) = (stuck_files(project), project.folder.join("tmp"));
     let [first, second] = [(); 2].map(|()| host.launch(&machine(&files), &folder).unwrap());
-    let old = first.handle().clone();
-    drop(first);
+    // The first is forgotten, and its lease runs out. The second has none yet, and then a long one.
+    first.lease(Duration::ZERO).unwrap();
+    let old = first.keep();
+    assert!(old.is_up().unwrap() && second.handle().is_up().unwrap());
+    for hours in [1, 2] {
+        second.lease(Duration::from_secs(hours * 3600)).unwrap();
+    }
     assert!(!old.is_up().unwrap() && second.handle().is_up().unwrap());
     let [domain] = &daemon.domains()[..] else { panic!("one guest should be left") };
     assert_eq!(daemon.virsh(&["desc", "--title", domain]), AWKWARD);

@@ -6,8 +6,7 @@ use serde_json::Value;
 
 use crate::harness::{Sandbox, expect_status, text};
 
-const KUBERNETES: &str =
-    "cfxctl schedule kubernetes --image cfx:1 --shards 3 --at 3:05 --workload 'a $b/workload.toml'";
+const KUBERNETES: &str = "cfxctl schedule kubernetes --image cfx:1 --shards 3 --connect qemu+ssh://h/system --at 3:05 --workload 'a $b/workload.toml'";
 
 #[test]
 fn systemd_accepts_the_units_and_keeps_odd_paths_as_text() {
@@ -42,13 +41,22 @@ fn systemd_accepts_the_unit_of_serve() {
 }
 
 #[test]
-fn the_job_finds_the_state_that_the_shell_does() {
+fn the_job_finds_the_state_and_the_logins_that_the_shell_does() {
     let sandbox = Sandbox::new();
     let mut schedule = sandbox.command("cfxctl schedule systemd --out units --json");
-    let output = expect_status(0, schedule.env("XDG_STATE_HOME", "/var/state").output().unwrap());
+    let variables = [
+        ("XDG_STATE_HOME", "/var/state"),
+        ("SSH_AUTH_SOCK", "/run/agent"),
+        ("REGISTRY_AUTH_FILE", "/etc/auth.json"),
+        ("HTTPS_PROXY", "http://proxy.example:3128"),
+        ("CFX_SIMULATE", "1"),
+    ];
+    let output = expect_status(0, schedule.envs(variables).output().unwrap());
     let Written { paths } = Written::from_json(&output.stdout).unwrap();
     let service = text(&sandbox.read(paths[0].to_str().unwrap()));
-    assert!(service.contains("Environment=\"XDG_STATE_HOME=/var/state\"\n"), "{service}");
+    for (name, value) in variables {
+        assert!(service.contains(&format!("Environment=\"{name}={value}\"\n")), "{service}");
+    }
 }
 
 #[test]
@@ -60,9 +68,25 @@ fn each_pod_takes_its_own_shard() {
         (job["spec"]["schedule"].as_str(), spec["completions"].as_u64()),
         (Some("5 3 * * *"), Some(3))
     );
-    let arguments = ["nightly", "--workload=/workloads/a $$b/workload.toml", "--shard=$(SHARD)/3"];
+    let arguments = [
+        "nightly",
+        "--workload=/workloads/a $$b/workload.toml",
+        "--connect=qemu+ssh://h/system",
+        "--shard=$(SHARD)/3",
+    ];
     assert_eq!(spec["template"]["spec"]["containers"][0]["args"], serde_json::json!(arguments));
     sandbox.run(2, "cfxctl schedule kubernetes --image cfx:1");
+}
+
+#[test]
+fn a_cron_job_that_would_fail_every_night_is_refused() {
+    let sandbox = Sandbox::new();
+    let command = "cfxctl schedule kubernetes --image cfx:1 --workload workload.toml";
+    for host in ["", " --connect qemu:///system"] {
+        let said = text(&sandbox.run(2, &format!("{command}{host}")).stderr);
+        assert!(said.contains("--connect qemu+ssh://"), "{said}");
+    }
+    sandbox.run(0, &format!("{command} --simulate"));
 }
 
 #[test]

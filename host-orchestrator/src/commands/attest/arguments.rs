@@ -80,6 +80,9 @@ pub struct PolicyOptions {
     /// The least patch levels, such as snp=24,microcode=219; also fmc, bootloader and tee
     #[arg(long, value_name = "LEVELS")]
     pub min_tcb: Option<Tcb>,
+    /// Refuse the patch levels that AMD's bulletins list as flawed, in the parts that --min-tcb leaves out
+    #[arg(long)]
+    pub require_patched: bool,
     /// The privilege level that the report must be for
     #[arg(long, value_name = "N", default_value_t = 0)]
     #[arg(value_parser = clap::value_parser!(u32).range(..=3))]

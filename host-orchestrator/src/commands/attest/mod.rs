@@ -36,6 +36,7 @@ fn verify(options: &VerifyReport) -> Result<(), Failure> {
         // Whoever names a list expects it to count.
         require_crl: wanted.require_crl || options.crl.is_some(),
         minimum_tcb: wanted.min_tcb.clone(),
+        require_patched: wanted.require_patched,
         products: wanted.products.clone(),
         chip_ids: wanted.chip_ids.clone(),
         require_alias_check: wanted.require_alias_check,

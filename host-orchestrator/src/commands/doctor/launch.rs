@@ -7,6 +7,7 @@ use std::path::Path;
 use cfx_attestation::verify;
 use cfx_formats::doctor::{Finding, LaunchReport, SelfCheck};
 use cfx_formats::document::Document;
+use cfx_formats::workload::AttestationDemands;
 use tempfile::NamedTempFile;
 
 use super::{Doctor, lines};
@@ -29,8 +30,13 @@ pub fn launch(options: &Doctor, findings: Vec<Finding>) -> Result<(), Failure> {
     };
     let host = HostOptions { connect: options.connect.clone(), simulate: options.simulate };
     let chosen = host.choose_for_probe(options.firmware.clone(), &options.vcpu_type);
+    let demands = AttestationDemands {
+        key_server: options.key_server.clone(),
+        min_tcb: options.min_tcb.as_ref().map(ToString::to_string),
+        ..AttestationDemands::default()
+    };
     let probed = (chosen.map_err(fleet::Error::Host))
-        .and_then(|chosen| probe::probe(chosen, options.key_server.clone(), &mut report));
+        .and_then(|chosen| probe::probe(chosen, demands, &mut report));
     interrupt::check()?;
     report.error = probed.err().map(|error| error.to_string());
     let failed = report.self_checks.iter().find(|check| !check.passed);

@@ -1,10 +1,12 @@
 //! `cfxctl doctor`: what a host lacks, and how to get it.
 
 mod launch;
+mod start;
 
 use std::path::PathBuf;
 use std::process::Command;
 
+use cfx_attestation::tcb::Tcb;
 use cfx_formats::doctor::NeededBy::{EveryGuest, Registries, SnpGuests};
 use cfx_formats::doctor::{Diagnosis, Finding, NeededBy};
 use clap::Args;
@@ -34,6 +36,9 @@ pub struct Doctor {
     /// QEMU's name for its processor, as in guest.vcpu_type
     #[arg(long, value_name = "NAME", default_value = hosts::USUAL_VCPU_TYPE, requires = "launch")]
     pub vcpu_type: String,
+    /// The least patch levels, as in attestation.min_tcb [default: those of AMD's bulletins]
+    #[arg(long, value_name = "LEVELS", requires = "launch")]
+    pub min_tcb: Option<Tcb>,
     /// A mirror of AMD's key server
     #[arg(long, value_name = "URL", requires = "launch")]
     pub key_server: Option<String>,
@@ -48,6 +53,7 @@ pub struct Doctor {
 pub fn doctor(options: &Doctor) -> Result<(), Failure> {
     let host = Host::open(options.connect.as_deref())?;
     let mut findings = host.findings().to_vec();
+    findings.extend(host.private_network_finding()?);
     // These are needed on this machine, whichever host runs the guests.
     findings.push(firmware(options.firmware.clone())?);
     findings.push(packages(EveryGuest, "kernel packages", Build::Kernel.check_packages())?);
@@ -59,11 +65,15 @@ pub fn doctor(options: &Doctor) -> Result<(), Failure> {
         return launch::launch(options, findings);
     }
 
+    if !findings.iter().any(|it| it.prevents(false)) {
+        findings.push(start::finding(&host, options.firmware.clone())?);
+    }
     let can_launch = |simulated| !findings.iter().any(|it| it.prevents(simulated));
     let (can_launch_snp, can_launch_simulated) = (can_launch(false), can_launch(true));
     let mut text: String = findings.iter().map(lines).collect();
     if can_launch_snp {
-        text += &format!("SEV-SNP guests can launch on {}; --launch tries one.\n", host.name());
+        text +=
+            &format!("SEV-SNP guests can launch on {}; --launch also attests one.\n", host.name());
     }
     let uri = options.connect.clone();
     let diagnosis = Diagnosis { uri, can_launch_snp, can_launch_simulated, findings };

@@ -354,6 +354,14 @@ pub enum Key {
     Encrypt(Json),
     /// Store the key's file without a passphrase again
     Decrypt(Json),
+    /// Write a key for nightly jobs, which signs releases in registries and commands no guest
+    ForJob {
+        /// The file to write, for $CFX_OPERATOR_KEY in the job
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        #[command(flatten)]
+        output: Json,
+    },
 }
 
 #[derive(Debug, Args)]

@@ -1,30 +1,35 @@
-//! `cfxctl key show`, `rotate`, `encrypt` and `decrypt`
+//! `cfxctl key show`, `rotate`, `encrypt`, `decrypt` and `for-job`
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::Path;
 
 use cfx_channel::keys::PrivateKey;
-use cfx_formats::receipts::OperatorKey;
+use cfx_formats::receipts::{OperatorKey, Written};
 
 use super::arguments::Key;
 use crate::fleet::deploy::Deployment;
 use crate::fleet::operator::{self, Keyring};
 use crate::fleet::revision::Revision;
-use crate::fleet::state::State;
+use crate::fleet::state::{State, files};
 use crate::fleet::{Error, Fleet, rollout};
 use crate::system::interrupt;
 use crate::terminal::{self, progress};
 
 pub fn run(command: &Key) -> Result<(), Error> {
     let state = State::of_user()?;
-    let (Key::Show(output) | Key::Rotate(output) | Key::Encrypt(output) | Key::Decrypt(output)) =
-        command;
+    let (Key::Show(output)
+    | Key::Rotate(output)
+    | Key::Encrypt(output)
+    | Key::Decrypt(output)
+    | Key::ForJob { output, .. }) = command;
     let _lock = (!matches!(command, Key::Show(_)))
         .then(|| state.lock_job("the operator's key"))
         .transpose()?;
     let mut keys = Keyring::of(&state)?;
     match command {
         Key::Show(_) => {}
+        Key::ForJob { out, .. } => return write_for_job(&state, &keys, out, output.json),
         Key::Rotate(_) => {
             keys.rotate()?;
             state.note(format_args!("rotated the operator's key to {}", public(&keys.current)))?;
@@ -48,6 +53,21 @@ pub fn run(command: &Key) -> Result<(), Error> {
     Ok(())
 }
 
+/// It replaces no file, which might be the operator's own key.
+fn write_for_job(state: &State, keys: &Keyring, out: &Path, json: bool) -> Result<(), Error> {
+    let (text, path) = (keys.for_job()?, std::path::absolute(out).map_err(Error::at(out))?);
+    files::write_once(&path, text.as_bytes())?;
+    if !path.is_file() || fs::read(&path).map_err(Error::at(out))? != text.as_bytes() {
+        return Err(Error::Unfit(format!(
+            "{} exists; name another file with --out",
+            out.display()
+        )));
+    }
+    state.note(format_args!("wrote the nightly jobs' key to {}", path.display()))?;
+    let said = format!("Wrote {}\n", path.display());
+    Ok(terminal::print(&Written { paths: vec![path] }, &said, json)?)
+}
+
 fn public(key: &PrivateKey) -> String {
     hex::encode(key.public().0)
 }
@@ -56,7 +76,7 @@ fn show(keys: &Keyring, json: bool) -> Result<(), Error> {
     let shown = OperatorKey {
         path: keys.path.clone(),
         key: public(&keys.current),
-        pem: pem::encode(&pem::Pem::new("PUBLIC KEY", keys.current.public().info())),
+        pem: operator::encode_public(keys.current.public()),
         retired: keys.retired.iter().map(public).collect(),
         encrypted: keys.passphrase.is_some(),
     };

@@ -5,6 +5,7 @@
 
 mod channel;
 mod description;
+mod lease;
 mod library;
 mod pool;
 mod survey;

@@ -71,8 +71,16 @@ impl Pool {
     }
 
     pub(in crate::hosts) fn has(&self, volume: &str) -> Result<bool, Error> {
+        Ok(self.volumes()?.iter().any(|name| name == volume))
+    }
+
+    pub(super) fn volumes(&self) -> Result<Vec<String>, Error> {
         let table = virsh::ask(&self.uri, &["vol-list", &format!("--pool={}", self.name)])?;
-        Ok(table.lines().any(|line| line.split_whitespace().next() == Some(volume)))
+        Ok(table
+            .lines()
+            .filter_map(|line| line.split_whitespace().next())
+            .map(Into::into)
+            .collect())
     }
 
     pub(in crate::hosts) fn delete(&self, volume: &str) -> Result<(), Error> {

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::arguments::arguments;
 use self::monitor::Monitor;
-pub(super) use self::passt::require as require_passt;
+pub(super) use self::passt::{finding as passt_finding, require as require_passt};
 use self::process::Process;
 pub(super) use self::survey::{Version, judge_qemu};
 use super::guest::{self, Custody, Instance, LONGEST_CONSOLE, Place};

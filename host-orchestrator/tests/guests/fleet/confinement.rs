@@ -32,7 +32,7 @@ int main(void) {
 "#;
 
 #[test]
-fn a_workload_gets_no_user_namespace_and_no_performance_counter() {
+fn a_workload_gets_names_and_limits_and_no_user_namespace_or_performance_counter() {
     let service = Service::new();
     let folder = &service.0.write("probe.c", PROBE).folder;
     let mut cc = Command::new("cc");
@@ -43,4 +43,14 @@ fn a_workload_gets_no_user_namespace_and_no_performance_counter() {
     service.run(&["enroll", "vm", "a"]);
     assert_eq!(service.ask("a", "/probe"), "1 1 1 38 0 ");
     assert!(service.ask("a", "cat /proc/1/status").contains("Seccomp:\t2\n"));
+
+    let names = service.ask("a", "cat /etc/hostname /etc/hosts /etc/resolv.conf");
+    assert!(
+        names.starts_with("cfx\n127.0.0.1 localhost cfx\n::1 localhost\nnameserver "),
+        "{names}"
+    );
+    assert_eq!(service.ask("a", "cat /proc/timer_list; echo /sys/firmware/*"), "/sys/firmware/*\n");
+    let limits = service.ask("a", "cd /sys/fs/cgroup; echo max >pids.max; cat pids.max memory.max");
+    let limits = Vec::from_iter(limits.lines().filter_map(|it| it.parse::<u64>().ok()));
+    assert!(matches!(limits[..], [16384, bytes] if bytes < 2 << 30), "{limits:?}");
 }

@@ -19,7 +19,7 @@ mod serve;
 mod service;
 mod shortages;
 mod stand_in;
-mod trust;
+pub mod trust;
 mod tutorial;
 mod variables;
 pub mod volumes;

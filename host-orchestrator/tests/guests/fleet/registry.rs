@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use cfx_formats::document::Document;
 use cfx_formats::receipts::{OperatorKey, PushedDrift, Transfer};
+use cfx_formats::release::Release;
 use cfx_formats::rollout::{Nightly, NightlyOutcome};
 use serde_json::json;
 
@@ -57,14 +58,48 @@ impl Drop for Registry {
     }
 }
 
-/// `nightly` with nothing but the operator's key, as in a pod.
+/// Runs `command` with nothing but the jobs' key, as in a pod.
+fn as_job(project: &Project, command: &mut Command) -> Vec<u8> {
+    let (state, key) = (tempfile::tempdir().unwrap(), project.folder.join("job.key"));
+    succeed(project.cfxctl(&["key", "for-job", "--out"]).arg(&key));
+    succeed(command.env("CFX_STATE_DIR", state.path()).env("CFX_OPERATOR_KEY", key))
+}
+
 fn stateless_nightly(project: &Project, options: &[&str]) -> Nightly {
-    let state = tempfile::tempdir().unwrap();
     let mut nightly = project.on_workload(&["nightly", "--json"]);
-    nightly
-        .env("CFX_STATE_DIR", state.path())
-        .env("CFX_OPERATOR_KEY", project.folder.join("state/operator.key"));
-    Nightly::from_json(&succeed(nightly.args(options))).unwrap()
+    Nightly::from_json(&as_job(project, nightly.args(options))).unwrap()
+}
+
+#[test]
+fn a_jobs_key_publishes_releases_and_is_not_the_operators() {
+    let (registry, service) = (Registry::start(), Service::new());
+    let project = &service.0;
+    service.configure(&registry.setting);
+    service.release("1", SERVER);
+    as_job(project, &mut project.on_workload(&["release", "push"]));
+    // Each of these first reads what the other key has signed.
+    as_job(project, &mut project.on_workload(&["release", "push-drift"]));
+    service.run(&["release", "push-drift"]);
+    as_job(project, &mut project.on_workload(&["release", "push-drift"]));
+
+    let show = || project.cfxctl(&["key", "show", "--json"]);
+    let [operator, job] = [succeed(&mut show()), as_job(project, &mut show())]
+        .map(|json| OperatorKey::from_json(&json).unwrap());
+    assert!(job.key != operator.key && job.retired.is_empty());
+    let before = fs::read(&operator.path).unwrap();
+    assert_fails(project.cfxctl(&["key", "for-job", "--out"]).arg(&operator.path), 2, &["exists"]);
+    assert_eq!(fs::read(&operator.path).unwrap(), before);
+
+    service.command(&["key", "rotate"]);
+    let mut pull = project.on_workload(&["release", "pull", "--release", "pulled"]);
+    assert_fails(&mut pull, 1, &["not signed by"]);
+    let record = project.folder.join("workload.release/release.json");
+    let simulated = Release::from_json(&fs::read(&record).unwrap()).unwrap();
+    fs::write(&record, Release { simulated: false, ..simulated.clone() }.to_json().unwrap())
+        .unwrap();
+    service.run(&["release", "push"]);
+    fs::write(&record, simulated.to_json().unwrap()).unwrap();
+    assert_fails(&mut project.on_workload(&["release", "push"]), 2, &["would replace one"]);
 }
 
 /// The project has a real release of the workload `settings`, and ends with the same from the registry.

@@ -61,16 +61,18 @@ fn a_workload_keeps_to_its_first_chip_and_its_evidence_names_the_firmware() {
     assert!(real.starts_with(b"No host yet"));
 }
 
-/// Runs `command` where virsh describes an SEV-SNP host, and fails to start a domain with `complaint`.
+/// Runs `command` where virsh describes an SEV-SNP host, and fails to start a domain with `complaint`, unless
+/// that is empty. Its commands go to `virsh.log`.
 pub fn with_snp_libvirt(project: &Project, mut command: Command, complaint: &str) -> Command {
     let script = format!(
         "#!/bin/sh
+echo $4 >>\"$0.log\"
 case $4 in
 version) echo 'Running hypervisor: QEMU 10.0.2'; echo 'Running against daemon: 11.3.0' ;;
 pool-list) echo cfx ;;
 domcapabilities) echo \"<a><sev supported='yes'/><launchSecurity supported='yes'>sev-snp</launchSecurity></a>\" ;;
 vol-path) echo /volume ;;
-create) echo \"error: {complaint}\" >&2; exit 1 ;;
+create) [ -z \"{complaint}\" ] || {{ echo \"error: {complaint}\" >&2; exit 1; }} ;;
 esac"
     );
     let virsh = project.write("virsh", script).folder.join("virsh");
