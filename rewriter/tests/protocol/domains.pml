@@ -1,12 +1,11 @@
 /* The protocol of rewriter/runtime/src/turns/, for spin.
  *
- * Three threads, two of which share a domain, use two pages. Each page has one granule with a byte for each
+ * Up to three THREADS, the last two of one domain, each run some INSTRUCTIONS on two pages. Each page has one granule with a byte for each
  * thread. A thread writes only its own byte, so whatever it loads from there must be what it last stored.
  * Each step that the processor makes apart is a step here, and a thread may be asked for its turn at any time.
  *
  * With SHARED, processes share the first page, so it never gets an owner. Any other name that is tested below weakens the protocol, and must lead to an error.
  */
-#define THREADS 3
 #define FROZEN 2
 #define NOBODY 9
 #ifdef SHARED

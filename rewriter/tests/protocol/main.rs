@@ -18,9 +18,9 @@ fn verify(definitions: &[&str]) -> String {
     run(Command::new(folder.path().join("pan")).args(["-n", "-m1000000"]))
 }
 
-fn assert_holds(instructions: u32) {
+fn assert_holds(size: [&str; 2]) {
     for memory in ["PRIVATE", "SHARED"] {
-        let report = verify(&[&format!("INSTRUCTIONS={instructions}"), memory]);
+        let report = verify(&[size[0], size[1], memory]);
         println!("{report}");
         let is_cut_short = report.contains("not completed") || report.contains("depth too small");
         assert!(report.contains("errors: 0") && !is_cut_short);
@@ -29,19 +29,18 @@ fn assert_holds(instructions: u32) {
 
 #[test]
 fn no_interleaving_loses_a_store_or_deadlocks() {
-    assert_holds(1);
+    assert_holds(["THREADS=3", "INSTRUCTIONS=1"]);
 }
 
 #[test]
-#[ignore = "long"]
-fn soak_no_longer_interleaving_does() {
-    assert_holds(2);
+fn no_longer_interleaving_of_two_threads_does() {
+    assert_holds(["THREADS=2", "INSTRUCTIONS=3"]);
 }
 
 #[test]
 fn each_weakened_protocol_loses_a_store() {
     for weakening in ["NO_HANDSHAKE", "NO_LOOK_AFTER_TAKING", "NO_STEPPING", "NO_CLAIM"] {
-        let report = verify(&["INSTRUCTIONS=1", weakening]);
+        let report = verify(&["THREADS=3", "INSTRUCTIONS=1", weakening]);
         assert!(report.contains("assertion violated"), "{weakening}: {report}");
     }
 }

@@ -22,8 +22,9 @@ use crate::message::say;
 use crate::modules;
 use crate::process::{PROCESS, settings};
 use crate::startup::debugger::call_showing_program;
-use crate::syscalls::{is_likely_to_wait, prepare_for_being_killed};
+use crate::syscalls::{pace_of, prepare_for_being_killed};
 use crate::thread::Thread;
+use crate::turns::Turn;
 
 /// The answer to a call that a signal came before: deliver the signal, then make the call again.
 pub const RESTART: Errno = Errno(512);
@@ -72,15 +73,15 @@ global_asm!(
 pub unsafe fn interruptible_call(number: u32, arguments: &Arguments) -> Result {
     // SAFETY: the FS base is set, and the caller holds no reference to the turn.
     let thread = unsafe { Thread::current() };
-    let likely_to_wait = thread.turn.has_waiters() && is_likely_to_wait(number, arguments);
     prepare_for_being_killed(thread);
-    thread.turn.lend(likely_to_wait);
-    if number == __NR_execve || number == __NR_execveat {
-        thread.turn.drop_ticks();
-    }
-    // SAFETY: the caller vouches for the call.
-    let answer = unsafe { call_showing_program(interruptible_start, number.into(), arguments) };
-    thread.turn.take();
+    let call = |turn: &Turn| {
+        if number == __NR_execve || number == __NR_execveat {
+            turn.drop_ticks();
+        }
+        // SAFETY: the caller vouches for the call.
+        unsafe { call_showing_program(interruptible_start, number.into(), arguments) }
+    };
+    let answer = thread.turn.lending(|| pace_of(number, arguments), call);
     linux::decode(answer)
 }
 

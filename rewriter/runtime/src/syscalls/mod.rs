@@ -32,7 +32,7 @@ use crate::memory::{Request, access, has_shared_files, lock_alone, lock_for_chan
 use crate::process::PROCESS;
 use crate::signals::{self, RESTART};
 use crate::thread::{Register, Thread};
-use crate::turns::has_parallel_threads;
+use crate::turns::{Pace, has_parallel_threads};
 use crate::{gate, limits, sources, title};
 
 pub fn serve(thread: &mut Thread) {
@@ -101,22 +101,21 @@ fn first_arguments(thread: &Thread, count: usize) -> Arguments {
     )
 }
 
-/// Whether other threads should run at once, and not only if the call takes long.
-pub fn is_likely_to_wait(number: u32, arguments: &Arguments) -> bool {
+pub fn pace_of(number: u32, arguments: &Arguments) -> Pace {
     use numbers::*;
+    let command = arguments[1] as u32 & FUTEX_CMD_MASK as u32;
     #[expect(non_upper_case_globals, reason = "the kernel's names")]
     match number {
-        __NR_futex => {
-            !matches!(arguments[1] as u32 & FUTEX_CMD_MASK as u32, FUTEX_WAKE | FUTEX_WAKE_BITSET)
-        }
-        __NR_read | __NR_readv => !sources::is_regular_file(arguments[0]),
-        __NR_recvfrom | __NR_recvmsg | __NR_accept | __NR_accept4 | __NR_connect | __NR_poll
-        | __NR_ppoll | __NR_select | __NR_pselect6 | __NR_epoll_wait | __NR_epoll_pwait
-        | __NR_epoll_pwait2 | __NR_nanosleep | __NR_clock_nanosleep | __NR_sched_yield
-        | __NR_pause | __NR_rt_sigsuspend | __NR_rt_sigtimedwait | __NR_wait4 | __NR_waitid
-        | __NR_semop | __NR_semtimedop | __NR_msgrcv | __NR_mq_timedreceive | __NR_flock
-        | __NR_fsync | __NR_fdatasync | __NR_execve | __NR_execveat | __NR_exit_group => true,
-        _ => false,
+        __NR_futex if matches!(command, FUTEX_WAKE | FUTEX_WAKE_BITSET) => Pace::Quick,
+        __NR_read | __NR_readv if sources::is_regular_file(arguments[0]) => Pace::Quick,
+        __NR_read | __NR_readv | __NR_recvfrom | __NR_recvmsg => Pace::Reads,
+        __NR_futex | __NR_accept | __NR_accept4 | __NR_connect | __NR_poll | __NR_ppoll
+        | __NR_select | __NR_pselect6 | __NR_epoll_wait | __NR_epoll_pwait | __NR_epoll_pwait2
+        | __NR_nanosleep | __NR_clock_nanosleep | __NR_sched_yield | __NR_pause
+        | __NR_rt_sigsuspend | __NR_rt_sigtimedwait | __NR_wait4 | __NR_waitid | __NR_semop
+        | __NR_semtimedop | __NR_msgrcv | __NR_mq_timedreceive | __NR_flock | __NR_fsync
+        | __NR_fdatasync | __NR_execve | __NR_execveat | __NR_exit_group => Pace::Waits,
+        _ => Pace::Quick,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Decides when a thread gets a domain of its own, and when it goes back to the common one. Only speed depends
 //! on this. Times are in nanoseconds.
 
-use super::waiting::clock;
+use super::waiting::{clock, own_processor_time};
 
 /// What a fault and a change of keys cost, and a single step. In a virtual machine that leaves the guest.
 const FAULT: u64 = 10_000;
@@ -10,16 +10,19 @@ const STEP: u64 = 15_000;
 /// A handshake that takes longer has waited for the scheduler, and would have without it.
 const LONGEST_HANDSHAKE: u64 = 400_000;
 
-/// A thread may lose this part of its time, and beyond that [`ALLOWANCE`] in a burst.
-const TOLERATED_PART: u64 = 5;
+/// A thread may lose this part of its processor time to handshakes, and beyond that [`ALLOWANCE`] in a burst.
+const TOLERATED_PART: u64 = 16;
 const ALLOWANCE: u64 = 5_000_000;
 
-/// The same allowance for waiting in line.
+/// The same for waiting in line, as a part of all time.
+const WAITING_PART: u64 = 5;
 const WAITING_ALLOWANCE: u64 = 500_000;
 
-/// For how long a thread that fights stays in the common domain. It doubles while the fight goes on.
+/// For how long a thread that fights stays in the common domain. That grows if it fights again soon after.
 const SHORTEST_STAY: u64 = 10_000_000;
-const LONGEST_STAY: u64 = 640_000_000;
+const LONGEST_STAY: u64 = 2_560_000_000;
+const STAY_GROWTH: u64 = 4;
+const SOON: u64 = 500_000_000;
 
 #[derive(Default)]
 pub struct Contention {
@@ -37,9 +40,9 @@ pub struct Stay {
 
 impl Stay {
     pub fn next(self, now: u64) -> Self {
-        let goes_on = now < self.end + SHORTEST_STAY + self.length;
+        let goes_on = now < self.end + SOON + self.length;
         let length = if goes_on {
-            (2 * self.length).clamp(SHORTEST_STAY, LONGEST_STAY)
+            (STAY_GROWTH * self.length).clamp(SHORTEST_STAY, LONGEST_STAY)
         } else {
             SHORTEST_STAY
         };
@@ -51,14 +54,13 @@ impl Stay {
 #[derive(Default)]
 struct Losses {
     excess: u64,
-    as_of: u64,
+    tolerated: u64,
 }
 
 impl Losses {
-    fn add(&mut self, loss: u64) -> u64 {
-        let now = clock();
-        let forgiven =
-            now.saturating_sub(core::mem::replace(&mut self.as_of, now)) / TOLERATED_PART;
+    /// `tolerated` is all that could have been lost so far without any excess.
+    fn add(&mut self, loss: u64, tolerated: u64) -> u64 {
+        let forgiven = tolerated.saturating_sub(core::mem::replace(&mut self.tolerated, tolerated));
         self.excess = self.excess.saturating_sub(forgiven) + loss;
         self.excess
     }
@@ -72,9 +74,9 @@ impl Contention {
 
     /// For one that began at `start`. Returns whether the thread is fighting over pages, and had better take turns.
     pub fn after_handshake(&mut self, start: u64) -> bool {
-        let excess =
-            self.handshakes.add(FAULT + clock().saturating_sub(start).min(LONGEST_HANDSHAKE));
-        let now = self.handshakes.as_of;
+        let now = clock();
+        let loss = FAULT + now.saturating_sub(start).min(LONGEST_HANDSHAKE);
+        let excess = self.handshakes.add(loss, own_processor_time() / TOLERATED_PART);
         if excess > ALLOWANCE && now >= self.stay.end {
             self.stay = self.stay.next(now);
         }
@@ -83,9 +85,12 @@ impl Contention {
 
     /// Returns whether the thread had better look for another domain.
     pub fn after_waiting(&mut self, waited: u64) -> bool {
-        let is_due = waited > 0
-            && self.waits.add(waited) > WAITING_ALLOWANCE
-            && self.waits.as_of >= self.stay.end;
+        if waited == 0 {
+            return false;
+        }
+        let now = clock();
+        let is_due =
+            self.waits.add(waited, now / WAITING_PART) > WAITING_ALLOWANCE && now >= self.stay.end;
         if is_due {
             (self.waits.excess, self.handshakes.excess) = (0, 0);
         }

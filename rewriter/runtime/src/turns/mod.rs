@@ -35,12 +35,25 @@ use waiting::{Identity, clock};
 /// In nanoseconds of the thread's processor time.
 const TIMER_PERIOD: u64 = 2_000_000;
 
+/// Whether a system call is likely to wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    Quick,
+    /// Unless its descriptor does not block, which only the time that it takes shows.
+    Reads,
+    Waits,
+}
+
 /// A thread's part. No lock of the runtime's may be held in a method that can wait.
 #[derive(Default)]
 pub struct Turn {
     domain: usize,
     /// That of the turn which it holds or has lent.
     ticket: Option<Ticket>,
+    /// Whether it has lent the turn for something short, so that it would have gone on with it.
+    has_had_share: bool,
+    /// How many of its latest reads in a row have not waited.
+    quick_reads: u8,
     /// Whether it has stopped all others. It needs no turn then.
     is_stopper: bool,
     /// Whether it is to go to the common domain when it next takes a turn.
@@ -117,17 +130,40 @@ impl Turn {
         self.held().is_some_and(|(queue, ticket)| queue.is_asked_for(ticket))
     }
 
-    pub fn has_waiters(&self) -> bool {
+    fn has_waiters(&self) -> bool {
         self.held().is_some_and(|(queue, ticket)| queue.has_waiters(ticket))
     }
 
     /// Lets others run during a system call. If it is `likely_to_wait`, those in line do at once.
     pub fn lend(&mut self, likely_to_wait: bool) {
         let was_stopper = self.end_handshake();
+        self.has_had_share = !likely_to_wait;
         let Some((queue, ticket)) = self.held() else { return };
-        if likely_to_wait && queue.has_waiters(ticket) || !was_stopper && !queue.lend(ticket) {
+        if likely_to_wait && queue.has_waiters(ticket)
+            || !was_stopper && !queue.lend(ticket, likely_to_wait)
+        {
             self.give_up();
         }
+    }
+
+    /// Makes a system call with the turn lent.
+    pub fn lending<T>(&mut self, pace: impl FnOnce() -> Pace, call: impl FnOnce(&Self) -> T) -> T {
+        /// A read that takes longer has waited, in nanoseconds. After so many that have not, none is expected to.
+        const QUICK: u64 = 50_000;
+        const ENOUGH: u8 = 4;
+        if family::get().is_none() {
+            return call(self);
+        }
+        let pace = pace();
+        self.lend(pace == Pace::Waits || pace == Pace::Reads && self.quick_reads < ENOUGH);
+        let start = (pace == Pace::Reads).then(clock);
+        let answer = call(self);
+        if let Some(start) = start {
+            let is_quick = clock().saturating_sub(start) < QUICK;
+            self.quick_reads = if is_quick { self.quick_reads.saturating_add(1) } else { 0 };
+        }
+        self.take();
+        answer
     }
 
     fn give_up(&mut self) {
@@ -139,7 +175,8 @@ impl Turn {
 
     /// Returns when this thread holds the turn that it has lent or given up.
     pub fn take(&mut self) {
-        self.take_with(Reason::Call);
+        let reason = if take(&mut self.has_had_share) { Reason::Share } else { Reason::Call };
+        self.take_with(reason);
     }
 
     fn take_with(&mut self, mut reason: Reason) {
@@ -208,7 +245,7 @@ impl Turn {
             self.resume_others();
         } else if self.is_asked_for() {
             self.give_up();
-            self.take_with(Reason::Tick);
+            self.take_with(Reason::Share);
         }
     }
 

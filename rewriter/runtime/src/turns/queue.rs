@@ -1,8 +1,9 @@
 //! The turn of one domain: a ticket lock, which processes may share.
 //!
-//! For a system call the holder *lends* it, which costs nothing if nobody waits. The next in line takes a turn
-//! that is lent, and otherwise sends the holder a *tick* after a while. So there is no timer unless some thread
-//! cannot be sent a signal.
+//! For a system call the holder *lends* it, which costs nothing if nobody waits. The next in line takes it at once
+//! if that call is likely to wait. Otherwise it asks for it after a while, since handing it over at every call would
+//! cost more than the calls, and then sends the holder a *tick*. So there is no timer unless some thread cannot be
+//! sent a signal.
 
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicU32, AtomicU64};
@@ -22,16 +23,18 @@ const LENT: u32 = 2;
 /// A tick is being sent. The holder starts no call meanwhile, which the tick would interrupt.
 const TICKING: u32 = 3;
 const ASKED: u32 = 4;
+/// Lent for a call that is likely to wait.
+const AWAY: u32 = 5;
 const PHASE: u32 = 7;
 const NEXT: u32 = PHASE + 1;
 
 /// Why a thread lines up, which says how soon it asks for the turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reason {
-    /// It comes from a system call, or is new to the domain.
+    /// It comes from a call that has waited, or is new to the domain.
     Call,
     /// It has had its share.
-    Tick,
+    Share,
     /// It waits for the holder to do something, and expects the turn back soon.
     Pause,
 }
@@ -73,16 +76,20 @@ pub struct Watch {
     stall: Stall,
 }
 
+fn is_lent(state: u32) -> bool {
+    matches!(state & PHASE, LENT | AWAY)
+}
+
 impl Queue {
     /// Whether its holder may be running translated code.
     pub fn is_running(&self) -> bool {
-        !matches!(self.state.load(SeqCst) & PHASE, OFFERED | LENT)
+        !matches!(self.state.load(SeqCst) & PHASE, OFFERED | LENT | AWAY)
     }
 
     pub fn is_idle(&self) -> bool {
         let state = self.state.load(SeqCst);
         let queued = self.next_ticket.load(SeqCst).wrapping_sub(state & !PHASE);
-        queued == 0 || queued == NEXT && state & PHASE == LENT
+        queued == 0 || queued == NEXT && is_lent(state)
     }
 
     /// Whether this ticket has the turn, lent or not.
@@ -99,13 +106,14 @@ impl Queue {
     }
 
     /// Fails if the turn has been asked for.
-    pub fn lend(&self, ticket: Ticket) -> bool {
-        self.change(ticket.0 | RUNNING, ticket.0 | LENT)
+    pub fn lend(&self, ticket: Ticket, likely_to_wait: bool) -> bool {
+        self.change(ticket.0 | RUNNING, ticket.0 | if likely_to_wait { AWAY } else { LENT })
     }
 
     /// Fails if another has taken it.
     pub fn take_back(&self, ticket: Ticket) -> bool {
-        self.change(ticket.0 | LENT, ticket.0 | RUNNING)
+        let state = self.state.load(SeqCst);
+        state & !PHASE == ticket.0 && is_lent(state) && self.change(state, ticket.0 | RUNNING)
     }
 
     pub fn give_up(&self, Ticket(ticket): Ticket) {
@@ -153,8 +161,7 @@ impl Queue {
                 ..0 => return false,
                 0 if self.change(ticket | OFFERED, ticket | RUNNING) => return true,
                 0 => continue,
-                // One that has had its share waits out the holder's short calls.
-                1 if state & PHASE == LENT && reason != Reason::Tick => {
+                1 if state & PHASE == AWAY => {
                     self.advance(state);
                     continue;
                 }
@@ -173,13 +180,18 @@ impl Queue {
                 continue;
             }
             // A holder that does not answer is asked less and less often.
-            let pause =
-                if ahead == 1 { (first_wait + watch.waited / 8).min(FAR_BACK) } else { FAR_BACK };
+            let pause = match (ahead, watch.waited) {
+                (1, 0) => first_wait,
+                (1, waited) => (SHORT_WAIT + waited / 8).min(FAR_BACK),
+                _ => FAR_BACK,
+            };
             let start = clock();
             let has_run_out = sleep(bell, rung | 1, pause);
             *waited += clock().saturating_sub(start);
-            // Those far back leave it to the next in line, unless that does nothing.
-            if has_run_out && (ahead == 1 || watch.waited >= FAR_BACK) {
+            // The holder's next call is a cheaper time to stop than a tick. Those far back leave it to the next
+            // in line, unless that does nothing.
+            let asks = || ahead == 1 && self.change(watch.ticket | RUNNING, watch.ticket | ASKED);
+            if has_run_out && (ahead == 1 || watch.waited >= FAR_BACK) && !asks() {
                 self.urge(caller, &mut watch, pause);
             } else if has_run_out {
                 watch.waited += pause;
@@ -224,7 +236,7 @@ impl Queue {
             return;
         }
         watch.waited += pause;
-        let is_gone = state & PHASE == LENT || self.tick(state, watch.waited > FAR_BACK);
+        let is_gone = is_lent(state) || self.tick(state, watch.waited > FAR_BACK);
         // Whoever was sending a tick has been killed or stopped.
         if state & PHASE == TICKING && watch.waited > LONGEST_STALL {
             self.change(state, ticket | ASKED);
@@ -235,7 +247,7 @@ impl Queue {
             .is_none_or(|owner| owner.process() != caller.process())
             && watch.stall.has_lasted(self.reachable_owner(ticket).map(Identity::process), pause);
         let now = self.state.load(SeqCst);
-        let is_same = now & !PHASE == ticket && (now & PHASE == LENT) == (state & PHASE == LENT);
+        let is_same = now & !PHASE == ticket && is_lent(now) == is_lent(state);
         if is_same && (is_gone || has_stalled) {
             self.advance(now);
         }

@@ -3,14 +3,14 @@
 use core::sync::atomic::AtomicU32;
 
 use linux_raw_sys::errno::ETIMEDOUT;
-use linux_raw_sys::general::{CLOCK_MONOTONIC, FUTEX_WAIT, FUTEX_WAKE};
+use linux_raw_sys::general::{CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID, FUTEX_WAIT, FUTEX_WAKE};
 
 use crate::linux::Errno;
 use crate::process::settings;
 
 /// Spins for about as long as it takes to wake a thread. Returns whether `is_done` by then.
 pub fn spin_until(is_done: impl Fn() -> bool) -> bool {
-    const ROUNDS: usize = 64;
+    const ROUNDS: usize = 32;
     const PAUSES: usize = 32;
     for _ in 0..ROUNDS {
         for _ in 0..PAUSES {
@@ -48,13 +48,16 @@ fn read(clock: i32) -> Option<[u64; 2]> {
     Some(time)
 }
 
+fn nanoseconds(time: Option<[u64; 2]>) -> u64 {
+    time.map_or(0, |[seconds, rest]| seconds * 1_000_000_000 + rest)
+}
+
 pub fn clock() -> u64 {
-    let [seconds, nanoseconds] = settings()
-        .vdso
-        .monotonic_time()
-        .or_else(|| read(CLOCK_MONOTONIC.cast_signed()))
-        .unwrap_or_default();
-    seconds * 1_000_000_000 + nanoseconds
+    nanoseconds(settings().vdso.monotonic_time().or_else(|| read(CLOCK_MONOTONIC.cast_signed())))
+}
+
+pub fn own_processor_time() -> u64 {
+    nanoseconds(read(CLOCK_THREAD_CPUTIME_ID.cast_signed()))
 }
 
 fn processor_time(process: u32) -> Option<[u64; 2]> {
