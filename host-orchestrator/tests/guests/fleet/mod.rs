@@ -19,6 +19,7 @@ mod serve;
 mod service;
 mod shortages;
 mod stand_in;
+mod stored;
 pub mod trust;
 mod tutorial;
 mod variables;

@@ -201,7 +201,7 @@ fn soak_the_recipe_builds_an_image_in_which_a_pod_runs() {
 
     // passt cannot make its user namespace under a plain chroot.
     let enter = r#"mount --bind "$0" "$0" && cd "$0" && mount --rbind /dev dev && mount --rbind /proc proc
-        pivot_root . mnt && umount --lazy /mnt && cd / && exec "$@""#;
+        pivot_root . mnt && cd / && exec "$@""#;
     let root = work.path().join("root").canonicalize().unwrap();
     let kubelet = Kubelet::new(&out, "web-0", move |words| {
         let mut command = Command::new("unshare");
