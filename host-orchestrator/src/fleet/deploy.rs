@@ -120,7 +120,10 @@ impl Deployment {
         let launch = Launch::expected(fleet, &self.revision, &mode, guest.launch.link.clone())?;
         let launch = launch.demanding(guest.launch.demands.clone());
         let (label, files) = (mode.label(), self.revision.boot_files()?);
-        let site = launch.site(fleet, &guest.name, (host, mode))?;
+        let mut site = launch.site(fleet, &guest.name, (host, mode))?;
+        if !self.revision.has_firewall() {
+            site.isolate();
+        }
         if let Some(session) = &mut outgoing {
             self.try_values(fleet, guest, session, hold)?;
         }

@@ -57,6 +57,13 @@ pub struct Site {
     volumes: Vec<VolumeRecord>,
 }
 
+impl Site {
+    /// For a guest without a firewall of its own: its host lets nothing out.
+    pub fn isolate(&mut self) {
+        self.network = Network::Slirp { has_egress: false };
+    }
+}
+
 /// All that a launch takes besides its files.
 pub struct Place {
     pub host: Host,

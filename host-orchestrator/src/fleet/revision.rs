@@ -169,6 +169,12 @@ impl Revision {
         self.manifest.volumes.iter().map(sized).collect()
     }
 
+    /// The agent in a release of cfx's last release has none, and its manifest names none.
+    pub fn has_firewall(&self) -> bool {
+        let manifest = serde_json::from_str::<serde_json::Value>(&self.signed.payload);
+        manifest.is_ok_and(|it| it.get("firewall").is_some())
+    }
+
     /// Its stop signal and then SIGTERM each get the grace period.
     pub fn time_to_stop(&self) -> Duration {
         2 * Duration::from_secs(self.manifest.stop_seconds.into())
