@@ -115,8 +115,7 @@ impl Overrides for Overriding<'_, '_> {
             routines: &self.routines,
             spent: None,
         };
-        // A claim would touch the very line that the scan hides.
-        let site = &Site { expect: Expect::Secret, share: None, may_be_caught: false, ..*site };
+        let site = &cache::Scanning::site_of(site);
         let is_scanned = instructions::attempt(e, |e| match divides {
             true => timing::divide(e, site, Some(&scanning)),
             false => scanning.translate(e, site),

@@ -59,7 +59,7 @@ fn translation(trial: &Trial, scan: Scan, table_slot: Option<TableSlot>) -> (Vec
     let translate = |e: &mut Emitter, at: &Site<'_>| {
         let table_slot = table_slot.filter(|_| at.is_optimized);
         let scanning = Scanning { scan, site, table_slot, routines: &routines, spent: None };
-        let at = &Site { expect: Expect::Secret, share: None, ..*at };
+        let at = &Scanning::site_of(at);
         // The code that runs is written last.
         is_scanned.set(instructions::attempt(e, |e| scanning.translate(e, at)));
         is_scanned.get() || {

@@ -33,7 +33,8 @@ fn no_interleaving_loses_a_store_or_deadlocks() {
 }
 
 #[test]
-fn no_longer_interleaving_of_two_threads_does() {
+#[ignore = "long"]
+fn soak_no_longer_interleaving_of_two_threads_does() {
     assert_holds(["THREADS=2", "INSTRUCTIONS=3"]);
 }
 

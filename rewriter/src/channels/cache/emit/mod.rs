@@ -21,7 +21,7 @@ use cfx_emit::memory::{self, Value};
 use cfx_emit::scratch::zero;
 use cfx_emit::services::{DriftSite, report_deviation};
 use cfx_emit::tags::Tag;
-use cfx_emit::{Address, Emitter, Site, address, emit, thread};
+use cfx_emit::{Address, Emitter, Expect, Site, address, emit, thread};
 use cfx_x86::assembler::Target;
 use cfx_x86::effects::Effects;
 use cfx_x86::forms::with_general_addressing;
@@ -48,6 +48,11 @@ pub struct Scanning<'a> {
 }
 
 impl Scanning<'_> {
+    /// The site as a scan takes it. A guard or a claim would touch the very line that the scan hides.
+    pub fn site_of<'a>(site: &Site<'a>) -> Site<'a> {
+        Site { expect: Expect::Secret, share: None, may_be_caught: false, ..*site }
+    }
+
     pub fn translate(&self, e: &mut Emitter, site: &Site<'_>) {
         let effects = Effects { reads: site.effects.reads | self.scan.reads(), ..site.effects };
         let instruction = &with_general_addressing(site.instruction);
