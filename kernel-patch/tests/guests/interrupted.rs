@@ -33,7 +33,14 @@ fn an_event_inside_safe_ret_returns_to_the_caller() -> Result<()> {
         for (offset, skipped) in [(0, 8), (LEA_BYTES, 0)] {
             holder.park()?;
             enter_system_call(&mut holder)?;
+            // The call's own return is wanted. The timer's handler may return first, with interrupts off.
+            let own = holder.stepper.registers.rsp() - 8;
             holder.stepper.run_to(&[safe_ret, done])?;
+            while holder.stepper.registers.rip == safe_ret && holder.stepper.registers.rsp() != own
+            {
+                holder.stepper.step()?;
+                holder.stepper.run_to(&[safe_ret, done])?;
+            }
             ensure!(holder.stepper.registers.rip == safe_ret, "Safe-RET is off");
             if offset != 0 {
                 holder.stepper.step()?;
