@@ -1,6 +1,6 @@
 //! Code that reads the frame of an interrupted kernel, whose layout and place the series changes.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cfx_kernel_patch::kernel::Kernel;
 use cfx_kernel_patch::machine::Options;
 use cfx_kernel_patch::registers::{RAX, RSP};
@@ -9,11 +9,26 @@ use crate::holder::Holder;
 
 /// Safe-RET is `lea 8(%rsp), %rsp; ret`.
 const LEA_BYTES: u64 = 5;
+const MOST_STOPS: usize = 200;
 
 /// Stops in the kernel, with interrupts on.
 fn enter_system_call(holder: &mut Holder) -> Result<()> {
     holder.start("do_getppid")?;
     holder.stepper.run_to(&[holder.kernel_symbols.address("__x64_sys_getppid")?])
+}
+
+fn repeat_until(
+    holder: &mut Holder,
+    has_arrived: impl Fn(&Holder) -> bool,
+    advance: impl Fn(&mut Holder) -> Result<()>,
+) -> Result<()> {
+    for _ in 0..MOST_STOPS {
+        if has_arrived(holder) {
+            return Ok(());
+        }
+        advance(holder)?;
+    }
+    bail!("still at {}", holder.kernel_symbols.describe(holder.stepper.registers.rip))
 }
 
 /// An event inside the sequence must not return into it: the kernel finishes it in the saved frame.
@@ -33,15 +48,10 @@ fn an_event_inside_safe_ret_returns_to_the_caller() -> Result<()> {
         for (offset, skipped) in [(0, 8), (LEA_BYTES, 0)] {
             holder.park()?;
             enter_system_call(&mut holder)?;
-            // The call's own return is wanted. The timer's handler may return first, with interrupts off.
-            let own = holder.stepper.registers.rsp() - 8;
-            holder.stepper.run_to(&[safe_ret, done])?;
-            while holder.stepper.registers.rip == safe_ret && holder.stepper.registers.rsp() != own
-            {
-                holder.stepper.step()?;
-                holder.stepper.run_to(&[safe_ret, done])?;
-            }
-            ensure!(holder.stepper.registers.rip == safe_ret, "Safe-RET is off");
+            // Steps keep the timer out. With a breakpoint on every return, its handler outlasts its period.
+            let in_safe_ret = |holder: &Holder| holder.stepper.registers.rip == safe_ret;
+            repeat_until(&mut holder, in_safe_ret, |holder| holder.stepper.step())
+                .context("Safe-RET is off")?;
             if offset != 0 {
                 holder.stepper.step()?;
             }
@@ -54,13 +64,14 @@ fn an_event_inside_safe_ret_returns_to_the_caller() -> Result<()> {
             holder.stepper.run_to(&[finisher, done])?;
             ensure!(holder.stepper.registers.rip == finisher, "offset {offset} went unnoticed");
             // The handler may call the same function, and pass the caller on a deeper stack.
-            while (holder.stepper.registers.rip, holder.stepper.registers.rsp())
-                != (caller, slot + 8)
-            {
+            let has_returned = |Holder { stepper, .. }: &Holder| {
+                (stepper.registers.rip, stepper.registers.rsp()) == (caller, slot + 8)
+            };
+            repeat_until(&mut holder, has_returned, |holder| {
                 holder.stepper.step()?;
-                holder.stepper.run_to(&[caller, done])?;
-                ensure!(holder.stepper.registers.rip != done, "the caller was never reached");
-            }
+                holder.stepper.run_to(&[caller, done])
+            })
+            .context("the caller was never reached")?;
             ensure!(holder.stepper.registers.general == expected, "a register has changed");
             holder.stepper.run_to(&[done])?;
             ensure!(holder.stepper.registers.general[RAX] == parent, "the call went wrong");
