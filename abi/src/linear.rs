@@ -115,9 +115,9 @@ pub struct Station {
 pub struct Entry {
     pub address: u64,
     pub mask: u64,
-    /// Under the mask: the word's old value, and whether the path was the real one.
+    /// Under the mask: the word's old value, whether the path was the real one, and [`State::unsettled`]
+    /// as it was.
     pub before: u64,
     pub real: u32,
-    /// [`State::unsettled`] as it was.
     pub previous: u32,
 }

@@ -36,7 +36,8 @@ const _: () = assert!(core::mem::offset_of!(ThreadPages, staging) as u64 == THRE
 #[repr(C, align(4096))]
 pub struct ThreadBlock {
     pub generators: Generators,
-    pub spills: Spills,
+    /// Live only within the translation of one instruction.
+    pub spills: [Spill; SPILL_SLOTS],
     /// The program's values of the reserved registers, but for those that are `resident`.
     pub homes: [Spill; RESERVED_COUNT],
     /// [`crate::tags::TAG_BITS`] in each word.
@@ -72,7 +73,8 @@ pub struct ThreadBlock {
 #[repr(C, align(32))]
 pub struct Generators {
     /// Four Weyl sequences. Unlike the other states this always holds a mask that is still unused, so
-    /// that a register can be masked before there is one to spare.
+    /// that a register can be masked before there is one to spare. An instruction that stores a secret in
+    /// a thread's area, other than beside a nonce, directly follows an XOR with it: `verify` demands that.
     pub wide: [u64; 4],
     pub wide_step: [u64; 4],
     pub aes: [u64; 2],
@@ -88,15 +90,7 @@ pub struct Generators {
     pub weyl_step: u64,
 }
 
-/// Live only within the translation of one instruction.
-#[repr(C, align(32))]
-pub struct Spills {
-    pub slots: [Spill; SPILL_SLOTS],
-    /// Where a vector mask is put together from 64-bit ones.
-    pub assembled_mask: [u64; 4],
-}
-
-/// A vector register. Each half is `masked` XOR `mask`, and `mask` is stored first.
+/// A vector register. Each half is `masked` XOR `mask`.
 #[derive(Clone, Copy)]
 #[repr(C, align(32))]
 pub struct Spill {

@@ -14,13 +14,15 @@ fn observe(case: &str, is_reference: bool) -> Seen {
     let compiler = format!(
         "cc -static -DSHADOW_BASE={SHADOW_BASE} -DGS_BASE_EMULATED={GS_BASE_EMULATED} \
          -DTHREAD_AREA_SIZE={THREAD_AREA_SIZE} -DTHREAD_AREA={} -DTHREAD_AREAS_END={} \
-         -DBOUNCE={} -DSIGNAL_STACK={} -DOPERAND={} -DTAGS={}",
+         -DBOUNCE={} -DSIGNAL_STACK={} -DOPERAND={} -DTAGS={} -DUNUSED_MASK={} -DSPILLS={}",
         THREAD_AREAS.start,
         THREAD_AREAS.end,
         BOUNCE.start,
         SIGNAL_STACK.start,
         offset_of!(ThreadPages, staging.operand),
         offset_of!(ThreadPages, block.tags),
+        offset_of!(ThreadPages, block.generators.wide),
+        offset_of!(ThreadPages, block.spills),
     );
     let run = Run::of_file(build_with("masking", &compiler));
     Run { subject: Subject::Hardened, is_reference, ..run }.observe(&[case])
@@ -48,18 +50,19 @@ fn masked_stores_pass_and_the_same_stores_with_zero_masks_fail() {
 fn each_store_near_a_secret_needs_a_mask_that_is_whole_unused_and_new() {
     for is_reference in [true, false] {
         let seen = observe("rules", is_reference);
-        for label in ["fresh", "wiped", "beside", "staged"] {
+        for label in ["fresh", "wiped", "beside", "staged", "spilled", "word_spilled"] {
             assert_eq!([seen.unmasked_at(label), seen.repeats_at(label)], [0, 0], "{label}");
         }
         let unrepeated = "used_twice only_retagged half_new zero used_up wiped_under_kept_mask \
-                          atomic staged_again";
+                          atomic staged_again spilled_again spilled_plain other_masked \
+                          half_masked word_spilled_plain half_stalled";
         for label in unrepeated.split(' ') {
             assert_eq!([seen.unmasked_at(label), seen.repeats_at(label)], [200, 0], "{label}");
         }
         assert_eq!(["narrows_mask", "over_part"].map(|it| seen.unmasked_at(it)), [200; 2]);
         assert_eq!(seen.repeats_at("on_own_stack"), 199);
 
-        let labels = ["from_tags", "from_shadow", "from_marked", "from_unmarked"];
-        assert_eq!(labels.map(|label| seen.site(label).secret_stores), [0, 0, 0, 200]);
+        let labels = ["from_tags", "from_shadow", "from_marked", "from_unmarked", "from_emptied"];
+        assert_eq!(labels.map(|label| seen.site(label).secret_stores), [0, 0, 0, 200, 200]);
     }
 }

@@ -222,7 +222,7 @@ impl Emitter {
             self.refuse();
             return Vector(0);
         };
-        let slot = thread!(block.spills.slots).plus(spill_slots_used * size_of::<Spill>());
+        let slot = thread!(block.spills).plus(spill_slots_used * size_of::<Spill>());
         self.pool.spill_slots_used += 1;
         self.parked |= RegisterSet::vector(register);
         let size = if wide.overlaps(RegisterSet::vector(register)) { 32 } else { 16 };
@@ -232,16 +232,39 @@ impl Emitter {
     }
 }
 
+/// See [`cfx_abi::thread::Generators::wide`].
+pub fn unused_mask() -> Address {
+    thread!(block.generators.wide)
+}
+
 /// Stores `size` bytes of a register in a [`Spill`], under a fresh mask. Destroys the register.
 pub fn spill(e: &mut Emitter, register: Vector, size: usize, slot: Address) {
-    let (value, unused_mask) = (register.sized(size), thread!(block.generators.wide).data());
-    emit!(e, codes::vector_xor(size), value, value, unused_mask);
-    emit!(e, codes::vector_store(size), slot.plus(offset_of!(Spill, masked)).data(), value);
-    emit!(e, codes::vector_load(size), value, unused_mask);
+    let value = register.sized(size);
+    store_under_unused_mask(e, register, register, size, slot);
+    emit!(e, codes::vector_load(size), value, unused_mask().data());
     emit!(e, codes::vector_store(size), slot.plus(offset_of!(Spill, mask)).data(), value);
-    emit!(e, codes::vector_add(size), value, value, thread!(block.generators.wide_step).data());
-    emit!(e, codes::vector_or(size), value, value, thread!(block.tag_bits).data());
-    emit!(e, codes::vector_store(size), unused_mask, value);
+    use_up_mask(e, register, size);
+}
+
+/// Fills in [`Spill::masked`]. Destroys `temp`.
+pub fn store_under_unused_mask(
+    e: &mut Emitter,
+    value: Vector,
+    temp: Vector,
+    size: usize,
+    slot: Address,
+) {
+    let masked = temp.sized(size);
+    emit!(e, codes::vector_xor(size), masked, value.sized(size), unused_mask().data());
+    emit!(e, codes::vector_store(size), slot.plus(offset_of!(Spill, masked)).data(), masked);
+}
+
+/// Replaces the unused mask, which is in `register`, by the next.
+pub fn use_up_mask(e: &mut Emitter, register: Vector, size: usize) {
+    let mask = register.sized(size);
+    emit!(e, codes::vector_add(size), mask, mask, thread!(block.generators.wide_step).data());
+    emit!(e, codes::vector_or(size), mask, mask, thread!(block.tag_bits).data());
+    emit!(e, codes::vector_store(size), unused_mask().data(), mask);
 }
 
 pub fn unspill(e: &mut Emitter, register: Vector, size: usize, slot: Address) {

@@ -4,6 +4,7 @@ mod gs_operands;
 pub mod ir;
 pub mod mappings;
 pub mod segment;
+pub mod spills;
 pub mod trampoline;
 
 use alloc::vec::Vec;

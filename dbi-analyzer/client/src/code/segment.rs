@@ -17,7 +17,7 @@ use spin::Once;
 
 use super::ir::Instruction;
 use super::mappings::{self, Origin};
-use super::trampoline;
+use super::{spills, trampoline};
 use crate::commons::mix;
 use crate::compiled;
 use crate::findings::{Place, watchlist};
@@ -111,6 +111,8 @@ pub struct Operation {
     slots: u64,
     /// See [`super::gs_operands::clobbered_registers`].
     pub clobbered: u16,
+    /// See [`spills::is_spill`].
+    pub is_spill: bool,
     site: AtomicPtr<Site>,
 }
 
@@ -210,6 +212,7 @@ impl Planner {
             address,
             slots,
             clobbered,
+            is_spill: process().is_hardened && rule.is_urgent && spills::is_spill(instruction),
             site,
         });
     }

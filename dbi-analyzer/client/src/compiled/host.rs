@@ -77,6 +77,9 @@ impl Host for SegmentHost<'_> {
         self.name_site(code, position);
         code.call(for_len(&self.routines.store, len));
         code.jump_if(Below, left);
+        if self.segment.operations[position].is_spill {
+            stores::note_unused_mask(code, len);
+        }
         code.begin_rare_path(left);
         self.stop(code, STORE_IS_LEFT | u64::from(len));
         code.end_rare_path();

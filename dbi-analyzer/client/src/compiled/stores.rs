@@ -6,6 +6,7 @@
 use alloc::boxed::Box;
 use core::mem::offset_of;
 
+use cfx_abi::layout::ARENA;
 use cfx_abi::tags::GRANULE;
 use cfx_journal::records::Site;
 use cfx_taint::compile::Condition::{Below, NotBelow, NotZero, Zero};
@@ -18,9 +19,11 @@ use iced_x86::{Code, MemoryOperand};
 
 use super::handover::thread_field;
 use super::loads::{entry_field, find_page, find_page_with, read_taint};
+use crate::code::spills::UNUSED_MASK;
 use crate::memory::history::BLOCK;
 use crate::memory::queue::Write;
 use crate::process::process;
+use crate::thread::segment_base_operand;
 
 /// Points at the window's taint.
 const WINDOW: Register = R8;
@@ -354,6 +357,28 @@ fn announce(code: &mut Assembler) {
     code.shift_left(TAINT, -(BLOCK as i32));
     code.jump_if(NotZero, block);
     code.mov(thread_field!(judge.queue.next), WRITE);
+}
+
+/// After [`store`], for a spill: see [`crate::memory::freshness::Attempt::masks`].
+pub fn note_unused_mask(code: &mut Assembler, len: u32) {
+    let [write, next, done] = [(); _].map(|()| code.label());
+    code.mov(RCX, thread_field!(judge.queue.unconcluded));
+    code.bind(write);
+    code.cmp(RCX, thread_field!(judge.queue.next));
+    code.jump_if(NotBelow, done);
+    code.mov(RAX, field!(RCX, Write, block));
+    code.constant(RDX, ARENA.end);
+    code.cmp(RAX, RDX);
+    code.jump_if(Below, next);
+    // Spills are aligned to their length.
+    code.and(EAX, (len.max(BLOCK as u32) - BLOCK as u32) as i32);
+    code.add(RAX, segment_base_operand(Register::FS));
+    code.mov(RAX, at(RAX, UNUSED_MASK as i64));
+    code.mov(field!(RCX, Write, attempt.masks), RAX);
+    code.bind(next);
+    code.add(RCX, size_of::<Write>() as i32);
+    code.jump(write);
+    code.bind(done);
 }
 
 /// A routine like [`crate::memory::queue::Queue::conclude`], from the write that `rcx` points at.

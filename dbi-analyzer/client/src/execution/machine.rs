@@ -5,6 +5,7 @@ use cfx_journal::records::StoreClass;
 use cfx_taint::{Machine, Memory, Registers, Sighting, Store};
 
 use crate::code::segment::{Operation, Segment};
+use crate::code::spills::UNUSED_MASK;
 use crate::code::trampoline::Frame;
 use crate::compiled::cache::PageCache;
 use crate::findings::contexts::Context;
@@ -141,7 +142,8 @@ impl<'a> Execution<'a> {
             StoreClass::Ordinary
         };
         let writer = || Writer { site: segment.site(operation), class, context };
-        self.judge.expect(writer, store, operation.rule.stores_at_once());
+        let unused_mask = operation.is_spill.then(|| self.view.fs_base.get() + UNUSED_MASK as u64);
+        self.judge.expect(writer, store, operation.rule.stores_at_once(), unused_mask);
     }
 
     fn store_bookkeeping(&mut self, store: &Store) {

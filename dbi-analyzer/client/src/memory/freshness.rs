@@ -10,7 +10,7 @@ use core::ops::Range;
 use cfx_abi::layout::{
     ARENA, BOUNCE, SHADOW, SHADOW_BASE, SIGNAL_STACK, WRITABLE_PAGES, offset_in_area,
 };
-use cfx_abi::linear::{Pair, State};
+use cfx_abi::linear::{FRAMES, Pair, State};
 use cfx_abi::tags::{GRANULE, TAG_BITS};
 use cfx_abi::thread::{Staging, ThreadPages};
 use cfx_taint::ones;
@@ -24,10 +24,12 @@ use crate::platform::read_bytes;
 pub enum Cover {
     /// Masks in the shadow.
     Shadow,
-    /// The block's other granule.
+    /// The thread's unused mask, for a spill, or else the block's other granule.
     Nonce,
-    /// A mask that only the storing code can find, or none is needed. A repeat shows that it failed.
-    Elsewhere,
+    /// Only that mask.
+    UnusedMask,
+    /// The block holds masks, whose tags may depend on a secret.
+    Itself,
     Nothing,
     /// The block holds addresses of code, which concern the timing channel.
     Control,
@@ -49,17 +51,16 @@ impl Cover {
             return Self::Shadow;
         }
         let Some(offset) = offset_in_area(block).map(|offset| offset as usize) else {
-            return if SHADOW.contains(&block) { Self::Elsewhere } else { Self::Nothing };
+            return if SHADOW.contains(&block) { Self::Itself } else { Self::Nothing };
         };
-        if [OPERAND, PREDICATES, FIRST_REGISTERS].iter().any(|range| range.contains(&offset)) {
+        if [OPERAND, PREDICATES, FIRST_REGISTERS].iter().any(|range| range.contains(&offset))
+            || FRAMES.contains(&(offset as u64))
+        {
             Self::Nonce
         } else if (OPERAND.end..STAGING + size_of::<Staging>()).contains(&offset) {
             Self::Control
-        } else if offset < STAGING || offset as u64 >= BOUNCE.start {
-            Self::Elsewhere
         } else {
-            // The staged x87 state, and the runtime's own variables and stacks.
-            Self::Nothing
+            Self::UnusedMask
         }
     }
 }
@@ -79,7 +80,7 @@ pub fn is_bookkeeping(address: u64) -> bool {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Attempt {
-    /// Zeros outside the arena.
+    /// Outside the arena zeros, but for a spill: its first word is then the mask of the first that is stored.
     pub masks: Contents,
     /// Bytes of the granules in which it overwrites a secret or changes a secret's mask, and any of `secret`.
     pub touched: u16,
@@ -89,8 +90,14 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// For a store of the `stored` bytes. The taint of the block is `before` and will be `after`.
-    pub fn new(block: u64, stored: u16, [before, after]: [u16; 2]) -> Self {
+    /// For a store of the `stored` bytes. The taint of the block is `before` and will be `after`. A spill has
+    /// been XORed with the bytes at `unused_mask`.
+    pub fn new(
+        block: u64,
+        stored: u16,
+        [before, after]: [u16; 2],
+        unused_mask: Option<u64>,
+    ) -> Self {
         let mut attempt = Self { secret: whole_granules(stored & after), ..Self::default() };
         if ARENA.contains(&block) {
             attempt.marks = shadow::read(block + SHADOW_BASE, u16::BITS) as u16;
@@ -102,6 +109,8 @@ impl Attempt {
         if attempt.touched != 0 && ARENA.contains(&block) {
             // Masks that cannot be read count as zero.
             read_bytes(block + SHADOW_BASE, &mut attempt.masks);
+        } else if let Some(mask) = unused_mask.filter(|_| !ARENA.contains(&block)) {
+            read_bytes(mask, &mut attempt.masks[..GRANULE]);
         }
         attempt
     }
@@ -148,9 +157,13 @@ impl Attempt {
                 Cover::Shadow => {
                     (word(self.masks, granule), bytes_of(self.marks, granule) == u8::MAX)
                 }
-                Cover::Nonce => (word(after, 1 - granule), !self.is_due(1 - granule)),
+                Cover::Nonce if word(self.masks, 0) == 0 => {
+                    (word(after, 1 - granule), !self.is_due(1 - granule))
+                }
+                Cover::Nonce | Cover::UnusedMask => (word(self.masks, 0), true),
+                Cover::Itself => (word(after, granule), true),
                 Cover::Nothing => return false,
-                Cover::Elsewhere | Cover::Control => return true,
+                Cover::Control => return true,
             };
             is_fresh &= is_new(granule, bits & !TAG_BITS) && is_whole && bits & !TAG_BITS != 0;
         }

@@ -32,7 +32,14 @@ struct Written {
 impl Judge {
     /// Announces a write of the next instruction, for the blocks in which it is to be judged. The taint of
     /// memory is still that from before. `is_whole` says that the instruction writes nothing else.
-    pub fn expect(&mut self, writer: impl Fn() -> Writer, store: &Store, is_whole: bool) {
+    /// A spill has been XORed with the bytes at `unused_mask`.
+    pub fn expect(
+        &mut self,
+        writer: impl Fn() -> Writer,
+        store: &Store,
+        is_whole: bool,
+        unused_mask: Option<u64>,
+    ) {
         let is_queued = is_whole && self.queue.is_open() && !is_shared(store);
         if is_queued && self.queue.is_full() {
             self.queue.flush();
@@ -45,8 +52,9 @@ impl Judge {
             let stored = (ones(len) << offset) as u16;
             let before = taint_before(block);
             let after = before & !stored | (store.taint >> done << offset) as u16 & stored;
+            let mask = unused_mask.map(|start| start + u64::from(done));
             done += len;
-            match to_judge(block, stored, [before, after]) {
+            match to_judge(block, stored, [before, after], mask) {
                 Some(attempt) if is_queued => self.queue.announce(writer(), block, attempt),
                 Some(attempt) => {
                     self.queue.flush();
@@ -113,11 +121,17 @@ fn taint_before(block: u64) -> u16 {
 }
 
 /// An original program's store is judged if it leaves a secret in a granule that it touches.
-fn to_judge(block: u64, stored: u16, taint @ [_, after]: [u16; 2]) -> Option<Attempt> {
+fn to_judge(
+    block: u64,
+    stored: u16,
+    taint @ [_, after]: [u16; 2],
+    mask: Option<u64>,
+) -> Option<Attempt> {
     if !process().is_hardened {
         return (whole_granules(stored) & after != 0).then(Attempt::default);
     }
-    Some(Attempt::new(block, stored, taint)).filter(|attempt| attempt.counts(Cover::of(block)))
+    Some(Attempt::new(block, stored, taint, mask))
+        .filter(|attempt| attempt.counts(Cover::of(block)))
 }
 
 fn is_shared(store: &Store) -> bool {

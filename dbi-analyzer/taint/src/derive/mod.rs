@@ -65,6 +65,12 @@ impl Rule {
         if let (Action::Steps(steps), true) = (&mut action, keeps_tags) {
             steps.push(Step::Clear { to: Place::low(Cell::STORED, 64) });
         }
+        // These only call the registers empty. MMX instructions and `fxsave` still find what they held.
+        if is_hardened
+            && matches!(instruction.mnemonic(), Mnemonic::Emms | Mnemonic::Femms | Mnemonic::Fninit)
+        {
+            action = Action::Steps(Steps::default());
+        }
         let builder = Builder::new(&instruction, info);
         let pointer = builder.pointer_rule().filter(|_| is_computed);
         let (size_check, bits) = (

@@ -179,6 +179,29 @@ static void rules(void)
     }
 }
 
+#define SPILL(label, load, mask, store, slot)                                                     \
+    __asm__ volatile(load "; " mask "\n" #label ": " store ", %%fs:%c2; vzeroupper"               \
+                     : : "r"(SECRET_WORD ^ draw()), "i"(UNUSED_MASK), "i"(slot) : "rax", "xmm0", "xmm1", "memory")
+#define SPILL_VECTOR(label, mask, slot) \
+    SPILL(label, "vmovq %0, %%xmm0; vpbroadcastq %%xmm0, %%ymm0", mask, "vmovdqa %%ymm0", slot)
+
+static void spills(void)
+{
+    for (int round = 0; round < 200; round++) {
+        for (int lane = 0; lane < 4; lane++)
+            IN_AREA(UNUSED_MASK + 8 * lane) = draw();
+        SPILL_VECTOR(spilled, "vpxor %%fs:%c1, %%ymm0, %%ymm0", SPILLS);
+        SPILL_VECTOR(spilled_again, "vpxor %%fs:%c1, %%ymm0, %%ymm0", SPILLS);
+        SPILL_VECTOR(spilled_plain, "nop", SPILLS + 64);
+        SPILL_VECTOR(other_masked, "vpxor %%fs:%c1, %%ymm0, %%ymm1", SPILLS + 64);
+        SPILL_VECTOR(half_masked, "vpxor %%fs:%c1, %%xmm0, %%xmm0", SPILLS + 64);
+        SPILL(word_spilled, "mov %0, %%rax", "xor %%fs:%c1, %%rax", "mov %%rax", SPILLS + 136);
+        SPILL(word_spilled_plain, "mov %0, %%rax", "nop", "mov %%rax", SPILLS + 152);
+        IN_AREA(UNUSED_MASK) = draw();
+        SPILL_VECTOR(half_stalled, "vpxor %%fs:%c1, %%ymm0, %%ymm0", SPILLS);
+    }
+}
+
 /* What is computed from a secret, and is public all the same. */
 static void publications(void)
 {
@@ -187,7 +210,8 @@ static void publications(void)
         __asm__ volatile("mov %0, %%fs:%c2; mov %%fs:%c2, %0; from_tags: mov %0, data+32(%%rip)\n"
                          "mov %%gs:data(%1), %0; from_shadow: mov %0, data+32(%%rip)\n"
                          ".byte 0x3e; lea 1(%1), %0; from_marked: mov %0, data+32(%%rip)\n"
-                         "lea 1(%1), %0; from_unmarked: mov %0, data+40(%%rip)"
+                         "lea 1(%1), %0; from_unmarked: mov %0, data+40(%%rip)\n"
+                         "movq %0, %%mm0; emms; movq %%mm0, %0; emms; from_emptied: mov %0, data+40(%%rip)"
                          : "+&r"(word) : "r"(index), "i"(TAGS) : "memory");
     }
 }
@@ -226,7 +250,7 @@ int main(int argc, char **argv)
     operand_forms();
     faulting_operands();
     if (argv[1][0] == 'r')
-        rules(), publications();
+        rules(), spills(), publications();
     else
         second_thread();
     store_key(argv[1][0] != 'z');

@@ -242,10 +242,10 @@ pub fn copy_spill(from: &Spill, into: &mut Spill) {
             32,
             VECTOR,
             [
-                draw_wide!(),
-                "vmovdqa [{into} + {mask}], ymm1",
                 "vmovdqa ymm0, [{from} + {masked}]; vpxor ymm0, ymm0, [{from} + {mask}]",
-                "vpxor ymm0, ymm0, ymm1; vmovdqa [{into} + {masked}], ymm0"
+                "vpxor ymm0, ymm0, fs:[{wide}]; vmovdqa [{into} + {masked}], ymm0",
+                draw_wide!(),
+                "vmovdqa [{into} + {mask}], ymm1"
             ],
             from = in(reg) from, into = in(reg) into,
             mask = const offset_of!(Spill, mask), masked = const offset_of!(Spill, masked),
@@ -262,18 +262,18 @@ pub fn copy_saved(from: &SavedRegisters, into: &mut SavedRegisters) {
             32,
             VECTOR,
             [
-                draw_wide!(),
-                "vmovdqa [{into} + {mask}], ymm1",
                 ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
                 r"vmovdqa ymm0, [{from} + {vectors} + 32 * \n]; vpxor ymm0, ymm0, [{from} + {mask}]",
-                r"vpxor ymm0, ymm0, ymm1; vmovdqa [{into} + {vectors} + 32 * \n], ymm0",
+                r"vpxor ymm0, ymm0, fs:[{wide}]; vmovdqa [{into} + {vectors} + 32 * \n], ymm0",
                 ".endr",
                 ".irp n, 0,1,2,3,4,5,6,7",
                 r"vmovdqa xmm0, [{from} + {general} + 16 * \n]; vpxor xmm0, xmm0, [{from} + {mask}]",
-                r"vpxor xmm0, xmm0, xmm1; vmovdqa [{into} + {general} + 16 * \n], xmm0",
+                r"vpxor xmm0, xmm0, fs:[{wide}]; vmovdqa [{into} + {general} + 16 * \n], xmm0",
                 ".endr",
                 "mov rax, [{from} + {flags}]; xor rax, [{from} + {mask}]",
-                "xor rax, [{into} + {mask}]; mov [{into} + {flags}], rax"
+                "xor rax, fs:[{wide}]; mov [{into} + {flags}], rax",
+                draw_wide!(),
+                "vmovdqa [{into} + {mask}], ymm1"
             ],
             from = in(reg) from, into = in(reg) into,
             mask = const offset_of!(SavedRegisters, mask), vectors = const offset_of!(SavedRegisters, vectors),

@@ -8,7 +8,7 @@ use core::mem::offset_of;
 use core::ops::Range;
 
 use cfx_abi::tags::{TAG_BITS, Tags};
-use cfx_abi::thread::{FIRST_RESERVED, NO_TABLE, RESERVED_COUNT, Spill, Spills, Staging};
+use cfx_abi::thread::{FIRST_RESERVED, NO_TABLE, RESERVED_COUNT, SPILL_SLOTS, Spill, Staging};
 use cfx_abi::xsave::{AVX, HEADER, HIGH_HALVES, LOW_HALVES, MXCSR, SSE};
 use linux_raw_sys::errno::{EINVAL, ENOMEM, EPERM};
 use linux_raw_sys::general::{
@@ -46,7 +46,9 @@ const STATE_DESCRIPTION: Range<usize> = SIZE_WORDS as usize..HIGH_HALVES;
 /// The part of a context that holds general registers, without the stack pointer.
 const GENERAL: Range<usize> = offset_of!(Context, r8_to_r15)..offset_of!(Context, rsp);
 
-plain!(Spills, Staging, Interrupted, Tags);
+type Spills = [Spill; SPILL_SLOTS];
+
+plain!(Spill, Staging, Interrupted, Tags);
 
 #[derive(Clone, Copy)]
 pub enum Cause {
@@ -409,12 +411,7 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
         // SAFETY: the buffer is aligned, and any bytes are `Spills`.
         let spills = unsafe { &*(spills.address as *const Spills) };
         // The slots get new masks: the same bytes must not be stored there twice.
-        spills
-            .slots
-            .iter()
-            .zip(&mut block.spills.slots)
-            .for_each(|(from, to)| bulk::copy_spill(from, to));
-        bulk::copy(block.spills.assembled_mask.as_bytes_mut(), spills.assembled_mask.as_bytes());
+        spills.iter().zip(&mut block.spills).for_each(|(from, to)| bulk::copy_spill(from, to));
     }
     // The handler may have stored to any table.
     block.unmasked_tables.fill(NO_TABLE.into());

@@ -1,11 +1,12 @@
 //! Logs the words that a path is about to overwrite, and gives them back.
 
 use super::before;
-use super::workshop::Work;
+use super::workshop::{Work, load_pair};
 use crate::channels::runs::{abandon, take_unless_zero};
-use cfx_abi::linear::{Entry, LOG, Pair, RED_ZONE};
+use cfx_abi::linear::{Entry, LOG, RED_ZONE};
 use cfx_emit::memory::store_under;
 use cfx_emit::memory::{load, masks};
+use cfx_emit::scratch::unused_mask;
 use cfx_emit::{Address, Emitter, address, emit, thread};
 use iced_x86::{Code, ConditionCode, Instruction, Register, RepPrefixKind};
 
@@ -107,19 +108,24 @@ fn log_words(e: &mut Emitter, start: Address, end: Address) {
     emit!(e, Code::Mov_r64_rm64, value.full(), Address::at(word).mask());
     emit!(e, Code::Mov_rm64_r64, Address::at(word).mask(), value.full());
     emit!(e, Code::Xor_r64_rm64, value.full(), Address::at(word).data());
-    masks::fresh(e, mask);
+    let store_masked = |e: &mut Emitter, place: Address| {
+        emit!(e, Code::Xor_r64_rm64, value.full(), unused_mask().data());
+        emit!(e, Code::Mov_rm64_r64, place.data(), value.full());
+    };
     emit!(e, Code::Mov_rm64_r64, field!(entry, Entry, address).data(), word.full());
-    emit!(e, Code::Mov_rm64_r64, field!(entry, Entry, mask).data(), mask.full());
-    emit!(e, Code::Xor_r64_rm64, value.full(), mask.full());
-    emit!(e, Code::Mov_rm64_r64, field!(entry, Entry, before).data(), value.full());
-    for half in [std::mem::offset_of!(Pair, mask), std::mem::offset_of!(Pair, masked)] {
-        emit!(e, Code::Xor_r32_rm32, mask.sized(4), state!(real).plus(half).data());
-    }
+    store_masked(e, field!(entry, Entry, before));
     // `previous` goes in with `real`: on its own it would often leave the block as it was.
+    load_pair(e, mask, state!(real));
+    emit!(e, Code::Mov_r32_rm32, mask.sized(4), mask.sized(4));
     emit!(e, Code::Mov_r64_rm64, value.full(), state!(unsettled).data());
     emit!(e, Code::Shl_rm64_imm8, value.full(), 32);
     emit!(e, Code::Or_r64_rm64, value.full(), mask.full());
-    emit!(e, Code::Mov_rm64_r64, field!(entry, Entry, real).data(), value.full());
+    store_masked(e, field!(entry, Entry, real));
+    emit!(e, Code::Mov_r64_rm64, mask.full(), unused_mask().data());
+    emit!(e, Code::Mov_rm64_r64, field!(entry, Entry, mask).data(), mask.full());
+    emit!(e, Code::Add_r64_rm64, mask.full(), thread!(block.generators.wide_step).data());
+    emit!(e, Code::Or_r64_rm64, mask.full(), thread!(block.tag_bits).data());
+    emit!(e, Code::Mov_rm64_r64, unused_mask().data(), mask.full());
     emit!(e, Code::Mov_rm64_r64, state!(unsettled).data(), entry.full());
     emit!(e, Code::Add_rm64_imm8, entry.full(), ENTRY_SIZE);
     emit!(e, Code::Mov_rm64_r64, state!(log).data(), entry.full());
@@ -162,7 +168,9 @@ pub fn settle(e: &mut Emitter, mark: Address, work: Work) {
     emit!(e, Code::Mov_r64_rm64, word.full(), field!(entry, Entry, address).data());
     masks::fresh(e, mask);
     store_under(e, Address::at(word), value, mask);
+    emit!(e, Code::Mov_r32_rm32, word.sized(4), field!(entry, Entry, mask).plus(4).data());
     emit!(e, Code::Mov_r32_rm32, entry.sized(4), field!(entry, Entry, previous).data());
+    emit!(e, Code::Xor_r32_rm32, entry.sized(4), word.sized(4));
     emit!(e, Code::Cmp_r64_rm64, entry.full(), state!(end).data());
     e.assembler.jump_if(ConditionCode::ae, Target::Label(again));
 

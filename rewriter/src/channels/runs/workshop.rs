@@ -2,9 +2,8 @@
 
 use super::between_instructions;
 use crate::channels::runs::take_unless_zero;
-use cfx_emit::memory::masks;
 use cfx_emit::reserved;
-use cfx_emit::scratch::{Loan, unspill, zero};
+use cfx_emit::scratch::{Loan, store_under_unused_mask, unspill, unused_mask, use_up_mask, zero};
 use cfx_emit::{Address, Emitter, emit};
 use cfx_x86::codes;
 use std::mem::offset_of;
@@ -145,9 +144,8 @@ fn transfer_vectors(
     real: Gpr,
     [value, mask, predicate, spare]: [Vector; 4],
 ) {
-    if how.stores() {
-        masks::fresh_vector(e, mask, 32);
-    }
+    // All the slots are at different offsets, so one mask serves them.
+    emit!(e, codes::vector_load(32), mask.ymm(), unused_mask().data());
     if matches!(how, Transfer::Accumulate | Transfer::Select) {
         emit!(e, Code::VEX_Vmovd_xmm_rm32, predicate.xmm(), real.sized(4));
         emit!(e, Code::VEX_Vpslld_xmm_xmm_imm8, predicate.xmm(), predicate.xmm(), 7);
@@ -183,18 +181,15 @@ fn transfer_vectors(
             }
         }
         if let Some((_, spill)) = spill.filter(|_| !how.stores()) {
-            masks::fresh_vector(e, mask, 32);
             store_spill(e, spill, spare, mask, value);
         }
     }
+    use_up_mask(e, mask, 32);
     // A high half that is in use slows SSE code down.
     [value, mask, predicate, spare].into_iter().for_each(|scratch| zero(e, scratch));
 }
 
 fn store_spill(e: &mut Emitter, slot: Address, value: Vector, mask: Vector, temp: Vector) {
-    let [masked_place, mask_place] =
-        [offset_of!(Spill, masked), offset_of!(Spill, mask)].map(|at| slot.plus(at).data());
-    emit!(e, codes::vector_store(32), mask_place, mask.ymm());
-    emit!(e, codes::vector_xor(32), temp.ymm(), value.ymm(), mask.ymm());
-    emit!(e, codes::vector_store(32), masked_place, temp.ymm());
+    emit!(e, codes::vector_store(32), slot.plus(offset_of!(Spill, mask)).data(), mask.ymm());
+    store_under_unused_mask(e, value, temp, 32, slot);
 }
