@@ -10,7 +10,7 @@ use std::fmt;
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::direct_target;
 use cranelift_entity::{EntitySet, PrimaryMap};
-use iced_x86::{Instruction, InstructionInfoFactory};
+use iced_x86::{Code, Instruction, InstructionInfoFactory};
 
 use crate::read::discover::Instructions;
 pub use crate::read::index::{Index, Indices};
@@ -91,6 +91,15 @@ impl<'a> Program<'a> {
     /// Whether it calls or jumps through a word that the loader binds to a symbol.
     pub fn is_bound(&self, index: Index) -> bool {
         self.flow.edges[index].exit == Some(Exit::Bound)
+    }
+
+    /// If a stub starts at `entry` that only jumps through a bound word: that jump.
+    pub fn stub_jump(&self, entry: Index) -> Option<Index> {
+        let jump = match self.instruction(entry) {
+            first if first.code() == Code::Endbr64 => self.instructions.at(first.next_ip())?,
+            _ => entry,
+        };
+        (self.instruction(jump).code() == Code::Jmp_rm64 && self.is_bound(jump)).then_some(jump)
     }
 
     /// Whether an exception from it goes to a landing pad in its function.

@@ -6,8 +6,6 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
-use iced_x86::{Code, Mnemonic};
-
 use super::conversion::Conversion;
 use super::passage::Passage;
 use crate::facts::Facts;
@@ -118,8 +116,9 @@ impl Search<'_, '_> {
                 Some(conversion) => Passage::Onward(conversion.join),
                 None => {
                     let effects = self.facts.effects(index);
-                    let is_function =
-                        |target| self.called.contains(&target) || self.is_stub(target);
+                    let is_function = |target| {
+                        self.called.contains(&target) || self.program.stub_jump(target).is_some()
+                    };
                     Passage::of(self.program, index, &effects, is_function).unwrap_or(Passage::Stop)
                 }
             };
@@ -143,11 +142,5 @@ impl Search<'_, '_> {
             }
         }
         false
-    }
-
-    fn is_stub(&self, index: Index) -> bool {
-        let all = &self.program.instructions.all;
-        let jump = if all[index].mnemonic() == Mnemonic::Endbr64 { index.next() } else { index };
-        all.get(jump).is_some_and(|it| it.code() == Code::Jmp_rm64) && self.program.is_bound(jump)
     }
 }
