@@ -8,6 +8,7 @@ use cfx_formats::report::Comparison;
 use super::files::written_files::Watch;
 use super::running::capture::Fingerprint;
 use super::running::pass::{Problem, Witnessed};
+use crate::pipeline::outputs;
 
 /// All that one successful run gave.
 pub struct Outcome {
@@ -32,16 +33,8 @@ pub fn compare(originals: &[Outcome], hardened: &Attempt, watch: &Watch) -> Comp
     let statuses = if has_results { "exit status" } else { "the exit status of each exercise" };
     comparison.same.push(statuses.into());
     let mut judge = |name: String, output: &dyn Fn(&Outcome) -> Option<Fingerprint>| {
-        let expected: BTreeSet<_> = originals.iter().map(output).collect();
-        let list = match (expected.len(), expected.contains(&output(hardened))) {
-            (1, true) => &mut comparison.same,
-            (1, false) => &mut comparison.different,
-            _ if output(hardened).is_none() && !expected.contains(&None) => {
-                &mut comparison.different
-            }
-            _ => &mut comparison.not_comparable,
-        };
-        list.push(name);
+        let expected: Vec<_> = originals.iter().map(output).collect();
+        outputs::judge(&mut comparison, name, &expected, &[output(hardened)]);
     };
     for (name, _) in originals.iter().take(1).flat_map(|first| &first.witnessed.outputs) {
         judge(name.clone(), &|outcome| {

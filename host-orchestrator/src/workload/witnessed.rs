@@ -3,6 +3,8 @@
 use cfx_formats::agent::Outcome;
 use cfx_formats::report::Comparison;
 
+use crate::pipeline::outputs;
+
 /// One exit status or output of a pass.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Witnessed {
@@ -27,20 +29,15 @@ impl Witnessed {
     }
 }
 
-/// What varies between the original's passes, such as a randomized signature, proves nothing either way.
 pub fn compare(original: &[&[Witnessed]], hardened: &[&[Witnessed]]) -> Comparison {
     let mut comparison = Comparison::default();
-    for expected in original.first().copied().unwrap_or_default() {
-        let waived = expected.clone().waived();
-        let agrees = |pass: &[Witnessed]| pass.contains(expected) || pass.contains(&waived);
-        let list = if expected.value.is_none() || !original.iter().all(|pass| agrees(pass)) {
-            &mut comparison.not_comparable
-        } else if hardened.iter().all(|pass| agrees(pass)) {
-            &mut comparison.same
-        } else {
-            &mut comparison.different
+    for Witnessed { name, .. } in original.first().copied().unwrap_or_default() {
+        // A pass that waives the value has no say.
+        let values = |passes: &[&[Witnessed]]| -> Vec<_> {
+            let found = passes.iter().map(|pass| pass.iter().find(|it| it.name == *name));
+            found.filter_map(|it| it.map_or(Some(None), |it| it.value.clone().map(Some))).collect()
         };
-        list.push(expected.name.clone());
+        outputs::judge(&mut comparison, name.clone(), &values(original), &values(hardened));
     }
     comparison
 }
