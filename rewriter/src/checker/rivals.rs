@@ -29,22 +29,22 @@ const EDGE_ALIGNMENT: usize = 16;
 const MOST_WAITS: usize = 12;
 
 /// An access to the masks of these offsets in the window.
-struct Touch {
+pub struct Touch {
     bytes: Range<usize>,
     is_write: bool,
 }
 
 /// Each instruction of the code that uses masks.
-fn mask_accesses(code: &[u8]) -> HashMap<u64, UsedMemory> {
+pub fn mask_accesses(code: &[u8], address: u64) -> HashMap<u64, UsedMemory> {
     let mut info = InstructionInfoFactory::new();
     let access = |instruction: Instruction| {
         let used = info.info(&instruction).used_memory();
         Some((instruction.ip(), *used.iter().find(|it| it.segment() == Register::GS)?))
     };
-    Decoder::with_ip(64, code, TRANSLATED, 0).into_iter().filter_map(access).collect()
+    Decoder::with_ip(64, code, address, 0).into_iter().filter_map(access).collect()
 }
 
-fn touch(access: &UsedMemory, registers: &Registers) -> Option<Touch> {
+pub fn touch(access: &UsedMemory, registers: &Registers) -> Option<Touch> {
     let is_write = is_write(access.access());
     if access.vsib_size() != 0 {
         return Some(Touch { bytes: 0..WINDOW_SIZE, is_write });
@@ -59,7 +59,7 @@ fn touch(access: &UsedMemory, registers: &Registers) -> Option<Touch> {
 }
 
 /// The positions of the touches that need a right which no earlier one has shown.
-fn waits(touches: &[Option<Touch>]) -> Vec<usize> {
+pub fn waits(touches: &[Option<Touch>]) -> Vec<usize> {
     let spans = touches.iter().flatten().map(|it| it.bytes.clone());
     let edges =
         spans.flat_map(|it| [it.start, it.end]).map(|at| at / EDGE_ALIGNMENT * EDGE_ALIGNMENT);
@@ -106,7 +106,7 @@ fn judge(machine: &mut Machine, trial: &Trial, tamper: fn(&mut [u8])) -> Result<
         return Ok(0);
     }
     tamper(&mut code);
-    let accesses = mask_accesses(&code);
+    let accesses = mask_accesses(&code, TRANSLATED);
     let mut addresses = Vec::from_iter(accesses.keys().copied());
     addresses.sort_unstable();
     let watch = Watch { addresses: &addresses, path: &[], rival: None };
@@ -172,6 +172,7 @@ fn check(forms: &[Instruction], rounds: usize, tamper: fn(&mut [u8])) -> Vec<Str
     let (mut machine, random) = (Machine::acquire(), &mut Rng::with_seed(5));
     let (mut failures, mut interleavings) = (Vec::new(), 0);
     // A call pushes another address than the original, `pushf` shows the stepping, and a return reads no mask.
+    // Whole functions have their calls and returns: see `blocks::rivals`.
     let is_comparable = |it: &&Instruction| {
         !matches!(
             it.mnemonic(),

@@ -241,9 +241,7 @@ impl Turn {
 
     /// The program must be between two instructions.
     pub fn pass_if_asked(&mut self) {
-        if self.is_stopper {
-            self.resume_others();
-        } else if self.is_asked_for() {
+        if !self.is_stopper && self.is_asked_for() {
             self.give_up();
             self.take_with(Reason::Share);
         }

@@ -3,8 +3,11 @@
 
 mod history;
 mod programs;
+mod rivals;
 mod start;
 mod subject;
+
+use std::ops::Range;
 
 use cfx_abi::thread::ThreadBlock;
 use fastrand::Rng;
@@ -62,10 +65,14 @@ fn judge(
     Ok(moments)
 }
 
-/// Returns the first fault. `tamper` may change the thread's block before each run.
-fn check(seeds: std::ops::Range<u64>, tamper: fn(&mut ThreadBlock)) -> Result<(), String> {
+/// Hardens random functions, and returns the first fault that a trial of one finds. `tamper` may change
+/// their translation.
+fn for_each_function(
+    seeds: Range<u64>,
+    tamper: fn(&mut [u8]),
+    mut trial: impl FnMut(&Subject<'_, '_>, u64, &mut Machine, &mut Rng) -> Result<(), String>,
+) -> Result<(), String> {
     let mut machine = Machine::acquire();
-    let (mut trials, mut passages) = (0, Passages::default());
     for seed in seeds {
         let random = &mut Rng::with_seed(seed);
         let mut writer = Writer::new(random);
@@ -76,21 +83,35 @@ fn check(seeds: std::ops::Range<u64>, tamper: fn(&mut ThreadBlock)) -> Result<()
         let (beliefs, masking) = (Beliefs::random(&program, random), subject::masking(seed));
         let facts = Facts::of(&program, &beliefs.profile);
         let subject = Subject::load(&facts, &beliefs, masking, &mut machine);
+        tamper(subject.translation(&mut machine));
         for (symbol, name) in module.symbols().filter(|(_, name)| name.starts_with('f')) {
             for _ in 0..TRIALS {
-                let moments = judge(&subject, symbol.st_value, &mut machine, random, tamper)
-                    .map_err(|fault| {
-                        let listing = subject.listing(&[name, &name.replace('f', "g")]);
-                        format!("{listing}\nseed {seed}, {name}, {masking:?}: {fault}")
-                    })?;
-                let tiers: Vec<Tier> = moments.iter().map(|it| subject.tier(it.address)).collect();
-                for pair in tiers[..tiers.len() - 1].windows(2) {
-                    passages[pair[0] as usize][pair[1] as usize] += 1;
-                }
-                trials += 1;
+                trial(&subject, symbol.st_value, &mut machine, random).map_err(|fault| {
+                    let listing = subject.listing(&[name, &name.replace('f', "g")]);
+                    format!("{listing}\nseed {seed}, {name}, {masking:?}: {fault}")
+                })?;
             }
         }
     }
+    Ok(())
+}
+
+/// `tamper` may change the thread's block before each run.
+fn check(seeds: Range<u64>, tamper: fn(&mut ThreadBlock)) -> Result<(), String> {
+    let (mut trials, mut passages) = (0, Passages::default());
+    for_each_function(
+        seeds,
+        |_| {},
+        |subject, function, machine, random| {
+            let moments = judge(subject, function, machine, random, tamper)?;
+            let tiers: Vec<Tier> = moments.iter().map(|it| subject.tier(it.address)).collect();
+            for pair in tiers[..tiers.len() - 1].windows(2) {
+                passages[pair[0] as usize][pair[1] as usize] += 1;
+            }
+            trials += 1;
+            Ok(())
+        },
+    )?;
     println!(
         "{trials} trials agreed; between the baseline, first and later versions: {passages:?}"
     );

@@ -1,5 +1,6 @@
 //! A program with a made-up profile, and its hardened code in the machine.
 
+use std::ops::Range;
 use std::process::Command;
 
 use cfx_abi::module::{Origin, branch_table_entry};
@@ -99,6 +100,8 @@ pub enum Tier {
 pub struct Subject<'a, 'file> {
     pub facts: &'a Facts<'a, 'file>,
     pub masking: Masking,
+    /// Where its translation is.
+    pub code: Range<u64>,
     beliefs: &'a Beliefs,
     /// Sorted. The first is where a call returns to, which stands for itself.
     boundaries: Vec<(Origin, Tier)>,
@@ -142,7 +145,12 @@ impl<'a, 'file> Subject<'a, 'file> {
             };
             boundaries.push((origin, tier));
         }
-        Self { facts, masking, beliefs, boundaries }
+        let code = boundaries[1].0.translated.into()..header.end;
+        Self { facts, masking, code, beliefs, boundaries }
+    }
+
+    pub fn translation<'m>(&self, machine: &'m mut Machine) -> &'m mut [u8] {
+        machine.bytes(self.code.start, (self.code.end - self.code.start) as usize)
     }
 
     /// Where the branch table leads from a function.
@@ -161,6 +169,12 @@ impl<'a, 'file> Subject<'a, 'file> {
 
     pub fn original_at(&self, boundary: u64) -> u64 {
         self.boundary(boundary).0.original.into()
+    }
+
+    /// The instruction of the last boundary up to `address`.
+    pub fn original_around(&self, address: u64) -> u64 {
+        let after = self.boundaries.partition_point(|it| u64::from(it.0.translated) <= address);
+        self.boundaries[after - 1].0.original.into()
     }
 
     pub fn tier(&self, boundary: u64) -> Tier {
