@@ -45,6 +45,25 @@ pub struct Header {
     pub needs_turns: u64,
     /// Not zero if it takes every value for secret, so that a tag says nothing.
     pub masks_everything: u64,
+    /// The [`Binding`]s, which end the translated code.
+    pub binding_count: u64,
+}
+
+/// A word that the loader binds to a symbol, and the stub that jumps through it.
+///
+/// Where its mask would be, the runtime keeps the way on for a call to that stub: the translation of the word's
+/// value while that cannot be written, and else that of the stub.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(C, align(8))]
+pub struct Binding {
+    pub slot: u32,
+    pub stub: u32,
+}
+
+impl Binding {
+    pub fn to_bytes(self) -> [u8; size_of::<Self>()] {
+        (u64::from(self.stub) << 32 | u64::from(self.slot)).to_le_bytes()
+    }
 }
 
 impl Header {
@@ -66,6 +85,7 @@ impl Header {
             constants_end: words.next()?,
             needs_turns: words.next()?,
             masks_everything: words.next()?,
+            binding_count: words.next()?,
         };
         (header.magic == MAGIC).then_some(header)
     }
@@ -85,6 +105,7 @@ impl Header {
             self.constants_end,
             self.needs_turns,
             self.masks_everything,
+            self.binding_count,
         ];
         words.into_iter().flat_map(u64::to_le_bytes)
     }

@@ -11,7 +11,7 @@ use cfx_rewriter::listing;
 
 const EXECUTIONS: u64 = 100;
 
-/// What the made-up profile says of the loads through RSI.
+/// What the made-up profile says of the loads through RSI. It never saw an access through R8.
 #[derive(Clone, Copy)]
 enum Secrets {
     Never,
@@ -26,6 +26,10 @@ struct Version {
     entry: String,
     /// Each instruction, without its address, and with what the passes have noted.
     steps: Vec<String>,
+    /// How many of its traces are not expected to run.
+    unlikely: usize,
+    /// What they have noted of whole traces.
+    notes: Vec<String>,
 }
 
 /// The versions of a library's one function, in order.
@@ -51,7 +55,9 @@ fn versions(body: &str, secrets: Secrets) -> Vec<Version> {
         Secrets::Always => EXECUTIONS,
     };
     for (address, text) in instructions(blocks).filter(|(address, _)| *address >= start) {
-        if ["[", "push", "pop", "call", "ret"].iter().any(|sign| text.contains(sign)) {
+        if ["[", "push", "pop", "call", "ret"].iter().any(|sign| text.contains(sign))
+            && !text.contains("[r8]")
+        {
             let count = |operand| if text.contains(operand) { secret_count } else { 0 };
             let (secret_loads, secret_stores) = (count("[rsi"), count("[rdi"));
             let site =
@@ -67,6 +73,8 @@ fn versions(body: &str, secrets: Secrets) -> Vec<Version> {
         name: version.split_whitespace().next().unwrap().into(),
         entry: version.lines().nth(1).unwrap().into(),
         steps: instructions(version).map(|(_, text)| text.into()).collect(),
+        unlikely: version.matches(", unlikely:").count(),
+        notes: version.lines().filter_map(|line| Some(line.strip_prefix("  ; ")?.into())).collect(),
     });
     parsed.collect()
 }
@@ -86,7 +94,7 @@ const SUM: &str = "mov rax, [rsi]; add rax, [rdx]; mov [rdi], rax; ret";
 #[test]
 fn a_function_gets_versions_for_what_it_met() {
     let names = |secrets| versions(SUM, secrets).into_iter().map(|it| it.name).collect::<Vec<_>>();
-    assert_eq!(names(Secrets::Never), ["Public"]);
+    assert_eq!(names(Secrets::Never), ["Clean", "Public"]);
     assert_eq!(names(Secrets::Sometimes), ["Public", "Secret", "Wary"]);
     assert_eq!(names(Secrets::Always), ["Secret", "Wary"]);
 }
@@ -101,7 +109,7 @@ fn what_the_profile_calls_public_is_guarded_and_the_rest_taken_for_secret() {
     );
     assert_eq!(
         secret.steps[..2],
-        ["mov rax,[rsi]  ; loads Secret", "add rax,[rdx]  ; loads NoMask"]
+        ["mov rax,[rsi]  ; loads Secret", "add rax,[rdx]  ; loads NoMask  ; 1 guards first"]
     );
     assert_eq!(wary.entry, "trace0: public; secret");
 }
@@ -151,4 +159,57 @@ fn calls_and_jumps_skip_their_stubs() {
     let steps = steps("push rax; call other@PLT; pop rax; jmp other@PLT", Secrets::Never);
     assert!(steps[1].starts_with("call qword ptr ["), "{steps:?}");
     assert!(steps[3].starts_with("jmp qword ptr ["), "{steps:?}");
+}
+
+#[test]
+fn a_clean_version_knows_every_general_register_to_be_public() {
+    let entry = versions("mov eax, [rdx]; ret", Secrets::Never).remove(0).entry;
+    assert!(entry.starts_with("trace0: public RAX RCX RDX RBX flags RBP RSI RDI R8"), "{entry}");
+}
+
+#[test]
+fn a_function_with_few_secrets_takes_nothing_for_secret() {
+    let body = "add rax, [rsi]; .rept 8; mov rcx, [rdx]; .endr; ret";
+    let [secret] = &versions(body, Secrets::Always)[..] else { panic!() };
+    assert_eq!(secret.steps[0], "add rax,[rsi]  ; loads Anything");
+}
+
+#[test]
+fn what_only_feeds_secrets_needs_no_guard() {
+    let body = "mov rcx, [rdx]; add rcx, [rsi]; mov [rdi], rcx; xor eax, eax; ret";
+    assert_eq!(steps(body, Secrets::Always)[0], "mov rcx,[rdx]  ; loads Secret");
+    let returned = steps(&body.replace("xor eax, eax", "mov rax, [rdx]"), Secrets::Always);
+    assert_eq!(returned[3], "mov rax,[rdx]  ; loads NoMask");
+}
+
+#[test]
+fn guards_under_live_flags_are_merged() {
+    let steps = steps("pop rbp; pop rbx; ret", Secrets::Never);
+    assert_eq!(
+        steps[..2],
+        ["pop rbp  ; loads Unmasked  ; 2 guards first", "pop rbx  ; loads Unmasked"]
+    );
+}
+
+#[test]
+fn a_short_loop_keeps_its_masks_in_a_register() {
+    let body = "1: mov rax, [rsi + rcx * 8]; add [rdi + rcx * 8], rax; inc rcx; jnz 1b; ret";
+    let notes = versions(body, Secrets::Always).remove(0).notes;
+    assert_eq!(notes, ["keeps a sequence", "keeps a copy of R11"]);
+}
+
+#[test]
+fn a_loop_over_bytes_does_eight_at_once() {
+    let body = "1: movzx eax, byte ptr [rdx + rcx]; xor al, [rsi + rcx]; mov [rdi + rcx], al; \
+                add rcx, 1; cmp rcx, r8; jne 1b; ret";
+    assert_eq!(versions(body, Secrets::Always).remove(0).notes, ["gathers bytes"]);
+    let sums = versions(&body.replace("xor al", "add al"), Secrets::Always).remove(0);
+    assert!(sums.notes.is_empty());
+}
+
+#[test]
+fn what_the_profile_never_saw_is_set_apart() {
+    let body = "mov eax, [rdx]; test eax, eax; jz 1f; inc dword ptr [r8]; 1: ret";
+    let versions = versions(body, Secrets::Never);
+    assert_eq!(versions[0].unlikely, 1);
 }

@@ -116,6 +116,12 @@ impl Address {
         Gpr::containing(self.base).filter(|_| self.index == Register::None)
     }
 
+    /// The registers whose sum it is a constant away from, if it has no scale.
+    pub fn terms(self) -> Option<impl Iterator<Item = Gpr>> {
+        let terms = [self.base, self.index].into_iter().filter_map(Gpr::containing);
+        (self.scale == 1 || self.index == Register::None).then_some(terms)
+    }
+
     /// For an address that has no index.
     pub fn indexed_by(self, index: Gpr) -> Self {
         Self { index: index.full(), scale: 1, ..self }.of_unknown_alignment()

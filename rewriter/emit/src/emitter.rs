@@ -7,6 +7,7 @@ use cfx_x86::effects::Effects;
 use cfx_x86::registers::RegisterSet;
 use iced_x86::ConditionCode;
 
+use crate::kept::Kept;
 use crate::memory::Routines;
 use crate::reserved::RESERVED;
 use crate::scratch::{Loan, Pool};
@@ -29,6 +30,7 @@ pub struct Emitter {
     pub known: Knowledge,
     /// The reserved registers that hold the program's values.
     pub resident: RegisterSet,
+    pub kept: Kept,
     pub pool: Pool,
     /// The latest last.
     pub loans: Vec<Loan>,
@@ -48,6 +50,7 @@ impl Emitter {
             sequence: 0,
             known,
             resident: RegisterSet::NONE,
+            kept: Kept::default(),
             pool: Pool::default(),
             loans: Vec::new(),
             parked: RegisterSet::NONE,
@@ -65,6 +68,7 @@ impl Emitter {
             live = live - RegisterSet::HIGH_HALVES;
         }
         self.pool = Pool::around(effects, live);
+        self.pool.taken |= self.kept.registers();
     }
 
     /// The same for code of cfx's own, which reads `used`.
@@ -117,14 +121,14 @@ impl Emitter {
     /// Emits `body` off the usual path, and returns the way there. Control must not leave it at its end.
     pub fn aside(&mut self, body: impl FnOnce(&mut Self)) -> Target {
         let (section, after) = (self.assembler.section, self.assembler.label());
-        let state = (self.pool, self.known, self.resident);
+        let state = (self.pool, self.known, self.resident, self.kept);
         match section {
             Section::Hot => self.assembler.section = Section::Cold,
             _ => self.assembler.jump(Target::Label(after)),
         }
         let start = self.assembler.here();
         body(self);
-        (self.pool, self.known, self.resident) = state;
+        (self.pool, self.known, self.resident, self.kept) = state;
         self.assembler.section = section;
         self.assembler.bind(after);
         Target::Label(start)

@@ -81,6 +81,15 @@ impl Probe {
 /// Jumps unless all the probes find zeros. Either way it leaves nothing more borrowed.
 pub fn jump_if_any(e: &mut Emitter, probes: &[Probe], target: Target) {
     if !e.pool.flags_live {
+        let is_word = |probe: &Probe| probe.size == 8 && probe.bits.is_none();
+        if let ([first, others @ ..], Some(sum)) = (probes, e.pool.dead_gpr())
+            && !others.is_empty()
+            && probes.iter().all(is_word)
+        {
+            emit!(e, Code::Mov_r64_rm64, sum.full(), first.address.data());
+            others.iter().for_each(|it| emit!(e, Code::Or_r64_rm64, sum.full(), it.address.data()));
+            return e.assembler.jump_if(ConditionCode::ne, target);
+        }
         for probe in probes {
             probe.test(e);
             e.assembler.jump_if(ConditionCode::ne, target);
@@ -115,11 +124,19 @@ pub fn jump_unless_aligned(e: &mut Emitter, address: Address, alignment: usize, 
             return emit!(e, Code::Test_rm8_imm8, tested.sized(1), alignment as i32 - 1);
         }
         e.borrow_exactly(Gpr::RCX);
-        emit!(e, Code::Lea_r64_m, Register::RCX, address.data());
+        let mut tested = address.aligned_with(alignment).unwrap_or_else(|| {
+            emit!(e, Code::Lea_r64_m, Register::RCX, address.data());
+            Gpr::RCX
+        });
+        if tested == Gpr::RSP {
+            emit!(e, Code::Mov_r32_rm32, Register::ECX, Register::ESP);
+            tested = Gpr::RCX;
+        }
         for scale in [8, 32 / alignment.max(4) as u32, 4 / alignment.min(4) as u32] {
             if scale > 1 {
-                let scaled = Address::new(Register::None, Register::RCX, scale, 0);
+                let scaled = Address::new(Register::None, tested.full(), scale, 0);
                 emit!(e, Code::Lea_r32_m, Register::ECX, scaled.data());
+                tested = Gpr::RCX;
             }
         }
         emit!(e, Code::Movzx_r32_rm8, Register::ECX, Register::CL);

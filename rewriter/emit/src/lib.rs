@@ -49,6 +49,7 @@ pub mod address;
 mod emitter;
 pub mod guards;
 pub mod instructions;
+pub mod kept;
 pub mod memory;
 pub mod reserved;
 pub mod scratch;

@@ -13,6 +13,7 @@ use cfx_x86::effects::Effects;
 use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use iced_x86::{Code, Register};
 
+use crate::kept::BACKUP;
 use crate::{Address, Emitter};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -186,6 +187,12 @@ impl Emitter {
 
     fn park_any(&mut self) -> Gpr {
         let Pool { taken, busy, .. } = self.pool;
+        if let Some(register) = self.kept.backup.filter(|it| !taken.overlaps(RegisterSet::gpr(*it)))
+        {
+            self.parked |= RegisterSet::gpr(register);
+            self.loans.push(Loan::Parked(register, BACKUP, 0));
+            return register;
+        }
         let choices = [taken | busy | self.last_parked, taken | busy, taken];
         let Some(register) = choices.into_iter().find_map(Pool::idle_gpr_outside) else {
             self.refuse();

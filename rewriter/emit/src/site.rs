@@ -1,6 +1,6 @@
 //! One instruction, and what its translation may go by.
 
-use cfx_x86::assembler::Target;
+use cfx_x86::assembler::{Label, Target};
 use cfx_x86::effects::Effects;
 use cfx_x86::registers::RegisterSet;
 use iced_x86::Instruction;
@@ -35,6 +35,10 @@ pub struct Site<'a> {
     pub tags_needed: RegisterSet,
     /// The first instruction at the target of a direct call.
     pub callee: Option<&'a Instruction>,
+    /// Where a direct branch goes.
+    pub target: Target,
+    /// For a branch through a bound word, its [`cfx_abi::module::Binding`].
+    pub binding: Option<Label>,
     pub expect: Expect,
     /// Takes over before the instruction, with the emitter's knowledge as it is there.
     pub exit: Option<Target>,
@@ -63,6 +67,8 @@ impl<'a> Site<'a> {
             live_after,
             tags_needed: live_after,
             callee: None,
+            binding: None,
+            target: Target::Translation(instruction.near_branch_target()),
             expect: Expect::Anything,
             exit: None,
             is_optimized: false,

@@ -11,6 +11,7 @@ mod linux;
 #[macro_use]
 mod message;
 
+mod bindings;
 mod drift;
 mod gate;
 mod limits;

@@ -12,6 +12,7 @@ use linux_raw_sys::elf::ELFMAG;
 use linux_raw_sys::errno::{EACCES, ENOMEM};
 use linux_raw_sys::general::{MAP_FIXED, MAP_PRIVATE, PROT_READ};
 
+use crate::bindings;
 use crate::linux::{self, Errno, File, FileIdentity, Result};
 use crate::manifest::ModuleIndex;
 use crate::memory::shadow;
@@ -153,7 +154,14 @@ impl Modules {
         }
         *slot = Some(module);
         self.show_to_debugger();
-        Ok(())
+        bindings::reset(&module)
+    }
+
+    /// See [`bindings::update`].
+    pub fn update_bindings(&self, changed: &Range<u64>, is_frozen: bool) {
+        if let Err(error) = self.all().try_for_each(|it| bindings::update(it, changed, is_frozen)) {
+            stop!("cannot keep the targets of a module's calls: {error}");
+        }
     }
 
     pub fn show_to_debugger(&self) {

@@ -4,13 +4,13 @@ use cfx_abi::module::Origin;
 use cfx_emit::tags::Knowledge;
 use cfx_emit::{Emitter, Generator};
 use cfx_formats::settings::{MaskGenerator, Masking};
-use cfx_x86::assembler::{Position, Section};
+use cfx_x86::assembler::{PARTS, Position, Section};
 
 pub struct Code {
     pub emitter: Emitter,
-    /// In the hot section and in the cold one: where each piece starts, the address of its instruction, and
+    /// In each part of the code: where each piece starts, the address of its instruction, and
     /// whether it starts at a boundary.
-    pieces: [Vec<(u32, u32, bool)>; 2],
+    pieces: [Vec<(u32, u32, bool)>; PARTS.len()],
 }
 
 impl Code {
@@ -36,36 +36,36 @@ impl Code {
         let start = self.emitter.assembler.checkpoint();
         let result = body(&mut self.emitter);
         debug_assert!(!self.emitter.assembler.failed, "at {address:#x}");
-        for Position { section, offset } in self.emitter.assembler.added_since(start) {
-            let is_boundary = is_boundary && section == Section::Hot;
-            self.pieces[section as usize].push((offset, address as u32, is_boundary));
+        for start in self.emitter.assembler.added_since(start) {
+            let is_boundary = is_boundary && start.section() == Section::Hot;
+            self.pieces[usize::from(start.part)].push((start.offset, address as u32, is_boundary));
         }
         result
     }
 
     pub fn hot_pieces(&self) -> usize {
-        self.pieces[Section::Hot as usize].len()
+        let parts = self.pieces.iter().zip(PARTS);
+        parts.filter(|(_, part)| part.0 == Section::Hot).map(|(pieces, _)| pieces.len()).sum()
     }
 
     /// Sorted, for code that is placed at `base`.
     pub fn origins(&self, base: u64) -> impl Iterator<Item = Origin> {
         let assembler = &self.emitter.assembler;
-        let routines: &[_] = if assembler.length(Section::Shared) > 0 {
-            &[(0, Origin::ROUTINE, false)]
-        } else {
-            &[]
-        };
-        let sections = [
-            (Section::Hot, &self.pieces[0][..]),
-            (Section::Cold, &self.pieces[1]),
-            (Section::Shared, routines),
-        ];
-        sections.into_iter().flat_map(move |(section, pieces)| {
-            pieces.iter().map(move |&(offset, original, is_boundary)| Origin {
-                translated: assembler.address_of(Position { section, offset }, base) as u32,
-                original,
-                is_boundary,
+        let routines = assembler.end_of(Section::Shared);
+        let pieces = self.pieces.iter().zip(0..).flat_map(|(pieces, part)| {
+            pieces.iter().map(move |&(offset, original, is_boundary)| {
+                (Position { part, offset }, original, is_boundary)
             })
+        });
+        let routines = (routines.offset > 0).then_some((
+            Position { offset: 0, ..routines },
+            Origin::ROUTINE,
+            false,
+        ));
+        pieces.chain(routines).map(move |(start, original, is_boundary)| Origin {
+            translated: assembler.address_of(start, base) as u32,
+            original,
+            is_boundary,
         })
     }
 }

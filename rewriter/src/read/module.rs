@@ -8,7 +8,7 @@ use goblin::elf::dynamic::DF_TEXTREL;
 use goblin::elf::header::{
     self, ELFCLASS32, ELFDATA2MSB, ELFMAG, EM_386, EM_X86_64, ET_DYN, ET_EXEC,
 };
-use goblin::elf::program_header::PT_LOAD;
+use goblin::elf::program_header::{PT_GNU_RELRO, PT_LOAD};
 use goblin::elf::reloc::{R_X86_64_GLOB_DAT, R_X86_64_IRELATIVE, R_X86_64_JUMP_SLOT};
 use goblin::elf::sym::{STT_FUNC, STT_GNU_IFUNC};
 use goblin::elf::{Elf, Header, ProgramHeader, SectionHeader, Sym};
@@ -98,6 +98,13 @@ impl<'a> Module<'a> {
         let writable = self.segments().find(is_written);
         let limit = writable.map_or(u64::MAX, |first| first.p_vaddr / PAGE * PAGE);
         start..end.next_multiple_of(PAGE).min(limit).max(start)
+    }
+
+    /// What the loader makes read-only once it has relocated the file.
+    pub fn frozen_data(&self) -> Range<u64> {
+        let segment = self.elf.program_headers.iter().find(|it| it.p_type == PT_GNU_RELRO);
+        segment
+            .map_or(0..0, |it| it.p_vaddr..it.p_vaddr.saturating_add(it.p_memsz).min(ADDRESS_LIMIT))
     }
 
     pub fn section(&self, name: &str) -> Option<&SectionHeader> {

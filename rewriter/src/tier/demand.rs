@@ -5,9 +5,10 @@ use cfx_emit::Expect;
 use cfx_emit::tags::rules::Kind;
 use cfx_emit::tags::{Lanes, Slot, Slots};
 use cfx_x86::effects::is_wide;
-use cfx_x86::registers::RegisterSet;
+use cfx_x86::flow::falls_through;
+use cfx_x86::registers::{Gpr, RegisterSet};
 use cranelift_entity::SecondaryMap;
-use iced_x86::{Instruction, Mnemonic, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 
 use super::ir::{Function, Role, Step, Trace, TraceId};
 use super::selection::Version;
@@ -22,6 +23,10 @@ struct Demand {
     computed: Slots,
     /// What goes into a store that nearly always wrote a secret.
     feeds_secret: Slots,
+    /// What would spread a tag that it should not have: to a public store, or to other code that reads it.
+    exact: Slots,
+    /// What is copied to a store that nearly always wrote a secret. The next copy may be of other data.
+    copied: Slots,
     /// Whether the flags decide a branch that no secret was seen to.
     steers: bool,
 }
@@ -32,6 +37,8 @@ impl Demand {
             public: self.public | other.public,
             computed: self.computed | other.computed,
             feeds_secret: self.feeds_secret | other.feeds_secret,
+            exact: self.exact | other.exact,
+            copied: self.copied | other.copied,
             steers: self.steers || other.steers,
         }
     }
@@ -47,15 +54,48 @@ pub struct Wanted {
     pub merged: Slots,
 }
 
+struct Subject<'a, 'file> {
+    facts: &'a Facts<'a, 'file>,
+    version: Version,
+    is_arithmetic: bool,
+    /// What compiled code may read after a return.
+    read_outside: Slots,
+}
+
+impl<'a, 'file> Subject<'a, 'file> {
+    fn of(function: &Function, facts: &'a Facts<'a, 'file>) -> Self {
+        let steps = function.traces.values().flat_map(|trace| &trace.steps);
+        let changed = steps.fold(RegisterSet::NONE, |set, step| set | step.effects.changes);
+        // A compiler that knows the function keeps values in the registers that this leaves alone.
+        let kept = RegisterSet::CALLEE_SAVED | (RegisterSet::ALL - changed - RegisterSet::FLAGS);
+        let read_outside = (kept | RegisterSet::gpr(Gpr::RAX)).into();
+        Self {
+            facts,
+            version: function.version,
+            is_arithmetic: function.is_arithmetic,
+            read_outside,
+        }
+    }
+
+    /// For where control leaves the function, or other code runs.
+    fn exact_at(&self, step: &Step) -> Slots {
+        match step.instruction.flow_control() {
+            FlowControl::Return => self.read_outside,
+            _ => Slots::REGISTERS - Slot::FLAGS,
+        }
+    }
+}
+
 pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<TraceId, Wanted> {
     let (traces, version) = (&function.traces, function.version);
+    let subject = Subject::of(function, facts);
     let mut sources: SecondaryMap<TraceId, Vec<TraceId>> = SecondaryMap::new();
     for (id, trace) in traces {
         trace.successors().for_each(|(_, to)| sources[to].push(id));
     }
     let mut at_start: SecondaryMap<TraceId, Demand> = SecondaryMap::new();
     revisit(traces.keys(), |id, again| {
-        let demand = at_start[id].with(walk(&traces[id], &at_start, version, facts, |_, _| {}));
+        let demand = at_start[id].with(walk(&traces[id], &at_start, &subject, |_, _| {}));
         if std::mem::replace(&mut at_start[id], demand) != demand {
             sources[id].iter().copied().for_each(again);
         }
@@ -81,27 +121,36 @@ pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<Tr
 
     let mut wanted = SecondaryMap::new();
     for (id, trace) in &mut function.traces {
-        let mut exact = Vec::new();
-        walk(trace, &at_start, version, facts, |at, after| {
-            let Step { flow, expect, is_special, .. } = &trace.steps[at];
+        let mut expectations = Vec::new();
+        walk(trace, &at_start, &subject, |at, after| {
+            let step @ Step { flow, expect, is_special, .. } = &trace.steps[at];
             let loaded = flow.replaced() - flow.cleared - flow.spoiled;
             let is_only_copied =
                 matches!(flow.kind, Kind::Copy { .. }) && !after.computed.overlaps(loaded);
-            if *expect == Expect::Secret
-                && !is_special
-                && (is_only_copied || after.public.overlaps(loaded))
+            if !flow.loads || *is_special || !matches!(step.role, Role::Plain) {
+                return;
+            }
+            if version.is_dense() && *expect != Expect::Unmasked && is_free(step, after, &subject) {
+                expectations.push((at, Expect::Secret));
+            } else if *expect == Expect::Secret && (is_only_copied || after.public.overlaps(loaded))
             {
-                exact.push(at);
+                expectations.push((at, Expect::Anything));
             }
         });
-        exact.into_iter().for_each(|at| trace.steps[at].expect = Expect::Anything);
-        let Demand { public, computed, feeds_secret, .. } = at_start[id];
+        expectations.into_iter().for_each(|(at, expect)| trace.steps[at].expect = expect);
+        let Demand { public, computed, feeds_secret, exact, copied, .. } = at_start[id];
+        // Nothing is gained by knowing that these are public.
+        let free = if version.is_dense() { Slots::REGISTERS - exact - copied } else { Slots::NONE };
+        let public = public - free;
         let taken_for_secret = match version {
             Version::Wary { is_guessing: true } => computed - public,
+            Version::Secret { is_dense: false } => Slots::NONE,
             _ => (feeds_secret & computed) - public,
         };
+        let taken_for_secret = taken_for_secret | (free & computed);
         let guarded = match version {
             Version::Wary { is_guessing: false } => public & Slot::STACK.into(),
+            Version::Clean => public | Slots::GENERAL,
             _ => public,
         };
         let merged = if version.is_dense() { Slots::REGISTERS - public } else { taken_for_secret };
@@ -114,20 +163,77 @@ pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<Tr
 fn walk(
     trace: &Trace,
     at_start: &SecondaryMap<TraceId, Demand>,
-    version: Version,
-    facts: &Facts<'_, '_>,
+    subject: &Subject<'_, '_>,
     mut visit: impl FnMut(usize, Demand),
 ) -> Demand {
     let mut ways: Vec<_> = trace.successors().collect();
     let mut demand = Demand::default();
+    if trace.next.is_none() && falls_through(&trace.last().instruction) {
+        demand.exact = Slots::REGISTERS;
+    }
     for (at, step) in trace.steps.iter().enumerate().rev() {
         while let Some((_, to)) = ways.pop_if(|(from, _)| *from == at) {
             demand = demand.with(at_start[to]);
         }
         visit(at, demand);
-        demand = before(step, demand, version, facts);
+        let [exact, copied] = exact_before(step, demand, subject);
+        demand = Demand { exact, copied, ..before(step, demand, subject.version, subject.facts) };
     }
     demand
+}
+
+/// Whether a tag too many on its results would do no harm.
+fn is_free(step: &Step, after: Demand, subject: &Subject<'_, '_>) -> bool {
+    let [exact, copied] = with_store(step, after, subject);
+    let outputs: Slots = step.flow.outputs.iter().map(|output| output.lanes.slot).collect();
+    let is_copy = matches!(step.flow.kind, Kind::Copy { .. });
+    let outputs = outputs | step.flow.stored.map_or(Slots::NONE, Slots::from);
+    !exact.overlaps(outputs) && !(is_copy && copied.overlaps(outputs))
+}
+
+/// [`Demand::exact`] and [`Demand::copied`], with what the step itself stores.
+fn with_store(step: &Step, after: Demand, subject: &Subject<'_, '_>) -> [Slots; 2] {
+    let (instruction, site) = (&step.instruction, subject.facts.site(step.index));
+    let stored =
+        step.flow.stored.map_or(Slots::NONE, |it| it.covering(instruction.memory_size().size()));
+    let is_secret = !instruction.is_stack_instruction()
+        && match subject.version {
+            Version::Wary { is_guessing: true } => false,
+            _ => site.is_some_and(|it| 2 * it.secret_stores > it.executions),
+        };
+    let is_spill = subject.is_arithmetic && instruction.memory_base() == Register::RSP;
+    match (is_secret, is_spill) {
+        (false, _) => [after.exact | stored, after.copied],
+        (true, false) => [after.exact, after.copied | stored],
+        (true, true) => [after.exact, after.copied],
+    }
+}
+
+/// The same before the step.
+fn exact_before(step: &Step, after: Demand, subject: &Subject<'_, '_>) -> [Slots; 2] {
+    match step.role {
+        Role::Plain => {}
+        Role::Jump(Some(_)) => return [after.exact, after.copied],
+        _ => return [after.exact | subject.exact_at(step), after.copied],
+    }
+    let (flow, [exact, copied]) = (&step.flow, with_store(step, after, subject));
+    let gone = flow.replaced() | Slot::OPERAND;
+    let (mut exact_before, mut copied_before) = (exact - gone, copied - gone);
+    if !is_free(step, after, subject) {
+        let outputs: Slots = flow.outputs.iter().map(|output| output.lanes.slot).collect();
+        let is_secret = step.expect == Expect::Secret && flow.kind == Kind::Computation;
+        let is_secret =
+            is_secret || step.expect == Expect::Secret && after.computed.overlaps(outputs);
+        match exact.overlaps(outputs | Slot::OPERAND) {
+            _ if is_secret => {}
+            true => exact_before |= (flow.inputs() | flow.address) - Slot::OPERAND,
+            false => {
+                copied_before |= flow.inputs() - Slot::OPERAND;
+                exact_before |= flow.address;
+            }
+        }
+    }
+    [exact_before, copied_before]
 }
 
 fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -> Demand {
@@ -136,16 +242,15 @@ fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -
         .profile
         .dependences
         .get(&facts.program.address(step.index))
-        .filter(|_| version != Version::Public);
+        .filter(|_| !version.is_public());
     let stores_to_stack = step.effects.stores
         && (instruction.is_stack_instruction() || instruction.memory_base() == Register::RSP);
     let stack = if stores_to_stack { Slot::STACK.into() } else { Slots::NONE };
     match step.role {
         Role::Plain => {}
         Role::Jump(_) => {
-            let is_public = instruction.is_jcc_short_or_near()
-                && dependence.is_none()
-                && version != Version::Public;
+            let is_public =
+                instruction.is_jcc_short_or_near() && dependence.is_none() && !version.is_public();
             return Demand { steers: after.steers || is_public, ..after };
         }
         Role::Barrier => return Demand { public: stack, ..Demand::default() },
@@ -167,7 +272,9 @@ fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -
         .map(|slot| slot.covering(instruction.memory_size().size()));
     let stores_no_secret = facts.site(step.index).is_some_and(|site| site.secret_stores == 0);
     let wants_inputs = match version {
-        Version::Public => step.effects.stores || outputs.overlaps(Slots::live(step.tags_needed)),
+        Version::Clean | Version::Public => {
+            step.effects.stores || outputs.overlaps(Slots::live(step.tags_needed))
+        }
         Version::Wary { is_guessing: true } if is_of_big_numbers(instruction) => false,
         Version::Wary { .. } => after.public.overlaps(outputs) || after.steers && sets_flags,
         Version::Secret { .. } => {
@@ -185,7 +292,7 @@ fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -
         public |= addressing.map(|lanes| lanes.slot).collect::<Slots>() | flow.address;
     }
     let is_computed = flow.kind == Kind::Computation || after.computed.overlaps(outputs);
-    let stores_secrets = version != Version::Public
+    let stores_secrets = !version.is_public()
         && !instruction.is_stack_instruction()
         && facts.site(step.index).is_some_and(|it| 20 * it.secret_stores > 19 * it.executions);
     let mut feeds_secret = after.feeds_secret - flow.replaced();
@@ -198,11 +305,12 @@ fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -
         computed: (after.computed - flow.replaced())
             | if is_computed { inputs } else { Slots::NONE },
         steers: after.steers && !sets_flags,
+        ..after
     }
 }
 
 /// A branch on its result is more likely to be a secret one than its operands are to be public.
-fn is_of_big_numbers(instruction: &Instruction) -> bool {
+pub fn is_of_big_numbers(instruction: &Instruction) -> bool {
     use Mnemonic as M;
     matches!(instruction.mnemonic(), M::Mul | M::Mulx | M::Adc | M::Sbb | M::Adcx | M::Adox)
 }

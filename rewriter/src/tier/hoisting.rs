@@ -11,31 +11,39 @@ use super::ir::{Assumption, Role, Step, Trace};
 use super::values::{Place, Values};
 
 /// The most steps through which a signal, or another thread's turn, has to wait.
-const REACH: usize = 10;
+const REACH: usize = 12;
 
 pub fn hoist(trace: &mut Trace) {
     let steps = &mut trace.steps;
     let values = Values::along(steps);
     for at in 0..steps.len() {
         let step = &steps[at];
-        let is_costly =
-            step.is_guarded() && step.expect == Expect::NoMask && step.needs_flags_kept();
-        // An atomic instruction may wait for its page before it loads.
-        let is_costly = is_costly && step.class != Class::Atomic;
         let place = values[at].place_of(&step.instruction);
-        let Some(place) =
-            place.filter(|_| is_costly && step.known.secrecy(step.flow.address) == Secrecy::Public)
-        else {
+        let Some(place) = place.filter(|_| {
+            is_costly(step) && step.known.secrecy(step.flow.address) == Secrecy::Public
+        }) else {
             continue;
         };
         // Only a store can bring a mask, and past a branch the address may be anything.
-        let passed = (0..at)
+        let is_passable =
+            |it: &usize| matches!(steps[*it].role, Role::Plain) && !steps[*it].effects.stores;
+        let mut passed = (0..at)
             .rev()
             .take(REACH)
-            .take_while(|it| matches!(steps[*it].role, Role::Plain) && !steps[*it].effects.stores);
-        let mut free =
-            passed.filter(|it| !steps[*it].needs_flags_kept() && steps[*it].boundary.is_some());
-        let Some(first) = free.next() else { continue };
+            .take_while(is_passable)
+            .filter(|it| steps[*it].boundary.is_some());
+        // Where the flags are live throughout, several guards are worth saving them for.
+        let leads = |it: &usize| !steps[*it].must_be_unmasked.is_empty();
+        let mut followers = (at + 1..steps.len()).take(REACH).take_while(is_passable);
+        let is_followed = !step.effects.stores
+            && followers.any(|it| {
+                let next = values[it].place_of(&steps[it].instruction);
+                is_costly(&steps[it]) && next.is_some_and(|next| next.anchor == place.anchor)
+            });
+        let first = passed.clone().find(|it| !steps[*it].needs_flags_kept()).or(passed.find(leads));
+        let Some(first) = first.or(step.boundary.filter(|_| is_followed).map(|_| at)) else {
+            continue;
+        };
         let Some(address) = values[first].address(place, steps[first].live_before()) else {
             continue;
         };
@@ -56,6 +64,14 @@ pub fn hoist(trace: &mut Trace) {
         steps[at].expect = Expect::Unmasked;
         trace.assumptions.push((first + 1..at + 1, Assumption::Guarded));
     }
+}
+
+fn is_costly(step: &Step) -> bool {
+    // An atomic instruction may wait for its page before it loads.
+    step.is_guarded()
+        && step.expect == Expect::NoMask
+        && step.needs_flags_kept()
+        && step.class != Class::Atomic
 }
 
 fn operand_size(step: &Step) -> usize {

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Range;
 
 use cfx_emit::instructions::takes_knowledge;
+use cfx_emit::kept::Kept;
 use cfx_emit::memory::MaskShare;
 use cfx_emit::tags::{Flow, Knowledge, Slots};
 use cfx_emit::{Address, Expect};
@@ -16,6 +17,7 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use iced_x86::{Instruction, InstructionInfoFactory};
 
 use super::bindings::through_stub;
+use super::gathering::Gathering;
 use super::selection::{Chosen, Version};
 use super::values::Place;
 use crate::baseline::{Overrides, Replacement};
@@ -31,6 +33,8 @@ pub struct Function {
     pub traces: PrimaryMap<TraceId, Trace>,
     /// Whether its instructions count as slow code.
     pub is_slow: bool,
+    /// Whether it is mostly what ciphers and big numbers are made of.
+    pub is_arithmetic: bool,
 }
 
 pub struct Trace {
@@ -39,8 +43,13 @@ pub struct Trace {
     pub steps: Vec<Step>,
     /// The slots that matter at its start.
     pub live: Slots,
+    /// Whether it is expected to run.
+    pub is_likely: bool,
     /// The reserved registers that hold the program's values throughout it.
     pub resident: RegisterSet,
+    pub kept: Kept,
+    /// For a loop over bytes, how to do eight at once.
+    pub gathering: Option<Gathering>,
     /// Whether it is usually entered from other code.
     pub is_entry: bool,
     /// Where control goes from its end, if that is within the function.
@@ -114,9 +123,12 @@ impl Function {
         let mut function = Self {
             version,
             traces: PrimaryMap::new(),
+            is_arithmetic: chosen.is_arithmetic,
             is_slow: matches!(version, Version::Wary { .. }) && !chosen.has_drift,
         };
-        for code in &chosen.traces {
+        // The tags of dead registers stay zero too, or the next test of them all would fail.
+        let always = if version == Version::Clean { Slots::GENERAL } else { Slots::NONE };
+        for (code, is_likely) in chosen.traces.iter().zip(&chosen.is_likely) {
             let step = |index| {
                 let mut step = Step::of(facts, index, overrides, &starts, &mut info);
                 step.expect = step.first_expectation(facts, version);
@@ -134,8 +146,11 @@ impl Function {
             };
             function.traces.push(Trace {
                 start: code.start,
-                live: Slots::live(facts.tags_needed_before(code.start)),
+                live: Slots::live(facts.tags_needed_before(code.start)) | always,
+                is_likely: *is_likely,
                 resident: RegisterSet::NONE,
+                kept: Kept::default(),
+                gathering: None,
                 is_entry: program.functions.starts_at(program.address(code.start)),
                 next: next.and_then(|next| starts.get(&next).copied()),
                 steps,
@@ -244,10 +259,13 @@ impl Step {
             _ if !self.flow.loads || !matches!(self.role, Role::Plain) => Expect::Anything,
             _ if self.is_special => Expect::Secret,
             _ if is_constant => Expect::Unmasked,
-            (Version::Public, _) => Expect::NoMask,
+            (Version::Clean | Version::Public, _) => Expect::NoMask,
             (Version::Secret { is_dense }, Some(site)) if site.secret_loads > 0 => {
-                let is_usual = is_dense || site.secret_loads >= site.executions;
-                if is_usual { Expect::Secret } else { Expect::Anything }
+                if is_dense {
+                    Expect::Secret
+                } else {
+                    Expect::Anything
+                }
             }
             (Version::Wary { is_guessing }, site) => {
                 let is_secret = is_guessing || site.is_some_and(|site| site.secret_loads > 0);
@@ -318,9 +336,19 @@ impl fmt::Display for Function {
         writeln!(formatter, "function {start:x}, {:?}", self.version)?;
         for (id, trace) in &self.traces {
             let Knowledge { public, secret, is_all_secret, .. } = trace.steps[0].known;
+            let heat = if trace.is_likely { "" } else { ", unlikely" };
             match is_all_secret {
-                true => writeln!(formatter, "{id}:")?,
-                false => writeln!(formatter, "{id}: public{public:?}; secret{secret:?}")?,
+                true => writeln!(formatter, "{id}{heat}:")?,
+                false => writeln!(formatter, "{id}{heat}: public{public:?}; secret{secret:?}")?,
+            }
+            if trace.kept.sequence {
+                writeln!(formatter, "  ; keeps a sequence")?;
+            }
+            if let Some(register) = trace.kept.backup {
+                writeln!(formatter, "  ; keeps a copy of {:?}", register.full())?;
+            }
+            if trace.gathering.is_some() {
+                writeln!(formatter, "  ; gathers bytes")?;
             }
             for step in &trace.steps {
                 write!(formatter, "  {:x}  {}", step.instruction.ip(), step.instruction)?;

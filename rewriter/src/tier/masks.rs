@@ -12,14 +12,17 @@ use cfx_emit::instructions::general::stores_in_one_piece;
 use cfx_emit::memory::MaskShare;
 use cfx_emit::tags::Secrecy;
 use cfx_x86::classes::{Class, is_aligned_move};
+use cfx_x86::registers::RegisterSet;
 use cranelift_entity::EntityRef;
 use iced_x86::{Code, Register};
 
+use super::demand::is_of_big_numbers;
 use super::ir::{Assumption, Role, Step, Trace};
 use super::values::{Anchor, Place, Values};
 use crate::program::Index;
 
-/// With fewer stores, each tests its own address, so that a misaligned one stays in optimized code.
+/// With fewer stores, each tests its own address, so that a misaligned one stays in optimized code. Under live
+/// flags that takes too long.
 const STORES_WORTH_AN_EXIT: usize = 3;
 
 /// Of whole granules.
@@ -54,14 +57,14 @@ impl Sequences {
     }
 }
 
-/// With `may_leave`, a misaligned address may leave the trace.
+/// With `may_leave`, a misaligned address may leave the trace. Limbs are aligned in any case.
 pub fn share(trace: &mut Trace, sequences: &mut Sequences, may_leave: bool) {
     let values = Values::along(&trace.steps);
     let steps = trace.steps.iter().enumerate();
     let stores: Vec<_> =
         steps.filter_map(|(at, step)| SecretStore::of(at, step, &values[at])).collect();
     form_groups(trace, &stores, sequences);
-    if may_leave {
+    if may_leave || trace.steps.iter().any(|step| is_of_big_numbers(&step.instruction)) {
         prove_alignment(trace, &values, &stores);
     }
 }
@@ -130,8 +133,10 @@ fn prove_alignment(trace: &mut Trace, values: &[Values], stores: &[SecretStore])
             let is_first = settled
                 .iter()
                 .all(|(it, tested)| tested.is_none() || it.anchor != class(store).anchor);
-            let is_worth_it =
-                alike().count() >= STORES_WORTH_AN_EXIT && is_first && is_likely_aligned(store);
+            let has_live_flags = steps[store.at].live_after.overlaps(RegisterSet::FLAGS);
+            let is_worth_it = (has_live_flags || alike().count() >= STORES_WORTH_AN_EXIT)
+                && is_first
+                && is_likely_aligned(store);
             let tested =
                 is_worth_it.then(|| test_before(steps, values, store.at, class(store))).flatten();
             settled.push((class(store), tested));

@@ -4,14 +4,18 @@
 //! for the function's other version or for the baseline, with the tags stored. So the profile decides how fast
 //! the code is, and never what it masks. Control comes back at the start of the next trace.
 //!
-//! The passes, in order: [`selection`] chooses code and versions, [`ir`] lowers them, [`schedule`] frees
-//! accesses from live flags, [`residence`] places the reserved registers, [`demand`] finds what is worth a guard,
-//! [`propagation`] what is then known, [`masks`] shares masks, [`hoisting`] moves guards, and [`writer`] emits.
+//! The passes, in order: [`selection`] chooses code and versions by their [`heat`], [`ir`] lowers them,
+//! [`schedule`] frees accesses from live flags, [`residence`] places the reserved registers, [`demand`] finds what
+//! is worth a guard, [`propagation`] what is then known, [`masks`] shares masks, [`hoisting`] moves guards,
+//! [`gathering`] widens loops over bytes, [`loops`] says what those keep in registers, and [`writer`] emits.
 
 mod bindings;
 mod demand;
+mod gathering;
+mod heat;
 mod hoisting;
 mod ir;
+mod loops;
 mod masks;
 mod propagation;
 mod residence;
@@ -20,7 +24,7 @@ mod selection;
 mod values;
 mod writer;
 
-use cfx_formats::settings::Masking;
+use cfx_formats::settings::{MaskGenerator, Masking};
 use cfx_x86::assembler::Position;
 
 use crate::baseline::{Code, Overrides};
@@ -29,46 +33,58 @@ use crate::program::Index;
 use ir::Function;
 pub use selection::Selection;
 
-/// Returns the instructions at which the code can be entered, in order, each with its way in. `base` is the
-/// address of the baseline.
+pub struct Written {
+    /// The instructions at which the code can be entered, in order, each with its way in.
+    pub entries: Vec<(Index, Position)>,
+    pub binding_count: usize,
+}
+
+/// `base` is the address of the baseline.
 pub fn write(
     code: &mut Code,
     facts: &Facts<'_, '_>,
     selection: &Selection,
+    masking: &Masking,
     overrides: &dyn Overrides,
     base: u64,
-) -> Vec<(Index, Position)> {
+) -> Written {
     let (mut entries, mut sequences) = (Vec::new(), masks::Sequences::default());
-    let is_all_secret = code.emitter.known.is_all_secret;
+    let links = writer::Links::of(code, selection);
     for chosen in &selection.functions {
         let versions = chosen.versions.iter().map(|version| {
             let function = Function::lower(facts, chosen, *version, overrides);
-            optimize(function, facts, is_all_secret, &mut sequences)
+            optimize(function, facts, masking, &mut sequences)
         });
         let versions: Vec<Function> = versions.collect();
-        entries.extend(writer::write(code, facts, &versions, overrides, base));
+        entries.extend(writer::write(code, facts, &versions, &links, overrides, base));
     }
-    entries
+    entries.sort_by_key(|(index, _)| facts.program.address(*index));
+    Written {
+        entries,
+        binding_count: links.bindings.into_inner().write(&mut code.emitter.assembler),
+    }
 }
 
 fn optimize(
     mut function: Function,
     facts: &Facts<'_, '_>,
-    is_all_secret: bool,
+    masking: &Masking,
     sequences: &mut masks::Sequences,
 ) -> Function {
     function.traces.values_mut().for_each(|trace| schedule::schedule(&mut trace.steps));
     residence::settle(&mut function);
     let wanted = demand::settle(&mut function, facts);
-    propagation::propagate(&mut function, &wanted, is_all_secret);
-    for trace in function.traces.values_mut() {
+    propagation::propagate(&mut function, &wanted, masking.mask_everything);
+    for (id, trace) in &mut function.traces {
         masks::share(
             trace,
             sequences,
             !matches!(function.version, selection::Version::Wary { .. }),
         );
         hoisting::hoist(trace);
+        trace.gathering = gathering::plan(id, trace);
     }
+    loops::settle(&mut function, masking.masks == MaskGenerator::Weyl);
     debug_assert_eq!(function.validate(), Ok(()), "{function}");
     function
 }
@@ -87,7 +103,7 @@ pub fn print(
         .flat_map(|chosen| chosen.versions.iter().map(move |it| (chosen, *it)));
     let functions = versions.map(|(chosen, version)| {
         let function = Function::lower(facts, chosen, version, overrides);
-        optimize(function, facts, masking.mask_everything, &mut sequences).to_string()
+        optimize(function, facts, masking, &mut sequences).to_string()
     });
     functions.collect()
 }

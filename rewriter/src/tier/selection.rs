@@ -1,6 +1,9 @@
 //! Chooses the code that is optimized, cuts it into traces, and says which versions each function gets.
 
+use std::cmp::Reverse;
+
 use cfx_emit::instructions::takes_knowledge;
+use cfx_formats::profile::Site;
 use cfx_formats::settings::{Masking, Optimize};
 use cfx_x86::classes::{Class, is_floating_point, is_plain_move};
 use cfx_x86::flow::is_call;
@@ -8,6 +11,7 @@ use cfx_x86::registers::RegisterSet;
 use cranelift_entity::EntitySet;
 use iced_x86::Mnemonic;
 
+use super::heat;
 use crate::baseline::Overrides;
 use crate::facts::Facts;
 use crate::program::{Index, Indices};
@@ -17,10 +21,14 @@ const LONGEST_TRACE: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
-    /// For calls that meet no secret.
+    /// For code that meets no secret, while no general register has a tag. It changes none of those tags, so
+    /// it has none to store, and one test tells whether it can be entered.
+    Clean,
+    /// For calls that meet no secret, whatever the registers hold that they leave alone.
     Public,
     /// For the secrets that the profile saw. A `dense` function computes mostly on those, so there a value
-    /// that is only sometimes secret is taken for secret, and no tags are computed for it.
+    /// that is only sometimes secret is taken for secret, and no tags are computed for it. Any other keeps tags
+    /// exactly: one too many may reach a pointer, and from there all that is loaded through it.
     Secret { is_dense: bool },
     /// For secrets that the profile did not see. It guards no tag, unless `is_guessing`: then the profile saw
     /// none here at all, addresses and counts are guarded, and all else that is computed with is taken for secret.
@@ -28,6 +36,10 @@ pub enum Version {
 }
 
 impl Version {
+    pub fn is_public(self) -> bool {
+        matches!(self, Self::Clean | Self::Public)
+    }
+
     /// Whether a value that may be secret is taken to be.
     pub fn is_dense(self) -> bool {
         matches!(self, Self::Secret { is_dense: true } | Self::Wary { .. })
@@ -38,14 +50,19 @@ pub struct Chosen {
     /// Runs of instructions that control enters only at the first, in address order. Branches may leave
     /// anywhere, and whatever lets other code run comes last.
     pub traces: Vec<Indices>,
+    /// Whether each of them is expected to run.
+    pub is_likely: Vec<bool>,
+    executions: u64,
     /// A failed guard goes on to the next.
     pub versions: Vec<Version>,
     /// Whether drift has been reported in it, so that its wary version need not report more.
     pub has_drift: bool,
+    pub is_arithmetic: bool,
 }
 
 #[derive(Default)]
 pub struct Selection {
+    /// Those that ran most come first.
     pub functions: Vec<Chosen>,
     trace_starts: EntitySet<Index>,
 }
@@ -57,7 +74,8 @@ impl Selection {
         if masking.optimize == Optimize::None {
             return selection;
         }
-        let mut drifted = EntitySet::new();
+        let (mut drifted, mut likely) = (EntitySet::new(), EntitySet::new());
+        let has_few_secrets = has_few_secrets(facts);
         drifted.extend(facts.profile.drift.iter().map(|at| program.functions.containing(*at)));
         let swept = program
             .blocks
@@ -77,23 +95,51 @@ impl Selection {
                 || facts.is_profiled(code.start)
                 || is_thunk(facts, blocks)
             {
-                let traces = cut(facts, blocks, overrides);
+                let executions = heat::executions(facts, code);
+                if has_drift || is_wanted && executions == 0 {
+                    likely.extend(blocks.iter().map(|block| block.start));
+                } else if executions > 0 {
+                    heat::find_likely(facts, blocks, &mut likely);
+                }
+                let (traces, is_likely): (Vec<_>, _) =
+                    cut(facts, blocks, &likely, overrides).into_iter().unzip();
                 selection.trace_starts.extend(traces.iter().map(|trace| trace.start));
                 let mut versions = profiled_versions(facts, code, masking, overrides);
                 let saw_secrets = versions != [Version::Public];
                 let is_dense = versions.iter().any(|version| version.is_dense());
+                let may_have_run = executions > 0 || has_drift || !is_arithmetic && !is_wanted;
+                if has_few_secrets && may_have_run && versions[0] == Version::Public {
+                    // A tag in a register that it leaves alone must not send it to code that makes more.
+                    versions.splice(..usize::from(saw_secrets && !is_dense), [Version::Clean]);
+                }
                 if (is_wanted || is_arithmetic || is_dense) && !masking.mask_everything {
                     versions.push(Version::Wary { is_guessing: is_arithmetic && !saw_secrets });
                 }
-                selection.functions.push(Chosen { traces, versions, has_drift });
+                selection.functions.push(Chosen {
+                    traces,
+                    is_likely,
+                    executions,
+                    versions,
+                    has_drift,
+                    is_arithmetic,
+                });
             }
         }
+        selection.functions.sort_by_key(|chosen| Reverse(chosen.executions));
         selection
     }
 
     pub fn starts_trace(&self, index: Index) -> bool {
         self.trace_starts.contains(index)
     }
+}
+
+/// Where secrets are common, some register nearly always holds one, and a clean version would only be in the way.
+fn has_few_secrets(facts: &Facts<'_, '_>) -> bool {
+    let sum = |count: fn(&Site) -> u64| -> f64 {
+        facts.profile.sites.values().map(|site| count(site) as f64).sum()
+    };
+    sum(|it| it.secret_loads.max(it.secret_stores)) < 0.005 * sum(|it| it.executions)
 }
 
 /// Whether a profiled function leads to these blocks, which touch no memory before they leave.
@@ -151,7 +197,13 @@ fn is_arithmetic(facts: &Facts<'_, '_>, code: Indices) -> bool {
     is_function && computing >= 4 && 4 * computing >= code.len()
 }
 
-fn cut(facts: &Facts<'_, '_>, blocks: &[Indices], overrides: &dyn Overrides) -> Vec<Indices> {
+/// Returns each trace, with whether its blocks are among the `likely`.
+fn cut(
+    facts: &Facts<'_, '_>,
+    blocks: &[Indices],
+    likely: &EntitySet<Index>,
+    overrides: &dyn Overrides,
+) -> Vec<(Indices, bool)> {
     let program = facts.program;
     let goes_on = |index: Index| {
         let (instruction, edges) = (program.instruction(index), program.flow.edges[index]);
@@ -163,8 +215,9 @@ fn cut(facts: &Facts<'_, '_>, blocks: &[Indices], overrides: &dyn Overrides) -> 
             && edges.next == Some(index.next())
             && overrides.replacement(index).is_none()
     };
-    let mut traces: Vec<Indices> = Vec::new();
+    let mut traces: Vec<(Indices, bool)> = Vec::new();
     for block in blocks {
+        let is_likely = likely.contains(block.start);
         let is_head =
             program.flow.is_branched_to(block.start) || program.is_entered_indirectly(block.start);
         for index in block.iter() {
@@ -175,14 +228,15 @@ fn cut(facts: &Facts<'_, '_>, blocks: &[Indices], overrides: &dyn Overrides) -> 
                         && !facts.live_before(index).overlaps(RegisterSet::FLAGS)
             };
             match traces.last_mut() {
-                Some(last)
+                Some((last, was_likely))
                     if !(is_head && index == block.start)
+                        && *was_likely == is_likely
                         && index.previous().is_some_and(goes_on)
                         && !is_full(last) =>
                 {
                     last.end = index.next()
                 }
-                _ => traces.push(index.until(index.next())),
+                _ => traces.push((index.until(index.next()), is_likely)),
             }
         }
     }
@@ -194,7 +248,7 @@ fn cut(facts: &Facts<'_, '_>, blocks: &[Indices], overrides: &dyn Overrides) -> 
                 Class::of(program.instruction(index), &facts.effects(index)) == Class::Inert
             })
     };
-    traces.retain(|trace| !is_padding(trace));
+    traces.retain(|(trace, _)| !is_padding(trace));
     traces
 }
 
@@ -213,7 +267,8 @@ fn profiled_versions(
         at_secret_sites += if secrets > 0 { site.executions as f64 } else { 0.0 };
         secret += secrets as f64;
     }
-    let is_dense = at_secret_sites > 0.25 * accesses;
+    let is_dense =
+        at_secret_sites > 0.25 * accesses || at_secret_sites > 0.0 && is_arithmetic(facts, code);
     let meets_secrets = code
         .iter()
         .filter_map(|index| facts.site(index))
@@ -221,7 +276,10 @@ fn profiled_versions(
     let is_overridden = code
         .iter()
         .any(|index| overrides.special(index).is_some() || overrides.replacement(index).is_some());
-    if masking.mask_everything || is_overridden || is_dense && secret > 0.95 * at_secret_sites {
+    if masking.mask_everything
+        || is_overridden
+        || meets_secrets && secret > if is_dense { 0.95 } else { 0.3 } * at_secret_sites
+    {
         vec![Version::Secret { is_dense }]
     } else if meets_secrets {
         vec![Version::Public, Version::Secret { is_dense }]

@@ -71,6 +71,22 @@ impl Values {
         register.is_gpr64().then(|| self.0[register.number()])
     }
 
+    /// By how much a register has grown since `earlier`, if by a constant.
+    pub fn growth(&self, earlier: &Self, register: Gpr) -> Option<i64> {
+        let [now, then] = [self, earlier].map(|it| it.0[usize::from(register.0)]);
+        (now.unknown == then.unknown).then_some(now.offset.wrapping_sub(then.offset))
+    }
+
+    /// A register's value, as a place.
+    pub fn place_in(&self, register: Register) -> Option<Place> {
+        self.place(register, Register::None, 1, 0)
+    }
+
+    /// Whether it only copies a register, or adds a constant to one.
+    pub fn follows(&self, instruction: &Instruction) -> bool {
+        self.result_of(instruction).is_some()
+    }
+
     fn result_of(&self, instruction: &Instruction) -> Option<(Gpr, Value)> {
         let destination = instruction.op0_register();
         let constant = || instruction.try_immediate(1).ok().map(|constant| constant as i64);

@@ -3,22 +3,28 @@
 //! Other code is entered and left with all tags stored and the reserved registers at home. Within a function,
 //! each edge makes hold what its target knows.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 
 use cfx_abi::tags::GRANULE;
 use cfx_emit::guards::{Probe, jump_if_any, jump_unless_aligned};
+use cfx_emit::kept::{Kept, keep};
 use cfx_emit::memory::{MaskShare, claims};
 use cfx_emit::reserved::make_resident;
 use cfx_emit::services::{count_slow_code, sample_slow_code};
 use cfx_emit::tags::{Knowledge, Slot, Slots, conform, store_known};
-use cfx_emit::{Emitter, Site};
-use cfx_x86::assembler::{Label, Position, Section, Target};
+use cfx_emit::{Emitter, Site, instructions};
+use cfx_x86::assembler::{Label, Position, Section, Target, Zone};
 use cfx_x86::flow::falls_through;
 use cfx_x86::registers::RegisterSet;
-use cranelift_entity::{EntityRef, SecondaryMap};
+use cranelift_entity::SecondaryMap;
+use iced_x86::Instruction;
 
+use super::bindings::Bindings;
+use super::gathering::Gathering;
 use super::ir::{Assumption, Function, Role, Step, Trace, TraceId};
 use super::masks::Sequences;
+use super::selection::{Selection, Version};
 use super::values::Values;
 use crate::baseline::{Code, Overrides, Replacement, drift_site};
 use crate::facts::Facts;
@@ -29,6 +35,9 @@ const NEARBY: usize = 4;
 
 /// So many tags are stored before a conditional jump, for both its ways.
 const MOST_STORED_FOR_BOTH: usize = 2;
+
+/// What is public at a shortcut.
+const CLEAN: Slots = Slots::GENERAL.with(Slot::STACK);
 
 /// The places in one version that other code leads to.
 struct Labels {
@@ -43,7 +52,24 @@ struct Writer<'a, 'file> {
     overrides: &'a dyn Overrides,
     versions: &'a [Function],
     labels: Vec<Labels>,
+    links: &'a Links,
     base: u64,
+}
+
+/// The ways between functions.
+pub struct Links {
+    /// Into clean versions, for code that knows [`CLEAN`] to hold.
+    shortcuts: HashMap<Index, Label>,
+    pub bindings: RefCell<Bindings>,
+}
+
+impl Links {
+    pub fn of(code: &mut Code, selection: &Selection) -> Self {
+        let clean = selection.functions.iter().filter(|it| it.versions[0] == Version::Clean);
+        let starts = clean.filter_map(|chosen| chosen.traces.first());
+        let shortcuts = starts.map(|trace| (trace.start, code.emitter.assembler.label())).collect();
+        Self { shortcuts, bindings: RefCell::default() }
+    }
 }
 
 /// Returns the start of each trace, with the way into its first version.
@@ -51,6 +77,7 @@ pub fn write(
     code: &mut Code,
     facts: &Facts<'_, '_>,
     versions: &[Function],
+    links: &Links,
     overrides: &dyn Overrides,
     base: u64,
 ) -> Vec<(Index, Position)> {
@@ -72,12 +99,19 @@ pub fn write(
         }
         labels
     });
-    let writer = Writer { facts, overrides, versions, base, labels: labels.collect() };
+    let writer = Writer { facts, overrides, versions, links, base, labels: labels.collect() };
     for (version, function) in versions.iter().enumerate() {
-        let mut is_fallen_into = false;
-        for id in function.traces.keys() {
-            writer.entry(code, version, id, is_fallen_into);
-            is_fallen_into = writer.trace(code, version, id);
+        let is_fallback = version > 0 && !matches!(function.version, Version::Secret { .. });
+        let likely_zone = if is_fallback { Zone::Fallback } else { Zone::Likely };
+        let (likely, unlikely): (Vec<_>, Vec<_>) =
+            function.traces.keys().partition(|id| function.traces[*id].is_likely);
+        for (zone, order) in [(likely_zone, likely), (Zone::Unlikely, unlikely)] {
+            code.emitter.assembler.zone = zone;
+            let mut is_fallen_into = false;
+            for (position, &id) in order.iter().enumerate() {
+                writer.entry(code, version, id, is_fallen_into);
+                is_fallen_into = writer.trace(code, version, id, order.get(position + 1).copied());
+            }
         }
     }
     let assembler = &code.emitter.assembler;
@@ -105,6 +139,7 @@ impl Writer<'_, '_> {
     /// Stores the tags and puts the reserved registers back, where these are live.
     fn hand_over(&self, e: &mut Emitter, tags_needed: RegisterSet, live: RegisterSet) {
         store_known(e, Slots::live(tags_needed));
+        keep(e, Kept::default());
         make_resident(e, RegisterSet::NONE, live);
     }
 
@@ -122,6 +157,18 @@ impl Writer<'_, '_> {
             self.hand_over(e, tags_needed, self.facts.live_before(index));
             e.assembler.jump(target);
         })
+    }
+
+    /// The fastest way to the target of a direct branch, once the `live` tags have been stored.
+    fn way_to(&self, e: &Emitter, branch: &Instruction, live: RegisterSet) -> Target {
+        let stale = e.known.unstored - Slots::live(live);
+        let is_clean = (CLEAN - (e.known.public - stale)).is_empty();
+        let shortcut =
+            self.facts.program.target_of(branch).and_then(|it| self.links.shortcuts.get(&it));
+        match shortcut.filter(|_| is_clean) {
+            Some(label) => Target::Label(*label),
+            None => Target::Translation(branch.near_branch_target()),
+        }
     }
 
     /// Where a trace's instructions run if this version's guards for it fail.
@@ -142,6 +189,7 @@ impl Writer<'_, '_> {
             self.way_out(e, trace.start, self.fallback(version, id))
         });
         make_resident(e, trace.resident, self.facts.live_before(trace.start));
+        keep(e, trace.kept);
     }
 
     fn entry(&self, code: &mut Code, version: usize, id: TraceId, is_fallen_into: bool) {
@@ -149,11 +197,21 @@ impl Writer<'_, '_> {
         let is_inline = !is_fallen_into && self.facts.program.is_entered_indirectly(trace.start);
         code.piece(self.facts.program.address(trace.start), is_inline, |e| {
             e.assembler.section = if is_inline { Section::Hot } else { Section::Cold };
-            (e.known, e.resident) = (e.known.forgotten(), RegisterSet::NONE);
+            (e.known, e.resident, e.kept) =
+                (e.known.forgotten(), RegisterSet::NONE, Kept::default());
+            e.sequence = Sequences::alone(trace.start);
             if version == 0 {
                 self.overrides.mark_entry(e, trace.start);
             }
             e.assembler.bind(self.entry_label(version, id));
+            if let Some(shortcut) = self.links.shortcuts.get(&trace.start).filter(|_| version == 0)
+            {
+                let mut clean = e.known;
+                clean.find_public(CLEAN);
+                self.prepare(e, trace.start);
+                conform(e, clean, CLEAN, |_| self.fallback(version, id));
+                e.assembler.bind(*shortcut);
+            }
             self.arrive(e, version, id);
             self.overrides.enter_optimized(e, trace.start);
             if !is_inline {
@@ -164,20 +222,39 @@ impl Writer<'_, '_> {
         });
     }
 
-    /// Returns whether control falls into the trace that is written next.
-    fn trace(&self, code: &mut Code, version: usize, id: TraceId) -> bool {
+    /// Returns whether control falls into the `upcoming` trace, which is written next.
+    fn trace(
+        &self,
+        code: &mut Code,
+        version: usize,
+        id: TraceId,
+        upcoming: Option<TraceId>,
+    ) -> bool {
         let (program, trace) = (self.facts.program, &self.versions[version].traces[id]);
+        let falls_to_target = upcoming != trace.next
+            && matches!(trace.last().role, Role::Jump(to @ Some(_)) if to == upcoming)
+            && (trace.next.is_some() || !falls_through(&trace.last().instruction));
+        let gathering = trace.gathering.as_ref().map(|it| (it, code.emitter.assembler.label()));
         for (at, step) in trace.steps.iter().enumerate() {
             let waits = |(range, assumption): &(std::ops::Range<usize>, Assumption)| {
                 matches!(assumption, Assumption::Guarded) && range.contains(&at)
             };
+            let is_last = at + 1 == trace.steps.len();
             let is_boundary = step.boundary.is_some() && !trace.assumptions.iter().any(waits);
             code.piece(program.address(step.boundary.unwrap_or(step.index)), is_boundary, |e| {
                 let landing =
                     step.boundary.and_then(|index| self.labels[version].landings.get(&index));
                 landing.inspect(|(.., label)| e.assembler.bind(*label));
-                self.step(e, version, id, at);
+                match gathering {
+                    Some((gathering, jump)) if at == 0 => self.gather(e, trace, gathering, jump),
+                    Some((gathering, jump)) if at == gathering.jump => e.assembler.bind(jump),
+                    _ => {}
+                }
+                self.step(e, version, id, at, is_last && falls_to_target);
             });
+        }
+        if falls_to_target {
+            return true;
         }
 
         // The last step may have been moved there, and so not stand for the last instruction.
@@ -212,7 +289,7 @@ impl Writer<'_, '_> {
             if is_barrier {
                 self.overrides.enter_optimized(e, self.versions[0].traces[next].start);
             }
-            let follows = next_version == version && next.index() == id.index() + 1;
+            let follows = next_version == version && Some(next) == upcoming;
             if !follows {
                 e.assembler.jump(Target::Label(self.body_label(next_version, next)));
             }
@@ -220,12 +297,33 @@ impl Writer<'_, '_> {
         })
     }
 
-    fn step(&self, e: &mut Emitter, version: usize, id: TraceId, at: usize) {
+    /// Goes on at its end, unless it does several iterations and goes to the loop's `jump`.
+    fn gather(&self, e: &mut Emitter, trace: &Trace, gathering: &Gathering, jump: Label) {
+        let (narrow, Step { known, index, .. }) =
+            (e.assembler.label(), &trace.steps[gathering.jump]);
+        Self::stand_before(e, trace, &trace.steps[0]);
+        instructions::attempt(e, |e| {
+            gathering.write(e, &trace.steps, Target::Label(narrow));
+            self.prepare(e, *index);
+            let baseline = Target::Baseline(self.facts.program.address(*index));
+            let live = Slots::live(self.facts.tags_needed_before(*index));
+            conform(e, *known, live, |e| self.way_out(e, *index, baseline));
+            e.assembler.jump(Target::Label(jump));
+        });
+        e.assembler.bind(narrow);
+    }
+
+    fn stand_before(e: &mut Emitter, trace: &Trace, step: &Step) {
+        // Storing more tags than was planned does no harm, but a landing does not know of it.
+        (e.known, e.resident, e.kept) = (step.known, trace.resident, trace.kept);
+        e.sequence = Sequences::alone(step.index);
+    }
+
+    /// With `falls_to_target`, it is a jump to the trace that is written next.
+    fn step(&self, e: &mut Emitter, version: usize, id: TraceId, at: usize, falls_to_target: bool) {
         let (program, function) = (self.facts.program, &self.versions[version]);
         let (trace, step) = (&function.traces[id], &function.traces[id].steps[at]);
-        // Storing more tags than was planned does no harm, but a landing does not know of it.
-        (e.known, e.resident) = (step.known, trace.resident);
-        e.sequence = Sequences::alone(step.index);
+        Self::stand_before(e, trace, step);
         self.overrides.before_optimized(e, step.index);
         let can_count = |step: &Step| step.boundary.is_some() && !step.needs_flags_kept();
         if function.is_slow && can_count(step) && !trace.steps[..at].iter().any(can_count) {
@@ -243,10 +341,17 @@ impl Writer<'_, '_> {
             step.must_be_aligned
                 .iter()
                 .for_each(|address| jump_unless_aligned(e, *address, GRANULE, exit));
-            step.must_be_claimed.iter().for_each(|address| claims::for_reading(e, *address, 1));
-            for (address, size) in &step.must_be_unmasked {
-                jump_if_any(e, &Probe::of_mask(*address, *size), exit);
-            }
+            let probes =
+                step.must_be_unmasked.iter().flat_map(|(at, size)| Probe::of_mask(*at, *size));
+            let probes = Vec::from_iter(probes);
+            e.scoped(|e| {
+                if probes.len() > 1 {
+                    e.borrow_flags();
+                }
+                step.must_be_claimed.iter().for_each(|address| claims::for_reading(e, *address, 1));
+                let exit = e.way_out(exit);
+                jump_if_any(e, &probes, exit);
+            });
         }
         let nearby =
             &trace.steps[at.saturating_sub(NEARBY)..trace.steps.len().min(at + NEARBY + 1)];
@@ -268,13 +373,28 @@ impl Writer<'_, '_> {
             Role::Plain => {
                 self.overrides.translate(e, step.index, &site);
             }
+            Role::Jump(Some(to)) if falls_to_target => {
+                let mut opposite = step.instruction;
+                opposite.negate_condition_code();
+                if let Some(next) = trace.next {
+                    let way = self.way_within(e, version, id, next);
+                    e.assembler.jump_if(opposite.condition_code(), way);
+                }
+                self.arrive(e, version, to);
+            }
             Role::Jump(target) => self.jump(e, version, (id, step), target),
             Role::Barrier => {
-                self.hand_over(e, step.effects.live_before(step.tags_needed), step.live_before());
+                let tags_needed = step.effects.live_before(step.tags_needed);
+                let target = self.way_to(e, &step.instruction, tags_needed);
+                self.hand_over(e, tags_needed, step.live_before());
                 // Calls keep the stack pointer's alignment. If one did not, a mask would only be narrower.
                 let stack = e.known.public & Slot::STACK.into();
                 e.known = Knowledge { public: stack, ..e.known.forgotten() };
-                self.overrides.translate(e, step.index, &site);
+                let branch = program.instruction(step.index);
+                let bind =
+                    || self.links.bindings.borrow_mut().add(program, branch, &mut e.assembler);
+                let binding = trace.is_likely.then(bind).flatten();
+                self.overrides.translate(e, step.index, &Site { target, binding, ..site });
                 e.known = Knowledge {
                     public: if step.is_call() { stack } else { Slots::NONE },
                     ..e.known.forgotten()
@@ -297,45 +417,50 @@ impl Writer<'_, '_> {
         (from, step): (TraceId, &Step),
         target: Option<TraceId>,
     ) {
-        let (instruction, is_conditional) =
-            (&step.instruction, step.instruction.is_jcc_short_or_near());
-        let outside = Target::Translation(instruction.near_branch_target());
-        let take = |e: &mut Emitter| match (target, self.facts.program.target_of(instruction)) {
-            (Some(to), _) => {
-                self.arrive(e, version, to);
-                e.assembler.jump(Target::Label(self.body_label(version, to)));
-            }
-            (None, index) => {
-                let tags_needed =
-                    index.map_or(RegisterSet::ALL, |index| self.facts.tags_needed_before(index));
-                self.hand_over(e, tags_needed, step.live_after);
-                e.assembler.jump(outside);
-            }
+        let instruction = &step.instruction;
+        let index = self.facts.program.target_of(instruction);
+        let tags_needed = index.map_or(RegisterSet::ALL, |it| self.facts.tags_needed_before(it));
+        let outside = self.way_to(e, instruction, tags_needed);
+        let leave = |e: &mut Emitter| {
+            self.hand_over(e, tags_needed, step.live_after);
+            e.assembler.jump(outside);
         };
-        if !is_conditional {
-            return take(e);
+        if !instruction.is_jcc_short_or_near() {
+            return match target {
+                Some(to) => self.go_to(e, version, to),
+                None => leave(e),
+            };
         }
         let way = match target {
-            Some(to) => {
-                let Trace { steps, live, resident, .. } = &self.versions[version].traces[to];
-                let (tested, stored) = e.known.lacking(steps[0].known, *live);
-                let is_cheap = to <= from || stored.iter().count() <= MOST_STORED_FOR_BOTH;
-                if tested.is_empty()
-                    && *resident == e.resident
-                    && is_cheap
-                    && (stored - e.known.unstored).is_empty()
-                    && !(steps[0].known.secret & stored).overlaps(e.known.public)
-                {
-                    store_known(e, stored);
-                    Target::Label(self.body_label(version, to))
-                } else {
-                    e.aside(take)
-                }
-            }
+            Some(to) => self.way_within(e, version, from, to),
             None if self.is_handed_over(e, step.tags_needed) => outside,
-            None => e.aside(take),
+            None => e.aside(leave),
         };
         e.assembler.jump_if(instruction.condition_code(), way);
+    }
+
+    fn go_to(&self, e: &mut Emitter, version: usize, to: TraceId) {
+        self.arrive(e, version, to);
+        e.assembler.jump(Target::Label(self.body_label(version, to)));
+    }
+
+    /// The target for a conditional jump between two traces. It may store some tags for both ways.
+    fn way_within(&self, e: &mut Emitter, version: usize, from: TraceId, to: TraceId) -> Target {
+        let Trace { steps, live, resident, kept, .. } = &self.versions[version].traces[to];
+        let (tested, stored) = e.known.lacking(steps[0].known, *live);
+        let is_cheap = to <= from || stored.iter().count() <= MOST_STORED_FOR_BOTH;
+        if tested.is_empty()
+            && *resident == e.resident
+            && e.kept.covers(*kept)
+            && is_cheap
+            && (stored - e.known.unstored).is_empty()
+            && !(steps[0].known.secret & stored).overlaps(e.known.public)
+        {
+            store_known(e, stored);
+            Target::Label(self.body_label(version, to))
+        } else {
+            e.aside(|e| self.go_to(e, version, to))
+        }
     }
 
     /// Where a guard leads that fails before the instruction at `index`.
@@ -376,6 +501,7 @@ impl Writer<'_, '_> {
                         .into_vector(e, mask, GRANULE);
                 });
             }
+            keep(e, trace.kept);
             e.assembler.jump(Target::Label(label));
         })
     }

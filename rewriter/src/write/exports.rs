@@ -1,8 +1,9 @@
 //! Lets `dladdr` name a return address, which is an address in translated code.
 //!
 //! `dladdr` walks every dynamic symbol, while a look-up by name goes through a hash. So each exported
-//! function gets a twin that covers its translation and that no hash leads to.
+//! function gets a twin for each stretch of its translation, which no hash leads to.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use cfx_abi::module::Origin;
@@ -11,6 +12,7 @@ use goblin::elf::dynamic::{DT_GNU_HASH, DT_HASH, DT_SYMTAB, DT_VERSYM};
 use goblin::elf::program_header::PT_DYNAMIC;
 use goblin::elf::sym::STT_FUNC;
 
+use super::fragments;
 use super::symbols::{SYMBOL_SIZE, symbol_bytes};
 use crate::program::Program;
 use crate::write::translation::Translation;
@@ -30,23 +32,21 @@ impl Exports {
     /// `None` if there is nothing to name, or the tables are not as linkers write them.
     pub fn of(program: &Program<'_>, translation: &Translation) -> Option<Self> {
         let (module, elf) = (program.module, &program.module.elf);
-        let copies = [0..program.instructions.swept.len(), translation.optimized.clone()];
-        let twin = |symbol: Sym, copy: &Range<usize>| {
-            let pieces = &translation.origins[copy.clone()];
-            let from = |address| pieces.partition_point(|it| u64::from(it.original) < address);
-            let (first, after) =
-                (from(symbol.st_value), from(symbol.st_value.checked_add(symbol.st_size)?));
-            let end = translation.origins.get(copy.start + after);
-            let end = end.map_or(translation.end, |it| it.translated.into());
-            let is_named =
-                |it: &&Origin| first < after || u64::from(it.original) == symbol.st_value;
-            let st_value = u64::from(pieces.get(first).filter(is_named)?.translated);
-            Some(Sym { st_value, st_size: end.checked_sub(st_value)?, ..symbol })
-        };
         let functions =
-            elf.dynsyms.iter().filter(|it| it.st_type() == STT_FUNC && it.st_shndx != 0);
-        let twins: Vec<Sym> =
-            functions.flat_map(|it| copies.iter().filter_map(move |copy| twin(it, copy))).collect();
+            || elf.dynsyms.iter().filter(|it| it.st_type() == STT_FUNC && it.st_shndx != 0);
+        let bounds =
+            functions().flat_map(|it| [it.st_value, it.st_value.saturating_add(it.st_size)]);
+        let bounds = Vec::from_iter(BTreeSet::from_iter(bounds));
+        let mut optimized = fragments::by_part(translation, &bounds);
+        optimized.retain(|fragment| fragment.is_optimized);
+        let twins = functions().flat_map(|symbol| {
+            let (start, end) = (symbol.st_value, symbol.st_value.saturating_add(symbol.st_size));
+            let from = |address| optimized.partition_point(|it| bounds[it.part] < address);
+            let copies = optimized[from(start)..from(end)].iter().map(|it| it.code.clone());
+            let copies = baseline_of(program, translation, start..end).into_iter().chain(copies);
+            copies.map(move |it| Sym { st_value: it.start, st_size: it.end - it.start, ..symbol })
+        });
+        let twins: Vec<Sym> = twins.collect();
         let (count, added) = (elf.dynsyms.len(), Some(twins.len()).filter(|added| *added > 0)?);
 
         let segment = elf.program_headers.iter().find(|it| it.p_type == PT_DYNAMIC)?;
@@ -77,6 +77,19 @@ impl Exports {
         }
         Some(exports)
     }
+}
+
+fn baseline_of(
+    program: &Program<'_>,
+    translation: &Translation,
+    code: Range<u64>,
+) -> Option<Range<u64>> {
+    let pieces = &translation.origins[..program.instructions.swept.len()];
+    let [first, after] = [code.start, code.end]
+        .map(|bound| pieces.partition_point(|it| u64::from(it.original) < bound));
+    let is_named = |it: &&Origin| first < after || u64::from(it.original) == code.start;
+    let end = translation.origins.get(after).map_or(translation.end, |it| it.translated.into());
+    Some(pieces.get(first).filter(is_named)?.translated.into()..end)
 }
 
 /// The table's second word is the number of symbols. The twins are in no chain.

@@ -13,7 +13,7 @@ use crate::channels::Channels;
 use crate::facts::Facts;
 use crate::program::Index;
 use crate::statistics::{OpenReason, OpenSite, Statistics};
-use crate::tier::{self, Selection};
+use crate::tier::{self, Selection, Written};
 
 /// Origins and branch-table entries are 32 bits wide, and displacements signed.
 const ADDRESS_LIMIT: u64 = i32::MAX as u64;
@@ -32,6 +32,8 @@ pub struct Translation {
     pub optimized: Range<usize>,
     /// Pairs of an original address and the way into optimized code that stands for it.
     pub fast_entries: Vec<(u32, u32)>,
+    /// How many [`cfx_abi::module::Binding`]s end the code.
+    pub binding_count: usize,
     pub statistics: Statistics,
     /// Whether any of the code may be part of a linearized run.
     pub has_runs: bool,
@@ -51,7 +53,8 @@ impl Translation {
             Baseline { facts, masking, base, has_faster }.write(&mut baseline, &overrides);
         let overrides = overrides.finish_baseline(&mut baseline);
         let mut optimized = Code::new(masking);
-        let entries = tier::write(&mut optimized, facts, &selection, &overrides, base);
+        let Written { entries, binding_count } =
+            tier::write(&mut optimized, facts, &selection, masking, &overrides, base);
 
         let start = (base + baseline.emitter.assembler.total_length())
             .next_multiple_of(OPTIMIZED_ALIGNMENT);
@@ -93,6 +96,7 @@ impl Translation {
             origins,
             optimized: usual_paths,
             fast_entries,
+            binding_count,
             statistics,
             has_runs: channels.has_runs(),
         })

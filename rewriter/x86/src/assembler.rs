@@ -1,4 +1,5 @@
-//! Encodes instructions into three sections: the usual paths, the rare ones, and shared routines.
+//! Encodes instructions into three sections: the usual paths, the rare ones, and shared routines. The
+//! first two are each divided into zones, by how often their code runs.
 
 use alloc::vec::Vec;
 
@@ -15,6 +16,26 @@ pub enum Section {
     Shared,
 }
 
+/// Code that runs often is kept together, since caches and the TLB hold only so much of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Zone {
+    Likely,
+    /// What stands in for that when a guard fails.
+    Fallback,
+    Unlikely,
+}
+
+/// The parts of the code, in the order in which they are placed.
+pub const PARTS: [(Section, Zone); 7] = [
+    (Section::Hot, Zone::Likely),
+    (Section::Hot, Zone::Fallback),
+    (Section::Hot, Zone::Unlikely),
+    (Section::Cold, Zone::Likely),
+    (Section::Cold, Zone::Fallback),
+    (Section::Cold, Zone::Unlikely),
+    (Section::Shared, Zone::Likely),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label(u32);
 
@@ -25,14 +46,23 @@ pub enum Target {
     Translation(u64),
     /// Its per-instruction translation, which assumes nothing.
     Baseline(u64),
+    /// So many bytes after a label.
+    Beside(Label, i32),
     /// This very address.
     Address(u64),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Position {
-    pub section: Section,
+    /// One of the [`PARTS`].
+    pub part: u8,
     pub offset: u32,
+}
+
+impl Position {
+    pub fn section(self) -> Section {
+        PARTS[usize::from(self.part)].0
+    }
 }
 
 /// A 32-bit field that holds the distance from the end of its instruction to `target`.
@@ -46,7 +76,7 @@ struct Reference {
 /// A state to go back to when an instruction turns out to have no translation.
 #[derive(Clone, Copy)]
 pub struct Checkpoint {
-    lengths: [usize; 2],
+    ends: [Position; 2],
     references: usize,
 }
 
@@ -55,8 +85,10 @@ pub struct Checkpoint {
 pub struct Skip(Position);
 
 pub struct Assembler {
-    sections: [Vec<u8>; 3],
+    parts: [Vec<u8>; PARTS.len()],
     pub section: Section,
+    /// Must not change between a [`Checkpoint`] and its use.
+    pub zone: Zone,
     labels: Vec<Option<Position>>,
     references: Vec<Reference>,
     encoder: Encoder,
@@ -68,8 +100,9 @@ pub struct Assembler {
 impl Default for Assembler {
     fn default() -> Self {
         Self {
-            sections: Default::default(),
+            parts: Default::default(),
             section: Section::Hot,
+            zone: Zone::Likely,
             labels: Vec::new(),
             references: Vec::new(),
             encoder: Encoder::new(64),
@@ -80,34 +113,41 @@ impl Default for Assembler {
 }
 
 impl Assembler {
-    pub fn length(&self, section: Section) -> usize {
-        self.sections[section as usize].len()
+    /// In the present zone.
+    pub fn end_of(&self, section: Section) -> Position {
+        let zone = if section == Section::Shared { Zone::Likely } else { self.zone };
+        let part = 3 * section as usize + zone as usize;
+        debug_assert_eq!(PARTS[part], (section, zone));
+        Position { part: part as u8, offset: self.parts[part].len() as u32 }
     }
 
     pub fn position(&self) -> Position {
-        Position { section: self.section, offset: self.length(self.section) as u32 }
+        self.end_of(self.section)
+    }
+
+    fn part_of(&mut self, position: Position) -> &mut Vec<u8> {
+        &mut self.parts[usize::from(position.part)]
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
         Checkpoint {
-            lengths: [Section::Hot, Section::Cold].map(|section| self.length(section)),
+            ends: [Section::Hot, Section::Cold].map(|section| self.end_of(section)),
             references: self.references.len(),
         }
     }
 
     /// Where the code starts that each section has got since the checkpoint.
     pub fn added_since(&self, checkpoint: Checkpoint) -> impl Iterator<Item = Position> {
-        let starts = [Section::Hot, Section::Cold].into_iter().zip(checkpoint.lengths);
-        let grown = starts.filter(|(section, start)| self.length(*section) > *start);
-        grown.map(|(section, start)| Position { section, offset: start as u32 })
+        checkpoint.ends.into_iter().filter(|end| self.end_of(end.section()).offset > end.offset)
     }
 
     pub fn rewind(&mut self, checkpoint: Checkpoint) {
-        for (section, length) in self.sections.iter_mut().zip(checkpoint.lengths) {
-            section.truncate(length);
+        for end in checkpoint.ends {
+            self.part_of(end).truncate(end.offset as usize);
         }
         let later = self.references.split_off(checkpoint.references);
-        self.references.extend(later.into_iter().filter(|it| it.field.section == Section::Shared));
+        self.references
+            .extend(later.into_iter().filter(|it| it.field.section() == Section::Shared));
         self.failed = false;
     }
 
@@ -127,7 +167,7 @@ impl Assembler {
     }
 
     pub fn bytes(&mut self, bytes: &[u8]) {
-        self.sections[self.section as usize].extend_from_slice(bytes);
+        self.part_of(self.position()).extend_from_slice(bytes);
     }
 
     /// An operand relative to RIP keeps the address that it names.
@@ -142,10 +182,20 @@ impl Assembler {
         self.encoder.set_buffer(core::mem::take(&mut self.buffer));
         self.failed |= self.encoder.encode(&instruction, relative.unwrap_or(0)).is_err();
         self.buffer = self.encoder.take_buffer();
-        self.sections[self.section as usize].extend_from_slice(&self.buffer);
+        let part = usize::from(self.position().part);
+        self.parts[part].extend_from_slice(&self.buffer);
         if let Some(address) = relative.filter(|_| !self.failed) {
             let field = self.encoder.get_constant_offsets().displacement_offset();
             self.refer((self.buffer.len() - field) as u8, Target::Address(address));
+        }
+    }
+
+    /// Counts the address that the last instruction names, relative to RIP, from `label` and not from zero.
+    pub fn count_from(&mut self, label: Label) {
+        if let Some(Reference { target, .. }) = self.references.last_mut()
+            && let Target::Address(distance) = *target
+        {
+            *target = Target::Beside(label, distance as i32);
         }
     }
 
@@ -189,11 +239,10 @@ impl Assembler {
     }
 
     pub fn land(&mut self, Skip(from): Skip) {
-        assert_eq!(from.section, self.section);
+        assert_eq!(from.part, self.position().part);
         let distance = i8::try_from(self.position().offset - from.offset);
         self.failed |= distance.is_err();
-        self.sections[from.section as usize][from.offset as usize - 1] =
-            distance.unwrap_or(0) as u8;
+        self.part_of(from)[from.offset as usize - 1] = distance.unwrap_or(0) as u8;
     }
 
     /// For `jrcxz` and `loop`, which reach only 127 bytes.
@@ -211,7 +260,7 @@ impl Assembler {
     }
 
     pub fn address_of(&self, position: Position, base: u64) -> u64 {
-        let skipped: usize = self.sections[..position.section as usize].iter().map(Vec::len).sum();
+        let skipped: usize = self.parts[..position.part.into()].iter().map(Vec::len).sum();
         base + skipped as u64 + u64::from(position.offset)
     }
 
@@ -224,7 +273,7 @@ impl Assembler {
     }
 
     pub fn total_length(&self) -> u64 {
-        self.sections.iter().map(|section| section.len() as u64).sum()
+        self.parts.iter().map(|part| part.len() as u64).sum()
     }
 
     /// The code as it must be at `base`. The functions resolve the targets of their names.
@@ -234,10 +283,13 @@ impl Assembler {
         translation_of: impl Fn(u64) -> u64,
         baseline_of: impl Fn(u64) -> u64,
     ) -> Vec<u8> {
-        let mut code = self.sections.concat();
+        let mut code = self.parts.concat();
         for reference in &self.references {
             let target = match reference.target {
                 Target::Label(label) => self.address_of_label(label, base),
+                Target::Beside(label, distance) => {
+                    self.address_of_label(label, base).wrapping_add_signed(distance.into())
+                }
                 Target::Translation(address) => translation_of(address),
                 Target::Baseline(address) => baseline_of(address),
                 Target::Address(address) => address,

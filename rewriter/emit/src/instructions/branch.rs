@@ -6,9 +6,9 @@
 
 use cfx_abi::module::BRANCH_TABLE_DISPLACEMENT;
 use cfx_abi::tags::GRANULE;
-use cfx_x86::assembler::Target;
+use cfx_x86::assembler::{Label, Target};
 use cfx_x86::registers::Gpr;
-use iced_x86::{Code, Instruction, OpKind, Register};
+use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
 
 use super::{stack, with_tags};
 use crate::address::{self, borrows_for_address};
@@ -18,8 +18,7 @@ use crate::tags::Tag;
 use crate::{Address, Emitter, Site};
 
 pub(super) fn translate(e: &mut Emitter, site: &Site<'_>) {
-    let instruction = site.instruction;
-    let target = Target::Translation(instruction.near_branch_target());
+    let Site { instruction, target, .. } = *site;
     match instruction.code() {
         Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => e.assembler.jump(target),
         code if code.is_jcc_short_or_near() => e.assembler.jump_if(code.condition_code(), target),
@@ -40,8 +39,10 @@ pub(super) fn translate(e: &mut Emitter, site: &Site<'_>) {
         Code::Call_rel32_64 => call(e, |e| e.assembler.call(target), |e| e.assembler.jump(target)),
         code @ (Code::Call_rm64 | Code::Jmp_rm64) => {
             let in_register = resolve_into_register(e, instruction);
-            if in_register.is_none() {
-                resolve_target(e, instruction);
+            match (in_register, site.binding) {
+                (Some(_), _) => {}
+                (None, Some(binding)) => stage_bound_target(e, binding),
+                (None, None) => resolve_target(e, instruction),
             }
             let go = |e: &mut Emitter, code| match in_register {
                 Some(register) => emit!(e, code, register.full()),
@@ -92,10 +93,23 @@ fn resolve_into_register(e: &mut Emitter, instruction: &Instruction) -> Option<G
 
 /// Leaves it in the staging page. The host sees where control goes in any case, so targets need no mask.
 pub fn resolve_target(e: &mut Emitter, instruction: &Instruction) {
+    let staged = thread!(staging.branch_target).data();
     e.scoped(|e| {
-        let (original, translated) = (original_target(e, instruction), e.borrow_gpr());
+        let original = original_target(e, instruction);
+        let translated = e.borrow_gpr();
         look_up(e, translated, original);
-        emit!(e, Code::Mov_rm64_r64, thread!(staging.branch_target).data(), translated.full());
+        emit!(e, Code::Mov_rm64_r64, staged, translated.full());
+    });
+}
+
+/// `verify` cannot follow a branch through GS itself.
+fn stage_bound_target(e: &mut Emitter, binding: Label) {
+    e.scoped(|e| {
+        let (target, own) =
+            (e.borrow_vector().xmm(), Address::new(Register::RIP, Register::None, 1, 0));
+        emit!(e, Code::VEX_Vmovq_xmm_xmmm64, target, own.mask());
+        e.assembler.count_from(binding);
+        emit!(e, Code::VEX_Vmovq_xmmm64_xmm, thread!(staging.branch_target).data(), target);
     });
 }
 
@@ -109,9 +123,12 @@ fn original_target(e: &mut Emitter, instruction: &Instruction) -> Register {
     loaded.full()
 }
 
+fn table_entry(original: Register) -> MemoryOperand {
+    Address::new(Register::None, original, 4, BRANCH_TABLE_DISPLACEMENT).mask()
+}
+
 fn look_up(e: &mut Emitter, translated: Gpr, original: Register) {
-    let entry = Address::new(Register::None, original, 4, BRANCH_TABLE_DISPLACEMENT);
-    emit!(e, Code::Movsxd_r64_rm32, translated.full(), entry.mask());
+    emit!(e, Code::Movsxd_r64_rm32, translated.full(), table_entry(original));
     emit!(
         e,
         Code::Lea_r64_m,

@@ -71,14 +71,20 @@ impl MaskShare {
                 emit!(e, Code::VEX_Vmovq_xmm_rm64, low, drawn.full());
             });
         } else {
-            emit!(e, Code::VEX_Vmovq_xmm_xmmm64, low, state);
-            emit!(e, codes::vector_add(16), low, low, thread!(block.generators.shared_step).data());
-            emit!(e, codes::vector_or(16), low, low, thread!(block.tag_bits).data());
-            emit!(e, Code::VEX_Vmovq_xmmm64_xmm, state, low);
+            self.draw_in_vector(e, mask);
         }
         if size > 8 {
             emit!(e, codes::vector_broadcast(size), mask.sized(size), low);
         }
+    }
+
+    /// For a Weyl sequence.
+    pub(crate) fn draw_in_vector(self, e: &mut Emitter, mask: Vector) {
+        let (state, low) = (self.address().data(), mask.xmm());
+        emit!(e, Code::VEX_Vmovq_xmm_xmmm64, low, state);
+        emit!(e, codes::vector_add(16), low, low, thread!(block.generators.shared_step).data());
+        emit!(e, codes::vector_or(16), low, low, thread!(block.tag_bits).data());
+        emit!(e, Code::VEX_Vmovq_xmmm64_xmm, state, low);
     }
 }
 

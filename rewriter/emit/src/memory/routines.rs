@@ -139,6 +139,7 @@ fn write(e: &mut Emitter, variant: Variant) -> (Label, RegisterSet) {
         take(&mut e.loans),
         take(&mut e.parked),
         take(&mut e.sequence),
+        take(&mut e.kept),
     );
     let (section, failed) =
         (replace(&mut e.assembler.section, Section::Shared), take(&mut e.assembler.failed));
@@ -167,7 +168,7 @@ fn write(e: &mut Emitter, variant: Variant) -> (Label, RegisterSet) {
     if !e.assembler.failed {
         e.routines.0.insert(variant, written);
     }
-    (e.pool, e.known, e.loans, e.parked, e.sequence) = caller;
+    (e.pool, e.known, e.loans, e.parked, e.sequence, e.kept) = caller;
     e.assembler.section = section;
     e.assembler.failed |= failed;
     written

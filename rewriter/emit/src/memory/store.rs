@@ -13,6 +13,7 @@ use super::{MaskShare, Routine, call, load, widen};
 use crate::guards::{
     Probe, fork_on_alignment, jump_if_any, jump_if_sharing_files, jump_unless_aligned,
 };
+use crate::kept::{self, SEQUENCE};
 use crate::scratch::zero;
 use crate::tags::Tag;
 use crate::{Address, Emitter};
@@ -151,14 +152,25 @@ impl Store {
     pub(super) fn mask_whole(self, e: &mut Emitter, value: Value) {
         let Self { address, size, .. } = self;
         let share = self.share.unwrap_or(MaskShare::alone(e));
+        // What is stored is a copy of a kept mask, since the runtime may zero it.
+        if e.kept.sequence {
+            kept::draw(e);
+        }
         let has_scalar_scratch = !e.pool.flags_live && e.pool.dead_gpr().is_some();
         if let (Value::General(value), true) = (value, has_scalar_scratch) {
             let mask = e.borrow_gpr();
-            share.into_gpr(e, mask);
+            match e.kept.sequence {
+                true => emit!(e, Code::VEX_Vmovq_rm64_xmm, mask.full(), SEQUENCE.xmm()),
+                false => share.into_gpr(e, mask),
+            }
             return widen::store_under(e, address, value, mask);
         }
         let mask = e.borrow_vector();
-        share.into_vector(e, mask, size);
+        match (e.kept.sequence, size) {
+            (true, ..=16) => emit!(e, codes::vector_load(16), mask.xmm(), SEQUENCE.xmm()),
+            (true, _) => emit!(e, codes::vector_broadcast(size), mask.ymm(), SEQUENCE.xmm()),
+            (false, _) => share.into_vector(e, mask, size),
+        }
         let value = match value {
             Value::Vector(value) => value,
             Value::General(value) => {

@@ -2,8 +2,10 @@
 
 use alloc::vec::Vec;
 
+use cfx_x86::assembler::JRCXZ;
 use cfx_x86::codes;
-use iced_x86::{Code, ConditionCode};
+use cfx_x86::registers::Gpr;
+use iced_x86::{Code, ConditionCode, Register};
 
 use super::knowledge::Secrecy;
 use super::rules::{Flow, Kind, Output};
@@ -74,7 +76,11 @@ fn combine(e: &mut Emitter, flow: &Flow, outputs: &[Output]) {
     let is_coarse = |lanes: Lanes| lanes.bits & 0xf == 0xf;
     let is_plain = sources.iter().all(|lanes| is_coarse(*lanes))
         && outputs.iter().all(|output| output.lanes.is_whole());
-    if e.pool.flags_live && is_plain && e.pool.dead_vectors() >= 2 {
+    if let ([source], [output], true) = (&sources[..], outputs, e.pool.flags_live && is_plain)
+        && source.slot == output.lanes.slot
+    {
+        return spread_in_place(e, *output);
+    } else if e.pool.flags_live && is_plain && e.pool.dead_vectors() >= 2 {
         return combine_in_vectors(e, &sources, outputs);
     }
     e.borrow_flags();
@@ -104,6 +110,16 @@ fn clear(e: &mut Emitter, lanes: Lanes) {
     } else if lanes.bits != 0 {
         emit!(e, codes::and_immediate(size), place, lanes.slot.all_bits() & !lanes.bits);
     }
+}
+
+/// Keeps the flags. A loop's counter does not wait for its own tags, as it would through vectors.
+fn spread_in_place(e: &mut Emitter, Output { lanes: Lanes { slot, .. }, tags }: Output) {
+    let place = slot.address().data();
+    e.borrow_exactly(Gpr::RCX);
+    emit!(e, codes::mov_zero_extended(slot.size()), Register::ECX, place);
+    let is_public = e.assembler.skip_by(JRCXZ);
+    emit!(e, codes::store_immediate(slot.size()), place, tags);
+    e.assembler.land(is_public);
 }
 
 /// Keeps the flags.

@@ -120,6 +120,8 @@ pub struct Slots(u64);
 
 impl Slots {
     pub const NONE: Self = Self(0);
+    /// Those of the general registers and the flags, whose tags lie side by side.
+    pub const GENERAL: Self = Self(0xffff);
     /// Those of the program's registers.
     pub const REGISTERS: Self = Self((1 << (Slot::X87.0 + 1)) - 1);
     pub const ALL: Self = Self((1 << (Slot::STACK.0 + 1)) - 1);
@@ -127,6 +129,10 @@ impl Slots {
     /// Those that matter where these registers are live.
     pub fn live(registers: RegisterSet) -> Self {
         Self::from(registers) | Slot::X87 | Slot::HIGH_HALVES | Slot::STACK
+    }
+
+    pub const fn with(self, slot: Slot) -> Self {
+        Self(self.0 | 1 << slot.0)
     }
 
     pub fn is_empty(self) -> bool {

@@ -77,10 +77,22 @@ pub fn conform(
     e.known = wanted;
 }
 
-/// Each slot is loaded alone: a load that spans two recent stores would wait until both have retired.
-fn test_public(e: &mut Emitter, slots: Slots, exit: Target) {
-    let probes: Vec<Probe> =
-        (slots - Slot::STACK).iter().map(|slot| slot.whole().probe()).collect();
+/// Most slots are loaded alone: a load that spans two recent stores would wait until both have retired. Code
+/// that tests all the general ones stores none.
+fn test_public(e: &mut Emitter, mut slots: Slots, exit: Target) {
+    if (Slots::GENERAL - slots).is_empty() {
+        let all = Probe::whole(thread!(block.tags.general), Slots::GENERAL.iter().count());
+        jump_if_any(e, &[all], exit);
+        slots = slots - Slots::GENERAL;
+    }
+    // These are mostly saved and restored together, and so stored together.
+    let last_four = Slots::from_iter((12..16).map(Gpr).filter_map(Slot::gpr));
+    let whole = (last_four - slots)
+        .is_empty()
+        .then(|| Probe::whole(thread!(block.tags.general).plus(12), 4));
+    let others = slots - Slot::STACK - whole.map_or(Slots::NONE, |_| last_four);
+    let probes =
+        Vec::from_iter(whole.into_iter().chain(others.iter().map(|slot| slot.whole().probe())));
     if probes.len() > 2 || slots.has(Slot::STACK) {
         e.borrow_flags();
     }

@@ -261,6 +261,7 @@ impl Process {
 
     pub(super) fn note_mapped(&mut self, range: &Range<u64>) {
         self.modules.remove(range);
+        self.modules.update_bindings(range, false);
         self.memory.shared_files.remove(range);
         self.memory.secret_files.remove(range);
         self.memory.free.remove(range);
@@ -292,19 +293,30 @@ impl Process {
         if protection & PROT_EXEC != 0 {
             return Err(Errno(EACCES));
         }
+        if protection != PROT_READ {
+            self.modules.update_bindings(&range, false);
+        }
         // SAFETY: the range is in the arena, and the runtime expects faults there.
         unsafe { program_call!(__NR_mprotect, address, length, protection) }
             .inspect_err(explain_shortage)?;
         if protection & PROT_WRITE != 0 {
             self.keep_masks_off_constants(&range);
         }
-        self.protect_masks(&range, protection).map(|()| 0).inspect_err(|error| {
+        self.protect_masks(&range, protection).inspect_err(|error| {
             // What cannot take masks must not take stores.
             explain_shortage(error);
             // SAFETY: as above.
             let _ = unsafe { syscall!(__NR_mprotect, address, length, protection & !PROT_WRITE) };
             mirrored(self.protect_masks(&range, PROT_READ));
-        })
+        })?;
+        // Another process could write what is shared.
+        if protection == PROT_READ
+            && self.memory.shared_files.within(&range).next().is_none()
+            && shadow::first_shared(&range).is_none()
+        {
+            self.modules.update_bindings(&range, true);
+        }
+        Ok(0)
     }
 
     fn protect_masks(&self, range: &Range<u64>, protection: u32) -> Result<()> {
@@ -338,6 +350,7 @@ impl Process {
         }
         // The kernel reports a gap in the range after it has done the rest.
         if changes_content && matches!(result, Ok(_) | Err(Errno(ENOMEM))) {
+            self.modules.update_bindings(&range, false);
             for part in self.memory.shared_files.gaps(&range) {
                 shadow::note_change(&part);
                 let masks = shadow::of(&part);

@@ -6,6 +6,7 @@ use linux_raw_sys::general::SEEK_CUR;
 
 use crate::linux::{Errno, Result};
 use crate::memory::bulk;
+use crate::process::PROCESS;
 use crate::syscalls::Buffer;
 use crate::thread::Thread;
 
@@ -66,6 +67,8 @@ pub fn check_write(number: u32, position: Option<u64>, length: u64, is_secret: b
     if is_secret {
         return Err(Errno(EIO));
     }
+    // It reaches read-only memory too.
+    PROCESS.lock().modules.update_bindings(&ARENA, false);
     for_each_masked(number, position.map_or_else(|| position_of(number), Ok)?, length, |_, _| {
         Err(Errno(EIO))
     })

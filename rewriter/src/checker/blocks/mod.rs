@@ -69,6 +69,7 @@ fn judge(
 /// their translation.
 fn for_each_function(
     seeds: Range<u64>,
+    write: fn(&mut Writer<'_>, usize),
     tamper: fn(&mut [u8]),
     mut trial: impl FnMut(&Subject<'_, '_>, u64, &mut Machine, &mut Rng) -> Result<(), String>,
 ) -> Result<(), String> {
@@ -76,7 +77,7 @@ fn for_each_function(
     for seed in seeds {
         let random = &mut Rng::with_seed(seed);
         let mut writer = Writer::new(random);
-        (0..FUNCTIONS).for_each(|number| writer.function(number));
+        (0..FUNCTIONS).for_each(|number| write(&mut writer, number));
         let file = subject::assemble(&writer.text);
         let module = Module::parse(&file).unwrap();
         let program = Program::of(&module, std::iter::empty());
@@ -101,6 +102,7 @@ fn check(seeds: Range<u64>, tamper: fn(&mut ThreadBlock)) -> Result<(), String> 
     let (mut trials, mut passages) = (0, Passages::default());
     for_each_function(
         seeds,
+        |writer, number| writer.function(number),
         |_| {},
         |subject, function, machine, random| {
             let moments = judge(subject, function, machine, random, tamper)?;

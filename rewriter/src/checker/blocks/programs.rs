@@ -87,6 +87,7 @@ impl<'a> Writer<'a> {
         match (self.random.u8(..22), self.callee) {
             (0 | 1, Some(callee)) => self.call(callee),
             (2, _) if depth == 2 => self.byte_loop(),
+            (15, _) if depth == 2 => self.lane_loop(),
             (3 | 4, _) if depth > 0 => self.counted_loop(depth - 1),
             (5 | 6, _) if depth > 0 => self.saved_registers(depth - 1),
             (7 | 8, _) if depth > 0 => self.branch(depth - 1),
@@ -355,6 +356,46 @@ impl<'a> Writer<'a> {
         }
         line!(self, "add r14, 1; cmp r14, {count}; {} {again}", self.pick(["jne", "jb"]));
         line!(self, "{again}_end: pop r14");
+    }
+
+    /// Bytes pass through one register, in streams that go either way and may overlap.
+    fn lane_loop(&mut self) {
+        let (again, lane, rounds) =
+            (self.label(), Gpr(self.pick(self.data.clone())), self.pick([1, 1, 2, 8]));
+        let (byte, count) = (name(lane, 1), rounds * self.random.usize(1..3 + 18 / rounds));
+        let mut streams = vec![format!("movzx {}, byte ptr @", name(lane, 4))];
+        for _ in 0..self.random.usize(..3) {
+            let operation = self.pick(["xor", "xor", "and", "or"]);
+            streams.push(
+                self.pick([format!("{operation} {byte}, @"), format!("{operation} @, {byte}")]),
+            );
+        }
+        streams.push(format!("mov @, {byte}"));
+        let place = |_| (self.pointer(), self.pick([0, 0, 0, 3, 8, 40]), self.random.u8(..4) == 0);
+        let places = Vec::from_iter(streams.iter().map(place));
+        line!(self, "push r14; push r15; xor r14d, r14d; mov r15d, {count}\n{again}:");
+        for round in 0..rounds {
+            for (stream, (pointer, offset, is_descending)) in streams.iter().zip(&places) {
+                let index = if *is_descending {
+                    format!("r15 - {round}")
+                } else {
+                    format!("r14 + {round}")
+                };
+                line!(
+                    self,
+                    "{}",
+                    stream.replace('@', &format!("[{pointer} + {index} + {offset}]"))
+                );
+            }
+        }
+        let (up, down, lane) =
+            (format!("add r14, {rounds}"), format!("sub r15, {rounds}"), name(lane, 8));
+        match self.random.u8(..3) {
+            0 => line!(self, "{up}; {down}"),
+            1 => line!(self, "{down}; {up}; cmp r14, {count}"),
+            _ => line!(self, "{down}; mov {lane}, r14; {up}; cmp {lane}, {}", count - rounds),
+        }
+        line!(self, "jne {again}; pop r15; pop r14");
     }
 
     fn counted_loop(&mut self, depth: usize) {

@@ -3,14 +3,16 @@
 //! A page may be lost at any boundary, and at no other place. Optimized code leaves boundaries out where it
 //! relies on an earlier guard, so it must have claimed all its pages by then.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use cfx_abi::tags::GRANULE;
 use cfx_x86::registers::{Gpr, RegisterSet};
 use fastrand::Rng;
-use iced_x86::{Code, Decoder, Instruction, Mnemonic, Register};
+use iced_x86::{Code, Decoder, Instruction, Mnemonic, Register, UsedMemory};
 
 use super::for_each_function;
+use super::programs::Writer;
 use super::start::Start;
 use super::subject::Subject;
 use crate::checker::machine::{Ending, Machine, ORIGINAL, WINDOW, WINDOW_SIZE};
@@ -22,8 +24,12 @@ use crate::checker::stepping::{Moment, Rival, Watch};
 const MOST_WAITS: usize = 4;
 
 /// The positions of the moments at which the run may wait, the latest in their stretches first.
-fn waits_in(subject: &Subject<'_, '_>, code: &[u8], moments: &[Moment]) -> Vec<usize> {
-    let (accesses, boundaries) = (mask_accesses(code, subject.code.start), subject.boundaries());
+fn waits_in(
+    subject: &Subject<'_, '_>,
+    accesses: &HashMap<u64, UsedMemory>,
+    moments: &[Moment],
+) -> Vec<usize> {
+    let boundaries = subject.boundaries();
     let (mut found, mut start) = (Vec::new(), 0);
     for stretch in moments.chunk_by(|_, next| boundaries.binary_search(&next.address).is_err()) {
         let touches = stretch.iter().map(|it| touch(accesses.get(&it.address)?, &it.registers));
@@ -42,9 +48,11 @@ fn judge(
     random: &mut Rng,
 ) -> Result<usize, String> {
     let (start, seed) = (Start::random(random), random.u64(..));
-    let code = subject.translation(machine).to_vec();
+    let accesses = subject
+        .mask_accesses
+        .get_or_init(|| mask_accesses(subject.translation(machine), subject.code.start));
     let mut addresses = subject.boundaries();
-    addresses.extend(mask_accesses(&code, subject.code.start).into_keys());
+    addresses.extend(accesses.keys());
     addresses.sort_unstable();
     addresses.dedup();
     let mut run = |rival: Option<Rival<'_>>| {
@@ -67,11 +75,11 @@ fn judge(
     if moments.iter().any(is_unfit) {
         return Ok(0);
     }
-    let mut waits = waits_in(subject, &code, &moments);
+    let mut waits = waits_in(subject, accesses, &moments);
     waits.truncate(4 * MOST_WAITS);
     let waits = random.choose_multiple(waits, MOST_WAITS);
     for &moment in &waits {
-        let mut masks = random_masks(1, random);
+        let mut masks = random_masks(random.u8(1..4), random);
         for (number, value) in granules(&moments[moment].values).enumerate() {
             if (ORIGINAL..WINDOW).contains(&value) {
                 masks[number * GRANULE..][..GRANULE].fill(0);
@@ -97,9 +105,13 @@ fn judge(
     Ok(waits.len())
 }
 
-fn check(seeds: Range<u64>, tamper: fn(&mut [u8])) -> Result<(), String> {
+fn check(
+    seeds: Range<u64>,
+    write: fn(&mut Writer<'_>, usize),
+    tamper: fn(&mut [u8]),
+) -> Result<(), String> {
     let mut interleavings = 0;
-    for_each_function(seeds, tamper, |subject, function, machine, random| {
+    for_each_function(seeds, write, tamper, |subject, function, machine, random| {
         judge(subject, function, machine, random).map(|count| interleavings += count)
     })?;
     println!("{interleavings} interleavings agreed");
@@ -109,13 +121,15 @@ fn check(seeds: Range<u64>, tamper: fn(&mut [u8])) -> Result<(), String> {
 
 #[test]
 fn no_function_relies_on_a_guard_that_it_passed_before_it_waited() {
-    check(0..2, |_| {}).unwrap_or_else(|fault| panic!("{fault}"));
+    check(0..1, |writer, number| writer.function(number), |_| {})
+        .unwrap_or_else(|fault| panic!("{fault}"));
 }
 
 #[test]
 #[ignore = "long"]
 fn soak_rivals_of_optimized_functions() {
-    check(2..40, |_| {}).unwrap_or_else(|fault| panic!("{fault}"));
+    check(1..40, |writer, number| writer.function(number), |_| {})
+        .unwrap_or_else(|fault| panic!("{fault}"));
 }
 
 #[test]
@@ -123,7 +137,7 @@ fn the_checker_rejects_functions_that_claim_no_page() {
     let drop_claims = |code: &mut [u8]| {
         let instructions = Vec::from_iter(Decoder::new(64, code, 0));
         let is_claim = |[one, next]: &&[Instruction; 2]| {
-            matches!(one.code(), Code::Cmp_rm8_imm8 | Code::Or_rm64_imm8)
+            one.code() == Code::Cmp_rm8_imm8
                 && one.segment_prefix() == Register::GS
                 && !next.is_jcc_short_or_near()
         };
@@ -131,5 +145,11 @@ fn the_checker_rejects_functions_that_claim_no_page() {
             code[claim.ip() as usize..claim.next_ip() as usize].fill(0x90);
         }
     };
-    assert!(check(0..8, drop_claims).unwrap_err().contains("after a wait"));
+    let hoists = |writer: &mut Writer<'_>, number| {
+        let loads = "xor eax, eax; mov rcx, [rsi]; mov rdx, [rsi + 8]; mov r8, [rsi + 16]; ret";
+        writer.text += &format!(".type f{number}, @function\nf{number}: {loads}\n");
+    };
+    check(0..2, hoists, |_| {}).unwrap();
+    let fault = check(0..2, hoists, drop_claims).unwrap_err();
+    assert!(fault.contains("after a wait"), "{fault}");
 }

@@ -1,5 +1,7 @@
 //! A program with a made-up profile, and its hardened code in the machine.
 
+use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::process::Command;
 
@@ -9,6 +11,7 @@ use cfx_formats::settings::{MaskGenerator, Masking, Optimize};
 use cranelift_entity::SecondaryMap;
 use fastrand::Rng;
 use goblin::elf::Elf;
+use iced_x86::UsedMemory;
 
 use super::programs::BUFFERS;
 use crate::checker::machine::{MODULE, Machine, ORIGINAL_TARGET};
@@ -61,6 +64,8 @@ impl Beliefs {
         let mut profile =
             ModuleProfile { sha256: sha256_hex(program.module.file), ..Default::default() };
         let mut is_always_secret = SecondaryMap::new();
+        // One busy site without secrets makes them rare in the module, which then gets clean versions.
+        let has_few_secrets = random.bool();
         let all: Vec<Index> = program.instructions.swept.iter().collect();
         for code in
             all.chunk_by(|one, next| program.function_of(*one) == program.function_of(*next))
@@ -86,6 +91,9 @@ impl Beliefs {
                 }
             }
         }
+        if has_few_secrets {
+            profile.sites.insert(0, Site { executions: u32::MAX.into(), ..Site::default() });
+        }
         Self { profile, is_always_secret }
     }
 }
@@ -102,6 +110,8 @@ pub struct Subject<'a, 'file> {
     pub masking: Masking,
     /// Where its translation is.
     pub code: Range<u64>,
+    /// Each instruction there that uses masks, once a checker has asked.
+    pub mask_accesses: OnceCell<HashMap<u64, UsedMemory>>,
     beliefs: &'a Beliefs,
     /// Sorted. The first is where a call returns to, which stands for itself.
     boundaries: Vec<(Origin, Tier)>,
@@ -130,23 +140,23 @@ impl<'a, 'file> Subject<'a, 'file> {
 
         let end = ORIGINAL_TARGET as u32;
         let end = Origin { translated: end, original: end, is_boundary: true };
-        let (mut boundaries, mut furthest) = (vec![(end, Tier::Baseline)], 0);
+        let (mut boundaries, mut first_seen) = (vec![(end, Tier::Baseline)], HashMap::new());
         for number in 0..header.origin_count as u32 {
             let origin = Origin::numbered(origins, number).unwrap();
-            // A function's other versions follow its first, and go over the same instructions.
+            // A function's other versions go over the same instructions, and mostly follow its first.
             let tier = match origin.original {
                 _ if !origin.is_boundary => continue,
                 _ if (number as usize) < program.instructions.all.len() => Tier::Baseline,
-                original if original < furthest => Tier::LaterVersion,
-                original => {
-                    furthest = original;
-                    Tier::FirstVersion
+                // An instruction may have boundaries for the way into its trace, and for that from the last.
+                original if *first_seen.entry(original).or_insert(number) + 3 < number => {
+                    Tier::LaterVersion
                 }
+                _ => Tier::FirstVersion,
             };
             boundaries.push((origin, tier));
         }
         let code = boundaries[1].0.translated.into()..header.end;
-        Self { facts, masking, code, beliefs, boundaries }
+        Self { facts, masking, code, mask_accesses: OnceCell::new(), beliefs, boundaries }
     }
 
     pub fn translation<'m>(&self, machine: &'m mut Machine) -> &'m mut [u8] {
