@@ -3,9 +3,11 @@
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use crate::deadline::Deadline;
 use crate::project::{Project, stuck_kernel};
 use crate::waiting::eventually;
 
@@ -45,4 +47,13 @@ fn a_killed_cfxctl_is_cleaned_up_after() {
     kill_process_group(Pid::from_child(&cfxctl), Signal::KILL).unwrap();
     cfxctl.wait().unwrap();
     eventually("nothing remains", || project.remains().is_empty());
+}
+
+#[test]
+#[should_panic(expected = "panicking")]
+fn a_test_that_waits_past_its_deadline_is_woken_and_fails() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut sleeper = Command::new("sleep").arg("60").current_dir(&folder).spawn().unwrap();
+    let _deadline = Deadline::within(Duration::ZERO, folder.path());
+    assert_eq!(sleeper.wait().unwrap().code(), None);
 }

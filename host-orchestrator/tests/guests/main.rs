@@ -4,6 +4,8 @@
 
 mod analysed_job;
 mod bad_workloads;
+#[path = "../support/deadline.rs"]
+mod deadline;
 mod disk;
 mod doctor;
 mod exercises;

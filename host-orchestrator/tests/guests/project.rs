@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::deadline::{Deadline, processes_in};
 use crate::image_builder::{Layer, Layout};
 
 pub static PROGRAMS: LazyLock<Layer> = LazyLock::new(|| {
@@ -16,6 +17,7 @@ pub static PROGRAMS: LazyLock<Layer> = LazyLock::new(|| {
 });
 
 pub struct Project {
+    _deadline: Deadline,
     top: TempDir,
     pub folder: PathBuf,
 }
@@ -28,7 +30,7 @@ impl Project {
         let folder = top.path().join(format!("a, é={}", "long".repeat(30)));
         fs::create_dir_all(folder.join("tmp")).unwrap();
         Layout::of(&folder.join("image"), &[PROGRAMS.clone(), layer], run);
-        Self { top, folder }
+        Self { _deadline: Deadline::over(top.path()), top, folder }
     }
 
     pub fn plain() -> Self {
@@ -79,10 +81,7 @@ impl Project {
 
     /// The folders in /proc of what runs in this project, as QEMU does.
     pub fn processes(&self) -> Vec<PathBuf> {
-        let is_ours = |process: &PathBuf| {
-            fs::read_link(process.join("cwd")).is_ok_and(|folder| folder.starts_with(&self.folder))
-        };
-        entries(Path::new("/proc")).filter(is_ours).collect()
+        processes_in(&self.folder)
     }
 }
 

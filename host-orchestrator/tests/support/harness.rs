@@ -1,5 +1,8 @@
 //! A scratch folder with two keys and two messages, in which to build C programs and run cfxctl.
 
+#[path = "deadline.rs"]
+mod deadline;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -9,7 +12,10 @@ use cfx_formats::repeats::Repeats;
 use cfx_formats::report::{Report, Verdict, Verification};
 use tempfile::TempDir;
 
+use self::deadline::Deadline;
+
 pub struct Sandbox {
+    _deadline: Deadline,
     folder: TempDir,
 }
 
@@ -19,7 +25,8 @@ impl Sandbox {
     }
 
     pub fn with_prefix(prefix: &str) -> Self {
-        let sandbox = Self { folder: tempfile::Builder::new().prefix(prefix).tempdir().unwrap() };
+        let folder = tempfile::Builder::new().prefix(prefix).tempdir().unwrap();
+        let sandbox = Self { _deadline: Deadline::over(folder.path()), folder };
         let mut random = fastrand::Rng::with_seed(1);
         for (name, length) in [("key1", 64), ("key2", 64), ("message1", 300), ("message2", 300)] {
             sandbox.write(name, (0..length).map(|_| random.u8(..)).collect::<Vec<_>>());

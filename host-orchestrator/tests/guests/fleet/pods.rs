@@ -238,7 +238,9 @@ fn soak_serve_admits_a_thousand_stand_in_guests() {
     let guests = Vec::from_iter(
         (0..GUESTS).map(|index| stand_in::run(&description, &format!("web-{index}"), &address)),
     );
-    guests.iter().for_each(|heard| assert_eq!(heard.recv().unwrap(), SECRET.as_bytes()));
+    for heard in guests {
+        assert_eq!(heard.recv_timeout(Duration::from_secs(600)).unwrap(), SECRET.as_bytes());
+    }
     eventually("all are admitted", || serve.said().matches("admitted the pod").count() == GUESTS);
     let seconds = start.elapsed().as_secs_f64();
     let [served, stood_in] = [serve.id(), std::process::id()].map(processor_seconds);
