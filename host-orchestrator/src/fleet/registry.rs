@@ -16,7 +16,7 @@ use cfx_formats::report::Report;
 use super::{Error, Fleet};
 use crate::oci;
 use crate::system::janitor::Scratch;
-use crate::terminal::progress::Step;
+use crate::terminal::progress::{self, Step};
 use crate::workload::file::WorkloadFile;
 use crate::workload::{PROFILE, release};
 
@@ -77,9 +77,13 @@ impl<'a> Registry<'a> {
 
     /// Writes the newest release's records into `folder`. Returns nothing if there is none.
     pub fn pull_records(&self, folder: &Path) -> Result<Option<Release>, Error> {
-        let Some(Publication { release, report, profile }) = self.get(RELEASE_TAG)? else {
-            return Ok(None);
-        };
+        let published = self.get(RELEASE_TAG).map_err(|error| match error {
+            Error::Failed(refusal) => Error::Failed(format!(
+                "{refusal}; after `cfxctl key rotate`, run `cfxctl release push` and `cfxctl key for-job` again"
+            )),
+            other => other,
+        });
+        let Some(Publication { release, report, profile }) = published? else { return Ok(None) };
         let workload = self.workload.path.clone();
         let release = Release { workload, ..Release::from_json(release.as_bytes())? };
         let files = [
@@ -111,9 +115,16 @@ impl<'a> Registry<'a> {
         Ok(release)
     }
 
-    /// Adds the registry's drift to this machine's records.
+    /// Adds the registry's drift to this machine's records. What is refused, as after a new key, counts as
+    /// none: the registry could as well withhold it, and whoever pushed it has it still.
     pub fn pull_drift(&self) -> Result<(), Error> {
-        let drift: Drift = self.get(DRIFT_TAG)?.unwrap_or_default();
+        let drift: Drift = match self.get(DRIFT_TAG) {
+            Err(Error::Failed(refusal)) => {
+                progress::line(format_args!("{refusal}; its drift is left out"));
+                Drift::default()
+            }
+            found => found?.unwrap_or_default(),
+        };
         self.fleet.state.add_drift(&self.workload.path, &drift)
     }
 

@@ -10,7 +10,7 @@ use cfx_formats::release::Release;
 use cfx_formats::rollout::{Nightly, NightlyOutcome};
 use serde_json::json;
 
-use super::service::{SERVER, Service};
+use super::service::{SERVER, Service, contains};
 use crate::image_builder::{Layer, Layout, succeed};
 use crate::project::{PROGRAMS, Project, assert_fails};
 use crate::waiting::eventually;
@@ -92,7 +92,13 @@ fn a_jobs_key_publishes_releases_and_is_not_the_operators() {
 
     service.command(&["key", "rotate"]);
     let mut pull = project.on_workload(&["release", "pull", "--release", "pulled"]);
-    assert_fails(&mut pull, 1, &["not signed by"]);
+    assert_fails(&mut pull, 1, &["not signed by", "cfxctl release push"]);
+    let push_drift = || {
+        let output = project.on_workload(&["release", "push-drift"]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        contains(&output.stderr, "its drift is left out")
+    };
+    assert_eq!([push_drift(), push_drift()], [true, false]);
     let record = project.folder.join("workload.release/release.json");
     let simulated = Release::from_json(&fs::read(&record).unwrap()).unwrap();
     fs::write(&record, Release { simulated: false, ..simulated.clone() }.to_json().unwrap())
