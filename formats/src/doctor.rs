@@ -38,7 +38,7 @@ pub enum NeededBy {
     SnpGuests,
     /// Images and releases in a registry. Guests launch without it.
     Registries,
-    /// Production guests under plain QEMU that have no bridge or tap device.
+    /// Production guests that have no bridge or tap device.
     PrivateNetworks,
 }
 

@@ -1,7 +1,7 @@
 //! What a guest's firewall lets in and out, and the guest's own address.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::Ipv4Addr;
 use std::num::NonZeroU16;
 use std::str::FromStr;
 
@@ -23,7 +23,7 @@ pub struct Firewall {
     pub open: Vec<(Protocol, u16)>,
     pub egress: Vec<Route>,
     /// Where the agent looks names up, unless at the network's usual server.
-    pub dns: Option<SocketAddrV4>,
+    pub dns: Option<Target>,
 }
 
 /// The workload may connect to `asked`, and then reaches `reached`.
@@ -78,6 +78,13 @@ pub enum Host {
     /// In lower case, without a final dot.
     Name(String),
     Address(Ipv4Addr),
+}
+
+impl Target {
+    /// Whether it is at [`HOST_NAME`], whose address depends on the guest's network.
+    pub fn is_host(&self) -> bool {
+        matches!(&self.host, Host::Name(name) if name == HOST_NAME)
+    }
 }
 
 impl TryFrom<String> for Target {

@@ -78,7 +78,7 @@ impl Workload {
         Firewall {
             open: self.ports.iter().map(|port| (port.protocol, port.guest.get())).collect(),
             egress: self.egress.iter().filter_map(|entry| entry.route(stage)).collect(),
-            dns: self.guest.dns.map(|server| server.0),
+            dns: self.guest.dns.clone().map(|server| server.0),
         }
     }
 

@@ -1,13 +1,13 @@
 //! The values of `ports`, `egress` and `guest.dns`.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::Ipv4Addr;
 use std::num::NonZeroU16;
 
 use serde::Deserialize;
 
 use super::Stage;
 use crate::enrollment::PublishedPort;
-use crate::network::{HOST_NAME, PRIVATE_GATEWAY, Protocol, Route, Target};
+use crate::network::{Host, Protocol, Route, Target};
 
 /// A port of the workload, and where production publishes it.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -106,17 +106,17 @@ impl TryFrom<toml::Value> for Egress {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct NameServer(pub SocketAddrV4);
+pub struct NameServer(pub Target);
 
 impl TryFrom<String> for NameServer {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let text = text.trim().replace(HOST_NAME, &PRIVATE_GATEWAY.to_string());
-        let server = text.parse().or_else(|_| format!("{text}:53").parse());
-        server.ok().filter(|it: &SocketAddrV4| !it.ip().is_loopback()).map(Self).ok_or(
+        let (text, port) = (text.trim(), if text.contains(':') { "" } else { ":53" });
+        let server = Target::try_from(format!("{text}{port}/udp")).ok();
+        server.filter(|it| it.is_host() || matches!(it.host, Host::Address(_))).map(Self).ok_or(
             "expected an IPv4 address, or host.cfx.internal for the host's loopback, with :PORT \
              unless it is 53",
         )

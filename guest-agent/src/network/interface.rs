@@ -2,7 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
 use std::os::fd::AsRawFd;
-use std::{fs, io, mem};
+use std::time::Duration;
+use std::{fs, io, mem, thread};
 
 use cfx_formats::network::Interface;
 use socket2::{Domain, Socket, Type};
@@ -25,6 +26,19 @@ pub fn raise(Interface { subnet, gateway }: Interface) -> io::Result<()> {
     set(&socket, "eth0", libc::SIOCSIFNETMASK, Setting { ifru_addr: address(subnet.mask()) })?;
     set(&socket, "eth0", libc::SIOCSIFFLAGS, UP)?;
     gateway.map_or(Ok(()), |gateway| route_through(&socket, gateway).and_then(|()| greet(gateway)))
+}
+
+/// For a passt that libvirt replaces when it ends, without a sign to the guest.
+pub fn keep_greeting(gateway: Ipv4Addr) -> io::Result<()> {
+    const INTERVAL: Duration = Duration::from_secs(1);
+    let repeat = move || {
+        loop {
+            thread::sleep(INTERVAL);
+            // The next one may get through.
+            let _ = greet(gateway);
+        }
+    };
+    thread::Builder::new().spawn(repeat).map(drop)
 }
 
 /// passt cannot send to the guest until it has had a frame from it. This packet means nothing, but the

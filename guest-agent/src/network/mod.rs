@@ -10,7 +10,9 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::{fs, io};
 
-use cfx_formats::network::{Firewall, HOST_NAME, Host, Interface, PRIVATE_DNS, Protocol, Route};
+use cfx_formats::network::{
+    Firewall, HOST_NAME, Host, Interface, PRIVATE_DNS, Protocol, Route, Target,
+};
 
 use self::firewall::Passage;
 pub use self::interface::raise_loopback;
@@ -45,6 +47,7 @@ impl Network {
                 install(&[(Protocol::Udp, offer::CLIENT_PORT)])?;
                 raise(self.interface)?;
                 self.offer = Some(Offer::ask().cannot("learn the host's addresses by DHCP")?);
+                self.interface.gateway.into_iter().try_for_each(interface::keep_greeting)?;
             }
             install(&wanted.open)?;
             if self.offer.is_none() {
@@ -56,13 +59,28 @@ impl Network {
 
     /// Opens the ways out whose addresses are fixed, and returns what the resolver is to answer.
     fn admit(interface: Interface, offer: Offer, wanted: &Firewall) -> io::Result<Names> {
-        let usual =
-            if interface == Interface::PRIVATE { Some(PRIVATE_DNS) } else { interface.gateway };
-        let server = wanted.dns.or(usual.map(|address| SocketAddrV4::new(address, 53)));
+        let mut targets = wanted.egress.iter().map(|route| &route.reached).chain(&wanted.dns);
+        if interface.gateway.is_none() && targets.any(Target::is_host) {
+            return Err(io::Error::other(format!(
+                "{HOST_NAME} stands for the guest's gateway; enroll it with --gateway"
+            )));
+        }
         let mut names = Names {
-            server: server.map(|it| SocketAddrV4::new(offer.translate(*it.ip()), it.port())),
             fixed: BTreeMap::from_iter(interface.gateway.map(|it| (HOST_NAME.to_owned(), it))),
             ..Names::default()
+        };
+        let locate = |names: &Names, target: &Target| -> io::Result<_> {
+            let address = match &target.host {
+                Host::Address(address) => *address,
+                Host::Name(name) => names.first_address(name).cannot(format!("look {name} up"))?,
+            };
+            Ok(SocketAddrV4::new(offer.translate(address), target.port.get()))
+        };
+        let usual =
+            if interface == Interface::PRIVATE { Some(PRIVATE_DNS) } else { interface.gateway };
+        names.server = match &wanted.dns {
+            Some(server) => Some(locate(&names, server)?),
+            None => usual.map(|address| SocketAddrV4::new(offer.translate(address), 53)),
         };
         let mut stand_ins = BTreeMap::new();
         for (route, number) in wanted.egress.iter().zip(FIRST_STAND_IN.to_bits()..) {
@@ -83,14 +101,10 @@ impl Network {
                     }
                 },
             };
-            let to = match &reached.host {
-                Host::Address(address) => *address,
-                Host::Name(name) => names.first_address(name).cannot(format!("look {name} up"))?,
-            };
             passages.push(Passage {
                 protocol: asked.protocol,
                 from: SocketAddrV4::new(from, asked.port.get()),
-                to: SocketAddrV4::new(offer.translate(to), reached.port.get()),
+                to: locate(&names, reached)?,
             });
         }
         firewall::admit(&passages)?;

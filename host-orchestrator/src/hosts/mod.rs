@@ -225,9 +225,13 @@ impl Host {
         })
     }
 
-    /// Whether [`Self::private_network`] would work. Nothing where that needs no more than any guest.
+    /// Whether [`Self::private_network`] would work. Nothing for a libvirt that can launch no guest, or
+    /// does without passt.
     pub fn private_network_finding(&self) -> Result<Option<Finding>, Error> {
-        self.uri.is_none().then(qemu::passt_finding).transpose()
+        let Some(uri) = &self.uri else { return qemu::passt_finding().map(Some) };
+        let Survey { findings, lacks_passt, .. } = self.survey();
+        let can_try = !lacks_passt && !findings.iter().any(|it| it.prevents(true));
+        can_try.then(|| libvirt::passt_finding(uri)).transpose()
     }
 
     /// Where a new [`Storage`] goes.

@@ -13,6 +13,7 @@ use crate::fleet::trust::with_snp_libvirt;
 use crate::image_builder::{checkout, succeed};
 use crate::libvirtd::Libvirtd;
 use crate::project::{Project, assert_fails};
+use crate::waiting::eventually;
 
 fn diagnose(doctor: &mut Command) -> Diagnosis {
     let output = doctor.arg("--json").output().unwrap();
@@ -94,13 +95,15 @@ fn doctor_starts_and_ends_a_guest_on_a_host_that_seems_fit() {
     let log = || fs::read_to_string(project.folder.join("virsh.log")).unwrap();
     let unbuilt = diagnose(doctor("").env("CFX_CACHE_DIR", project.folder.join("empty")));
     assert!(unbuilt.findings.last().unwrap().found.starts_with("not tried"), "{unbuilt:?}");
-    assert!(!log().contains("\ncreate\n"));
+    assert_eq!(log().matches("\ncreate\n").count(), 1, "only passt is tried");
+    assert_eq!(remedy(&unbuilt, "passt"), None);
 
     Build::Kernel.obtain().and(Build::Firmware.obtain()).unwrap();
     assert!(diagnose(&mut doctor("")).can_launch_snp);
     assert!(log().contains("\ncreate\ndestroy\n"), "{}", log());
     let confined = diagnose(&mut doctor("Failed to open /dev/sev 'Permission denied'"));
     assert!(!confined.can_launch_snp && confined.can_launch_simulated);
+    assert!(remedy(&confined, "passt").unwrap().contains("a default route"));
     assert!(remedy(&confined, "a start").unwrap().contains("/dev/sev rw,"));
     assert!(project.remains().is_empty());
 }
@@ -217,6 +220,13 @@ fn soak_the_self_checks_pass_with_avx_512_and_xsaves() {
     );
     assert!(checks[2].found.contains("ZMM and opmask"), "{checks:?}");
     println!("{checks:#?}");
+}
+
+/// What `doctor` would have the daemon's host do about passt.
+pub fn remedy_for_passt(daemon: &Libvirtd) -> Option<String> {
+    let diagnosis = diagnose(&mut Project::plain().cfxctl(&["doctor", "--connect", &daemon.uri]));
+    eventually("the trial machine is gone", || daemon.is_empty());
+    remedy(&diagnosis, "passt").map(String::from)
 }
 
 /// Leaves the daemon with a pool.

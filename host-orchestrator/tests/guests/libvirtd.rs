@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cfxctl::system::janitor::ProcessGroup;
-use rustix::process::{getegid, geteuid};
+use rustix::process::{Pid, getegid, geteuid};
 use tempfile::TempDir;
 
 use crate::image_builder::succeed;
@@ -69,6 +69,13 @@ impl Libvirtd {
 
     pub fn domains(&self) -> Vec<String> {
         self.virsh(&["list", "--all", "--name"]).lines().map(String::from).collect()
+    }
+
+    /// That of its only domain.
+    pub fn passt(&self) -> Pid {
+        let files = fs::read_dir(self.top.path().join("libvirt/qemu/run/passt")).unwrap().flatten();
+        let file = files.map(|it| it.path()).find(|it| it.extension() == Some("pid".as_ref()));
+        Pid::from_raw(fs::read_to_string(file.unwrap()).unwrap().trim().parse().unwrap()).unwrap()
     }
 
     pub fn volumes(&self) -> Vec<PathBuf> {

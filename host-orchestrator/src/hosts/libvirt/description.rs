@@ -80,6 +80,25 @@ pub fn description(domain: &str, machine: &Machine, volumes: &Volumes) -> Result
     ))
 }
 
+/// A machine with nothing but the card that passt serves.
+pub fn empty(domain: &str) -> String {
+    format!(
+        "<domain type='qemu'>
+  <name>{}</name>
+  <memory unit='MiB'>16</memory>
+  <os><type arch='x86_64' machine='q35'>hvm</type></os>
+  <devices>
+    {}
+    <controller type='usb' model='none'/>
+    <memballoon model='none'/>
+  </devices>
+</domain>
+",
+        escape(domain),
+        passt(&[])
+    )
+}
+
 fn platform(machine: &Machine) -> String {
     let Mode::Snp { vcpu_type, .. } = &machine.mode else {
         return "<cpu mode='maximum'><feature policy='disable' name='la57'/></cpu>".into();

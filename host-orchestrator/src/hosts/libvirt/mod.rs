@@ -7,6 +7,7 @@ mod channel;
 mod description;
 mod lease;
 mod library;
+mod passt;
 mod pool;
 mod survey;
 mod tunnel;
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 pub use self::description::{Volumes, description};
+pub(super) use self::passt::finding as passt_finding;
 pub use self::pool::Pool;
 pub(super) use self::tunnel::tunnel;
 pub(super) use self::uri::Uri;
@@ -51,13 +53,13 @@ impl Backend for Libvirt {
         let custody = Box::new(Cleanup::by(janitor.map_err(Error::Process)?));
 
         let upload = |role, file| pool.upload(&domain.volume(role), file);
-        let create = |role, bytes| pool.create(&domain.volume(role), bytes);
+        let blank = |role, bytes| pool.create(&domain.volume(role), bytes);
         let volumes = Volumes {
             kernel: upload("kernel", &machine.files.kernel)?,
             initramfs: upload("initramfs", &machine.files.initramfs)?,
             firmware: machine.mode.firmware().map(|it| upload("firmware", it)).transpose()?,
-            disk: machine.disk_bytes().map(|bytes| create("disk", bytes)).transpose()?,
-            console: create(CONSOLE, 0)?,
+            disk: machine.disk_bytes().map(|bytes| blank("disk", bytes)).transpose()?,
+            console: blank(CONSOLE, 0)?,
             lasting: machine
                 .storage
                 .iter()
@@ -65,11 +67,7 @@ impl Backend for Libvirt {
                 .collect::<Result<_, _>>()?,
         };
         let start = |machine: &Machine| {
-            let xml = description(&domain.name, machine, &volumes)?;
-            let file = NamedTempFile::new_in(folder)
-                .and_then(|mut file| file.write_all(xml.as_bytes()).map(|()| file))
-                .map_err(Error::at(folder))?;
-            virsh::run(virsh::command(&self.0, &["create", "--file"]).arg(file.path()), &self.0)
+            create(&self.0, &description(&domain.name, machine, &volumes)?, &[], folder)
         };
         let ports = match &machine.network {
             Network::Passt => with_free_ports(machine, start)?,
@@ -86,6 +84,14 @@ impl Backend for Libvirt {
         let (simulated, place) = (machine.mode.is_simulated(), Place::Libvirt(domain));
         Ok(Guest { handle: Handle { simulated, ports, place }, custody })
     }
+}
+
+/// Starts a transient domain.
+fn create(uri: &Uri, xml: &str, options: &[&str], folder: &Path) -> Result<String, Error> {
+    let file = NamedTempFile::new_in(folder)
+        .and_then(|mut file| file.write_all(xml.as_bytes()).map(|()| file))
+        .map_err(Error::at(folder))?;
+    virsh::run(virsh::command(uri, &["create", "--file"]).arg(file.path()).args(options), uri)
 }
 
 /// passt cannot pick a port itself, and does not start if one is taken.

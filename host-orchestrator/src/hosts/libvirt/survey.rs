@@ -47,7 +47,7 @@ fn unreachable(error: Error) -> Finding {
     }
 }
 
-fn reason(error: Error) -> String {
+pub fn reason(error: Error) -> String {
     if let Error::Libvirt { said, .. } = error { said } else { error.to_string() }
 }
 

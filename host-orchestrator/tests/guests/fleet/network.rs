@@ -7,11 +7,15 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
 
 use super::service::{SERVER, Service, contains, is_unshared};
+use crate::doctor::remedy_for_passt;
 use crate::image_builder::succeed;
 use crate::libvirtd::{Libvirtd, daemons_owner};
+use crate::project::assert_fails;
+use crate::waiting::eventually;
 
 /// Says `word` to every client. Returns its port.
 pub fn greeter(address: &str, word: &'static str) -> u16 {
@@ -23,10 +27,10 @@ pub fn greeter(address: &str, word: &'static str) -> u16 {
     port
 }
 
-/// Gives every name the address at which a guest finds this machine's loopback. Returns its port, and
-/// the queries.
-fn name_server(loopback: [u8; 4]) -> (u16, Receiver<Vec<u8>>) {
-    let (socket, (sender, queries)) = (UdpSocket::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+/// Listens at `address`, and gives every name the address at which a guest finds that. Returns its port,
+/// and the queries.
+fn name_server(address: &str, found_at: [u8; 4]) -> (u16, Receiver<Vec<u8>>) {
+    let (socket, (sender, queries)) = (UdpSocket::bind((address, 0)).unwrap(), mpsc::channel());
     let port = socket.local_addr().unwrap().port();
     thread::spawn(move || {
         let mut query = [0; 512];
@@ -35,7 +39,7 @@ fn name_server(loopback: [u8; 4]) -> (u16, Receiver<Vec<u8>>) {
             let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 30, 0, 4];
             let _ = sender.send(query[..length].to_vec());
             socket
-                .send_to(&[&header, &query[12..length], &record, &loopback].concat(), client)
+                .send_to(&[&header, &query[12..length], &record, &found_at].concat(), client)
                 .unwrap();
         }
     });
@@ -47,8 +51,8 @@ fn a_guest_reaches_what_egress_names_and_nothing_else() {
     check_private_network([10, 0, 2, 2], &[]);
 }
 
-fn check_private_network(loopback: [u8; 4], options: &[&str]) {
-    let ((dns, queries), service) = (name_server(loopback), Service::new());
+fn check_private_network(loopback: [u8; 4], options: &[&str]) -> Service {
+    let ((dns, queries), service) = (name_server("127.0.0.1", loopback), Service::new());
     let [named, local, other] = ["named", "local", "other"].map(|word| greeter("127.0.0.1", word));
     let configure = |egress: &str| {
         let more = format!("guest.dns = 'host.cfx.internal:{dns}'\negress = [{egress}]");
@@ -78,6 +82,7 @@ fn check_private_network(loopback: [u8; 4], options: &[&str]) {
     let burst = [(); 16].map(|()| TcpStream::connect((ports[0].address, ports[0].host)).unwrap());
     for mut client in burst {
         let mut answer = String::new();
+        client.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
         client
             .write_all(b"echo here; exit\n")
             .and_then(|()| client.read_to_string(&mut answer))
@@ -93,6 +98,7 @@ fn check_private_network(loopback: [u8; 4], options: &[&str]) {
     configure(&format!("'host.cfx.internal:{other}'"));
     assert!(service.run(&["rollout"]).contains("a: push"));
     assert_eq!([named, local, other].map(|port| reach("10.0.2.2", port)), ["", "", "other"]);
+    service
 }
 
 /// By itself the kernel's firewall would forget the connection after 60 s, and drop the answer.
@@ -139,8 +145,27 @@ fn soak_guests_of_libvirt_use_passt_a_tap_device_and_a_bridge() {
         mount --bind /dev/net/helper /usr/lib/qemu/qemu-bridge-helper";
     succeed(Command::new("sh").args(["-ec", script]).arg(backports));
     let daemon = Libvirtd::start();
-    check_private_network([198, 51, 100, 254], &["--connect", &daemon.uri]);
+    assert_eq!(remedy_for_passt(&daemon), None);
+    let service = check_private_network([198, 51, 100, 254], &["--connect", &daemon.uri]);
+    check_loss_of_passt(&service, &daemon);
+    drop(service);
+    succeed(Command::new("mount").args(["--bind", "/usr/bin/false", "/usr/bin/passt"]));
+    assert!(remedy_for_passt(&daemon).unwrap().contains("package passt"));
     check_links(&["--connect", &daemon.uri]);
+}
+
+/// libvirt starts another, which has to find a guest that sends nothing by itself.
+fn check_loss_of_passt(service: &Service, daemon: &Libvirtd) {
+    let (first, port) = (daemon.passt(), service.status("a").ports[0]);
+    kill_process(first, Signal::KILL).unwrap();
+    let ask = || {
+        let (mut client, mut answer) = (TcpStream::connect((port.address, port.host))?, [0; 5]);
+        client.set_read_timeout(Some(Duration::from_secs(5)))?;
+        client.write_all(b"echo here; exit\n")?;
+        client.read_exact(&mut answer).map(|()| answer)
+    };
+    eventually("the guest answers again", || ask().is_ok_and(|it| it == *b"here\n"));
+    assert_ne!(daemon.passt(), first);
 }
 
 /// Returns the folder that now lies over /etc.
@@ -157,20 +182,27 @@ fn make_devices(owner: u32) -> TempDir {
 fn check_links(options: &[&str]) {
     let service = Service::new();
     let [allowed, other] = ["allowed", "other"].map(|word| greeter("0.0.0.0", word));
-    service.configure(&format!("egress = ['host.cfx.internal:{allowed}']"));
+    // The guest on the tap device is given the bridge's address too, which is as much this machine's.
+    let (dns, _queries) = name_server("0.0.0.0", [198, 51, 100, 1]);
+    service.configure(&format!(
+        "guest.dns = 'host.cfx.internal:{dns}'
+         egress = ['host.cfx.internal:{allowed}', 'db.example:{other}']"
+    ));
     service.release("1", &format!("tcpserver -RHl0 0 7001 echo & {SERVER}"));
     for (name, device, network) in
         [("a", "--tap=tap0", "192.0.2"), ("b", "--bridge=br0", "198.51.100")]
     {
         let [address, gateway] =
             [format!("--address={network}.9/24"), format!("--gateway={network}.1")];
-        let said =
-            service.run(&[&["enroll", "vm", name, device, &address, &gateway], options].concat());
+        let enroll = [&["enroll", "vm", name, device, &address], options].concat();
+        assert_fails(&mut service.0.on_workload(&enroll), 2, &["enroll it with --gateway"]);
+        let said = service.run(&[&enroll[..], &[&gateway]].concat());
         assert!(said.contains(&format!("port 7000 at {network}.9:7000")), "{said}");
         service.crash(name);
         service.run(&["rollout"]);
         let reach = |port| service.ask(name, &format!("nc -d host.cfx.internal {port}"));
         assert_eq!([reach(allowed), reach(other)], ["allowed", ""]);
+        assert_eq!(service.ask(name, &format!("nc -d db.example {other}")), "other");
         assert_eq!(service.ask(name, "nc -z localhost 7001 && echo listens"), "listens\n");
         let unpublished = format!("{network}.9:7001").parse().unwrap();
         assert!(TcpStream::connect_timeout(&unpublished, Duration::from_secs(3)).is_err());
