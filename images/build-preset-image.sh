@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # build-preset-image.sh LAYOUT PATH...: writes a new OCI layout with these programs and folders of this
-# machine, their libraries, the user nobody, and /tmp.
+# machine, their libraries, the user nobody, and /tmp. In place of initdb it gets what that makes.
 set -euo pipefail
 images=$(cd "$(dirname "$0")" && pwd)
 layout=$1
@@ -14,6 +14,9 @@ for path; do
     if [ -d "$path" ]; then
         mkdir -p "$root$path"
         cp --archive "$path/." "$root$path"
+    elif [ "${path##*/}" = initdb ]; then
+        mkdir -p "$root/usr/share"
+        bash "$images/make-cluster.sh" "$path" "$root/usr/share/cluster"
     else
         bash "$images/copy-programs.sh" "$root" "$path"
     fi

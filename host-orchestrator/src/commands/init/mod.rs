@@ -27,8 +27,12 @@ const STAGING: &str = "staging";
 const IMAGE: &str = "image";
 /// How every carried `workload.toml` names its image.
 const IMAGE_LINE: &str = "\nimage = \"image\"\n";
-const IMAGE_SCRIPTS: [File; 3] =
-    carried!("images/build-preset-image.sh", "images/copy-programs.sh", "images/pack-image.sh");
+const IMAGE_SCRIPTS: [File; 4] = carried!(
+    "images/build-preset-image.sh",
+    "images/copy-programs.sh",
+    "images/make-cluster.sh",
+    "images/pack-image.sh"
+);
 
 #[derive(Debug, Args)]
 pub struct Init {

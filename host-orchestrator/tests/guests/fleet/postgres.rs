@@ -1,22 +1,18 @@
-//! The presets of PgBouncer and PostgreSQL, in two guests, under load through all that may happen.
+//! The presets of PgBouncer and PostgreSQL, hardened, in two guests, under load through all that may happen.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cfxctl::oci::LayerBuilder;
-use cfxctl::workload::container::overridden;
-use cfxctl::workload::file::WorkloadFile;
 use rustix::process::{Signal, kill_process};
 
 use super::serve::Daemon;
-use super::service::{qemu_of, record_release, status};
+use super::service::{qemu_of, status};
 use crate::image_builder::succeed;
 use crate::project::Project;
 
@@ -31,7 +27,9 @@ impl Site {
     }
 
     fn run(&self, arguments: &[&str], workload: &str) {
-        succeed(self.0.cfxctl(arguments).arg("--workload").arg(self.0.folder.join(workload)));
+        let mut command = self.0.cfxctl(arguments);
+        command.arg("--workload").arg(self.0.folder.join(workload)).stderr(Stdio::inherit());
+        println!("{}", String::from_utf8_lossy(&succeed(&mut command)));
     }
 
     fn port(&self, guest: &str) -> u16 {
@@ -58,18 +56,8 @@ impl Site {
     }
 }
 
-/// The original image stands in for the hardened one, since this is not about the analysis.
-fn release(folder: &Path) {
-    let (workload, scratch) = (WorkloadFile::load(folder).unwrap(), tempfile::tempdir().unwrap());
-    let image = workload.open_image(&scratch.path().join("image")).unwrap();
-    let (run, layout) =
-        (overridden(image.run_config(), &workload.settings), folder.join("workload.release/image"));
-    image.write_layout(&LayerBuilder::over(&image.tree), &run, &layout).unwrap();
-    record_release(folder, "1");
-}
-
 #[test]
-#[ignore = "PostgreSQL under emulation"]
+#[ignore = "two analyses under emulation"]
 fn soak_no_acknowledged_write_is_lost_behind_a_proxy_whatever_happens() {
     let site = Site(Project::plain());
     for (preset, name) in [("postgres", "db"), ("pgbouncer", "proxy")] {
@@ -83,13 +71,13 @@ fn soak_no_acknowledged_write_is_lost_behind_a_proxy_whatever_happens() {
         cp db/production/tls.crt proxy/production/database.crt; cp proxy/production/tls.crt trusted
         sed -i 's/"15432:5432"/5432/' db/workload.toml"#,
     );
-    release(&site.0.folder.join("db"));
+    site.run(&["harden"], "db");
     site.run(&["enroll", "vm", "db"], "db");
     site.shell(&format!(
         "sed -i s/15432/{}/ proxy/workload.toml proxy/pgbouncer.ini",
         site.port("db")
     ));
-    release(&site.0.folder.join("proxy"));
+    site.run(&["harden"], "proxy");
     site.run(&["enroll", "vm", "proxy"], "proxy");
     let port = site.port("proxy");
     assert_eq!(site.sql(port, "CREATE TABLE t (n bigint PRIMARY KEY); SELECT 'made';"), "made\n");

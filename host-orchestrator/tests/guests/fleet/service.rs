@@ -169,7 +169,7 @@ pub fn is_unshared(namespaces: &[&str]) -> bool {
 }
 
 /// Calls the image in the folder's `workload.release` verified.
-pub fn record_release(project: &Path, version: &str) {
+fn record_release(project: &Path, version: &str) {
     let folder = project.join("workload.release");
     let workload = WorkloadFile::load(project).unwrap();
     let release = Release {
