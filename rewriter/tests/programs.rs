@@ -138,6 +138,7 @@ cases! {
     limits_that_the_program_sets: "own_limits.c",
     rust_panics: "panics.rs",
     sandboxes: "sandboxes.c",
+    large_public_transfers: "public_transfers.c",
     transfers_of_every_shape: "transfers.c",
     patched_constants: "patched_constants.c",
     memory_moved_over_constants: "moved_over_constants.c",

@@ -12,6 +12,7 @@ use core::sync::atomic::{AtomicU32, Ordering};
 use cfx_abi::layout::{ARENA, PAGE, SHADOW_BASE};
 use cfx_abi::tags::{GRANULE, TAG_BITS};
 use linux_raw_sys::errno::{EFAULT, EINVAL};
+use linux_raw_sys::general::MADV_DONTNEED;
 
 use super::bulk::{self, whole_vectors};
 use crate::linux::{Errno, Plain, Result};
@@ -263,6 +264,46 @@ unsafe fn store(mut at: u64, mut bytes: &[u8], is_secret: bool) {
         }
         (at, bytes) = (at + length as u64, rest);
     }
+}
+
+/// Makes bytes public that the kernel has just written in place. Their masks must be private.
+pub fn adopt(address: u64, length: u64) -> Result<()> {
+    /// Dropping so many masks is quicker than reading them.
+    const LEAST_DROPPED: u64 = 1 << 20;
+    let (size, end) = (GRANULE as u64, address + length);
+    let first_whole = address.next_multiple_of(size).min(end);
+    let whole = first_whole..(end / size * size).max(first_whole);
+    for edge in [address..whole.start, whole.end..end] {
+        let mut bytes = [0; GRANULE];
+        let bytes = &mut bytes[..(edge.end - edge.start) as usize];
+        guarded(edge.start, bytes.len(), || {
+            for (byte, at) in bytes.iter_mut().zip(edge.clone()) {
+                // SAFETY: this is guarded.
+                *byte = unsafe { (at as *const u8).read_volatile() };
+            }
+        })?;
+        write_bytes(edge.start, bytes)?;
+    }
+    let pages = whole.start.next_multiple_of(PAGE)..whole.end / PAGE * PAGE;
+    // SAFETY: the masks of these pages are to be zero.
+    let drop_masks = || unsafe {
+        syscall!(__NR_madvise, pages.start + SHADOW_BASE, pages.end - pages.start, MADV_DONTNEED)
+            .is_ok()
+    };
+    let dropped =
+        if length >= LEAST_DROPPED && drop_masks() { pages } else { whole.end..whole.end };
+    [whole.start..dropped.start, dropped.end..whole.end].into_iter().try_for_each(|part| {
+        guarded(part.start, (part.end - part.start) as usize, || {
+            for at in part.clone().step_by(GRANULE) {
+                // SAFETY: this is guarded. Masks that are zero are left alone, and their pages clean.
+                unsafe {
+                    if mask_at::<u64>(at) != 0 {
+                        ((at + SHADOW_BASE) as *mut u64).write_volatile(0);
+                    }
+                }
+            }
+        })
+    })
 }
 
 /// Tags these bytes, and gives their granules fresh masks.

@@ -108,7 +108,7 @@ impl Buffer {
 
 /// How many of `length` bytes to copy for one write. A pipe or socket that does not block takes only a
 /// little at a time, and copying all the rest for each call would take quadratic time.
-fn sendable(descriptor: u64, length: u64) -> u64 {
+pub fn sendable(descriptor: u64, length: u64) -> u64 {
     const PORTION: u64 = 256 << 10;
     const SO_TYPE: u32 = 3;
     const SOCK_STREAM: u32 = 1;

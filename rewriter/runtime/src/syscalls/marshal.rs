@@ -59,7 +59,7 @@ pub fn call(thread: &mut Thread, number: u32, original: Arguments, signature: Si
 }
 
 /// Where in its file a call reads or writes, unless that is the descriptor's own position.
-fn file_position(number: u32, arguments: &Arguments) -> Option<u64> {
+pub fn file_position(number: u32, arguments: &Arguments) -> Option<u64> {
     use numbers::{
         __NR_pread64, __NR_preadv, __NR_preadv2, __NR_pwrite64, __NR_pwritev, __NR_pwritev2,
     };

@@ -1,9 +1,10 @@
-//! The system-call boundary. The kernel gets unmasked copies, never the program's own memory.
+//! The system-call boundary. The kernel gets unmasked copies, and the program's own memory only if that is [`direct`].
 
 mod bounce;
 mod clone;
 mod declined;
 mod descriptors;
+mod direct;
 mod exec;
 mod futex;
 mod ioctls;
@@ -282,7 +283,8 @@ fn dispatch(
         numbers::__NR_sendmmsg => messages::send_many(thread, arguments),
         numbers::__NR_recvmmsg => messages::receive_many(thread, arguments),
 
-        _ => marshal::call(thread, number, arguments, signature),
+        _ => direct::transfer(thread, number, arguments)
+            .unwrap_or_else(|| marshal::call(thread, number, arguments, signature)),
     }
 }
 
