@@ -188,7 +188,7 @@ fn is_free(step: &Step, after: Demand, subject: &Subject<'_, '_>) -> bool {
     let outputs: Slots = step.flow.outputs.iter().map(|output| output.lanes.slot).collect();
     let is_copy = matches!(step.flow.kind, Kind::Copy { .. });
     let outputs = outputs | step.flow.stored.map_or(Slots::NONE, Slots::from);
-    !exact.overlaps(outputs) && !(is_copy && copied.overlaps(outputs))
+    !(exact.overlaps(outputs) || is_copy && copied.overlaps(outputs))
 }
 
 /// [`Demand::exact`] and [`Demand::copied`], with what the step itself stores.

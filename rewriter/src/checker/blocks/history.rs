@@ -88,6 +88,9 @@ pub fn compare(
             }
             past.note(subject, step);
         }
+        // A function may take registers for secret as it is entered.
+        let index = index_of(subject, &original.steps[at]);
+        past.may_have_tags |= index.is_some_and(|it| subject.presumes_secrets(it));
         let mut others = original.others.iter().map(|other| &other[at]);
         others
             .find_map(|other| missing_tag(subject, &past, [&original.steps[at], other], moment))

@@ -90,34 +90,18 @@ pub fn plan(id: TraceId, trace: &Trace) -> Option<Gathering> {
     });
     let (iterations, streams, values) = iterations?;
     let counting = Vec::from_iter((0..others.len()).filter(|at| !lanes.contains(at)));
-    let [last_lane, sets_flags] = [
-        lanes[lanes.len() - 1],
-        others.iter().rposition(|it| it.effects.changes.overlaps(RegisterSet::FLAGS))?,
-    ];
-    let mut keeps_lane = true;
-    for &at in &counting {
-        let Step { instruction, effects, class, .. } = &others[at];
-        let uses_lane = |set: RegisterSet| set.overlaps(RegisterSet::gpr(lane));
-        let counts = *class == Class::Inert
-            || instruction.mnemonic() == Mnemonic::Cmp
-            || values[at].follows(instruction);
-        if !counts
-            || keeps_lane && uses_lane(effects.reads)
-            || at < last_lane && uses_lane(effects.changes)
-            || effects.changes.overlaps(RegisterSet::gpr(Gpr::RSP))
-        {
-            return None;
-        }
-        keeps_lane &= !uses_lane(effects.changes);
-    }
+    let keeps_lane = keeps_lane(others, &values, &counting, lane)?;
+    let sets_flags =
+        others.iter().rposition(|it| it.effects.changes.overlaps(RegisterSet::FLAGS))?;
     // `inc` and `dec` leave the carry of the lane's last instruction.
     if !counting.contains(&sets_flags)
         || !(others[sets_flags].effects.replaces).contains(jump.live_before() & RegisterSet::FLAGS)
     {
         return None;
     }
-    let growth =
-        |it: Gpr| Some((it, values[body.len()].growth(&values[0], it)? * (iterations as i64 - 1)));
+    let growth = |it: Gpr| {
+        Some((it, values[body.len()].growth(&values[0], it)?.wrapping_mul(iterations as i64 - 1)))
+    };
     let mut growths: Vec<_> = live.gprs().map(growth).collect::<Option<_>>()?;
     growths.retain(|(_, growth)| *growth != 0);
     let count = match iterations {
@@ -125,17 +109,8 @@ pub fn plan(id: TraceId, trace: &Trace) -> Option<Gathering> {
         _ => Some(count(body, &values, sets_flags, iterations)?),
     };
 
-    let secrecy = |at: &usize| {
-        let step = &others[*at];
-        step.flow.stored.map(|slot| step.known_after(step.known).secrecy(slot.into()))
-    };
-    let stored = Vec::from_iter(lanes.iter().filter_map(secrecy));
-    let is_secret = stored.iter().all(|it| *it == Secrecy::Secret)
-        && others[last_lane].known_after(others[last_lane].known).secret.has(Slot::gpr(lane)?);
-    let expect = if is_secret { Expect::Secret } else { Expect::Anything };
-    let is_worth_it = stored.iter().any(|it| *it != Secrecy::Public)
-        && growths.iter().all(|it| i32::try_from(it.1).is_ok());
-    is_worth_it.then_some(Gathering {
+    let expect = expectation(lanes.iter().map(|at| &others[*at]), lane)?;
+    Some(Gathering {
         jump: others.len(),
         lane,
         streams,
@@ -145,6 +120,32 @@ pub fn plan(id: TraceId, trace: &Trace) -> Option<Gathering> {
         counting,
         keeps_lane,
     })
+}
+
+/// See [`Gathering::keeps_lane`]. `None` unless the `counting` steps do no more than that, and leave the lane's bytes alone.
+fn keeps_lane(steps: &[Step], values: &[Values], counting: &[usize], lane: Gpr) -> Option<bool> {
+    let (last_access, lane) =
+        (steps.iter().rposition(Step::touches_memory)?, RegisterSet::gpr(lane));
+    counting.iter().try_fold(true, |holds_byte, &at| {
+        let Step { instruction, effects, class, .. } = &steps[at];
+        let counts = *class == Class::Inert
+            || instruction.mnemonic() == Mnemonic::Cmp
+            || values[at].follows(instruction)
+                && !effects.changes.overlaps(RegisterSet::gpr(Gpr::RSP));
+        let disturbs = holds_byte && effects.reads.overlaps(lane)
+            || at < last_access && effects.changes.overlaps(lane);
+        (counts && !disturbs).then_some(holds_byte && !effects.changes.overlaps(lane))
+    })
+}
+
+/// `None` if they store only public bytes, which rewrite nothing.
+fn expectation<'a>(accesses: impl Iterator<Item = &'a Step> + Clone, lane: Gpr) -> Option<Expect> {
+    let after = |step: &Step, slot: Slot| step.known_after(step.known).secrecy(slot.into());
+    let stored = || accesses.clone().filter_map(|step| Some(after(step, step.flow.stored?)));
+    let is_secret = stored().all(|it| it == Secrecy::Secret)
+        && after(accesses.clone().last()?, Slot::gpr(lane)?) == Secrecy::Secret;
+    let expect = if is_secret { Expect::Secret } else { Expect::Anything };
+    stored().any(|it| it != Secrecy::Public).then_some(expect)
 }
 
 /// If the `accesses` are eight rounds of the same instructions, each on the byte beside its last.
@@ -175,7 +176,7 @@ fn streams(
                 && [lane.sized(1), lane.sized(4)].contains(&register)
         };
         let is_stream =
-            stride.abs() == 1 && places.windows(2).all(is_next) && rounds().all(is_alike);
+            matches!(stride, -1 | 1) && places.windows(2).all(is_next) && rounds().all(is_alike);
         let lowest = places[if stride < 0 { GRANULE - 1 } else { 0 }];
         let lowest = values[0]
             .address(lowest, steps[0].live_before())
