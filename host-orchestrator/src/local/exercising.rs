@@ -29,7 +29,7 @@ pub struct ExerciseOptions {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("a server needs at least one --exercise: only what the exercises reach is protected")]
+    #[error("a server needs at least one --exercise: only what the exercises reach is verified")]
     NoExercise,
     #[error("the exercises were run in {0}, which is gone; give them again with --exercise")]
     WorkingFolderGone(PathBuf),
