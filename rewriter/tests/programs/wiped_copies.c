@@ -31,7 +31,8 @@ static void finished_calls(void)
 static void unfinished_call(void)
 {
     static char large[1 << 18];
-    MUST(write(ready[1], strcpy(large, secret), sizeof large));
+    /* `write` would use so large a public buffer in place. */
+    MUST(writev(ready[1], &(struct iovec){strcpy(large, secret), sizeof large}, 1));
 }
 
 /* Whether the secret is in any thread area of a child, once that has closed or written to `ready`. */
