@@ -29,7 +29,8 @@ soak: kernels
 # docs/performance.md has the filters that ARGS takes. PROFILE=dev saves the release build.
 PROFILE = release
 BENCH = $(TARGET)/$(PROFILE:dev=debug)/cfx-bench --out $(TARGET)/bench
-bench: packages
+bench:
+	@scripts/install-packages.sh --bench
 	$(CARGO) build --profile $(PROFILE) -p cfxctl -p cfx-bench
 	$(BENCH) $(ARGS)
 

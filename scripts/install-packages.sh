@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what building and testing cfx needs on Debian 12 or 13: the missing packages, and a Rust
 # toolchain if rustup is there to fetch one. With --no-tests, only what cfxctl itself needs.
-# With --soak, also what the long runs need.
+# With --soak, also what the long runs need, and with --bench what the benchmark does.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 
@@ -10,6 +10,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 packages=("${build_packages[@]}" "${guest_build_packages[@]}" "${run_packages[@]}")
 [ "${1:-}" = --no-tests ] || packages+=("${test_packages[@]}")
 [ "${1:-}" != --soak ] || packages+=("${soak_packages[@]}")
+[ "${1:-}" != --bench ] || packages+=("${bench_packages[@]}")
 
 # Debian starts these as it installs them, on public ports. The tests start their own, on loopback.
 # A colon comes before the name of the service where that differs.

@@ -55,6 +55,8 @@ test_packages=(
     # the presets, and their tests
     nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl "postgresql-$postgresql" pgbouncer
 )
+# Only for `make bench`. The tools of Redis include its server, without a service.
+bench_packages=(mawk zstd redis-tools)
 # Only for the long runs of `make soak`.
 soak_packages=(gpg openssh-server ripgrep memcached zstd redis-tools buildah mmdebstrap iproute2)
 # The Bochs of Debian 12 is too old: see kernel-patch/bochs.sh.
