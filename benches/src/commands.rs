@@ -1,10 +1,9 @@
 //! Debian's commands from start to end, as `cfxctl bench` measures them.
 
-use std::fs;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use cfx_formats::cost::{Cost, Paired};
+use cfx_formats::cost::{Cost, Figures};
 use cfx_formats::report::{Report, Verdict};
 use cfxctl::terminal::progress::Step;
 use openssl::pkey::PKey;
@@ -14,59 +13,23 @@ use crate::markdown;
 use crate::results::Section;
 use crate::workshop::{Workshop, document};
 
-const HEADINGS: [&str; 4] = ["Command", "Original", "Hardened", "Ratio"];
-const QUERIES: &str = include_str!("../inputs/queries.sql");
-const COMPRESSED_FILE: &str = "/usr/bin/perl";
+pub const HEADINGS: [&str; 4] = ["Command", "Original", "Hardened", "Ratio"];
 const SIGN: &str = "pkeyutl -sign -rawin -in message -inkey";
 
-pub fn ordinary(workshop: &Workshop) -> Section {
-    let step = Step::start("Hardening and timing sqlite3 and xz");
-    let (mut section, mut rows) = (Section::default(), Vec::new());
-    for (name, label, seconds) in [
-        ("sqlite3", "`sqlite3` on 100,000 rows in memory, analysed on 1,000", sqlite3(workshop)),
-        ("xz", "`xz` of 1 MiB of `perl`, analysed on another 64 KiB", xz(workshop)),
-    ] {
-        let seconds = section.keep(name, seconds);
-        let ratio = seconds.and_then(|it| it.ratio).map(|ratio| ratio.median);
-        section.goals.push(Goal::at_most(name, 1.7, Unit::Times, ratio));
-        rows.push(markdown::paired(label, seconds.as_ref(), markdown::time));
-    }
-    step.finish();
-    section.text = format!(
-        "### Ordinary code\n\nWall-clock time. Only randomness is secret.\n\n{}",
-        markdown::table(&HEADINGS, &rows)
-    );
-    section
-}
-
-fn sqlite3(workshop: &Workshop) -> Result<Paired> {
-    workshop.write("few.sql", QUERIES.replace(":rows", "1000"))?;
-    workshop.write("many.sql", QUERIES.replace(":rows", "100000"))?;
-    let arguments = |script| format!("-bail -init {script} :memory: .quit");
-    harden_and_time(workshop, "sqlite3", &arguments("few.sql"), &arguments("many.sql"))
-}
-
-fn xz(workshop: &Workshop) -> Result<Paired> {
-    let bytes = fs::read(COMPRESSED_FILE).context(COMPRESSED_FILE)?;
-    let (large, rest) = bytes.split_at_checked(1 << 20).context("perl is too small")?;
-    workshop.write("large", large)?;
-    workshop.write("small", rest.get(..64 << 10).unwrap_or(rest))?;
-    harden_and_time(workshop, "xz", "-c -T1 small", "-c -T1 large")
-}
-
-fn harden_and_time(workshop: &Workshop, name: &str, analysed: &str, timed: &str) -> Result<Paired> {
-    let harden = format!("harden --json --out {name}.out -- {name} {analysed}");
-    let verdict = document::<Report>(&mut workshop.cfxctl(&harden)?)?.verification.verdict;
+/// Builds `/usr/bin/NAME` into `NAME.out`. Only randomness is secret.
+pub fn harden_without_secrets(workshop: &Workshop, name: &str, arguments: &str) -> Result<()> {
+    let harden = format!("harden --json --out {name}.out -- /usr/bin/{name} {arguments}");
+    let verdict = document::<Report>(&mut workshop.cfxctl(&harden))?.verification.verdict;
     ensure!(matches!(verdict, Verdict::Protected | Verdict::NoSecret), "harden found {verdict:?}");
-    wall_seconds(workshop, name, 7, timed)
+    Ok(())
 }
 
-pub fn wall_seconds(workshop: &Workshop, name: &str, runs: u32, arguments: &str) -> Result<Paired> {
+pub fn time(workshop: &Workshop, name: &str, runs: u32, arguments: &str) -> Result<Figures> {
     workshop.settle()?;
     let bench = format!("bench --json {name}.out --runs {runs} -- {arguments}");
-    let Cost { output, figures, .. } = document(&mut workshop.cfxctl(&bench)?)?;
+    let Cost { output, figures, .. } = document(&mut workshop.cfxctl(&bench))?;
     let figures = figures.filter(|_| output.not_comparable.is_empty());
-    Ok(figures.with_context(|| format!("the outputs are not the same: {output:?}"))?.wall_seconds)
+    figures.with_context(|| format!("the outputs are not the same: {output:?}"))
 }
 
 pub fn openssl(workshop: &Workshop) -> Section {
@@ -74,8 +37,8 @@ pub fn openssl(workshop: &Workshop) -> Section {
     let mut section = Section::default();
     let hardening = section.keep("hardening openssl", harden_openssl(workshop));
     let [start, signature] = ["version", &format!("{SIGN} production.pem")].map(|arguments| {
-        let seconds = hardening.map(|_| wall_seconds(workshop, "openssl", 25, arguments))?;
-        section.keep(&format!("openssl {arguments}"), seconds)
+        let figures = hardening.map(|_| time(workshop, "openssl", 25, arguments))?;
+        Some(section.keep(&format!("openssl {arguments}"), figures)?.wall_seconds)
     });
     step.finish();
     let added = start.map(|it| (it.hardened.median - it.original.median) * 1e3);
@@ -108,7 +71,7 @@ fn harden_openssl(workshop: &Workshop) -> Result<[f64; 2]> {
     );
     let harden = || -> Result<_> {
         workshop.settle()?;
-        let (mut cfxctl, started) = (workshop.cfxctl(&arguments)?, Instant::now());
+        let (mut cfxctl, started) = (workshop.cfxctl(&arguments), Instant::now());
         let report: Report = document(cfxctl.env("CFX_CACHE_DIR", workshop.path("empty-cache")))?;
         Ok((started.elapsed().as_secs_f64(), report.verification.verdict))
     };

@@ -1,5 +1,7 @@
 //! A figure that the project aims at, and how the measurement compares.
 
+use cfx_formats::cost::Paired;
+
 #[derive(Clone, Copy)]
 pub enum Unit {
     Times,
@@ -38,6 +40,26 @@ impl Goal {
         Self { is_floor: true, ..Self::at_most(what, limit, unit, measured) }
     }
 
+    /// For the geometric mean of named slowdowns, of which it takes `needed`.
+    pub fn mean(what: &str, limit: f64, ratios: &[(String, f64)], needed: usize) -> Self {
+        let mean = geometric_mean(ratios.iter().map(|it| it.1));
+        Self::at_most(format!("{what}, geometric mean"), limit, Unit::Times, mean)
+            .over(ratios.len(), needed)
+    }
+
+    /// For the row below [`Self::mean`].
+    pub fn slowest(limit: f64, ratios: &[(String, f64)], needed: usize) -> Self {
+        let worst = ratios.iter().max_by(|one, other| one.1.total_cmp(&other.1));
+        let name = worst.map_or(String::new(), |(name, _)| format!(" ({name})"));
+        Self::at_most(
+            format!("The slowest of them{name}"),
+            limit,
+            Unit::Times,
+            worst.map(|it| it.1),
+        )
+        .over(ratios.len(), needed)
+    }
+
     pub fn over(self, counted: usize, needed: usize) -> Self {
         Self { coverage: (counted, needed), ..self }
     }
@@ -63,6 +85,10 @@ impl Goal {
             self.verdict(),
         ]
     }
+}
+
+pub fn median_ratio(figures: Option<Paired>) -> Option<f64> {
+    Some(figures?.ratio?.median)
 }
 
 pub fn geometric_mean(values: impl Iterator<Item = f64>) -> Option<f64> {

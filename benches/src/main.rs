@@ -10,10 +10,12 @@ mod crypto;
 mod displacement;
 mod goal;
 mod markdown;
+mod ordinary;
 mod results;
 mod servers;
 mod targets;
 mod threads;
+mod transfer;
 mod usage;
 mod workshop;
 
@@ -25,10 +27,13 @@ use cfxctl::system::interrupt;
 use cfxctl::terminal::progress;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use analysis::THREADED;
 use channels::{CASES, Case};
 use crypto::Crypto;
 use crypto::catalog::{Build, TARGETS, Target};
+use ordinary::PROGRAMS;
 use results::{Results, Sheet};
+use servers::databases::{self, DATABASES};
 use workshop::Workshop;
 
 /// Measures what hardening costs, with the cfxctl beside this program.
@@ -54,7 +59,7 @@ struct Filters {
     /// Only these builds of the crypto targets
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     builds: Vec<Build>,
-    /// Only the targets whose PROGRAM/TARGET contains one of these, such as sodium or rsa
+    /// Only the targets whose name in a table contains one of these, such as sodium, rsa or perl
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     targets: Vec<String>,
 }
@@ -65,15 +70,19 @@ enum Part {
     Paper,
     /// Crypto in libraries that the paper did not measure
     Outside,
-    /// sqlite3 and xz
+    /// Debian's interpreters, compressors and text tools
     Ordinary,
     /// Handshakes, requests and memory
     Nginx,
+    /// Redis and PostgreSQL over TLS
+    Databases,
+    /// One system call that moves 1 GiB
+    Transfer,
     /// Threads that work apart or hand buffers over, and haproxy
     Threads,
     /// The time to harden one signature, and to start
     Openssl,
-    /// The steady state of the taint analysis
+    /// The steady state of the taint analysis, without and with threads
     Analysis,
     /// Whether this processor takes a value for its mask
     Displacement,
@@ -96,7 +105,18 @@ impl Filters {
     }
 
     fn names(&self, target: &str) -> bool {
-        self.targets.is_empty() || self.targets.iter().any(|it| target.contains(it))
+        self.targets.is_empty()
+            || self.targets.iter().any(|it| target.to_lowercase().contains(&it.to_lowercase()))
+    }
+
+    fn named<T>(&self, table: &'static [T], name: fn(&T) -> &str) -> Vec<&'static T> {
+        table.iter().filter(|row| self.names(name(row))).collect()
+    }
+
+    fn names_any_masking(&self) -> bool {
+        let programs = PROGRAMS.iter().map(|it| it.name).chain(DATABASES.iter().map(|it| it.name));
+        let mut others = programs.chain(THREADED.iter().map(|it| it.name));
+        !self.targets(|_| true).is_empty() || others.any(|name| self.names(name))
     }
 
     fn targets(&self, wanted: impl Fn(&Target) -> bool) -> Vec<&'static Target> {
@@ -133,7 +153,7 @@ fn main() -> ExitCode {
 
 /// Whether any row failed.
 fn measure(filters: &Filters, out: &Path) -> Result<bool> {
-    let has_masking = filters.parts != [Part::Channels] && !filters.targets(|_| true).is_empty();
+    let has_masking = filters.parts != [Part::Channels] && filters.names_any_masking();
     let cases = filters.cases();
     ensure!(has_masking || !cases.is_empty(), "--targets matches no target");
     interrupt::install()?;
@@ -153,22 +173,24 @@ fn measure_masking(filters: &Filters, workshop: &Workshop, out: &Path) -> Result
     let mut results = Results::begin(out, Sheet::Masking)?;
     let mut crypto = Crypto::new(workshop);
     crypto.measure(Build::Default, &filters.targets_for(Build::Default), &mut results)?;
-    for part in [
-        Part::Ordinary,
-        Part::Nginx,
-        Part::Threads,
-        Part::Openssl,
-        Part::Analysis,
-        Part::Displacement,
-    ] {
+    let programs = filters.named(&PROGRAMS, |it| it.name);
+    let databases = filters.named(&DATABASES, |it| it.name);
+    let analysed = filters.targets(|it| it.paper.is_some());
+    let threaded = filters.named(&THREADED, |it| it.name);
+    for &part in Part::value_variants() {
         let section = match part {
             _ if !filters.has(part) => continue,
-            Part::Ordinary => commands::ordinary(workshop),
+            Part::Ordinary if !programs.is_empty() => ordinary::measure(workshop, &programs),
+            Part::Databases if !databases.is_empty() => databases::measure(&databases),
+            Part::Transfer => transfer::measure(workshop),
             Part::Displacement => displacement::measure(),
             Part::Nginx => servers::nginx::measure(workshop),
             Part::Threads => threads::measure(workshop),
             Part::Openssl => commands::openssl(workshop),
-            _ => analysis::measure(workshop, &filters.targets(|it| it.paper.is_some())),
+            Part::Analysis if analysed.len() + threaded.len() > 0 => {
+                analysis::measure(workshop, &analysed, &threaded)
+            }
+            _ => continue,
         };
         results.set(part, section)?;
     }

@@ -1,6 +1,6 @@
 //! How figures are written.
 
-use cfx_formats::cost::{Paired, Spread};
+use cfx_formats::cost::{Paired, Spread, Unit};
 
 pub const FAILED: &str = "**failed**";
 pub const NOT_RUN: &str = "–";
@@ -25,6 +25,10 @@ pub fn time(seconds: f64) -> String {
         ..1.0 => format!("{:.1} ms", seconds * 1e3),
         _ => format!("{seconds:.2} s"),
     }
+}
+
+pub fn bytes(count: f64) -> String {
+    Unit::Bytes.show(count)
 }
 
 /// The label, the original's figure, the other's, and their ratio.

@@ -64,31 +64,43 @@ impl<'a> Prepared<'a> {
         ((time.as_secs_f64() / self.seconds) as u64).clamp(least, most)
     }
 
-    /// What the program printed, and the processor seconds of one operation.
-    fn time(&self, program: Command, operations: u64) -> Result<(Vec<u8>, f64)> {
+    fn time(&self, program: Command, operations: u64) -> Result<Timed> {
         let arguments = self.target.arguments(Key::Production, operations);
-        let output = run(self.workshop.adopt(program).args(arguments.split(' ')).arg("-"))?;
-        let said = String::from_utf8_lossy(&output.stderr);
-        let nanoseconds = said.split_whitespace().last().and_then(|it| it.parse::<f64>().ok());
-        let nanoseconds =
-            nanoseconds.with_context(|| format!("expected times, and got {said:?}"))?;
-        Ok((output.stdout, nanoseconds / 1e9 / operations as f64))
+        let (output, seconds) = time(self.workshop, program, &arguments)?;
+        Ok((output, seconds / operations as f64))
     }
 
-    /// Seconds for one operation, in the original and in `other`, which has to print the same.
+    /// Seconds for one operation, in the original and in `other`.
     pub fn race(
         &self,
         operations: u64,
         budget: Duration,
         other: impl Fn() -> Command,
     ) -> Result<Paired> {
-        let pairs = interleave(LEAST_PAIRS, budget, |is_other| {
+        race(budget, |is_other| {
             self.time(if is_other { other() } else { self.original() }, operations)
-        })?;
-        ensure!(pairs.iter().all(|[one, other]| one.0 == other.0), "the results differ");
-        let seconds = Vec::from_iter(pairs.iter().map(|[one, other]| [one.1, other.1]));
-        Paired::of(&seconds).context("nothing was timed")
+        })
     }
+}
+
+/// What a program printed, and its processor seconds.
+type Timed = (Vec<u8>, f64);
+
+/// Of a program that tells its own time.
+pub fn time(workshop: &Workshop, program: Command, arguments: &str) -> Result<Timed> {
+    let output = run(workshop.adopt(program).args(arguments.split(' ')).arg("-"))?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    let nanoseconds = said.split_whitespace().last().and_then(|it| it.parse::<f64>().ok());
+    let nanoseconds = nanoseconds.with_context(|| format!("expected times, and got {said:?}"))?;
+    Ok((output.stdout, nanoseconds / 1e9))
+}
+
+/// The original, `time(false)`, against another that has to print the same.
+pub fn race(budget: Duration, time: impl Fn(bool) -> Result<Timed>) -> Result<Paired> {
+    let pairs = interleave(LEAST_PAIRS, budget, time)?;
+    ensure!(pairs.iter().all(|[one, other]| one.0 == other.0), "the results differ");
+    let seconds = Vec::from_iter(pairs.iter().map(|[one, other]| [one.1, other.1]));
+    Paired::of(&seconds).context("nothing was timed")
 }
 
 /// Builds `targets/SOURCE.c` as `program` in the workshop.

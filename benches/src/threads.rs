@@ -1,24 +1,23 @@
 //! Threads that work apart, that are idle, that hand buffers over, and that serve TLS.
 
 use anyhow::{Result, ensure};
-use cfx_formats::cost::Paired;
 use cfx_formats::report::{Report, Verdict};
 use cfxctl::terminal::progress::Step;
 
-use crate::commands::wall_seconds;
-use crate::goal::{Goal, Unit};
+use crate::goal::{Goal, Unit, median_ratio};
 use crate::results::Section;
-use crate::servers::{self, Server, Subject};
+use crate::servers::{self, Server, Subject, tls_load};
 use crate::workshop::{Workshop, document};
-use crate::{markdown, targets};
+use crate::{commands, markdown, targets};
 
 const HAPROXY: Subject = Subject {
-    name: "haproxy",
+    program: "/usr/sbin/haproxy",
+    set_up: "",
     configuration: include_str!("../inputs/haproxy.conf"),
-    arguments: "-db -f",
-    has_worker: false,
+    arguments: "-db -f PORT.conf",
+    client: tls_load::CLIENT,
     // The analysis of threads is slow.
-    handshakes: 1,
+    analysed: 1,
 };
 
 /// For each thread.
@@ -33,10 +32,10 @@ pub fn measure(workshop: &Workshop) -> Section {
     let is_built = section.keep("threads", harden(workshop)).is_some();
     let mut time = |label: &str, arguments: String| {
         let arguments = format!("threads.key {arguments}");
-        let seconds = is_built.then(|| wall_seconds(workshop, "threads", 5, &arguments));
-        let seconds = seconds.and_then(|seconds| section.keep(label, seconds));
+        let figures = is_built.then(|| commands::time(workshop, "threads", 5, &arguments));
+        let seconds = figures.and_then(|it| section.keep(label, it)).map(|it| it.wall_seconds);
         rows.push(markdown::paired(label, seconds.as_ref(), markdown::time));
-        ratio(seconds)
+        median_ratio(seconds)
     };
     let one = time("One thread", format!("apart 1 {BYTES}"));
     let two = time("Two threads, each with as much of its own", format!("apart 2 {BYTES}"));
@@ -67,7 +66,7 @@ pub fn measure(workshop: &Workshop) -> Section {
             "haproxy, requests per second",
             60.0,
             Unit::Percent,
-            percent(ratio(served), Some(1.0)),
+            percent(median_ratio(served), Some(1.0)),
         ),
         Goal::at_most("Buffers handed over, worst size", 3.0, Unit::Times, worst)
             .over(handed.iter().flatten().count(), handed.len()),
@@ -79,22 +78,24 @@ pub fn measure(workshop: &Workshop) -> Section {
     section
 }
 
-fn ratio(figures: Option<Paired>) -> Option<f64> {
-    Some(figures?.ratio?.median)
+/// Leaves `threads` and `threads.key` in the workshop.
+pub fn prepare(workshop: &Workshop) -> Result<()> {
+    targets::compile(workshop, "threads", "threads")?;
+    new_key(workshop)
+}
+
+fn new_key(workshop: &Workshop) -> Result<()> {
+    let mut key = [0; 32];
+    openssl::rand::rand_bytes(&mut key)?;
+    workshop.write("threads.key", key)
 }
 
 fn harden(workshop: &Workshop) -> Result<()> {
-    targets::compile(workshop, "threads", "threads")?;
-    let new_key = || {
-        let mut key = [0; 32];
-        openssl::rand::rand_bytes(&mut key)?;
-        workshop.write("threads.key", key)
-    };
-    new_key()?;
+    prepare(workshop)?;
     let harden =
         "harden --json --out threads.out --secret-file threads.key -- ./threads threads.key";
-    let report: Report = document(&mut workshop.cfxctl(&format!("{harden} handed 1000 20000"))?)?;
-    new_key()?;
+    let report: Report = document(&mut workshop.cfxctl(&format!("{harden} handed 1000 20000")))?;
+    new_key(workshop)?;
     let verdict = workshop.verify(
         report.verification.verdict,
         "threads.out",

@@ -5,9 +5,24 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
+use cfxctl::local::running::keeper::descendants;
 use rustix::process::Pid;
 
+/// With that of its descendants, and of the children that it has reaped.
 pub fn processor_time(process: Pid) -> Result<Duration> {
+    let living = descendants(process).into_iter().filter_map(|it| own_time(it.pid).ok());
+    Ok(own_time(process)? + living.sum() + reaped_time(process)?)
+}
+
+fn reaped_time(process: Pid) -> Result<Duration> {
+    const TICK: Duration = Duration::from_millis(10);
+    let stat = fs::read_to_string(format!("/proc/{}/stat", process.as_raw_pid()))?;
+    let after_name = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    // `cutime` and `cstime`.
+    after_name.skip(13).take(2).map(|ticks| Ok(TICK * ticks.parse()?)).sum()
+}
+
+fn own_time(process: Pid) -> Result<Duration> {
     let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
     // SAFETY: each call writes only to the variable that it is given.
     let is_read = unsafe {

@@ -3,7 +3,8 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{Read, Seek};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -21,6 +22,9 @@ pub const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Workshop {
     scratch: Scratch,
+    cfxctl: PathBuf,
+    /// The user and group of its commands, if those are not ours.
+    user: Option<u32>,
 }
 
 impl Workshop {
@@ -28,7 +32,21 @@ impl Workshop {
         let scratch = Scratch::temporary()?;
         // When root starts nginx, its worker is another user.
         fs::set_permissions(scratch.path(), Permissions::from_mode(0o711))?;
-        Ok(Self { scratch })
+        Ok(Self { scratch, cfxctl: env::current_exe()?.with_file_name("cfxctl"), user: None })
+    }
+
+    /// One whose commands do not run as root.
+    pub fn unprivileged() -> Result<Self> {
+        const NOBODY: u32 = 65534;
+        let workshop = Self::new()?;
+        if !rustix::process::geteuid().is_root() {
+            return Ok(workshop);
+        }
+        // Ours may be in root's home.
+        let cfxctl = workshop.path("cfxctl");
+        fs::copy(&workshop.cfxctl, &cfxctl)?;
+        chown(workshop.scratch.path(), Some(NOBODY), Some(NOBODY))?;
+        Ok(Self { cfxctl, user: Some(NOBODY), ..workshop })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -42,6 +60,11 @@ impl Workshop {
     pub fn adopt(&self, mut command: Command) -> Command {
         command.current_dir(self.scratch.path()).stdin(Stdio::null());
         command.env_remove("LD_LIBRARY_PATH").env("CFX_CACHE_DIR", self.path("cache"));
+        // The speed of `sort` and `sed` depends on the locale.
+        command.env("LC_ALL", "C.UTF-8");
+        if let Some(user) = self.user {
+            command.uid(user).gid(user).env("HOME", self.scratch.path());
+        }
         command
     }
 
@@ -52,14 +75,18 @@ impl Workshop {
         command
     }
 
-    pub fn cfxctl(&self, arguments: &str) -> Result<Command> {
-        Ok(self.command(env::current_exe()?.with_file_name("cfxctl"), arguments))
+    pub fn cfxctl(&self, arguments: &str) -> Command {
+        self.command(&self.cfxctl, arguments)
+    }
+
+    pub fn shell(&self, script: &str) -> Result<()> {
+        run(self.command("sh", "-c").arg(script)).map(drop)
     }
 
     /// What a `cfxctl verify` of a program that handles secrets makes of `harden`'s own verdict.
     pub fn verify(&self, hardened: Verdict, folder: &str, arguments: &str) -> Result<Verdict> {
         let verified: Verification =
-            document(&mut self.cfxctl(&format!("verify --json {folder} {arguments}"))?)?;
+            document(&mut self.cfxctl(&format!("verify --json {folder} {arguments}")))?;
         ensure!(verified.before.leaks(), "the control fails: the original does not leak");
         match [hardened, verified.verdict] {
             [Verdict::Protected, Verdict::Protected] => Ok(Verdict::Protected),

@@ -1,13 +1,16 @@
 // cc: -lsodium -pthread
 /* threads KEY apart THREADS BYTES    Each thread encrypts and hashes so many bytes in a buffer of its own.
  * threads KEY idle 1 BYTES           The same beside a thread that sleeps.
- * threads KEY handed SIZE BYTES      One thread encrypts into buffers of that size, and another hashes them. */
+ * threads KEY handed SIZE BYTES      One thread encrypts into buffers of that size, and another hashes them.
+ *
+ * With `-` after these, standard error gets the processor nanoseconds of the work. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { OWN_SIZE = 16 << 10, SLOTS = 4, MOST_THREADS = 64, DIGEST = crypto_hash_sha512_BYTES };
@@ -98,12 +101,21 @@ static void print(const unsigned char *digest)
     puts(sodium_bin2hex(text, sizeof text, digest, DIGEST));
 }
 
+static clock_t started;
+
+static void print_time(void)
+{
+    fprintf(stderr, "%.0f\n", (clock() - started) * 1e9 / CLOCKS_PER_SEC);
+}
+
 int main(int count, char **arguments)
 {
     pthread_t others[MOST_THREADS];
-    if (count != 5 || sodium_init() < 0 || read(open(arguments[1], O_RDONLY), key, sizeof key) != sizeof key)
+    if (count < 5 || sodium_init() < 0 || read(open(arguments[1], O_RDONLY), key, sizeof key) != sizeof key)
         return 2;
     size = atol(arguments[3]), total = atol(arguments[4]);
+    if (count > 5)
+        started = clock(), atexit(print_time);
     if (strcmp(arguments[2], "handed") == 0) {
         for (int slot = 0; slot < SLOTS; slot++)
             ring.slots[slot] = calloc(size, 1);

@@ -62,7 +62,7 @@ impl<'a> Builds<'a> {
                 "harden --json --out {folder}/{build:?} --channels {channels} --secret-file {file} \
                  -- {original} run {} {file}",
                 self.case.short
-            ))?)
+            )))
         };
         harden(Build::Masked, "ciphertext")?;
         harden(Build::Closed, self.case.channels)
@@ -125,7 +125,7 @@ impl<'a> Builds<'a> {
     /// What the closed build has recorded so far.
     pub fn drift(&self) -> Result<Drift> {
         let arguments = format!("drift --json {}/{:?}", self.folder, Build::Closed);
-        document(&mut self.workshop.cfxctl(&arguments)?)
+        document(&mut self.workshop.cfxctl(&arguments))
     }
 
     fn operations_in(&self, time: Duration) -> Result<usize> {

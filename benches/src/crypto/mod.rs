@@ -81,7 +81,7 @@ impl<'a> Crypto<'a> {
         let verdict = match build {
             Build::Unprofiled => {
                 let line = format!("harden --json --out {folder} -- ./{program}");
-                document::<Report>(&mut workshop.cfxctl(&line)?)?;
+                document::<Report>(&mut workshop.cfxctl(&line))?;
                 // That run met no secret, so all is left to `verify`.
                 Verdict::Protected
             }
@@ -110,7 +110,7 @@ impl<'a> Crypto<'a> {
             target.key_file(Key::Throwaway),
             target.program,
             target.arguments(Key::Throwaway, operations),
-        ))?)?;
+        )))?;
         if earlier.is_empty() {
             fs::copy(workshop.path(out).join("profile.json"), workshop.path(&profile))?;
         }

@@ -7,7 +7,7 @@ use cfx_formats::cost::Spread;
 use super::catalog::{Build, PAPER_MEANS, Paper, TARGETS, Target, paper_target_count};
 use crate::Part;
 use crate::crypto::{ANALYSED_OPERATIONS, OPERATIONS, SHORT_RUN, VERIFIED_WORK};
-use crate::goal::{Goal, Unit, geometric_mean};
+use crate::goal::{Goal, geometric_mean};
 use crate::markdown::{self, FAILED, LEAK_MARK, NOT_RUN};
 use crate::results::Section;
 
@@ -71,12 +71,10 @@ impl Table {
         let (main, others): (Vec<_>, Vec<_>) =
             BTreeSet::from_iter(builds).into_iter().partition(|it| *it <= Build::Unoptimized);
         let mut section = Section { failures: self.failures(&targets), ..Section::default() };
+        section.goals = main.iter().flat_map(|build| self.goals(part, *build)).collect();
         if part == Part::Outside {
             section.text = format!("### Other libraries\n\n{}", self.table(&targets, &main, false));
             return section;
-        }
-        if main.contains(&Build::Default) {
-            section.goals = self.goals(&targets);
         }
         section.text = format!(
             "### The paper's targets\n\n\
@@ -128,21 +126,21 @@ impl Table {
         markdown::table(&headings, &rows)
     }
 
-    fn goals(&self, targets: &[&Target]) -> Vec<Goal> {
-        let cells = targets.iter().filter_map(|it| Some((it, self.cell(it, Build::Default)?)));
-        let counted = Vec::from_iter(cells.filter(|(_, cell)| !cell.leaks));
-        let ratios = || counted.iter().map(|(_, cell)| cell.ratio.median);
-        let worst =
-            counted.iter().max_by(|one, other| one.1.ratio.median.total_cmp(&other.1.ratio.median));
-        let name = worst.map_or(String::new(), |(target, _)| format!(" ({target})"));
-        let goal = |what: String, limit, figure| {
-            Goal::at_most(what, limit, Unit::Times, figure)
-                .over(counted.len(), paper_target_count())
+    fn goals(&self, part: Part, build: Build) -> Vec<Goal> {
+        let targets = Vec::from_iter(TARGETS.iter().filter(|target| target.part() == part));
+        let counted = |target: &&Target| {
+            let cell = self.cell(target, build).filter(|cell| !cell.leaks)?;
+            Some((target.to_string(), cell.ratio.median))
         };
-        vec![
-            goal("The paper's targets, geometric mean".into(), 2.0, geometric_mean(ratios())),
-            goal(format!("The slowest of them{name}"), 3.5, ratios().reduce(f64::max)),
-        ]
+        let ratios = Vec::from_iter(targets.iter().filter_map(counted));
+        let group = if part == Part::Paper { "The paper's targets" } else { "Other libraries" };
+        let mean = |how, limit| Goal::mean(&format!("{group}{how}"), limit, &ratios, targets.len());
+        match build {
+            Build::Default => vec![mean("", 1.4), Goal::slowest(2.0, &ratios, targets.len())],
+            Build::Elsewhere => vec![mean(" analysed on another target", 3.0)],
+            Build::Unprofiled => vec![mean(" with an empty profile", 3.0)],
+            _ => Vec::new(),
+        }
     }
 
     fn failures(&self, targets: &[&Target]) -> Vec<String> {
@@ -174,7 +172,7 @@ mod tests {
             table.insert(target, Build::Default, cell(ratio, false));
             table.insert(target, Build::Aes, cell(1.0, false));
         }
-        assert_eq!(verdicts(&table), ["met, with 0.50× to spare", "**missed by 1.00×**"]);
+        assert_eq!(verdicts(&table), ["**missed by 0.10×**", "**missed by 2.50×**"]);
         let section = table.section(Part::Paper);
         assert!(section.text.contains("| **Geometric mean** |  | 1.50 (1.50–1.50) | 2.4 | 5.1 |"));
         assert!(section.text.contains("| **Geometric mean** |  | 1.00 (1.00–1.00) |"));

@@ -2,19 +2,20 @@
 
 use cfxctl::terminal::progress::Step;
 
-use super::{Rate, Server, Subject, harden_and_start, rate};
-use crate::goal::{Goal, Unit};
+use super::{Rate, Server, Subject, harden_and_start, rate, tls_load};
+use crate::goal::{Goal, Unit, median_ratio};
 use crate::markdown;
 use crate::results::Section;
 use crate::usage::Memory;
 use crate::workshop::Workshop;
 
 const NGINX: Subject = Subject {
-    name: "nginx",
+    program: "/usr/sbin/nginx",
+    set_up: "",
     configuration: include_str!("../../inputs/nginx.conf"),
-    arguments: "-e stderr -p . -c",
-    has_worker: true,
-    handshakes: 26,
+    arguments: "-e stderr -p . -c PORT.conf",
+    client: tls_load::CLIENT,
+    analysed: 26,
 };
 
 pub fn measure(workshop: &Workshop) -> Section {
@@ -26,27 +27,28 @@ pub fn measure(workshop: &Workshop) -> Section {
     let requests = rate("nginx, requests", Server::requests);
     let memory = servers.as_ref().and_then(|servers| {
         let [original, hardened] =
-            servers.each_ref().map(|it| Memory::of(it.worker, &workshop.path("nginx.out")));
+            servers.each_ref().map(|it| Memory::of(it.worker(), &workshop.path("nginx.out")));
         section.keep("nginx, memory", original.and_then(|original| Ok([original, hardened?])))
     });
     step.finish();
 
-    let share = |rate: &Option<Rate>| Some(rate.as_ref()?.per_second.ratio?.median * 100.0);
-    let growth = memory.map(|[original, ours]| (ours.peak - ours.translated_text) / original.peak);
+    let share =
+        |rate: &Option<Rate>| Some(median_ratio(rate.as_ref().map(|it| it.per_second))? * 100.0);
+    let growth = memory.map(|[original, ours]| ours.peak / original.peak);
     section.goals = vec![
         Goal::at_least(
             "nginx, full handshakes per second",
-            50.0,
+            70.0,
             Unit::Percent,
             share(&handshakes),
         ),
         Goal::at_least(
             "nginx, keep-alive requests per second",
-            70.0,
+            80.0,
             Unit::Percent,
             share(&requests),
         ),
-        Goal::at_most("nginx, peak memory less translated text", 2.2, Unit::Times, growth),
+        Goal::at_most("nginx, peak memory, all included", 1.5, Unit::Times, growth),
     ];
     let mut rows = Vec::new();
     for (what, rate) in [("Full handshakes", handshakes), ("Keep-alive requests", requests)] {

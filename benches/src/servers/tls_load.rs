@@ -11,6 +11,9 @@ use openssl::ssl::{Ssl, SslContext, SslMethod, SslStream, SslVersion};
 
 pub static PAGE: [u8; 1024] = [b'p'; 1024];
 
+/// Runs [`exercise`].
+pub const CLIENT: &str = "OURSELVES exercise PORT COUNT";
+
 /// Enough that the server always has a request waiting.
 pub const CONNECTIONS: u32 = 32;
 /// A handshake costs the client as much as the server, so one thread would leave the server idle.
