@@ -125,8 +125,7 @@ pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) -> SecondaryMap<Tr
         walk(trace, &at_start, &subject, |at, after| {
             let step @ Step { flow, expect, is_special, .. } = &trace.steps[at];
             let loaded = flow.replaced() - flow.cleared - flow.spoiled;
-            let is_only_copied =
-                matches!(flow.kind, Kind::Copy { .. }) && !after.computed.overlaps(loaded);
+            let is_only_copied = flow.is_copy() && !after.computed.overlaps(loaded);
             if !flow.loads || *is_special || !matches!(step.role, Role::Plain) {
                 return;
             }
@@ -186,9 +185,8 @@ fn walk(
 fn is_free(step: &Step, after: Demand, subject: &Subject<'_, '_>) -> bool {
     let [exact, copied] = with_store(step, after, subject);
     let outputs: Slots = step.flow.outputs.iter().map(|output| output.lanes.slot).collect();
-    let is_copy = matches!(step.flow.kind, Kind::Copy { .. });
     let outputs = outputs | step.flow.stored.map_or(Slots::NONE, Slots::from);
-    !(exact.overlaps(outputs) || is_copy && copied.overlaps(outputs))
+    !(exact.overlaps(outputs) || step.flow.is_copy() && copied.overlaps(outputs))
 }
 
 /// [`Demand::exact`] and [`Demand::copied`], with what the step itself stores.

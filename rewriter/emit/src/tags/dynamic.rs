@@ -9,6 +9,7 @@ use iced_x86::{Code, ConditionCode, Register};
 
 use super::knowledge::Secrecy;
 use super::rules::{Flow, Kind, Output};
+use super::shuffles::Words;
 use super::slots::{Lanes, Slot, Slots};
 use super::transitions::store_known;
 use crate::Emitter;
@@ -40,6 +41,7 @@ pub fn compute(e: &mut Emitter, flow: &Flow, needed: Slots) {
             store_known(e, partial);
             match flow.kind {
                 Kind::Copy { size } => copy(e, flow, size, &outputs),
+                Kind::Shuffle(words) => shuffle(e, words, outputs[0].lanes.slot),
                 _ => combine(e, flow, &outputs),
             }
         }),
@@ -62,6 +64,19 @@ fn copy(e: &mut Emitter, flow: &Flow, size: usize, outputs: &[Output]) {
     let tags = e.borrow_gpr();
     emit!(e, codes::mov_zero_extended(loaded), tags.sized(4), from.address().data());
     emit!(e, codes::store(stored), to.address().data(), tags.sized(stored));
+}
+
+/// Keeps the flags.
+fn shuffle(e: &mut Emitter, words: Words, output: Slot) {
+    let tags = e.borrow_vector();
+    zero(e, tags);
+    for (word, position) in words.into_iter().zip(0..) {
+        if let Some(word) = word.filter(|word| !e.known.public.has(word.slot)) {
+            let source = word.slot.address().plus(word.number.into());
+            emit!(e, codes::insert(1), tags.xmm(), tags.xmm(), source.data(), position);
+        }
+    }
+    emit!(e, codes::extract(output.size()), output.address().data(), tags.xmm(), 0);
 }
 
 fn combine(e: &mut Emitter, flow: &Flow, outputs: &[Output]) {

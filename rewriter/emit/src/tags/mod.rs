@@ -5,6 +5,7 @@ pub(crate) mod dynamic;
 mod knowledge;
 pub(crate) mod loads;
 pub mod rules;
+mod shuffles;
 mod slots;
 mod transitions;
 

@@ -1,6 +1,6 @@
 //! How tags flow through one instruction.
 //!
-//! A copy keeps tags byte for byte. Anything else makes all its results secret if any input is. What is
+//! A copy keeps tags byte for byte, as a [shuffle](super::shuffles) of words does. Anything else makes all its results secret if any input is. What is
 //! loaded through a secret address is secret. These are public whatever they come from, and the threat
 //! model says what that gives up:
 //!
@@ -22,6 +22,7 @@ use iced_x86::{
     FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
+use super::shuffles::{Words, words_of};
 use super::slots::{Lanes, Slot, Slots, ones};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +31,8 @@ pub enum Kind {
     Computation,
     /// The outputs are the first `size` bytes of the first input, with zeros after them.
     Copy { size: usize },
+    /// The one output is made of whole words of the inputs.
+    Shuffle(Words),
     /// A source of secrets.
     Random,
 }
@@ -108,6 +111,11 @@ impl Flow {
             flow.spoiled = Slot::HIGH_HALVES.into();
         }
         flow
+    }
+
+    /// Whether its outputs keep the tags of its inputs byte for byte.
+    pub fn is_copy(&self) -> bool {
+        matches!(self.kind, Kind::Copy { .. } | Kind::Shuffle(_))
     }
 
     pub fn inputs(&self) -> Slots {
@@ -189,6 +197,12 @@ impl Flow {
         if effects.stores && self.kind == Kind::Computation {
             self.outputs.push(Output { lanes: Slot::OPERAND.whole(), tags: u32::MAX });
             self.stored = Some(Slot::OPERAND);
+        }
+        let has_whole_output = matches!(self.outputs[..], [output] if output.lanes.is_whole());
+        if let Some(words) =
+            words_of(instruction).filter(|_| has_whole_output && !uses_x87(instruction))
+        {
+            self.kind = Kind::Shuffle(words);
         }
     }
 
