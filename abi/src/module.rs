@@ -1,5 +1,7 @@
 //! How a hardened ELF file describes its translated code.
 
+use core::ops::Range;
+
 use crate::layout::{ARENA, PAGE, SHADOW_BASE};
 
 /// The branch table's entry for address `a` is the `i32` where the mask of
@@ -18,7 +20,7 @@ pub const fn branch_table_entry(address: u64) -> u64 {
 }
 
 /// The last byte is the version of everything in this crate.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x03");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x04");
 
 /// The first bytes of the only executable segment. Addresses are the ELF file's virtual addresses.
 #[repr(C)]
@@ -45,29 +47,62 @@ pub struct Header {
     pub needs_turns: u64,
     /// Not zero if it takes every value for secret, so that a tag says nothing.
     pub masks_everything: u64,
-    /// The [`Binding`]s, which end the translated code.
+    /// How many [`Binding`]s and [`Shortcut`]s there are. See [`Header::links`].
     pub binding_count: u64,
+    pub shortcut_count: u64,
 }
 
-/// A word that the loader binds to a symbol, and the stub that jumps through it.
-///
-/// Where its mask would be, the runtime keeps the way on for a call to that stub: the translation of the word's
-/// value while that cannot be written, and else that of the stub.
+/// A word that the loader binds to a symbol, and the stub that jumps through it. They are sorted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[repr(C, align(8))]
+#[repr(C)]
 pub struct Binding {
     pub slot: u32,
     pub stub: u32,
 }
 
-impl Binding {
-    pub fn to_bytes(self) -> [u8; size_of::<Self>()] {
-        (u64::from(self.stub) << 32 | u64::from(self.slot)).to_le_bytes()
-    }
+/// Where the runtime keeps the way on for a call to a [`Binding`]'s stub: the translation of the word's value
+/// while that cannot be written, and else that of the stub.
+#[repr(C)]
+pub struct Bound {
+    pub entry: u64,
+    /// The same, or that function's [`Shortcut`].
+    pub clean_entry: u64,
+}
+
+/// A way into a function for code that knows the stack to be aligned, and the tags of all general registers to
+/// be zero. They are sorted.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Shortcut {
+    pub function: u32,
+    /// From the end of this field.
+    pub distance: i32,
+}
+
+/// The addresses of the tables that end the translated code.
+pub struct Links {
+    pub bindings: Range<u64>,
+    pub shortcuts: Range<u64>,
+    /// One [`Bound`] for each binding, in whole pages that hold no code.
+    pub bound: Range<u64>,
 }
 
 impl Header {
     pub const SIZE: usize = size_of::<Self>();
+
+    /// `None` if they do not lie within the code.
+    pub fn links(&self) -> Option<Links> {
+        let before = |end: u64, count: u64, size: usize| {
+            Some(end.checked_sub(count.checked_mul(size as u64)?)?..end)
+        };
+        let bound = before(self.end, self.binding_count, size_of::<Bound>())?;
+        let bound = if bound.is_empty() { bound } else { bound.start / PAGE * PAGE..bound.end };
+        let shortcuts = before(bound.start, self.shortcut_count, size_of::<Shortcut>())?;
+        let bindings = before(shortcuts.start, self.binding_count, size_of::<Binding>())?;
+        let alignment = if bound.is_empty() { align_of::<Shortcut>() as u64 } else { PAGE };
+        let is_within = self.address <= bindings.start && self.end.is_multiple_of(alignment);
+        is_within.then_some(Links { bindings, shortcuts, bound })
+    }
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let mut words = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes);
@@ -86,6 +121,7 @@ impl Header {
             needs_turns: words.next()?,
             masks_everything: words.next()?,
             binding_count: words.next()?,
+            shortcut_count: words.next()?,
         };
         (header.magic == MAGIC).then_some(header)
     }
@@ -106,6 +142,7 @@ impl Header {
             self.needs_turns,
             self.masks_everything,
             self.binding_count,
+            self.shortcut_count,
         ];
         words.into_iter().flat_map(u64::to_le_bytes)
     }

@@ -95,13 +95,13 @@ const SUM: &str = "mov rax, [rsi]; add rax, [rdx]; mov [rdi], rax; ret";
 fn a_function_gets_versions_for_what_it_met() {
     let names = |secrets| versions(SUM, secrets).into_iter().map(|it| it.name).collect::<Vec<_>>();
     assert_eq!(names(Secrets::Never), ["Clean", "Public"]);
-    assert_eq!(names(Secrets::Sometimes), ["Public", "Secret", "Wary"]);
+    assert_eq!(names(Secrets::Sometimes), ["Clean", "Public", "Secret", "Wary"]);
     assert_eq!(names(Secrets::Always), ["Secret", "Wary"]);
 }
 
 #[test]
 fn what_the_profile_calls_public_is_guarded_and_the_rest_taken_for_secret() {
-    let [public, secret, wary] = &versions(SUM, Secrets::Sometimes)[..] else { panic!() };
+    let [_, public, secret, wary] = &versions(SUM, Secrets::Sometimes)[..] else { panic!() };
     assert_eq!(public.entry, "trace0: public RDX RSI RDI; secret");
     assert_eq!(
         public.steps[..2],
@@ -141,9 +141,9 @@ fn stores_to_different_words_share_a_mask_and_a_test_of_alignment() {
 
 #[test]
 fn the_guards_of_the_last_pops_move_to_where_the_flags_are_dead() {
-    let body = "push rbx; push rbp; xor eax, eax; pop rbp; pop rbx; ret";
+    let body = "push rbx; push rbp; add eax, ecx; pop rbp; pop rbx; ret";
     let expected =
-        ["xor eax,eax  ; 2 guards first", "pop rbp  ; loads Unmasked", "pop rbx  ; loads Unmasked"];
+        ["add eax,ecx  ; 2 guards first", "pop rbp  ; loads Unmasked", "pop rbx  ; loads Unmasked"];
     assert_eq!(steps(body, Secrets::Never)[2..5], expected);
 }
 
@@ -212,4 +212,32 @@ fn what_the_profile_never_saw_is_set_apart() {
     let body = "mov eax, [rdx]; test eax, eax; jz 1f; inc dword ptr [r8]; 1: ret";
     let versions = versions(body, Secrets::Never);
     assert_eq!(versions[0].unlikely, 1);
+}
+
+#[test]
+fn flags_that_can_be_computed_again_are_lent_across_a_branch() {
+    let body = "cmp rcx, 8; jb 1f; ret
+        1: mov rax, [rdx]; mov rax, [rax]; lea rcx, [rcx + 1]; mov rax, [rax]; ret";
+    let expected = [
+        "mov rax,[rdx]  ; loads NoMask  ; borrows the flags",
+        "mov rax,[rax]  ; loads NoMask  ; borrows the flags",
+        "lea rcx,[rcx+1]",
+        "mov rax,[rax]  ; loads NoMask",
+    ];
+    assert_eq!(steps(body, Secrets::Never)[3..7], expected);
+}
+
+#[test]
+fn public_stores_under_live_flags_share_a_guard() {
+    let steps = steps("mov [rdx], rcx; mov [rdx + 8], rcx; ret", Secrets::Never);
+    assert_eq!(
+        steps[..2],
+        ["mov [rdx],rcx  ; meets no mask  ; 2 guards first", "mov [rdx+8],rcx  ; meets no mask"]
+    );
+}
+
+#[test]
+fn three_pops_share_a_guard_though_the_flags_are_dead() {
+    let steps = steps("pop r12; pop rbp; pop rbx; xor eax, eax; ret", Secrets::Never);
+    assert_eq!(steps[0], "pop r12  ; loads Unmasked  ; 3 guards first");
 }

@@ -63,16 +63,17 @@ impl Probe {
         }
         e.scoped(|e| {
             let register = e.borrow_vector();
-            let (zeros, is_wide) = (register.sized(size), size > 16);
-            zero(e, register);
-            if is_wide {
-                emit!(e, Code::VEX_Vpcmpeqb_ymm_ymm_ymmm256, zeros, zeros, word);
-                emit!(e, Code::VEX_Vpmovmskb_r32_ymm, Register::ECX, zeros);
+            let bytes = register.sized(size);
+            if size > 16 {
+                zero(e, register);
+                emit!(e, Code::VEX_Vpcmpeqb_ymm_ymm_ymmm256, bytes, bytes, word);
+                emit!(e, Code::VEX_Vpmovmskb_r32_ymm, Register::ECX, bytes);
                 emit!(e, Code::Not_rm32, Register::ECX);
             } else {
-                emit!(e, Code::VEX_Vpcmpeqb_xmm_xmm_xmmm128, zeros, zeros, word);
-                emit!(e, Code::VEX_Vpmovmskb_r32_xmm, Register::ECX, zeros);
-                emit!(e, Code::Not_rm16, Register::CX);
+                // Saturation makes no word zero.
+                emit!(e, codes::vector_load(size), bytes, word);
+                emit!(e, Code::VEX_Vpacksswb_xmm_xmm_xmmm128, bytes, bytes, bytes);
+                emit!(e, Code::VEX_Vmovq_rm64_xmm, Register::RCX, bytes);
             }
         });
     }

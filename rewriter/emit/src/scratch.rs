@@ -153,14 +153,28 @@ impl Emitter {
 
     /// Allows the flags to be destroyed until the scope ends.
     pub fn borrow_flags(&mut self) {
-        if core::mem::take(&mut self.pool.flags_live) {
+        if self.pool.flags_live {
             let holder = self.borrow_gpr();
-            self.swapped(holder, Gpr::RAX, |e, _| {
-                emit!(e, Code::Lahf);
-                emit!(e, Code::Seto_rm8, Register::AL);
-            });
-            self.loans.push(Loan::Flags(holder));
+            self.hold_flags_in(holder);
         }
+    }
+
+    /// The same with fewer moves, in code that reads no register but those that it was prepared for.
+    pub fn borrow_flags_between(&mut self) {
+        if self.pool.flags_live && !self.pool.taken.overlaps(RegisterSet::gpr(Gpr::RAX)) {
+            self.borrow_exactly(Gpr::RAX);
+            self.hold_flags_in(Gpr::RAX);
+        }
+        self.borrow_flags();
+    }
+
+    fn hold_flags_in(&mut self, holder: Gpr) {
+        self.pool.flags_live = false;
+        self.swapped(holder, Gpr::RAX, |e, _| {
+            emit!(e, Code::Lahf);
+            emit!(e, Code::Seto_rm8, Register::AL);
+        });
+        self.loans.push(Loan::Flags(holder));
     }
 
     /// Emits `body` with two registers exchanged. It is given a function that says where a register's

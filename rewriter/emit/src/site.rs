@@ -1,6 +1,6 @@
 //! One instruction, and what its translation may go by.
 
-use cfx_x86::assembler::{Label, Target};
+use cfx_x86::assembler::Target;
 use cfx_x86::effects::Effects;
 use cfx_x86::registers::RegisterSet;
 use iced_x86::Instruction;
@@ -37,13 +37,15 @@ pub struct Site<'a> {
     pub callee: Option<&'a Instruction>,
     /// Where a direct branch goes.
     pub target: Target,
-    /// For a branch through a bound word, its [`cfx_abi::module::Binding`].
-    pub binding: Option<Label>,
+    /// For a branch through a bound word, the one in which the runtime keeps its [translation](cfx_abi::module::Bound).
+    pub binding: Option<Target>,
     pub expect: Expect,
     /// Takes over before the instruction, with the emitter's knowledge as it is there.
     pub exit: Option<Target>,
     /// Whether it is compiled for speed and not for size, and what it learns of tags is kept afterwards.
     pub is_optimized: bool,
+    /// Whether a public value that it stores is likely to find a mask there.
+    pub meets_masks: bool,
     /// Whether a fault must find its destination as it was.
     pub may_be_caught: bool,
     pub share: Option<MaskShare>,
@@ -72,6 +74,7 @@ impl<'a> Site<'a> {
             expect: Expect::Anything,
             exit: None,
             is_optimized: false,
+            meets_masks: false,
             may_be_caught: true,
             share: None,
             busy: RegisterSet::NONE,

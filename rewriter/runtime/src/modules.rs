@@ -154,12 +154,14 @@ impl Modules {
         }
         *slot = Some(module);
         self.show_to_debugger();
-        bindings::reset(&module)
+        bindings::reset(self, &module)
     }
 
     /// See [`bindings::update`].
     pub fn update_bindings(&self, changed: &Range<u64>, is_frozen: bool) {
-        if let Err(error) = self.all().try_for_each(|it| bindings::update(it, changed, is_frozen)) {
+        if let Err(error) =
+            self.all().try_for_each(|it| bindings::update(self, it, changed, is_frozen))
+        {
             stop!("cannot keep the targets of a module's calls: {error}");
         }
     }
@@ -187,6 +189,11 @@ impl Modules {
 
     fn all(&self) -> impl Iterator<Item = &Loaded> {
         self.loaded[..self.used].iter().flatten()
+    }
+
+    /// The module that has original code at this address.
+    pub fn translating(&self, address: u64) -> Option<&Loaded> {
+        self.all().find(|module| module.original().contains(&address))
     }
 
     pub fn mask_everything(&self) -> bool {
@@ -238,7 +245,7 @@ impl Modules {
     }
 
     pub fn place_of_original(&self, address: u64) -> Option<Place> {
-        let module = self.all().find(|module| module.original().contains(&address))?;
+        let module = self.translating(address)?;
         Some(Place { module: module.module, address: address - module.bias })
     }
 }

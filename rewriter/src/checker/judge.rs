@@ -60,7 +60,9 @@ pub fn translation(
         })
     });
     let Trial { expect, is_optimized, share, .. } = *trial;
-    is_translated &= translate(e, &Site { exit, expect, is_optimized, share, ..baseline });
+    let meets_masks = trial.seed.is_multiple_of(2);
+    is_translated &=
+        translate(e, &Site { exit, expect, is_optimized, share, meets_masks, ..baseline });
     hand_over(e, *live_after);
     e.assembler.bind(end);
     e.assembler.bytes(&Machine::ending(Ending::FellThrough));

@@ -7,17 +7,18 @@ use std::ops::Range;
 use cfx_emit::instructions::takes_knowledge;
 use cfx_emit::kept::Kept;
 use cfx_emit::memory::MaskShare;
-use cfx_emit::tags::{Flow, Knowledge, Slots};
+use cfx_emit::tags::{Flow, Knowledge, Secrecy, Slots};
 use cfx_emit::{Address, Expect};
 use cfx_x86::classes::Class;
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::{falls_through, is_call};
 use cfx_x86::registers::RegisterSet;
 use cranelift_entity::{PrimaryMap, entity_impl};
-use iced_x86::{Instruction, InstructionInfoFactory};
+use iced_x86::{Code, Instruction, InstructionInfoFactory, Register};
 
-use super::bindings::through_stub;
+use super::flags::Recipe;
 use super::gathering::Gathering;
+use super::links::through_stub;
 use super::selection::{Chosen, Version};
 use super::values::Place;
 use crate::baseline::{Overrides, Replacement};
@@ -35,6 +36,7 @@ pub struct Function {
     pub is_slow: bool,
     /// Whether it is mostly what ciphers and big numbers are made of.
     pub is_arithmetic: bool,
+    pub has_stale_masks: bool,
 }
 
 pub struct Trace {
@@ -52,6 +54,8 @@ pub struct Trace {
     pub gathering: Option<Gathering>,
     /// Whether it is usually entered from other code.
     pub is_entry: bool,
+    /// Whether it knows how the flags were set, so that other code cannot enter it.
+    pub counts_on_flags: bool,
     /// Where control goes from its end, if that is within the function.
     pub next: Option<TraceId>,
     /// What the steps in a range take for granted, because of what came before them.
@@ -65,6 +69,8 @@ pub enum Assumption {
     Aligned(Place),
     /// A guard has been passed.
     Guarded,
+    /// The flags may be destroyed. They are computed again after the last step, and on each way out.
+    FlagsLent(Recipe),
 }
 
 /// What a step does to the state that optimized code keeps.
@@ -101,6 +107,10 @@ pub struct Step {
     /// Whether a channel overrides its translation.
     pub is_special: bool,
     pub share: Option<MaskShare>,
+    /// How to compute the flags again, before it or after it.
+    pub recipe: Option<Recipe>,
+    /// Whether the profile saw it store to a granule that had a secret.
+    pub has_met_masks: bool,
     /// Addresses that must be those of granules, or the step is left before it starts.
     pub must_be_aligned: Vec<Address>,
     /// The same for operands of later steps, with their sizes, that must have no masks.
@@ -124,6 +134,7 @@ impl Function {
             version,
             traces: PrimaryMap::new(),
             is_arithmetic: chosen.is_arithmetic,
+            has_stale_masks: chosen.has_stale_masks,
             is_slow: matches!(version, Version::Wary { .. }) && !chosen.has_drift,
         };
         // The tags of dead registers stay zero too, or the next test of them all would fail.
@@ -151,6 +162,7 @@ impl Function {
                 resident: RegisterSet::NONE,
                 kept: Kept::default(),
                 gathering: None,
+                counts_on_flags: false,
                 is_entry: program.functions.starts_at(program.address(code.start)),
                 next: next.and_then(|next| starts.get(&next).copied()),
                 steps,
@@ -183,6 +195,14 @@ impl Function {
 }
 
 impl Trace {
+    /// The run of steps around this one that may destroy the flags.
+    pub fn flags_lent(&self, at: usize) -> Option<(&Range<usize>, Recipe)> {
+        self.assumptions.iter().find_map(|(steps, assumption)| match assumption {
+            Assumption::FlagsLent(recipe) if steps.contains(&at) => Some((steps, *recipe)),
+            _ => None,
+        })
+    }
+
     pub fn last(&self) -> &Step {
         &self.steps[self.steps.len() - 1]
     }
@@ -236,6 +256,10 @@ impl Step {
             is_pinned: program.is_guarded(index) || overrides.is_pinned(index),
             is_special: special.is_some(),
             share: None,
+            recipe: None,
+            has_met_masks: facts
+                .site(index)
+                .is_some_and(|it| it.secret_overwrites > 0 || it.splits64 > 0),
             must_be_aligned: Vec::new(),
             must_be_unmasked: Vec::new(),
             must_be_claimed: Vec::new(),
@@ -299,6 +323,34 @@ impl Step {
         self.effects.loads || self.effects.stores
     }
 
+    /// Whether all that it stores is known to be public.
+    pub fn stores_public(&self) -> bool {
+        let stored =
+            self.flow.stored.map_or(Slots::NONE, |slot| slot.covering(self.operand_size()));
+        self.effects.stores && self.known_after(self.known).secrecy(stored) == Secrecy::Public
+    }
+
+    /// Whether it is a public store of whole granules to the stack, whose masks are cleared without a test.
+    pub fn clears_stack(&self) -> bool {
+        let instruction = &self.instruction;
+        let is_slot = (instruction.memory_base(), instruction.memory_index())
+            == (Register::RSP, Register::None)
+            && instruction.memory_displacement64().is_multiple_of(8);
+        (is_slot || instruction.code() == Code::Push_r64)
+            && self.known.has_aligned_stack()
+            && !self.effects.loads
+            && self.operand_size() >= 8
+            && self.stores_public()
+    }
+
+    pub fn operand_size(&self) -> usize {
+        match self.instruction.stack_pointer_increment() {
+            _ if !self.instruction.is_stack_instruction() => self.instruction.memory_size().size(),
+            increment @ (-2 | 2) => increment.unsigned_abs() as usize,
+            _ => 8,
+        }
+    }
+
     pub fn is_call(&self) -> bool {
         is_call(&self.instruction)
     }
@@ -321,7 +373,7 @@ impl Step {
         match self.role {
             Role::Plain => known.step(&self.flow, self.expect),
             Role::Replaced(Replacement::Choice { secret, .. }) => {
-                known.set(secret, cfx_emit::tags::Secrecy::Secret)
+                known.set(secret, Secrecy::Secret)
             }
             _ => {}
         }
@@ -350,7 +402,7 @@ impl fmt::Display for Function {
             if trace.gathering.is_some() {
                 writeln!(formatter, "  ; gathers bytes")?;
             }
-            for step in &trace.steps {
+            for (at, step) in trace.steps.iter().enumerate() {
                 write!(formatter, "  {:x}  {}", step.instruction.ip(), step.instruction)?;
                 if step.flow.loads && matches!(step.role, Role::Plain) {
                     write!(
@@ -364,6 +416,12 @@ impl fmt::Display for Function {
                         [(draws, "draws", "shares"), (is_aligned, ", aligned", "")]
                             .map(|(it, yes, no)| if it { yes } else { no });
                     write!(formatter, "  ; {draws} a mask{is_aligned}")?;
+                }
+                if step.expect == Expect::Unmasked && !step.flow.loads {
+                    write!(formatter, "  ; meets no mask")?;
+                }
+                if trace.flags_lent(at).is_some() {
+                    write!(formatter, "  ; borrows the flags")?;
                 }
                 let guards = step.must_be_aligned.len() + step.must_be_unmasked.len();
                 if guards > 0 {

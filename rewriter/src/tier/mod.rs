@@ -6,15 +6,17 @@
 //!
 //! The passes, in order: [`selection`] chooses code and versions by their [`heat`], [`ir`] lowers them,
 //! [`schedule`] frees accesses from live flags, [`residence`] places the reserved registers, [`demand`] finds what
-//! is worth a guard, [`propagation`] what is then known, [`masks`] shares masks, [`hoisting`] moves guards,
+//! is worth a guard, [`propagation`] what is then known, [`flags`] lends those that can be computed again,
+//! [`masks`] shares masks, [`hoisting`] moves guards,
 //! [`gathering`] widens loops over bytes, [`loops`] says what those keep in registers, and [`writer`] emits.
 
-mod bindings;
 mod demand;
+mod flags;
 mod gathering;
 mod heat;
 mod hoisting;
 mod ir;
+mod links;
 mod loops;
 mod masks;
 mod propagation;
@@ -24,6 +26,8 @@ mod selection;
 mod values;
 mod writer;
 
+use std::cell::RefCell;
+
 use cfx_formats::settings::{MaskGenerator, Masking};
 use cfx_x86::assembler::Position;
 
@@ -31,12 +35,13 @@ use crate::baseline::{Code, Overrides};
 use crate::facts::Facts;
 use crate::program::Index;
 use ir::Function;
+pub use links::Counts;
 pub use selection::Selection;
 
 pub struct Written {
     /// The instructions at which the code can be entered, in order, each with its way in.
     pub entries: Vec<(Index, Position)>,
-    pub binding_count: usize,
+    pub links: Counts,
 }
 
 /// `base` is the address of the baseline.
@@ -49,7 +54,8 @@ pub fn write(
     base: u64,
 ) -> Written {
     let (mut entries, mut sequences) = (Vec::new(), masks::Sequences::default());
-    let links = writer::Links::of(code, selection);
+    let links =
+        RefCell::new(links::Links::of(facts.program, selection, &mut code.emitter.assembler));
     for chosen in &selection.functions {
         let versions = chosen.versions.iter().map(|version| {
             let function = Function::lower(facts, chosen, *version, overrides);
@@ -59,10 +65,7 @@ pub fn write(
         entries.extend(writer::write(code, facts, &versions, &links, overrides, base));
     }
     entries.sort_by_key(|(index, _)| facts.program.address(*index));
-    Written {
-        entries,
-        binding_count: links.bindings.into_inner().write(&mut code.emitter.assembler),
-    }
+    Written { entries, links: links.into_inner().write(&mut code.emitter.assembler) }
 }
 
 fn optimize(
@@ -71,17 +74,22 @@ fn optimize(
     masking: &Masking,
     sequences: &mut masks::Sequences,
 ) -> Function {
+    flags::find_recipes(&mut function, facts);
     function.traces.values_mut().for_each(|trace| schedule::schedule(&mut trace.steps));
     residence::settle(&mut function);
     let wanted = demand::settle(&mut function, facts);
     propagation::propagate(&mut function, &wanted, masking.mask_everything);
     for (id, trace) in &mut function.traces {
+        // These write the steps again, or count between them.
+        if !function.is_slow && !gathering::may_apply(id, trace) {
+            flags::lend(trace);
+        }
         masks::share(
             trace,
             sequences,
             !matches!(function.version, selection::Version::Wary { .. }),
         );
-        hoisting::hoist(trace);
+        hoisting::hoist(trace, function.version == selection::Version::Clean);
         trace.gathering = gathering::plan(id, trace);
     }
     loops::settle(&mut function, masking.masks == MaskGenerator::Weyl);

@@ -66,7 +66,7 @@ fn reorder(steps: &mut [Step], order: &[usize]) {
     for (place, step) in group.iter_mut().zip(moved).rev() {
         // The steps that set the flags keep their order, and so what is needed of those.
         let tags_needed = (live - RegisterSet::FLAGS) | (step.tags_needed & RegisterSet::FLAGS);
-        *place = Step { live_after: live, tags_needed, boundary: None, ..step };
+        *place = Step { live_after: live, tags_needed, boundary: None, recipe: None, ..step };
         live = place.live_before();
     }
     group[0].boundary = start;

@@ -58,6 +58,8 @@ pub struct Chosen {
     /// Whether drift has been reported in it, so that its wary version need not report more.
     pub has_drift: bool,
     pub is_arithmetic: bool,
+    /// Whether its stores are likely to find masks that others have left.
+    pub has_stale_masks: bool,
 }
 
 #[derive(Default)]
@@ -108,7 +110,10 @@ impl Selection {
                 let saw_secrets = versions != [Version::Public];
                 let is_dense = versions.iter().any(|version| version.is_dense());
                 let may_have_run = executions > 0 || has_drift || !is_arithmetic && !is_wanted;
-                if has_few_secrets && may_have_run && versions[0] == Version::Public {
+                if (has_few_secrets || !is_arithmetic)
+                    && may_have_run
+                    && versions[0] == Version::Public
+                {
                     // A tag in a register that it leaves alone must not send it to code that makes more.
                     versions.splice(..usize::from(saw_secrets && !is_dense), [Version::Clean]);
                 }
@@ -122,6 +127,7 @@ impl Selection {
                     versions,
                     has_drift,
                     is_arithmetic,
+                    has_stale_masks: !has_few_secrets,
                 });
             }
         }

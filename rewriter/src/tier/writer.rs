@@ -20,11 +20,11 @@ use cfx_x86::registers::RegisterSet;
 use cranelift_entity::SecondaryMap;
 use iced_x86::Instruction;
 
-use super::bindings::Bindings;
 use super::gathering::Gathering;
 use super::ir::{Assumption, Function, Role, Step, Trace, TraceId};
+use super::links::Links;
 use super::masks::Sequences;
-use super::selection::{Selection, Version};
+use super::selection::Version;
 use super::values::Values;
 use crate::baseline::{Code, Overrides, Replacement, drift_site};
 use crate::facts::Facts;
@@ -52,24 +52,14 @@ struct Writer<'a, 'file> {
     overrides: &'a dyn Overrides,
     versions: &'a [Function],
     labels: Vec<Labels>,
-    links: &'a Links,
+    links: &'a RefCell<Links>,
     base: u64,
 }
 
-/// The ways between functions.
-pub struct Links {
-    /// Into clean versions, for code that knows [`CLEAN`] to hold.
-    shortcuts: HashMap<Index, Label>,
-    pub bindings: RefCell<Bindings>,
-}
-
-impl Links {
-    pub fn of(code: &mut Code, selection: &Selection) -> Self {
-        let clean = selection.functions.iter().filter(|it| it.versions[0] == Version::Clean);
-        let starts = clean.filter_map(|chosen| chosen.traces.first());
-        let shortcuts = starts.map(|trace| (trace.start, code.emitter.assembler.label())).collect();
-        Self { shortcuts, bindings: RefCell::default() }
-    }
+/// Whether [`CLEAN`] holds once the `live` tags have been stored.
+fn is_clean(e: &Emitter, live: RegisterSet) -> bool {
+    let stale = e.known.unstored - Slots::live(live);
+    (CLEAN - (e.known.public - stale)).is_empty()
 }
 
 /// Returns the start of each trace, with the way into its first version.
@@ -77,7 +67,7 @@ pub fn write(
     code: &mut Code,
     facts: &Facts<'_, '_>,
     versions: &[Function],
-    links: &Links,
+    links: &RefCell<Links>,
     overrides: &dyn Overrides,
     base: u64,
 ) -> Vec<(Index, Position)> {
@@ -161,14 +151,9 @@ impl Writer<'_, '_> {
 
     /// The fastest way to the target of a direct branch, once the `live` tags have been stored.
     fn way_to(&self, e: &Emitter, branch: &Instruction, live: RegisterSet) -> Target {
-        let stale = e.known.unstored - Slots::live(live);
-        let is_clean = (CLEAN - (e.known.public - stale)).is_empty();
-        let shortcut =
-            self.facts.program.target_of(branch).and_then(|it| self.links.shortcuts.get(&it));
-        match shortcut.filter(|_| is_clean) {
-            Some(label) => Target::Label(*label),
-            None => Target::Translation(branch.near_branch_target()),
-        }
+        let target = branch.near_branch_target();
+        let shortcut = self.links.borrow().shortcut(target).filter(|_| is_clean(e, live));
+        shortcut.map_or(Target::Translation(target), Target::Label)
     }
 
     /// Where a trace's instructions run if this version's guards for it fail.
@@ -204,18 +189,22 @@ impl Writer<'_, '_> {
                 self.overrides.mark_entry(e, trace.start);
             }
             e.assembler.bind(self.entry_label(version, id));
-            if let Some(shortcut) = self.links.shortcuts.get(&trace.start).filter(|_| version == 0)
-            {
+            let shortcut = self.links.borrow().shortcut(self.facts.program.address(trace.start));
+            if let Some(shortcut) = shortcut.filter(|_| version == 0) {
                 let mut clean = e.known;
                 clean.find_public(CLEAN);
                 self.prepare(e, trace.start);
                 conform(e, clean, CLEAN, |_| self.fallback(version, id));
-                e.assembler.bind(*shortcut);
+                e.assembler.bind(shortcut);
             }
-            self.arrive(e, version, id);
-            self.overrides.enter_optimized(e, trace.start);
-            if !is_inline {
-                e.assembler.jump(Target::Label(self.body_label(version, id)));
+            if trace.counts_on_flags {
+                e.assembler.jump(Target::Baseline(self.facts.program.address(trace.start)));
+            } else {
+                self.arrive(e, version, id);
+                self.overrides.enter_optimized(e, trace.start);
+                if !is_inline {
+                    e.assembler.jump(Target::Label(self.body_label(version, id)));
+                }
             }
             e.assembler.section = Section::Hot;
             e.assembler.bind(self.body_label(version, id));
@@ -240,7 +229,9 @@ impl Writer<'_, '_> {
                 matches!(assumption, Assumption::Guarded) && range.contains(&at)
             };
             let is_last = at + 1 == trace.steps.len();
-            let is_boundary = step.boundary.is_some() && !trace.assumptions.iter().any(waits);
+            let has_flags = trace.flags_lent(at).is_none_or(|(run, _)| run.start == at);
+            let is_boundary =
+                step.boundary.is_some() && has_flags && !trace.assumptions.iter().any(waits);
             code.piece(program.address(step.boundary.unwrap_or(step.index)), is_boundary, |e| {
                 let landing =
                     step.boundary.and_then(|index| self.labels[version].landings.get(&index));
@@ -251,6 +242,10 @@ impl Writer<'_, '_> {
                     _ => {}
                 }
                 self.step(e, version, id, at, is_last && falls_to_target);
+                if let Some((_, recipe)) = trace.flags_lent(at).filter(|(run, _)| run.end == at + 1)
+                {
+                    recipe.write(e);
+                }
             });
         }
         if falls_to_target {
@@ -319,6 +314,26 @@ impl Writer<'_, '_> {
         e.sequence = Sequences::alone(step.index);
     }
 
+    /// The guards that a step has taken over from later ones.
+    fn guard_ahead(e: &mut Emitter, step: &Step, exit: Target) {
+        let masks = step.must_be_unmasked.iter();
+        let addresses = masks.clone().map(|(address, _)| address).chain(&step.must_be_claimed);
+        let used = addresses.fold(RegisterSet::NONE, |set, address| set | address.registers());
+        e.prepare_between(used, step.live_before());
+        step.must_be_aligned
+            .iter()
+            .for_each(|address| jump_unless_aligned(e, *address, GRANULE, exit));
+        let probes = Vec::from_iter(masks.flat_map(|(at, size)| Probe::of_mask(*at, *size)));
+        e.scoped(|e| {
+            if probes.len() > 1 {
+                e.borrow_flags_between();
+            }
+            step.must_be_claimed.iter().for_each(|address| claims::for_reading(e, *address, 1));
+            let exit = e.way_out(exit);
+            jump_if_any(e, &probes, exit);
+        });
+    }
+
     /// With `falls_to_target`, it is a jump to the trace that is written next.
     fn step(&self, e: &mut Emitter, version: usize, id: TraceId, at: usize, falls_to_target: bool) {
         let (program, function) = (self.facts.program, &self.versions[version]);
@@ -334,25 +349,16 @@ impl Writer<'_, '_> {
                 sample_slow_code(e);
             });
         }
-        let exit =
-            step.boundary.filter(|_| step.can_leave()).map(|index| self.exit(e, version, index));
-        if let Some(exit) = exit {
-            e.prepare_between(RegisterSet::NONE, step.live_before());
-            step.must_be_aligned
-                .iter()
-                .for_each(|address| jump_unless_aligned(e, *address, GRANULE, exit));
-            let probes =
-                step.must_be_unmasked.iter().flat_map(|(at, size)| Probe::of_mask(*at, *size));
-            let probes = Vec::from_iter(probes);
-            e.scoped(|e| {
-                if probes.len() > 1 {
-                    e.borrow_flags();
-                }
-                step.must_be_claimed.iter().for_each(|address| claims::for_reading(e, *address, 1));
-                let exit = e.way_out(exit);
-                jump_if_any(e, &probes, exit);
-            });
-        }
+        let exit = step.boundary.filter(|_| step.can_leave()).map(|index| {
+            let exit = self.exit(e, version, index);
+            trace.flags_lent(at).map_or(exit, |(_, recipe)| {
+                e.aside(|e| {
+                    recipe.write(e);
+                    e.assembler.jump(exit);
+                })
+            })
+        });
+        exit.inspect(|exit| Self::guard_ahead(e, step, *exit));
         let nearby =
             &trace.steps[at.saturating_sub(NEARBY)..trace.steps.len().min(at + NEARBY + 1)];
         let original = (&step.instruction, program.bytes_of(program.instruction(step.index)));
@@ -364,6 +370,7 @@ impl Writer<'_, '_> {
             is_optimized: matches!(step.role, Role::Plain),
             may_be_caught: step.is_pinned,
             share: step.share,
+            meets_masks: trace.is_likely && (step.has_met_masks || function.has_stale_masks),
             busy: nearby
                 .iter()
                 .fold(RegisterSet::NONE, |set, it| set | it.effects.reads | it.effects.changes),
@@ -385,14 +392,15 @@ impl Writer<'_, '_> {
             Role::Jump(target) => self.jump(e, version, (id, step), target),
             Role::Barrier => {
                 let tags_needed = step.effects.live_before(step.tags_needed);
-                let target = self.way_to(e, &step.instruction, tags_needed);
+                let (target, is_clean) =
+                    (self.way_to(e, &step.instruction, tags_needed), is_clean(e, tags_needed));
                 self.hand_over(e, tags_needed, step.live_before());
                 // Calls keep the stack pointer's alignment. If one did not, a mask would only be narrower.
                 let stack = e.known.public & Slot::STACK.into();
                 e.known = Knowledge { public: stack, ..e.known.forgotten() };
                 let branch = program.instruction(step.index);
                 let bind =
-                    || self.links.bindings.borrow_mut().add(program, branch, &mut e.assembler);
+                    || self.links.borrow_mut().bind(program, branch, is_clean, &mut e.assembler);
                 let binding = trace.is_likely.then(bind).flatten();
                 self.overrides.translate(e, step.index, &Site { target, binding, ..site });
                 e.known = Knowledge {
@@ -475,6 +483,7 @@ impl Writer<'_, '_> {
                 Assumption::Drawn(sequence) => _ = drawn.insert(sequence),
                 Assumption::Aligned(place) if aligned.contains(&place) => {}
                 Assumption::Aligned(place) => aligned.push(place),
+                Assumption::FlagsLent(_) => {}
                 Assumption::Guarded => return self.way_out(e, index, baseline),
             }
         }

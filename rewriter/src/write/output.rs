@@ -181,7 +181,8 @@ pub fn write(
         constants_end: module.constants().end,
         needs_turns: translation.needs_turns.into(),
         masks_everything: translation.masks_everything.into(),
-        binding_count: translation.binding_count as u64,
+        binding_count: translation.links.bindings as u64,
+        shortcut_count: translation.links.shortcuts as u64,
     };
     output.overwrite(code.start, header.to_bytes());
 

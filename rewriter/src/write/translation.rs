@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use cfx_abi::layout::PAGE;
 use cfx_abi::module::Origin;
 use cfx_formats::settings::Masking;
 use cfx_x86::assembler::BREAKPOINT;
@@ -13,13 +14,10 @@ use crate::channels::Channels;
 use crate::facts::Facts;
 use crate::program::Index;
 use crate::statistics::{OpenReason, OpenSite, Statistics};
-use crate::tier::{self, Selection, Written};
+use crate::tier::{self, Counts, Selection, Written};
 
 /// Origins and branch-table entries are 32 bits wide, and displacements signed.
 const ADDRESS_LIMIT: u64 = i32::MAX as u64;
-
-/// Optimized code starts on a cache line.
-const OPTIMIZED_ALIGNMENT: u64 = 64;
 
 pub struct Translation {
     /// The baseline translation, and then the optimized one.
@@ -32,8 +30,8 @@ pub struct Translation {
     pub optimized: Range<usize>,
     /// Pairs of an original address and the way into optimized code that stands for it.
     pub fast_entries: Vec<(u32, u32)>,
-    /// How many [`cfx_abi::module::Binding`]s end the code.
-    pub binding_count: usize,
+    /// Of the tables that end the code.
+    pub links: Counts,
     pub statistics: Statistics,
     /// Whether any of the code may be part of a linearized run.
     pub has_runs: bool,
@@ -53,11 +51,10 @@ impl Translation {
             Baseline { facts, masking, base, has_faster }.write(&mut baseline, &overrides);
         let overrides = overrides.finish_baseline(&mut baseline);
         let mut optimized = Code::new(masking);
-        let Written { entries, binding_count } =
+        let Written { entries, links } =
             tier::write(&mut optimized, facts, &selection, masking, &overrides, base);
 
-        let start = (base + baseline.emitter.assembler.total_length())
-            .next_multiple_of(OPTIMIZED_ALIGNMENT);
+        let start = (base + baseline.emitter.assembler.total_length()).next_multiple_of(PAGE);
         let end = start + optimized.emitter.assembler.total_length();
         if end > ADDRESS_LIMIT {
             return Err(Error::TooLarge("its translation would end above 2 GiB"));
@@ -96,7 +93,7 @@ impl Translation {
             origins,
             optimized: usual_paths,
             fast_entries,
-            binding_count,
+            links,
             statistics,
             has_runs: channels.has_runs(),
         })

@@ -190,15 +190,6 @@ impl Assembler {
         }
     }
 
-    /// Counts the address that the last instruction names, relative to RIP, from `label` and not from zero.
-    pub fn count_from(&mut self, label: Label) {
-        if let Some(Reference { target, .. }) = self.references.last_mut()
-            && let Target::Address(distance) = *target
-        {
-            *target = Target::Beside(label, distance as i32);
-        }
-    }
-
     /// Makes the field that starts `tail` bytes back refer to `target`.
     fn refer(&mut self, tail: u8, target: Target) {
         let end = self.position();
@@ -219,6 +210,11 @@ impl Assembler {
 
     pub fn call(&mut self, target: Target) {
         self.relative(&[0xe8], target);
+    }
+
+    /// A call or a jump to the address in the word at `target`.
+    pub fn branch_through(&mut self, is_call: bool, target: Target) {
+        self.relative(&[0xff, if is_call { 0x15 } else { 0x25 }], target);
     }
 
     pub fn jump_if(&mut self, condition: ConditionCode, target: Target) {

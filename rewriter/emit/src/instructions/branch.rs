@@ -6,7 +6,7 @@
 
 use cfx_abi::module::BRANCH_TABLE_DISPLACEMENT;
 use cfx_abi::tags::GRANULE;
-use cfx_x86::assembler::{Label, Target};
+use cfx_x86::assembler::Target;
 use cfx_x86::registers::Gpr;
 use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
 
@@ -38,15 +38,15 @@ pub(super) fn translate(e: &mut Emitter, site: &Site<'_>) {
         }
         Code::Call_rel32_64 => call(e, |e| e.assembler.call(target), |e| e.assembler.jump(target)),
         code @ (Code::Call_rm64 | Code::Jmp_rm64) => {
-            let in_register = resolve_into_register(e, instruction);
-            match (in_register, site.binding) {
-                (Some(_), _) => {}
-                (None, Some(binding)) => stage_bound_target(e, binding),
-                (None, None) => resolve_target(e, instruction),
+            let in_register =
+                site.binding.is_none().then(|| resolve_into_register(e, instruction)).flatten();
+            if in_register.is_none() && site.binding.is_none() {
+                resolve_target(e, instruction);
             }
-            let go = |e: &mut Emitter, code| match in_register {
-                Some(register) => emit!(e, code, register.full()),
-                None => emit!(e, code, thread!(staging.branch_target).data()),
+            let go = |e: &mut Emitter, code| match (site.binding, in_register) {
+                (Some(word), _) => e.assembler.branch_through(code == Code::Call_rm64, word),
+                (_, Some(register)) => emit!(e, code, register.full()),
+                _ => emit!(e, code, thread!(staging.branch_target).data()),
             };
             match code {
                 Code::Call_rm64 => call(e, |e| go(e, code), |e| go(e, Code::Jmp_rm64)),
@@ -99,17 +99,6 @@ pub fn resolve_target(e: &mut Emitter, instruction: &Instruction) {
         let translated = e.borrow_gpr();
         look_up(e, translated, original);
         emit!(e, Code::Mov_rm64_r64, staged, translated.full());
-    });
-}
-
-/// `verify` cannot follow a branch through GS itself.
-fn stage_bound_target(e: &mut Emitter, binding: Label) {
-    e.scoped(|e| {
-        let (target, own) =
-            (e.borrow_vector().xmm(), Address::new(Register::RIP, Register::None, 1, 0));
-        emit!(e, Code::VEX_Vmovq_xmm_xmmm64, target, own.mask());
-        e.assembler.count_from(binding);
-        emit!(e, Code::VEX_Vmovq_xmmm64_xmm, thread!(staging.branch_target).data(), target);
     });
 }
 

@@ -38,7 +38,14 @@ pub struct Direct {
 impl Direct {
     pub fn of(site: &Site<'_>, address: Address, size: usize, tag: Tag) -> Self {
         let share = site.share.filter(|_| matches!(tag, Tag::Secret));
-        let store = Store { address, size, tag, share, is_optimized: site.is_optimized };
+        let store = Store {
+            address,
+            size,
+            tag,
+            share,
+            is_optimized: site.is_optimized,
+            meets_masks: site.meets_masks,
+        };
         Self { store, must_rewrite: false }
     }
 }

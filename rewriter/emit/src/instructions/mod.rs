@@ -6,6 +6,7 @@ pub mod operand;
 mod partial;
 pub mod stack;
 mod string;
+mod thread_local;
 mod xsave;
 
 use cfx_abi::marker;
@@ -69,7 +70,7 @@ pub fn with_tags(e: &mut Emitter, site: &Site<'_>, values: impl FnOnce(&mut Emit
     prepare(e, site);
     e.pool.is_operand_claimed = site.flow.loads && needs_claim(site, expect);
     reserved::with_named(e, site, |e| {
-        values(e, site.flow.loads && matches!(expect, Expect::NoMask | Expect::Unmasked))
+        values(e, site.flow.loads && expect == Expect::NoMask || expect == Expect::Unmasked)
     });
     finish(e, site);
 }
@@ -113,6 +114,10 @@ fn by_class(e: &mut Emitter, site: &Site<'_>) {
         Class::SegmentBase => with_tags(e, site, |e, _| segment_base(e, site)),
         Class::Branch => branch::translate(e, site),
         Class::Stack => with_tags(e, site, |e, is_unmasked| stack::translate(e, site, is_unmasked)),
+        Class::MemoryOperand if thread_local::is_public_load(e, site) => {
+            thread_local::translate(e, site);
+            finish(e, site);
+        }
         Class::MemoryOperand | Class::Atomic => {
             with_tags(e, site, |e, is_unmasked| operand::translate(e, site, is_unmasked))
         }

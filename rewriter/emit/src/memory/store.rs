@@ -35,11 +35,13 @@ pub struct Store {
     pub share: Option<MaskShare>,
     /// Whether its likely cases are worth code of their own.
     pub is_optimized: bool,
+    /// Whether a public value is likely to find a mask there.
+    pub meets_masks: bool,
 }
 
 impl Store {
     pub fn new(address: Address, size: usize, tag: Tag) -> Self {
-        Self { address, size, tag, share: None, is_optimized: false }
+        Self { address, size, tag, share: None, is_optimized: false, meets_masks: false }
     }
 
     /// Chooses `plain` for a public value where no mask is in the way, or none is by `is_unmasked`.
@@ -92,27 +94,41 @@ impl Store {
                 anywhere(e);
             }),
             _ if !self.is_optimized => anywhere(e),
-            Tag::In(tags) if size >= GRANULE && !e.pool.flags_live => {
+            Tag::Public if !self.meets_masks => anywhere(e),
+            _ => e.scoped(|e| {
+                e.borrow_flags();
                 let is_unusual = |e: &mut Emitter, unusual| {
-                    jump_unless_aligned(e, address, GRANULE, unusual);
-                    emit!(e, codes::cmp_immediate(size / GRANULE), tags.data(), -1);
-                    e.assembler.jump_if(ConditionCode::ne, unusual);
+                    jump_unless_aligned(e, address, size.min(GRANULE), unusual);
+                    match tag {
+                        Tag::In(_) if size == GRANULE => {}
+                        Tag::In(tags) if size > GRANULE => {
+                            emit!(e, codes::cmp_immediate(size / GRANULE), tags.data(), -1);
+                            e.assembler.jump_if(ConditionCode::ne, unusual);
+                        }
+                        _ => jump_if_sharing_files(e, unusual),
+                    }
                 };
-                e.fork(is_unusual, masked, anywhere);
+                e.fork(is_unusual, |e| self.rewrite_aligned(e, value), anywhere);
+            }),
+        }
+    }
+
+    /// For the usual cases of [`Self::rewrite`]. Destroys the flags.
+    fn rewrite_aligned(self, e: &mut Emitter, value: Value) {
+        match self.tag {
+            _ if self.size < GRANULE => {
+                let value = self.in_gpr(e, value);
+                widen::merge(e, self, value);
             }
-            Tag::Secret | Tag::In(_) if size < GRANULE => {
-                let merged = |e: &mut Emitter| {
-                    e.borrow_flags();
-                    let value = self.in_gpr(e, value);
-                    widen::merge(e, self, value);
-                };
-                let is_unusual = |e: &mut Emitter, unusual| {
-                    jump_unless_aligned(e, address, size, unusual);
-                    jump_if_sharing_files(e, unusual);
-                };
-                e.fork(is_unusual, merged, anywhere);
+            Tag::Public => {
+                clear_mask(e, self.address, self.size);
+                self.store_as_it_is(e, value);
             }
-            _ => anywhere(e),
+            Tag::In(tags) if self.size == GRANULE => {
+                let value = self.in_gpr(e, value);
+                widen::store_granule(e, self.address, value, tags);
+            }
+            _ => self.mask_whole(e, value),
         }
     }
 

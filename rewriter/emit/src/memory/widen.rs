@@ -171,6 +171,17 @@ fn put(e: &mut Emitter, granule: Address, [value, tags, mask]: [Gpr; 3]) {
     store_under(e, granule, value, mask);
 }
 
+/// Stores one granule with the tags in the byte at `tags`. Takes a register until the scope ends.
+pub(super) fn store_granule(e: &mut Emitter, granule: Address, value: Gpr, tags: Address) {
+    let mask = e.borrow_gpr();
+    MaskShare::alone(e).into_gpr(e, mask);
+    emit!(e, Code::Movzx_r32_rm8, mask.sized(4), tags.data());
+    emit!(e, Code::VEX_Pdep_r64_r64_rm64, mask.full(), mask.full(), thread!(block.tag_bits).data());
+    emit!(e, Code::Test_rm64_r64, mask.full(), mask.full());
+    mask_from_tags(e, mask);
+    store_under(e, granule, value, mask);
+}
+
 /// Stores whole granules at the address of one, each with its own tags. Destroys `value`.
 pub(super) fn store_aligned(e: &mut Emitter, store: Store, value: Vector) {
     let [next, tags, mask] = [(); 3].map(|()| e.borrow_gpr());

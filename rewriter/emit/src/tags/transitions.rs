@@ -81,8 +81,14 @@ pub fn conform(
 /// that tests all the general ones stores none.
 fn test_public(e: &mut Emitter, mut slots: Slots, exit: Target) {
     if (Slots::GENERAL - slots).is_empty() {
-        let all = Probe::whole(thread!(block.tags.general), Slots::GENERAL.iter().count());
-        jump_if_any(e, &[all], exit);
+        if slots != Slots::GENERAL {
+            e.borrow_flags_between();
+        }
+        let (general, exit) = (thread!(block.tags.general), e.way_out(exit));
+        match !e.pool.flags_live && e.pool.dead_gpr().is_some() {
+            true => jump_if_any(e, &[general, general.plus(8)].map(|it| Probe::whole(it, 8)), exit),
+            false => jump_if_any(e, &[Probe::whole(general, 16)], exit),
+        }
         slots = slots - Slots::GENERAL;
     }
     // These are mostly saved and restored together, and so stored together.
@@ -94,7 +100,7 @@ fn test_public(e: &mut Emitter, mut slots: Slots, exit: Target) {
     let probes =
         Vec::from_iter(whole.into_iter().chain(others.iter().map(|slot| slot.whole().probe())));
     if probes.len() > 2 || slots.has(Slot::STACK) {
-        e.borrow_flags();
+        e.borrow_flags_between();
     }
     let has_sum =
         !e.pool.flags_live && probes.len() > if e.pool.dead_gpr().is_some() { 2 } else { 4 };

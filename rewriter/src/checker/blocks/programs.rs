@@ -84,7 +84,7 @@ impl<'a> Writer<'a> {
 
     /// `depth` is how far statements may still nest.
     fn statement(&mut self, depth: usize) {
-        match (self.random.u8(..22), self.callee) {
+        match (self.random.u8(..25), self.callee) {
             (0 | 1, Some(callee)) => self.call(callee),
             (2, _) if depth == 2 => self.byte_loop(),
             (15, _) if depth == 2 => self.lane_loop(),
@@ -96,6 +96,7 @@ impl<'a> Writer<'a> {
             (12, _) => self.stores_beside_a_dead_copy(),
             (13, _) => self.carry_chain(),
             (14, _) => self.barrier(),
+            (16..19, _) => self.fields(),
             _ => (0..self.random.usize(1..10)).for_each(|_| self.instruction()),
         }
     }
@@ -320,6 +321,38 @@ impl<'a> Writer<'a> {
         line!(self, "mov rcx, {pointer}; add rdx, {}", self.memory(8));
         (0..3).for_each(|word| line!(self, "mov [{pointer} + {}], rdx", 8 * word));
         line!(self, "xor ecx, ecx");
+    }
+
+    /// Moves through a copy of a pointer, under flags that may be set far from where they are read.
+    fn fields(&mut self) {
+        let (base, past) = (self.pick(self.data.clone()), self.label());
+        let (all, pointer) = (self.data.clone(), self.pointer());
+        self.data.retain(|it| *it != base);
+        let (base, size) = (name(Gpr(base), 8), self.pick([1, 4, 8]));
+        line!(self, "mov {base}, {pointer}");
+        let operation = self.pick(["cmp", "test", "and", "xor", "add", "sub", "adc"]);
+        match self.random.u8(..4) {
+            0 => {}
+            1 => line!(self, "{operation} {}, {}", self.register(size), self.random.i8(..)),
+            _ => line!(self, "{operation} {}, {}", self.register(size), self.register(size)),
+        }
+        for _ in 0..self.random.usize(1..6) {
+            let size = self.pick([1, 4, 8, 8]);
+            let field = format!("{} ptr [{base} + {}]", width(size), size * self.random.usize(..6));
+            match self.random.u8(..8) {
+                0 => line!(
+                    self,
+                    "j{} {past}_{1}; jmp {past}\n{past}_{1}:",
+                    self.condition(),
+                    self.text.len()
+                ),
+                1 | 2 => line!(self, "mov {field}, 3"),
+                3 | 4 => line!(self, "mov {field}, {}", self.register(size)),
+                _ => line!(self, "mov {}, {field}", self.register(size)),
+            }
+        }
+        line!(self, "{past}: set{} {}", self.condition(), self.register(1));
+        self.data = all;
     }
 
     /// Moves between the additions find the flags live.

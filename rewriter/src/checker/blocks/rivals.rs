@@ -146,7 +146,7 @@ fn the_checker_rejects_functions_that_claim_no_page() {
         }
     };
     let hoists = |writer: &mut Writer<'_>, number| {
-        let loads = "xor eax, eax; mov rcx, [rsi]; mov rdx, [rsi + 8]; mov r8, [rsi + 16]; ret";
+        let loads = "add rax, rbx; mov rcx, [rsi]; mov [rsi + 8], ecx; mov r8, [rsi + 16]; ret";
         writer.text += &format!(".type f{number}, @function\nf{number}: {loads}\n");
     };
     check(0..2, hoists, |_| {}).unwrap();

@@ -58,17 +58,28 @@ pub struct Count {
     pub least: i32,
 }
 
-/// Must come after the passes that make assumptions.
-pub fn plan(id: TraceId, trace: &Trace) -> Option<Gathering> {
+/// If the trace is a loop that first loads a byte: its steps, and the register that gets that.
+fn byte_loop(id: TraceId, trace: &Trace) -> Option<(&[Step], Gpr)> {
     let closes = |step: &Step| matches!(step.role, Role::Jump(Some(to)) if to == id);
     let body = &trace.steps[..=trace.steps.iter().take(LONGEST_LOOP).position(closes)?];
+    let first = &body.iter().find(|step| step.touches_memory())?.instruction;
+    Some((
+        body,
+        Gpr::containing(first.op0_register()).filter(|_| first.code() == Code::Movzx_r32_rm8)?,
+    ))
+}
+
+pub fn may_apply(id: TraceId, trace: &Trace) -> bool {
+    byte_loop(id, trace).is_some()
+}
+
+/// Must come after the passes that make assumptions.
+pub fn plan(id: TraceId, trace: &Trace) -> Option<Gathering> {
+    let (body, lane) = byte_loop(id, trace)?;
     let (jump, others) = body.split_last()?;
     let is_plain =
         |step: &Step| matches!(step.role, Role::Plain) && !step.is_pinned && !step.is_special;
     let lanes = Vec::from_iter((0..others.len()).filter(|at| others[*at].touches_memory()));
-    let first = &others[*lanes.first()?].instruction;
-    let lane =
-        Gpr::containing(first.op0_register()).filter(|_| first.code() == Code::Movzx_r32_rm8)?;
     let live = body[0].live_before();
     if jump.instruction.condition_code() != ConditionCode::ne
         || body.iter().any(|step| step.boundary != Some(step.index))
