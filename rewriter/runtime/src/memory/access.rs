@@ -115,6 +115,19 @@ pub fn read<T: Plain>(address: u64) -> Result<T> {
     Ok(value)
 }
 
+/// `None` if these words have a mask, or cannot be read.
+pub fn read_if_unmasked<const N: usize>(address: u64) -> Option<[u64; N]> {
+    let mut words = None;
+    let read = guarded(address, 8 * N, || {
+        // SAFETY: this is guarded, and what has no mask is public.
+        unsafe {
+            let is_unmasked = mask_at::<[u64; N]>(address).iter().all(|mask| *mask == 0);
+            words = is_unmasked.then(|| (address as *const [u64; N]).read_unaligned());
+        }
+    });
+    read.ok().and(words)
+}
+
 /// Changes when the bytes do, but tells nothing of a secret among them: a masked granule counts by its mask.
 pub fn checksum(address: u64, length: usize) -> u64 {
     let (start, mut sum) = (address / 8 * 8, 0_u64);

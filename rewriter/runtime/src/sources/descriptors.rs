@@ -97,6 +97,13 @@ pub fn inode_key(status: &statx) -> u64 {
     birth.into_iter().fold(identity(status), mix) >> 4
 }
 
+/// A hash that changes when the file is written, renamed, linked or given another owner or mode.
+pub fn version(status: &statx) -> u64 {
+    let changed =
+        [status.stx_ctime.tv_sec as u64, status.stx_ctime.tv_nsec.into(), status.stx_size];
+    changed.into_iter().fold(inode_key(status), mix)
+}
+
 impl Descriptor {
     /// For one that the kernel is about to read or write.
     pub fn for_transfer(number: u32) -> Self {

@@ -5,7 +5,7 @@ use core::ffi::CStr;
 use cfx_abi::manifest::{self, Kind};
 use linux_raw_sys::general::{AT_FDCWD, S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFREG, statx};
 
-use super::descriptors::{self, Arrival, identity, kind, status_at, status_of};
+use super::descriptors::{self, Arrival, identity, kind, status_at, status_of, version};
 use super::{handover, ledger};
 use crate::linux::{self, PATH_MAX};
 use crate::manifest::Path;
@@ -52,6 +52,7 @@ pub static RULES: Mutex<Rules> = Mutex::new(Rules {
     secret: Identities::NONE,
     public_descriptors: Identities::NONE,
     public_arguments: Identities::NONE,
+    verdicts: [0; _],
     has_folders: false,
     has_secret_strings: false,
 });
@@ -67,6 +68,8 @@ pub struct Rules {
     pub secret: Identities,
     pub public_descriptors: Identities,
     public_arguments: Identities,
+    /// Of files that were judged by their paths: each one's [`version`], with the lowest bit set if it is secret.
+    verdicts: [u64; 256],
     has_folders: bool,
     /// Whether an argument or a variable was secret at the start.
     pub has_secret_strings: bool,
@@ -260,7 +263,7 @@ impl Rules {
     }
 
     pub fn is_source(
-        &self,
+        &mut self,
         number: u32,
         status: &statx,
         address: Option<&SocketAddress>,
@@ -274,11 +277,9 @@ impl Rules {
         if matches!(arrival, Arrival::Created) {
             return false;
         }
-        let is_public_descriptor =
-            matches!(arrival, Arrival::Unseen) && self.public_descriptors.has(status);
         if let Some(address) = address {
             return self.all(Kind::SecretSocket).any(|source| address.is(source))
-                || doubts && number == 0 && !is_public_descriptor;
+                || doubts && number == 0 && !self.is_public_descriptor(status, arrival);
         }
         match kind(status) {
             S_IFCHR if status.stx_rdev_major == MEMORY_DEVICES => {
@@ -291,6 +292,25 @@ impl Rules {
         if !(doubts || self.has_folders || self.has_secret_strings && is_empty_file) {
             return false;
         }
+        // A server opens the same files again and again, and asking for a real path takes longer than that.
+        let is_settled = matches!(arrival, Arrival::Opened { .. })
+            && kind(status) == S_IFREG
+            && !is_empty_file
+            && !self.has_folders;
+        if !is_settled {
+            return self.is_secret_by_path(number, status, arrival);
+        }
+        let version = version(status) & !1;
+        let place = (version >> 32) as usize % self.verdicts.len();
+        if self.verdicts[place] & !1 != version {
+            self.verdicts[place] =
+                version | u64::from(self.is_secret_by_path(number, status, arrival));
+        }
+        self.verdicts[place] & 1 != 0
+    }
+
+    fn is_secret_by_path(&self, number: u32, status: &statx, arrival: Arrival<'_>) -> bool {
+        let is_empty_file = kind(status) == S_IFREG && status.stx_size == 0;
         let real = (!is_filtered()).then(|| Path::of_descriptor(number).ok()).flatten();
         let real = real.as_ref().map(Path::as_c_str);
         let (folder, opened) = match arrival {
@@ -314,8 +334,8 @@ impl Rules {
                 && SYSTEM_FILES.iter().any(|start| path.to_bytes().starts_with(start))
         };
         // An empty file gets its contents from this run, or is one of the kernel's.
-        doubts
-            && !(is_public_descriptor
+        self.has(Kind::SecretUnlessPublic)
+            && !(self.is_public_descriptor(status, arrival)
                 || is_empty_file
                 || self.public_arguments.has(status)
                 || real.or(opened).is_some_and(is_system_file)
@@ -323,6 +343,10 @@ impl Rules {
                     .all(Kind::PublicFile)
                     .any(|public| paths().any(|path| is_within(path, public)))
                 || real.or(opened).is_some_and(is_library))
+    }
+
+    fn is_public_descriptor(&self, status: &statx, arrival: Arrival<'_>) -> bool {
+        matches!(arrival, Arrival::Unseen) && self.public_descriptors.has(status)
     }
 
     fn leads_through_secret_folder(&self, folder: i32, path: &CStr) -> bool {

@@ -195,6 +195,10 @@ pub fn prepare_for_being_killed(thread: &Thread) {
 
 /// Lets the kernel read a robust list.
 fn show_robust_list(head: u64) {
+    let is_empty = |[first, _, pending]: [u64; 3]| first == head && pending == 0;
+    if head == 0 || access::read_if_unmasked(head).is_some_and(is_empty) {
+        return;
+    }
     for_each_robust_lock(head, access::make_public::<u64>, access::make_public::<u32>);
 }
 
