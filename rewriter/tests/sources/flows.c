@@ -198,6 +198,17 @@ static void scans(void)
     tell("kept", buffer, 8), tell("length", buffer + 8, 8);
 }
 
+/* As compilers store two neighbouring fields at once, and take them apart again. */
+static void packing(void)
+{
+    cfx_classify(key, 8);
+    __asm__ volatile("movq (%0), %%xmm0; movq %1, %%xmm1; punpcklqdq %%xmm1, %%xmm0; movups %%xmm0, (%1);"
+                     "pshufd $0x4e, %%xmm0, %%xmm1; movq %%xmm1, 16(%1); movhps %%xmm1, 24(%1)"
+                     : : "r"(key), "r"(buffer) : "xmm0", "xmm1", "memory");
+    tell("key", buffer, 8), tell("pointer", buffer + 8, 8);
+    tell("pointer", buffer + 16, 8), tell("key", buffer + 24, 8);
+}
+
 static void title(void)
 {
     strcpy(key, "word"), cfx_classify(key, 4);
@@ -212,5 +223,5 @@ int main(int count, char **arguments)
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name();
     SCENARIO(files) SCENARIO(ways_to_read) SCENARIO(randomness) SCENARIO(own_objects) SCENARIO(send_key)
     SCENARIO(standard_input) SCENARIO(sockets) SCENARIO(strings) SCENARIO(starting_another)
-    SCENARIO(signals) SCENARIO(constants) SCENARIO(title) SCENARIO(scans)
+    SCENARIO(signals) SCENARIO(constants) SCENARIO(title) SCENARIO(scans) SCENARIO(packing)
 }

@@ -164,3 +164,9 @@ fn registers_keep_their_tags_across_a_handler() {
 fn a_scan_that_finds_nothing_leaves_its_destination_secret() {
     Subject::new("scans", |_| Sources::default()).check("$0 scans", "kept secret, length public");
 }
+
+#[test]
+fn fields_that_are_packed_into_a_vector_keep_their_own_tags() {
+    Subject::new("packing", |_| Sources::default())
+        .check("$0 packing", "key secret, pointer public, pointer public, key secret");
+}
