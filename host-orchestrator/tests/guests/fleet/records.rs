@@ -5,9 +5,11 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::Value;
+
 use super::service::{SERVER, Service};
-use crate::image_builder::succeed;
-use crate::project::assert_fails;
+use crate::image_builder::{Layer, Layout, succeed};
+use crate::project::{PROGRAMS, assert_fails};
 
 fn stored_releases(service: &Service) -> usize {
     let shelves = fs::read_dir(service.0.folder.join("state/releases")).unwrap();
@@ -56,6 +58,27 @@ fn a_workload_keeps_its_guests_when_it_moves_and_a_copy_has_none() {
         [&["began", "finished"][..], &moved, &moved, &["stopped"]].concat(),
         "{history}"
     );
+}
+
+#[test]
+#[ignore = "an analysis under emulation"]
+fn soak_nightly_rolls_out_to_the_guests_of_a_workload_that_has_moved() {
+    let (service, main) = (Service::new(), format!("sha256sum /run/key; {SERVER}"));
+    service.configure("rollout.promote = true");
+    service.release("1", SERVER);
+    service.run(&["enroll", "vm", "a"]);
+    let next = Layer::default().file("main", main).file("version", "2");
+    Layout::of(&service.0.folder.join("next"), &[PROGRAMS.clone(), next], Value::Null);
+
+    // The records name the place that is left, where only a link stays.
+    let script = "mkdir app; mv next app/image; mv workload.toml workload.id *.key app
+        ln -s app/workload.toml .";
+    succeed(Command::new("sh").args(["-ec", script]).current_dir(&service.0.folder));
+    assert!(
+        service.command(&["nightly"]).contains("app/workload.toml: a new release is rolled out")
+    );
+    assert_eq!(service.ask("a", "cat /version"), "2");
+    assert!(service.command(&["nightly"]).contains("nothing has changed"));
 }
 
 /// Leaves only what the first version of the database and of its records had.

@@ -6,6 +6,7 @@ use cfx_formats::enrollment::Health;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::service::{SERVER, Service, start_until};
+use crate::project::assert_fails;
 use crate::waiting::eventually;
 
 #[test]
@@ -39,6 +40,7 @@ fn a_guest_outlives_its_workloads_greed_and_a_frozen_one_can_be_stopped() {
         kill_process(Pid::from_child(&stop), Signal::TERM).unwrap();
         eventually("cfxctl heeds the signal", || stop.try_wait().unwrap().is_some());
     }
+    assert_fails(&mut service.0.cfxctl(&["status"]), 1, &["not healthy: a"]);
     assert!(service.command(&["stop", "a"]).starts_with("a: stopped"));
     assert!(service.0.processes().is_empty());
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use cfx_formats::enrollment::Health;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::service::{SERVER, Service, contains};
 use crate::libvirtd::Libvirtd;
@@ -66,6 +66,29 @@ fn a_volume_outlasts_all_that_happens_to_its_guest() {
     assert_kept(&service, "a");
     check_backup(&service, &[]);
     check_host(&service);
+}
+
+#[test]
+fn what_an_image_declares_is_kept_unasked_or_refused() {
+    let service = Service::new();
+    let declare = |version, paths: &[&str]| {
+        let volumes = Value::from_iter(paths.iter().map(|path| (*path, json!({}))));
+        service.release_with(version, SERVER, json!({ "Volumes": volumes }));
+    };
+    declare("1", &["/1", "/2", "/3", "/4", "/5", "/6", "/7", "/8", "/9"]);
+    let causes = ["9 volumes", "keep = false"];
+    assert_fails(&mut service.0.on_workload(&["enroll", "vm", "a"]), 2, &causes);
+
+    service.configure("volumes = [{ path = '/cache', keep = false }]");
+    declare("1", &["data/", "/cache"]);
+    service.run(&["enroll", "vm", "a"]);
+    let listed = service.command(&["volume", "list"]);
+    assert!(listed.starts_with("a: /data, 1024 MiB") && listed.lines().count() == 1, "{listed}");
+    let written = format!("printf '{NOTE}' >/data/note; echo old >/cache/note; cat /cache/note");
+    assert_eq!(service.ask("a", &written), "old\n");
+    declare("2", &["data/", "/cache"]);
+    service.run(&["rollout"]);
+    assert_eq!(service.ask("a", "cat /version /data/note /cache/note"), format!("2{NOTE}"));
 }
 
 pub fn check_under_libvirt(daemon: &Libvirtd) {
