@@ -168,6 +168,13 @@ fn a_clean_version_knows_every_general_register_to_be_public() {
 }
 
 #[test]
+fn among_many_secrets_only_clean_code_enters_a_clean_version() {
+    let notes = |secrets| versions(SUM, secrets).remove(0).notes;
+    assert_eq!(notes(Secrets::Sometimes), ["only for clean code"]);
+    assert!(notes(Secrets::Never).is_empty());
+}
+
+#[test]
 fn a_function_with_few_secrets_takes_nothing_for_secret() {
     let body = "add rax, [rsi]; .rept 8; mov rcx, [rdx]; .endr; ret";
     let [secret] = &versions(body, Secrets::Always)[..] else { panic!() };

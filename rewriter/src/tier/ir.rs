@@ -32,6 +32,8 @@ entity_impl!(TraceId, "trace");
 pub struct Function {
     pub version: Version,
     pub traces: PrimaryMap<TraceId, Trace>,
+    /// Whether only clean code enters it.
+    pub is_bypassed: bool,
     /// Whether its instructions count as slow code.
     pub is_slow: bool,
     /// Whether it is mostly what ciphers and big numbers are made of.
@@ -133,6 +135,7 @@ impl Function {
         let mut function = Self {
             version,
             traces: PrimaryMap::new(),
+            is_bypassed: version == Version::Clean && chosen.is_clean_bypassed,
             is_arithmetic: chosen.is_arithmetic,
             has_stale_masks: chosen.has_stale_masks,
             is_slow: matches!(version, Version::Wary { .. }) && !chosen.has_drift,
@@ -392,6 +395,9 @@ impl fmt::Display for Function {
             match is_all_secret {
                 true => writeln!(formatter, "{id}{heat}:")?,
                 false => writeln!(formatter, "{id}{heat}: public{public:?}; secret{secret:?}")?,
+            }
+            if self.is_bypassed && trace.is_entry {
+                writeln!(formatter, "  ; only for clean code")?;
             }
             if trace.kept.sequence {
                 writeln!(formatter, "  ; keeps a sequence")?;

@@ -19,6 +19,13 @@ use crate::program::{Index, Indices};
 /// Keeps the passes' searches short, and so the way through the baseline after a failed guard.
 const LONGEST_TRACE: usize = 256;
 
+/// Above this [share](secret_share), some register nearly always has a tag where arithmetic runs.
+const FEW_SECRETS: f64 = 0.005;
+
+/// Above this one, most callers have just stored some tags. A load of all sixteen would wait until those stores
+/// have retired, which takes longer than a short function does.
+const MANY_SECRETS: f64 = 0.025;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
     /// For code that meets no secret, while no general register has a tag. It changes none of those tags, so
@@ -55,6 +62,8 @@ pub struct Chosen {
     executions: u64,
     /// A failed guard goes on to the next.
     pub versions: Vec<Version>,
+    /// Whether the first is a clean one that only clean code enters. All other code enters the second.
+    pub is_clean_bypassed: bool,
     /// Whether drift has been reported in it, so that its wary version need not report more.
     pub has_drift: bool,
     pub is_arithmetic: bool,
@@ -77,7 +86,8 @@ impl Selection {
             return selection;
         }
         let (mut drifted, mut likely) = (EntitySet::new(), EntitySet::new());
-        let has_few_secrets = has_few_secrets(facts);
+        let secret_share = secret_share(facts);
+        let has_few_secrets = secret_share < FEW_SECRETS;
         drifted.extend(facts.profile.drift.iter().map(|at| program.functions.containing(*at)));
         let swept = program
             .blocks
@@ -110,12 +120,14 @@ impl Selection {
                 let saw_secrets = versions != [Version::Public];
                 let is_dense = versions.iter().any(|version| version.is_dense());
                 let may_have_run = executions > 0 || has_drift || !is_arithmetic && !is_wanted;
-                if (has_few_secrets || !is_arithmetic)
+                let has_clean = (has_few_secrets || !is_arithmetic)
                     && may_have_run
-                    && versions[0] == Version::Public
-                {
+                    && versions[0] == Version::Public;
+                let is_clean_bypassed = has_clean && secret_share > MANY_SECRETS;
+                if has_clean {
                     // A tag in a register that it leaves alone must not send it to code that makes more.
-                    versions.splice(..usize::from(saw_secrets && !is_dense), [Version::Clean]);
+                    let needs_public = !saw_secrets || is_dense || is_clean_bypassed;
+                    versions.splice(..usize::from(!needs_public), [Version::Clean]);
                 }
                 if (is_wanted || is_arithmetic || is_dense) && !masking.mask_everything {
                     versions.push(Version::Wary { is_guessing: is_arithmetic && !saw_secrets });
@@ -125,6 +137,7 @@ impl Selection {
                     is_likely,
                     executions,
                     versions,
+                    is_clean_bypassed,
                     has_drift,
                     is_arithmetic,
                     has_stale_masks: !has_few_secrets,
@@ -140,12 +153,12 @@ impl Selection {
     }
 }
 
-/// Where secrets are common, some register nearly always holds one, and a clean version would only be in the way.
-fn has_few_secrets(facts: &Facts<'_, '_>) -> bool {
+/// How many of the module's accesses met a secret. It is no number without a profile, and so neither few nor many.
+fn secret_share(facts: &Facts<'_, '_>) -> f64 {
     let sum = |count: fn(&Site) -> u64| -> f64 {
         facts.profile.sites.values().map(|site| count(site) as f64).sum()
     };
-    sum(|it| it.secret_loads.max(it.secret_stores)) < 0.005 * sum(|it| it.executions)
+    sum(|it| it.secret_loads.max(it.secret_stores)) / sum(|it| it.executions)
 }
 
 /// Whether a profiled function leads to these blocks, which touch no memory before they leave.

@@ -51,6 +51,8 @@ struct Writer<'a, 'file> {
     facts: &'a Facts<'a, 'file>,
     overrides: &'a dyn Overrides,
     versions: &'a [Function],
+    /// The version that other code enters, unless that is clean and takes a shortcut.
+    way_in: usize,
     labels: Vec<Labels>,
     links: &'a RefCell<Links>,
     base: u64,
@@ -62,7 +64,7 @@ fn is_clean(e: &Emitter, live: RegisterSet) -> bool {
     (CLEAN - (e.known.public - stale)).is_empty()
 }
 
-/// Returns the start of each trace, with the way into its first version.
+/// Returns the start of each trace, with the way in for other code.
 pub fn write(
     code: &mut Code,
     facts: &Facts<'_, '_>,
@@ -89,9 +91,11 @@ pub fn write(
         }
         labels
     });
-    let writer = Writer { facts, overrides, versions, links, base, labels: labels.collect() };
+    let way_in = usize::from(versions[0].is_bypassed);
+    let writer =
+        Writer { facts, overrides, versions, way_in, links, base, labels: labels.collect() };
     for (version, function) in versions.iter().enumerate() {
-        let is_fallback = version > 0 && !matches!(function.version, Version::Secret { .. });
+        let is_fallback = version > way_in && !matches!(function.version, Version::Secret { .. });
         let likely_zone = if is_fallback { Zone::Fallback } else { Zone::Likely };
         let (likely, unlikely): (Vec<_>, Vec<_>) =
             function.traces.keys().partition(|id| function.traces[*id].is_likely);
@@ -108,7 +112,7 @@ pub fn write(
     versions[0]
         .traces
         .iter()
-        .map(|(id, trace)| (trace.start, assembler.position_of(writer.entry_label(0, id))))
+        .map(|(id, trace)| (trace.start, assembler.position_of(writer.entry_label(way_in, id))))
         .collect()
 }
 
@@ -185,7 +189,7 @@ impl Writer<'_, '_> {
             (e.known, e.resident, e.kept) =
                 (e.known.forgotten(), RegisterSet::NONE, Kept::default());
             e.sequence = Sequences::alone(trace.start);
-            if version == 0 {
+            if version == self.way_in {
                 self.overrides.mark_entry(e, trace.start);
             }
             e.assembler.bind(self.entry_label(version, id));
@@ -277,9 +281,9 @@ impl Writer<'_, '_> {
                 e.assembler.jump(target);
                 return false;
             };
-            // After other code has run, the first version gets another chance.
+            // After other code has run, the version that it would enter gets another chance. Clean code stays so.
             let is_barrier = matches!(last.role, Role::Barrier);
-            let next_version = if is_barrier { 0 } else { version };
+            let next_version = if is_barrier { version.min(self.way_in) } else { version };
             self.arrive(e, next_version, next);
             if is_barrier {
                 self.overrides.enter_optimized(e, self.versions[0].traces[next].start);
