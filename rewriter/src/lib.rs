@@ -23,7 +23,7 @@ use cfx_formats::settings::Masking;
 
 pub use error::Error;
 pub use read::linkage::Linkage;
-pub use read::origins::{original_address, program_address};
+pub use read::origins::{header, original_address, program_address};
 pub use statistics::{OpenReason, OpenSite, Statistics};
 pub use write::launcher::{LauncherModule, LauncherSpec, PublicInput, Sources, launcher};
 

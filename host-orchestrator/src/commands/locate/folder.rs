@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use cfx_abi::layout::PAGE;
 use cfx_formats::profile::sha256_hex;
 use cfx_formats::report::{ModuleReport, Report};
+use goblin::elf::Elf;
 use goblin::elf::program_header::PT_LOAD;
-use goblin::elf::{Elf, ProgramHeader};
 
 use super::places::{Mapping, Place, accessed_address};
 use super::process::Process;
@@ -98,7 +98,7 @@ impl Folder {
         let candidates = self.candidates(&mapping.file)?;
         let failure = if candidates.is_empty() { Error::Foreign } else { Error::OtherBuild };
         let placed = candidates.into_iter().find_map(|candidate| {
-            let start = start_of(mapping, &Elf::parse(&candidate.bytes).ok()?.program_headers)?;
+            let start = start_of(mapping, &candidate.bytes)?;
             Some((candidate, start.checked_add(address - mapping.addresses.start)?))
         });
         placed.ok_or_else(|| failure(mapping.file.clone()))
@@ -136,14 +136,20 @@ impl Folder {
     }
 }
 
-/// The virtual address at which `mapping` starts, if it can be of a file with these segments. Code is
-/// mapped whole, so its size tells most builds apart.
-fn start_of(mapping: &Mapping, segments: &[ProgramHeader]) -> Option<u64> {
+/// The virtual address at which `mapping` starts, if it can be of this file. Code is mapped whole, so its size
+/// tells most builds apart. The runtime splits off its last pages, in which it binds calls.
+fn start_of(mapping: &Mapping, file: &[u8]) -> Option<u64> {
     let size = mapping.addresses.end - mapping.addresses.start;
+    let segments = Elf::parse(file).ok()?.program_headers;
+    let links = cfx_rewriter::header(file, &segments).and_then(|header| header.links());
     segments.iter().filter(|segment| segment.p_type == PT_LOAD).find_map(|segment| {
         let skipped = segment.p_vaddr % PAGE;
         let (start, offset) = (segment.p_vaddr - skipped, segment.p_offset.checked_sub(skipped)?);
-        let length = segment.p_filesz.checked_add(skipped)?.checked_next_multiple_of(PAGE)?;
+        let end = match links.as_ref().filter(|_| segment.is_executable()) {
+            Some(links) => links.bound.start,
+            None => segment.p_vaddr.checked_add(segment.p_filesz)?,
+        };
+        let length = end.checked_sub(start)?.checked_next_multiple_of(PAGE)?;
         let is_it =
             length == size && mapping.offset.map_or(segment.is_executable(), |it| it == offset);
         is_it.then_some(start)
