@@ -31,8 +31,7 @@ fn backtraces(transcript: &str) -> Vec<Vec<&str>> {
 }
 
 fn passes_through(frames: &[&str], names: &[&str]) -> bool {
-    let mut frames =
-        frames.iter().map(|frame| frame.trim_end_matches("[cold]").trim_end_matches(".cold"));
+    let mut frames = frames.iter().map(|frame| frame.split(['[', '.']).next().unwrap());
     names.iter().all(|name| frames.any(|frame| frame == *name))
 }
 
@@ -50,6 +49,7 @@ fn a_crash_can_be_traced() {
     sandbox.compile("programs/crasher");
     sandbox.harden("--secret-file key1 --public-randomness -- ./crasher key1 nothing");
     gdb_runs_it(&sandbox);
+    gdb_stops_once_at_each_call(&sandbox);
     gdb_steps_through_it(&sandbox);
     gdb_attaches(&sandbox);
     gdb_reads_cores(&sandbox);
@@ -74,14 +74,27 @@ fn gdb_runs_it(sandbox: &Sandbox) {
     assert_shows(&transcript, &["raise", "abort", "on_fault", "fault"]);
 }
 
-/// Through pushes, pops, rare paths, a PLT, lazy binding and the runtime's gate.
+/// Callers enter different versions of a function, and some skip its guards.
+fn gdb_stops_once_at_each_call(sandbox: &Sandbox) {
+    for (function, calls) in [("stir", 3), ("getppid", 1), ("lfind", 1)] {
+        let commands = format!(
+            "-ex 'set breakpoint pending on' -ex 'break {function}' -ex 'ignore 1 9' -ex run -ex 'info breakpoints'"
+        );
+        let transcript = gdb(sandbox, &format!("{commands} --args out/bin/crasher key1 nothing"));
+        assert!(transcript.contains(&format!("already hit {calls} time")), "{transcript}");
+    }
+}
+
+/// Through pushes, pops, rare paths, a PLT, lazy binding, a shared routine and the runtime's gate.
 fn gdb_steps_through_it(sandbox: &Sandbox) {
     let steps = "stepi\nbt\n".repeat(400);
     sandbox.write("steps", format!("set breakpoint pending on\ntbreak stir\nrun\n{steps}"));
     let transcript = gdb(sandbox, "-x steps --args out/bin/crasher key1 stir");
     let all = backtraces(&transcript);
     assert_eq!(all.len(), 400, "{transcript}");
-    assert!(all.iter().any(|frames| frames[0].contains("cold")), "{all:?}");
+    for part in ["cold", "entry", "cfx_routine"] {
+        assert!(all.iter().any(|frames| frames[0].contains(part)), "no {part} in {all:?}");
+    }
     let lost: Vec<_> = all.iter().filter(|frames| !passes_through(frames, &CALLERS)).collect();
     assert!(lost.is_empty(), "{lost:?}");
 

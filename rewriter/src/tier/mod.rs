@@ -29,18 +29,17 @@ mod writer;
 use std::cell::RefCell;
 
 use cfx_formats::settings::{MaskGenerator, Masking};
-use cfx_x86::assembler::Position;
 
 use crate::baseline::{Code, Overrides};
 use crate::facts::Facts;
-use crate::program::Index;
 use ir::Function;
 pub use links::Counts;
 pub use selection::Selection;
+use writer::Places;
 
 pub struct Written {
-    /// The instructions at which the code can be entered, in order, each with its way in.
-    pub entries: Vec<(Index, Position)>,
+    /// Its entries are in the order of their instructions.
+    pub places: Places,
     pub links: Counts,
 }
 
@@ -53,7 +52,7 @@ pub fn write(
     overrides: &dyn Overrides,
     base: u64,
 ) -> Written {
-    let (mut entries, mut sequences) = (Vec::new(), masks::Sequences::default());
+    let (mut places, mut sequences) = (Places::default(), masks::Sequences::default());
     let links =
         RefCell::new(links::Links::of(facts.program, selection, &mut code.emitter.assembler));
     for chosen in &selection.functions {
@@ -62,10 +61,10 @@ pub fn write(
             optimize(function, facts, masking, &mut sequences)
         });
         let versions: Vec<Function> = versions.collect();
-        entries.extend(writer::write(code, facts, &versions, &links, overrides, base));
+        writer::write(code, &mut places, facts, &versions, &links, overrides, base);
     }
-    entries.sort_by_key(|(index, _)| facts.program.address(*index));
-    Written { entries, links: links.into_inner().write(&mut code.emitter.assembler) }
+    places.entries.sort_by_key(|(index, _)| facts.program.address(*index));
+    Written { places, links: links.into_inner().write(&mut code.emitter.assembler) }
 }
 
 fn optimize(

@@ -64,15 +64,24 @@ fn is_clean(e: &Emitter, live: RegisterSet) -> bool {
     (CLEAN - (e.known.public - stale)).is_empty()
 }
 
-/// Returns the start of each trace, with the way in for other code.
+/// The places in optimized code that are needed to join it to the rest.
+#[derive(Default)]
+pub struct Places {
+    /// The start of each trace, with the way in for other code.
+    pub entries: Vec<(Index, Position)>,
+    /// Where each version of a function starts its work. Every way into it leads there.
+    pub heads: Vec<Position>,
+}
+
 pub fn write(
     code: &mut Code,
+    places: &mut Places,
     facts: &Facts<'_, '_>,
     versions: &[Function],
     links: &RefCell<Links>,
     overrides: &dyn Overrides,
     base: u64,
-) -> Vec<(Index, Position)> {
+) {
     let assembler = &mut code.emitter.assembler;
     let labels = versions.iter().enumerate().map(|(number, function)| {
         let mut labels = Labels {
@@ -109,11 +118,13 @@ pub fn write(
         }
     }
     let assembler = &code.emitter.assembler;
-    versions[0]
-        .traces
-        .iter()
-        .map(|(id, trace)| (trace.start, assembler.position_of(writer.entry_label(way_in, id))))
-        .collect()
+    for (id, trace) in &versions[0].traces {
+        places.entries.push((trace.start, assembler.position_of(writer.entry_label(way_in, id))));
+        if facts.program.functions.starts_at(facts.program.address(trace.start)) {
+            let bodies = (0..versions.len()).map(|version| writer.body_label(version, id));
+            places.heads.extend(bodies.map(|body| assembler.position_of(body)));
+        }
+    }
 }
 
 impl Writer<'_, '_> {

@@ -1,7 +1,8 @@
 //! Names translated code for debuggers and profilers.
 //!
-//! The usual paths of a function, in both copies, get its names, or `sub_ADDRESS` if the original has none. Its other
-//! fragments get the first of those with `.cold`.
+//! The baseline of a function and each optimized version get its names, or `sub_ADDRESS` if the original has none.
+//! These start past the guards that some callers skip, so that a breakpoint sees every call. The guards get the first
+//! name with `.entry`, and all other fragments with `.cold`.
 
 use std::ops::Range;
 
@@ -12,11 +13,14 @@ use goblin::elf::{SectionHeader, Sym};
 use super::sections::is_loaded;
 use crate::program::Program;
 use crate::read::module::Module;
-use crate::write::fragments;
+use crate::write::fragments::{self, Fragment};
 use crate::write::translation::Translation;
 
 /// Names may overlap in a file, so copying them could take far more room than they do.
 const LONGEST_NAME: usize = 2048;
+
+/// The name of each routine that translated code shares.
+const ROUTINE: &str = "cfx_routine";
 
 pub struct SymbolTable {
     pub symbols: Vec<u8>,
@@ -37,6 +41,14 @@ impl SymbolTable {
         table.add(Sym::default(), "");
         table.add_originals(module, true);
 
+        let symbol = |code: &Range<u64>| Sym {
+            st_info: STB_LOCAL << 4 | STT_FUNC,
+            st_shndx: text,
+            st_value: code.start,
+            st_size: code.end - code.start,
+            ..Sym::default()
+        };
+        translation.routines.iter().for_each(|(code, _)| table.add(symbol(code), ROUTINE));
         let named = named_functions(module);
         let bounds = bounds(program, &named);
         for fragments in
@@ -50,24 +62,29 @@ impl SymbolTable {
             if names.is_empty() {
                 names.push(&made_up);
             }
-            let symbol = |code: &Range<u64>| Sym {
-                st_info: STB_LOCAL << 4 | STT_FUNC,
-                st_shndx: text,
-                st_value: code.start,
-                st_size: code.end - code.start,
-                ..Sym::default()
-            };
-            // Of several names for one address, gdb shows the last.
-            let (usual, rare): (Vec<_>, Vec<_>) = fragments
-                .iter()
-                .partition(|fragment| fragment.is_optimized || fragment.code == fragments[0].code);
-            for fragment in usual {
-                names.iter().rev().for_each(|name| table.add(symbol(&fragment.code), name));
+            let (mut usual, mut guards, mut rare) = (Vec::new(), Vec::new(), Vec::new());
+            for Fragment { code, .. } in fragments {
+                let [first, end] = [code.start, code.end]
+                    .map(|at| translation.heads.partition_point(|it| *it < at));
+                let heads = &translation.heads[first..end];
+                let ends = heads.iter().skip(1).chain([&code.end]);
+                usual.extend(heads.iter().zip(ends).map(|(head, end)| *head..*end));
+                match heads.first() {
+                    Some(head) => guards.extend((code.start < *head).then_some(code.start..*head)),
+                    None if *code == fragments[0].code => usual.push(code.clone()),
+                    None => rare.push(code.clone()),
+                }
             }
-            if !rare.is_empty() {
-                let st_name = table.name(&format!("{}.cold", names[0]));
-                let others = rare.iter().map(|fragment| Sym { st_name, ..symbol(&fragment.code) });
-                table.symbols.extend(others.flat_map(symbol_bytes));
+            // Of several names for one address, gdb shows the last.
+            for code in &usual {
+                names.iter().rev().for_each(|name| table.add(symbol(code), name));
+            }
+            for (suffix, codes) in [("entry", guards), ("cold", rare)] {
+                if !codes.is_empty() {
+                    let st_name = table.name(&format!("{}.{suffix}", names[0]));
+                    let others = codes.iter().map(|code| Sym { st_name, ..symbol(code) });
+                    table.symbols.extend(others.flat_map(symbol_bytes));
+                }
             }
         }
         table.local_count = table.symbols.len() / SYMBOL_SIZE;

@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use cfx_abi::layout::PAGE;
 use cfx_abi::module::Origin;
+use cfx_emit::memory::routines;
 use cfx_formats::settings::Masking;
 use cfx_x86::assembler::BREAKPOINT;
+use cfx_x86::registers::Vector;
 use cranelift_entity::EntityRef;
 
 use crate::Error;
@@ -30,6 +32,10 @@ pub struct Translation {
     pub optimized: Range<usize>,
     /// Pairs of an original address and the way into optimized code that stands for it.
     pub fast_entries: Vec<(u32, u32)>,
+    /// Where each optimized version of a function starts its work, after the guards on the way in. Sorted.
+    pub heads: Vec<u64>,
+    /// The code of each shared [routine](routines), and the register that holds its way back.
+    pub routines: Vec<(Range<u64>, Vector)>,
     /// Of the tables that end the code.
     pub links: Counts,
     pub statistics: Statistics,
@@ -51,7 +57,7 @@ impl Translation {
             Baseline { facts, masking, base, has_faster }.write(&mut baseline, &overrides);
         let overrides = overrides.finish_baseline(&mut baseline);
         let mut optimized = Code::new(masking);
-        let Written { entries, links } =
+        let Written { places, links } =
             tier::write(&mut optimized, facts, &selection, masking, &overrides, base);
 
         let start = (base + baseline.emitter.assembler.total_length()).next_multiple_of(PAGE);
@@ -62,11 +68,16 @@ impl Translation {
         let mut origins: Vec<Origin> = baseline.origins(base).collect();
         let usual_paths = origins.len()..origins.len() + optimized.hot_pieces();
         origins.extend(optimized.origins(start));
+        let routines =
+            routines(&baseline.emitter, base).chain(routines(&optimized.emitter, start)).collect();
         let (baseline, optimized) = (baseline.emitter.assembler, optimized.emitter.assembler);
         let placed = |(index, entry)| {
             (program.address(index) as u32, optimized.address_of(entry, start) as u32)
         };
-        let fast_entries: Vec<_> = entries.into_iter().map(placed).collect();
+        let fast_entries: Vec<_> = places.entries.into_iter().map(placed).collect();
+        let mut heads =
+            Vec::from_iter(places.heads.iter().map(|it| optimized.address_of(*it, start)));
+        heads.sort_unstable();
 
         // A branch to an address with no translation faults there, and the runtime names it.
         let baseline_of = |address| {
@@ -93,6 +104,8 @@ impl Translation {
             origins,
             optimized: usual_paths,
             fast_entries,
+            heads,
+            routines,
             links,
             statistics,
             has_runs: channels.has_runs(),

@@ -30,7 +30,7 @@ impl Sources<'_> {
     /// What gdb calls a function that has no name: `sub_` and its original address.
     pub fn made_up_name(&self, translated: u64, original: u64) -> Option<Symbol> {
         let (name, _) = containing(self.hardened, translated)?;
-        let name = name.strip_suffix(".cold").unwrap_or(&name);
+        let name = name.split('.').next()?;
         Some((name.into(), original.checked_sub(hexadecimal(name.strip_prefix("sub_")?)?)?))
     }
 }

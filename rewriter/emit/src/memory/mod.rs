@@ -8,6 +8,7 @@ mod store;
 mod widen;
 
 pub use masks::MaskShare;
+pub use routines::routines;
 pub(crate) use routines::{Routine, Routines, call};
 pub use store::{Store, Value, clear_mask};
 pub use widen::store_under;

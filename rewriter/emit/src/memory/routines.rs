@@ -1,10 +1,11 @@
 //! The rare and long cases of an access, written once for all the instructions of a module.
 //!
-//! A call uses no stack. It passes RCX and the address in the two lanes of one vector register, the value
-//! in another, tags in [`Slot::OPERAND`], and the way back in RCX.
+//! A call uses no stack. It passes the way back and RCX in the two lanes of one vector register, the value
+//! in another, tags in [`Slot::OPERAND`], and the address in RCX.
 
 use alloc::collections::BTreeMap;
 use core::mem::{replace, take};
+use core::ops::Range;
 
 use cfx_abi::tags::GRANULE;
 use cfx_x86::assembler::{Label, Section, Target};
@@ -49,9 +50,26 @@ struct Variant {
     is_all_secret: bool,
 }
 
-/// Where each starts, and the live registers that it puts aside.
+#[derive(Clone, Copy)]
+struct Written {
+    start: Label,
+    end: Label,
+    /// The live registers that it puts aside.
+    parked: RegisterSet,
+}
+
 #[derive(Default)]
-pub struct Routines(BTreeMap<Variant, (Label, RegisterSet)>);
+pub struct Routines(BTreeMap<Variant, Written>);
+
+/// The addresses of each routine in code that is placed at `base`, and the register whose first lane holds
+/// the way back all through it.
+pub fn routines(e: &Emitter, base: u64) -> impl Iterator<Item = (Range<u64>, Vector)> {
+    e.routines.0.iter().map(move |(variant, written)| {
+        let [start, end] =
+            [written.start, written.end].map(|it| e.assembler.address_of_label(it, base));
+        (start..end, variant.arguments)
+    })
+}
 
 pub fn call(e: &mut Emitter, routine: Routine, address: Address, stored: Option<(Value, Tag)>) {
     e.scoped(|e| {
@@ -70,17 +88,22 @@ pub fn call(e: &mut Emitter, routine: Routine, address: Address, stored: Option<
         });
         let arguments = e.borrow_vector();
         let (both, rcx) = (arguments.xmm(), Register::RCX);
-        emit!(e, Code::VEX_Vmovq_xmm_rm64, both, rcx);
-        match stored {
-            Some(_) => address.for_neighbours(e, Gpr::RCX),
-            None => emit!(e, Code::Lea_r64_m, rcx, address.data()),
-        }
-        emit!(e, Code::VEX_Vpinsrq_xmm_xmm_rm64_imm8, both, both, rcx, 1);
+        emit!(e, codes::insert(8), both, both, rcx, 1);
         if let Some((_, Tag::In(tags))) = stored
             && tags != Slot::OPERAND.address()
         {
             emit!(e, codes::mov_zero_extended(size.div_ceil(GRANULE)), Register::ECX, tags.data());
             emit!(e, Code::Mov_rm32_r32, Slot::OPERAND.address().data(), Register::ECX);
+        }
+        let back = e.assembler.label();
+        e.assembler.load_address(Gpr::RCX.0, Target::Label(back));
+        emit!(e, codes::insert(8), both, both, rcx, 0);
+        if address.uses(Gpr::RCX) {
+            emit!(e, codes::extract(8), rcx, both, 1);
+        }
+        match stored {
+            Some(_) => address.for_neighbours(e, Gpr::RCX),
+            None => emit!(e, Code::Lea_r64_m, rcx, address.data()),
         }
         let variant = Variant {
             routine,
@@ -90,11 +113,9 @@ pub fn call(e: &mut Emitter, routine: Routine, address: Address, stored: Option<
             spill_slots_used: e.pool.spill_slots_used,
             is_all_secret: e.known.is_all_secret,
         };
-        let (start, parked) =
+        let Written { start, parked, .. } =
             e.routines.0.get(&variant).copied().unwrap_or_else(|| write(e, variant));
         e.parked |= parked | RegisterSet::gpr(Gpr::RCX);
-        let back = e.assembler.label();
-        e.assembler.load_address(Gpr::RCX.0, Target::Label(back));
         e.assembler.jump(Target::Label(start));
         e.assembler.bind(back);
     });
@@ -123,10 +144,11 @@ fn live_during(e: &Emitter, arguments: Vector) -> RegisterSet {
     RegisterSet::ALL - free
 }
 
-fn write(e: &mut Emitter, variant: Variant) -> (Label, RegisterSet) {
+fn write(e: &mut Emitter, variant: Variant) -> Written {
     let Variant { routine, arguments, value, live, spill_slots_used, is_all_secret } = variant;
     let effects = Effects {
-        reads: value.map_or(RegisterSet::NONE, RegisterSet::vector),
+        reads: value.map_or(RegisterSet::NONE, RegisterSet::vector)
+            | RegisterSet::vector(arguments),
         ..Effects::default()
     };
     let mut pool = Pool::around(&effects, live);
@@ -145,10 +167,9 @@ fn write(e: &mut Emitter, variant: Variant) -> (Label, RegisterSet) {
         (replace(&mut e.assembler.section, Section::Shared), take(&mut e.assembler.failed));
 
     let (start, link) = (e.assembler.here(), thread!(staging.link).data());
-    emit!(e, Code::Mov_rm64_r64, link, Register::RCX);
+    emit!(e, codes::vector_scalar_store(8), link, arguments.xmm());
     e.scoped(|e| {
         e.pool.take(Gpr::RCX);
-        emit!(e, codes::extract(8), Register::RCX, arguments.xmm(), 1);
         e.borrow_flags();
         match (routine, value) {
             (Routine::Store { size, is_secret }, Some(value)) => {
@@ -161,10 +182,10 @@ fn write(e: &mut Emitter, variant: Variant) -> (Label, RegisterSet) {
             _ => loads::look_up(e, Gpr::RCX),
         }
     });
-    emit!(e, Code::VEX_Vmovq_rm64_xmm, Register::RCX, arguments.xmm());
+    emit!(e, codes::extract(8), Register::RCX, arguments.xmm(), 1);
     emit!(e, Code::Jmp_rm64, link);
 
-    let written = (start, e.parked);
+    let written = Written { start, end: e.assembler.here(), parked: e.parked };
     if !e.assembler.failed {
         e.routines.0.insert(variant, written);
     }

@@ -1,9 +1,10 @@
 //! Adapts the DWARF expressions in unwind rules.
 
 use cfx_abi::layout::SHADOW_BASE;
+use cfx_x86::registers::Vector;
 use gimli::constants::{
-    DW_OP_const8u, DW_OP_consts, DW_OP_deref, DW_OP_dup, DW_OP_plus, DW_OP_plus_uconst, DW_OP_swap,
-    DW_OP_xor,
+    DW_OP_bregx, DW_OP_const8u, DW_OP_consts, DW_OP_deref, DW_OP_dup, DW_OP_plus,
+    DW_OP_plus_uconst, DW_OP_swap, DW_OP_xor,
 };
 use gimli::{EndianSlice, LittleEndian, Operation, X86_64, leb128};
 
@@ -40,6 +41,11 @@ pub fn unmasked_load() -> Vec<u8> {
     let _ = leb128::write::unsigned(&mut bytes, SHADOW_BASE);
     bytes.extend([DW_OP_deref.0, DW_OP_xor.0]);
     bytes
+}
+
+/// The first eight bytes of a vector register.
+pub fn first_lane(register: Vector) -> [u8; 3] {
+    [DW_OP_bregx.0, X86_64::XMM0.0 as u8 + register.0, 0]
 }
 
 pub fn plus(offset: i32) -> Vec<u8> {

@@ -21,7 +21,7 @@ use crate::write::fragments::{self, Fragment};
 use crate::write::translation::Translation;
 use frames::{Change, Description, Reader, Writer};
 use heights::Heights;
-use rows::Rows;
+use rows::{Row, Rows};
 
 /// What the process reads, in the order in which it lies in memory.
 pub struct UnwindTables {
@@ -129,6 +129,17 @@ impl<'a, 'file> Unwinding<'a, 'file> {
             let changes: Vec<_> =
                 changes.map(|(at, row)| Change { address: *at, row, original: None }).collect();
             writer.add(&Description { code, ..self.describe(entry, &fragments[0], &changes) })?;
+        }
+        for (code, register) in &self.translation.routines {
+            let way_back = expressions::first_lane(*register);
+            let row = &Row::without_frame(&way_back);
+            writer.add(&Description {
+                code: code.clone(),
+                changes: &[Change { address: code.start, row, original: None }],
+                is_signal_trampoline: false,
+                personality: None,
+                call_sites: None,
+            })?;
         }
         writer.finish()
     }

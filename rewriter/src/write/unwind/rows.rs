@@ -64,6 +64,15 @@ impl Row<'_> {
     };
 }
 
+impl<'a> Row<'a> {
+    /// For code that was reached by a jump, and whose way back this expression gives.
+    pub fn without_frame(way_back: &'a [u8]) -> Self {
+        let mut row = Self { frame: Frame::above_stack_pointer(0), ..Self::JUST_CALLED };
+        row.rules[X86_64::RA.0 as usize] = Rule::IsExpression(way_back);
+        row
+    }
+}
+
 impl<'a> Rows<'a> {
     /// `None` if the entry makes no sense.
     pub fn of(unwind: &UnwindEntries<'a>, entry: &Entry<'a>) -> Option<Self> {
