@@ -160,6 +160,7 @@ pub fn checkout() -> PathBuf {
 /// Returns the standard output.
 pub fn succeed(command: &mut Command) -> Vec<u8> {
     let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    let said = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it)).concat();
+    assert!(output.status.success(), "{command:?}: {said}");
     output.stdout
 }

@@ -61,23 +61,26 @@ fn a_workload_keeps_its_guests_when_it_moves_and_a_copy_has_none() {
 }
 
 #[test]
-#[ignore = "an analysis under emulation"]
+#[ignore = "two analyses under emulation"]
 fn soak_nightly_rolls_out_to_the_guests_of_a_workload_that_has_moved() {
-    let (service, main) = (Service::new(), format!("sha256sum /run/key; {SERVER}"));
-    service.configure("rollout.promote = true");
-    service.release("1", SERVER);
-    service.run(&["enroll", "vm", "a"]);
-    let next = Layer::default().file("main", main).file("version", "2");
-    Layout::of(&service.0.folder.join("next"), &[PROGRAMS.clone(), next], Value::Null);
+    let service = Service::new();
+    let shell = |script: &str| {
+        succeed(Command::new("sh").args(["-ec", script]).current_dir(&service.0.folder))
+    };
+    service.configure("rollout.promote = true\nenv.TAG = 'v1'\nexercise = [{ host = 'true' }]");
+    let main = Layer::default().file("main", format!("sha256sum /run/key; {SERVER}"));
+    Layout::of(&service.0.folder.join("app/image"), &[PROGRAMS.clone(), main], Value::Null);
+    shell("mv workload.toml *.key app");
+    let app = service.0.folder.join("app");
+    for verb in [&["harden"][..], &["enroll", "vm", "a"]] {
+        succeed(service.0.cfxctl(verb).arg("--workload").arg(&app));
+    }
+    assert_eq!(service.ask("a", "echo $TAG"), "v1\n");
 
-    // The records name the place that is left, where only a link stays.
-    let script = "mkdir app; mv next app/image; mv workload.toml workload.id *.key app
-        ln -s app/workload.toml .";
-    succeed(Command::new("sh").args(["-ec", script]).current_dir(&service.0.folder));
-    assert!(
-        service.command(&["nightly"]).contains("app/workload.toml: a new release is rolled out")
-    );
-    assert_eq!(service.ask("a", "cat /version"), "2");
+    // The records name the old place, where only a link stays.
+    shell("mv app moved; ln -s moved app; sed -i s/v1/v2/ moved/workload.toml");
+    assert!(service.command(&["nightly"]).contains("a new release is rolled out"));
+    assert_eq!(service.ask("a", "echo $TAG"), "v2\n");
     assert!(service.command(&["nightly"]).contains("nothing has changed"));
 }
 
