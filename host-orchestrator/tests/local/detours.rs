@@ -51,3 +51,13 @@ fn a_secret_in_shared_memory_that_a_server_makes_for_itself_is_masked() {
     sandbox.compile_with("cc", source, "-w -DROUNDS=20 -DONLY_MASKED -o objects");
     assert_protected(&sandbox.harden("-- ./objects").verification);
 }
+
+#[test]
+fn a_system_call_saves_no_register_that_still_holds_its_mask() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/reserved");
+    for options in ["", "--optimize none"] {
+        let arguments = format!("{options} --secret-file key1 -- ./reserved key1");
+        assert_protected(&sandbox.harden(&arguments).verification);
+    }
+}

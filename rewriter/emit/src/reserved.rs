@@ -66,10 +66,6 @@ pub fn make_resident(e: &mut Emitter, registers: RegisterSet, live: RegisterSet)
     let size = if e.known.has_no_high_halves() { 16 } else { 32 };
     for register in ((e.resident - registers) & live).vectors() {
         spill(e, register, size, slot(register));
-        if size == 32 {
-            // A high half that is in use slows SSE code down.
-            zero(e, register);
-        }
     }
     for register in ((registers - e.resident) & live).vectors() {
         unspill(e, register, size, slot(register));

@@ -258,7 +258,7 @@ pub fn unused_mask() -> Address {
     thread!(block.generators.wide)
 }
 
-/// Stores `size` bytes of a register in a [`Spill`], under a fresh mask. Destroys the register.
+/// Stores `size` bytes of a register in a [`Spill`], under a fresh mask. Zeroes the register.
 pub fn spill(e: &mut Emitter, register: Vector, size: usize, slot: Address) {
     let value = register.sized(size);
     store_under_unused_mask(e, register, register, size, slot);
@@ -280,12 +280,15 @@ pub fn store_under_unused_mask(
     emit!(e, codes::vector_store(size), slot.plus(offset_of!(Spill, masked)).data(), masked);
 }
 
-/// Replaces the unused mask, which is in `register`, by the next.
+/// Replaces the unused mask, which is in `register`, by the next, and zeroes the register. The runtime saves all
+/// registers under that mask, so one that kept it would be stored as zeros each time. A high half that is in use
+/// would also slow SSE code down.
 pub fn use_up_mask(e: &mut Emitter, register: Vector, size: usize) {
     let mask = register.sized(size);
     emit!(e, codes::vector_add(size), mask, mask, thread!(block.generators.wide_step).data());
     emit!(e, codes::vector_or(size), mask, mask, thread!(block.tag_bits).data());
     emit!(e, codes::vector_store(size), unused_mask().data(), mask);
+    zero(e, register);
 }
 
 pub fn unspill(e: &mut Emitter, register: Vector, size: usize, slot: Address) {

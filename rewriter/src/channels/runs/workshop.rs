@@ -186,7 +186,7 @@ fn transfer_vectors(
     }
     use_up_mask(e, mask, 32);
     // A high half that is in use slows SSE code down.
-    [value, mask, predicate, spare].into_iter().for_each(|scratch| zero(e, scratch));
+    [value, predicate, spare].into_iter().for_each(|scratch| zero(e, scratch));
 }
 
 fn store_spill(e: &mut Emitter, slot: Address, value: Vector, mask: Vector, temp: Vector) {
