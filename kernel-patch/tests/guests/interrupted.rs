@@ -3,12 +3,15 @@
 use anyhow::{Context, Result, bail, ensure};
 use cfx_kernel_patch::kernel::Kernel;
 use cfx_kernel_patch::machine::Options;
-use cfx_kernel_patch::registers::{RAX, RSP};
+use cfx_kernel_patch::registers::{RAX, RDI, RSP};
 
 use crate::holder::Holder;
 
 /// Safe-RET is `lea 8(%rsp), %rsp; ret`.
 const LEA_BYTES: u64 = 5;
+/// In the patched `struct pt_regs`.
+const SAVED_RIP: u64 = 248;
+const SAVED_RSP: u64 = 272;
 const MOST_STOPS: usize = 200;
 
 /// Stops in the kernel, with interrupts on.
@@ -36,15 +39,15 @@ fn repeat_until(
 fn an_event_inside_safe_ret_returns_to_the_caller() -> Result<()> {
     let options = Options { cpu: "EPYC-Milan", ..Options::default() };
     let mut holder = Holder::boot(Kernel::Patched, &options)?;
-    let [safe_ret, finisher] = ["srso_alias_safe_ret", "handle_interrupted_saferet"]
-        .map(|name| holder.kernel_symbols.address(name));
-    let (safe_ret, finisher, done) =
-        (safe_ret?, finisher?, holder.program_symbols.address("done")?);
+    let safe_ret = holder.kernel_symbols.address("srso_alias_safe_ret")?;
+    let done = holder.program_symbols.address("done")?;
     enter_system_call(&mut holder)?;
     holder.stepper.run_to(&[done])?;
     let parent = holder.stepper.registers.general[RAX];
 
-    for event in [Holder::interrupt, Holder::nmi, Holder::vc] {
+    let events = [Holder::interrupt, Holder::nmi, Holder::vc];
+    let handlers = ["sysvec_call_function_single", "exc_nmi", "kernel_exc_vmm_communication"];
+    for (event, handler) in events.into_iter().zip(handlers) {
         for (offset, skipped) in [(0, 8), (LEA_BYTES, 0)] {
             holder.park()?;
             enter_system_call(&mut holder)?;
@@ -61,8 +64,10 @@ fn an_event_inside_safe_ret_returns_to_the_caller() -> Result<()> {
             expected[RSP] = slot + 8;
 
             event(&mut holder)?;
-            holder.stepper.run_to(&[finisher, done])?;
-            ensure!(holder.stepper.registers.rip == finisher, "offset {offset} went unnoticed");
+            holder.stepper.run_to(&[holder.kernel_symbols.address(handler)?])?;
+            let frame = holder.stepper.registers.general[RDI];
+            let saved = [SAVED_RIP, SAVED_RSP].map(|field| holder.stepper.word(frame + field));
+            ensure!(saved == [caller, slot + 8], "{handler} would return to offset {offset}");
             // The handler may call the same function, and pass the caller on a deeper stack.
             let has_returned = |Holder { stepper, .. }: &Holder| {
                 (stepper.registers.rip, stepper.registers.rsp()) == (caller, slot + 8)
