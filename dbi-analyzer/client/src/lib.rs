@@ -3,7 +3,7 @@
 //! `code` splits each block of the program into segments and plants a call after each. `execution`
 //! then applies the segment's rules to the thread's registers and to `memory`. `kernel` accounts for
 //! what system calls and signals do. `compiled` does the work of `execution` for segments that run
-//! often. `findings` keeps call stacks, and what secrets steered. All results go into the journal.
+//! often, while threads take `turns`. `findings` keeps call stacks, and what secrets steered. All results go into the journal.
 
 #![no_std]
 
@@ -19,6 +19,7 @@ mod memory;
 mod platform;
 mod process;
 mod thread;
+mod turns;
 
 use core::ffi::{c_char, c_int, c_void};
 
@@ -55,5 +56,5 @@ extern "C" fn on_fork(context: *mut c_void) {
     memory::after_fork();
     // SAFETY: this is the event's context.
     let thread = unsafe { thread::Thread::of(context) };
-    thread.become_alone();
+    turns::after_fork(thread.turn.as_ref());
 }

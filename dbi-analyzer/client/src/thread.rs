@@ -13,13 +13,13 @@ use spin::Once;
 
 use crate::code::ir;
 use crate::code::segment::Segment;
-use crate::compiled::cache::PageCache;
 use crate::compiled::handover::{Handover, REFUSE_ALL, STATE_OFFSET};
 use crate::findings::calls::Calls;
 use crate::findings::sightings::Sightings;
 use crate::kernel::{self, SystemCall};
 use crate::memory::judge::Judge;
 use crate::process::{give_up, process};
+use crate::turns::Turn;
 
 pub const CAPTURE_SLOTS: usize = 16;
 
@@ -68,8 +68,8 @@ pub struct Thread {
     /// Lent to compiled code between the interpreter's runs: see [`Self::take_back`].
     pub registers: Registers,
     pub handover: Handover,
-    /// Present while no other thread can run in the process.
-    pub page_cache: Option<PageCache>,
+    /// Compiled code runs only with it.
+    pub turn: Option<Turn>,
     pub memos: Box<[Memo]>,
     pub judge: Judge,
     pub calls: Calls,
@@ -143,7 +143,7 @@ pub extern "C" fn on_start(context: *mut c_void) {
     };
     view.gs_base.set(gs_base());
     let is_first = !HAS_STARTED.swap(true, Relaxed);
-    if !is_first {
+    if !is_first && process().is_reference {
         crate::execution::expect_company();
     }
     let mut stack = Box::<Stack>::new_uninit();
@@ -151,7 +151,7 @@ pub extern "C" fn on_start(context: *mut c_void) {
     let thread = Box::into_raw(Box::new(Thread {
         registers: if is_first { Registers::default() } else { kernel::inherited_registers() },
         handover: Handover { refused: REFUSE_ALL, ..Handover::default() },
-        page_cache: None,
+        turn: None,
         memos: alloc::vec![Memo::default(); MEMOS].into(),
         judge: Judge::default(),
         calls: Calls::new(),
@@ -166,8 +166,8 @@ pub extern "C" fn on_start(context: *mut c_void) {
     view.slots.state.set(thread as u64 + STATE_OFFSET as u64);
     // SAFETY: the thread is new, `top` lies in its stack, and `context` is the event's.
     unsafe {
-        if is_first {
-            (*thread).become_alone();
+        if !process().is_reference {
+            (*thread).judge.queue.open();
         }
         top.write(thread);
         dr::dr_set_tls_field(context, thread.cast());
@@ -176,7 +176,7 @@ pub extern "C" fn on_start(context: *mut c_void) {
 
 pub extern "C" fn on_exit(context: *mut c_void) {
     // SAFETY: `on_start` boxed the thread, which runs no more of the program.
-    drop(unsafe { Box::from_raw(dr::dr_get_tls_field(context).cast::<Thread>()) });
+    unsafe { Box::from_raw(dr::dr_get_tls_field(context).cast::<Thread>()) }.give_turn_up();
 }
 
 impl Thread {
@@ -204,8 +204,8 @@ impl Thread {
     /// Lets compiled code go on from here, unless something is due that only the interpreter does.
     #[inline]
     pub fn lend(&mut self) {
-        let Some(cache) = &mut self.page_cache else { return };
-        cache.catch_up();
+        let Some(turn) = &mut self.turn else { return };
+        turn.page_cache.catch_up();
         let is_due = self.judge.is_waiting();
         // Without secrets, refused code only counts that it ran.
         let refuses_all = is_due || !process().may_hold_secrets();
@@ -214,23 +214,23 @@ impl Thread {
         self.handover.refused = if refuses_all { REFUSE_ALL } else { loan.refused.into() };
     }
 
-    pub fn become_alone(&mut self) {
-        if !process().is_reference {
-            self.handover.page_cache = self.page_cache.get_or_insert_with(PageCache::new).address();
-            self.judge.queue.open();
+    #[inline]
+    pub fn take_turn(&mut self) {
+        if self.turn.is_none() && !process().is_reference {
+            self.handover.page_cache = self.turn.insert(Turn::take()).page_cache.address();
         }
     }
 
-    /// Before the kernel acts, which can change any mapping or end the process.
-    pub fn settle(&mut self) {
-        self.judge.queue.flush();
-        self.page_cache.iter_mut().for_each(PageCache::clear);
+    /// No store may be waiting to be judged.
+    pub fn give_turn_up(&mut self) {
+        self.handover.refused = REFUSE_ALL;
+        self.turn.take().map(Turn::give_up);
     }
 
-    /// Before another thread starts, after [`Self::settle`].
-    pub fn expect_company(&mut self) {
-        self.page_cache = None;
-        self.judge.queue.close();
+    /// Before and after the kernel acts, which can change any mapping or end the process.
+    pub fn settle(&mut self) {
+        self.judge.queue.flush();
+        self.turn.iter_mut().for_each(|turn| turn.page_cache.clear());
     }
 
     pub fn set_gs_base(&self, base: u64) {

@@ -45,6 +45,11 @@ fn a_signal_reaches_a_busy_loop() {
 }
 
 #[test]
+fn threads_that_spin_and_fork_all_get_their_turns() {
+    Run::of("flow").observe(&["spinning_threads"]).assert_probes(3);
+}
+
+#[test]
 fn threads_keep_neighbouring_words_apart() {
     let seen = Run::of("flow").observe(&["threads"]);
     seen.assert_probes(3);

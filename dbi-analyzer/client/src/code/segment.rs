@@ -138,7 +138,7 @@ impl Segment {
         unsafe { segment.as_ref() }
     }
 
-    /// Notes a run by the interpreter, in a thread that is alone.
+    /// Notes a run by the interpreter, in the thread whose turn it is.
     #[inline]
     pub fn warm(&'static self) {
         let heat = self.heat.load(Ordering::Relaxed);

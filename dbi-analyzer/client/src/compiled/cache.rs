@@ -46,8 +46,11 @@ pub struct PageCache {
     additions: u64,
 }
 
+// SAFETY: only this cache reaches its entries.
+unsafe impl Send for PageCache {}
+
 impl PageCache {
-    /// Its memory is never freed: a process makes one for its first thread, and one after a fork by another.
+    /// Its memory is never freed: it passes from turn to turn.
     pub fn new() -> Self {
         // SAFETY: entries are plain integers.
         let entries = unsafe { platform::map_zeros(ENTRIES) };

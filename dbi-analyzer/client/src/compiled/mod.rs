@@ -55,7 +55,7 @@ fn routine(emit: impl FnOnce(&mut Assembler)) -> Option<u64> {
     arena::place(code)
 }
 
-/// The address of code that can be called in place of the trampoline. Only for a thread that is alone.
+/// The address of code that can be called in place of the trampoline. Only for the thread whose turn it is.
 #[cold]
 pub fn compile(segment: &'static Segment) -> Option<u64> {
     let rules: Vec<_> = segment.operations.iter().map(|operation| operation.rule).collect();

@@ -14,6 +14,7 @@ use crate::code::trampoline::Frame;
 use crate::compiled::handover::{ADDRESS_IS_REPORTED, Handover, STORE_IS_LEFT};
 use crate::process::process;
 use crate::thread::{MEMOS, Thread};
+use crate::turns::Turn;
 
 /// DynamoRIO holds back a signal that arrives while the client runs until the thread next leaves the
 /// code cache, which a loop never does by itself. So it is made to, about once a millisecond.
@@ -37,6 +38,7 @@ enum Begun {
 pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
     let Some(segment) = Segment::numbered(thread.view.slots.segment.take()) else { return };
     thread.take_back();
+    thread.take_turn();
     let Handover { store_address: address, store_taint: taint, .. } = thread.handover;
     let (first, begun) = match core::mem::take(&mut thread.handover.stop) {
         0 => (0, Begun::No),
@@ -56,7 +58,7 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
     if segment.is_listed.is_some_and(|flag| flag.load(Relaxed)) && !restarts(thread, segment) {
         end_branch(thread, segment, frame.flags);
     }
-    if thread.page_cache.is_some() {
+    if thread.turn.is_some() {
         segment.warm();
     }
     thread.lend();
@@ -68,6 +70,9 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
         _ if restarts(thread, segment) => {
             thread.handover.until_dispatch = SEGMENTS_BETWEEN_DISPATCHES;
             thread.judge.queue.flush();
+            if thread.turn.as_ref().is_some_and(Turn::is_wanted) {
+                thread.give_turn_up();
+            }
             frame.return_to_dispatcher();
         }
         _ => {}
@@ -105,7 +110,7 @@ pub fn stop_at_fault(thread: &mut Thread, address: u64) -> Option<&'static Opera
     segment.operations.get(done)
 }
 
-/// The process has a second thread or shared memory.
+/// The process has shared memory, or threads that take no turns.
 pub fn expect_company() {
     HAS_COMPANY.store(true, Relaxed);
 }
@@ -147,7 +152,11 @@ fn run(
         operation,
         restarts: restarts(thread, segment),
         judge: &mut thread.judge,
-        page_cache: thread.page_cache.as_ref().filter(|_| !matches!(begun, Begun::No)),
+        page_cache: thread
+            .turn
+            .as_ref()
+            .map(|it| &it.page_cache)
+            .filter(|_| !matches!(begun, Begun::No)),
         seen: Seen::default(),
         flags: frame.map_or(0, |frame| frame.flags),
         context: thread.calls.context(),

@@ -47,6 +47,8 @@ pub struct SystemCall {
     /// What the arguments of a replacement point at.
     buffer: Vec<u64>,
     is_replaced: bool,
+    /// Then no other thread may be in the middle of its work.
+    copies_process: bool,
 }
 
 impl SystemCall {
@@ -93,6 +95,7 @@ extern "C" fn before_call(context: *mut c_void, number: c_int) -> dr::bool_ {
         let argument = |position| dr::dr_syscall_get_param(context, position as c_int);
         (Thread::of(context), core::array::from_fn(argument))
     };
+    thread.take_turn();
     thread.settle();
     let mut call = SystemCall { number: number as u32, arguments, ..SystemCall::default() };
     call.room = outputs::room(&call);
@@ -113,6 +116,9 @@ extern "C" fn before_call(context: *mut c_void, number: c_int) -> dr::bool_ {
             unsafe { dr::dr_syscall_set_result(context, result) };
             return 0;
         }
+    }
+    if !call.copies_process {
+        thread.give_turn_up();
     }
     thread.system_call = call;
     1
@@ -157,6 +163,8 @@ unsafe fn set_arguments(context: *mut c_void, arguments: [u64; 6]) {
 extern "C" fn after_call(context: *mut c_void, _: c_int) {
     // SAFETY: this is the event's context.
     let (thread, result) = unsafe { (Thread::of(context), dr::dr_syscall_get_result(context)) };
+    thread.take_turn();
+    thread.settle();
     let call = &mut core::mem::replace(&mut thread.system_call, SystemCall::none());
     if let Some(failed) = call.exec {
         failed.awaited_pid.set(0);

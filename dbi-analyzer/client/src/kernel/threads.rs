@@ -8,6 +8,7 @@ use linux_raw_sys::general::{
 };
 
 use super::SystemCall;
+use crate::memory::queue;
 use crate::platform::{Mutex, read_u64, recover_after_fork, stack_pointer};
 use crate::thread::Thread;
 
@@ -15,7 +16,7 @@ use crate::thread::Thread;
 static BEQUESTS: Mutex<BTreeMap<u64, Registers>> = Mutex::new(BTreeMap::new());
 
 /// Before a call that starts a thread or a process.
-pub fn prepare(call: &SystemCall, thread: &mut Thread) {
+pub fn prepare(call: &mut SystemCall, thread: &mut Thread) {
     let [first, second, ..] = call.arguments;
     let read = |address| read_u64(address).unwrap_or(0);
     let (flags, stack) = match call.number {
@@ -27,10 +28,9 @@ pub fn prepare(call: &SystemCall, thread: &mut Thread) {
         __NR_vfork => ((CLONE_VM | CLONE_VFORK).into(), 0),
         _ => (0, 0),
     };
-    thread.judge.queue.share_sites();
-    // The parent of a `vfork` sleeps for as long as the child is there.
-    if flags as u32 & (CLONE_VM | CLONE_VFORK) == CLONE_VM {
-        thread.expect_company();
+    call.copies_process = flags & u64::from(CLONE_VM) == 0;
+    if call.copies_process {
+        queue::share_sites();
     }
     if flags & u64::from(CLONE_VM) != 0
         && let Some(stack) = if stack == 0 { stack_pointer() } else { Some(stack) }

@@ -1,9 +1,10 @@
-//! The stores of a thread that is alone, until they are judged together.
+//! The stores of the thread whose turn it is, until they are judged together.
 //!
 //! Looking up one state means waiting for memory. Many can be fetched at once. The queue is emptied before
 //! every system call, signal and store to shared memory, so no one can tell that the results come late.
 
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cfx_journal::Word;
 use cfx_journal::records::{Site, StoreClass};
@@ -18,6 +19,13 @@ const CAPACITY: usize = 256;
 
 /// The most blocks that one [`cfx_taint::Store`] writes to.
 const MOST_BLOCKS: usize = 5;
+
+static SHARES_SITES: AtomicBool = AtomicBool::new(false);
+
+/// Another process is about to count in the same entries of the journal.
+pub fn share_sites() {
+    SHARES_SITES.store(true, Relaxed);
+}
 
 /// What one store did to one block.
 #[derive(Clone, Copy)]
@@ -71,7 +79,6 @@ pub struct Queue {
     pub limit: usize,
     /// Empty while the queue is closed.
     writes: Vec<Write>,
-    shares_sites: bool,
     pub tallies: Tallies,
 }
 
@@ -84,16 +91,6 @@ impl Queue {
         let start = self.writes.as_mut_ptr().expose_provenance();
         (self.unconcluded, self.next) = (start, start);
         self.limit = start + CAPACITY * size_of::<Write>();
-    }
-
-    /// It must be empty.
-    pub fn close(&mut self) {
-        *self = Self { shares_sites: self.shares_sites, ..Self::default() };
-    }
-
-    /// Another process or thread is about to count in the same entries of the journal.
-    pub fn share_sites(&mut self) {
-        self.shares_sites = true;
     }
 
     pub fn is_open(&self) -> bool {
@@ -143,7 +140,7 @@ impl Queue {
             let announced = self.position(self.unconcluded)..self.position(self.next);
             self.writes[announced.end - 1].is_last = true;
             for write in &mut self.writes[announced] {
-                // SAFETY: the block was readable just before the store, and no other thread can unmap it.
+                // SAFETY: the block was readable just before the store, and no other thread has run since.
                 write.after = unsafe { (write.block as *const Contents).read_volatile() };
             }
             self.unconcluded = self.next;
@@ -156,7 +153,7 @@ impl Queue {
         if self.is_empty() {
             return;
         }
-        let (start, shares_sites) = (self.writes.as_ptr().addr(), self.shares_sites);
+        let (start, shares_sites) = (self.writes.as_ptr().addr(), SHARES_SITES.load(Relaxed));
         // A locked addition would wait for the fetches that are under way.
         let count = |word: &Word| match shares_sites {
             true => drop(word.add(1)),

@@ -5,14 +5,17 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ffi::CStr;
 use core::mem::MaybeUninit;
+use core::sync::atomic::AtomicU32;
+use core::time::Duration;
 
 use cfx_abi::syscalls::IPC_STAT;
 use dynamorio_sys as dr;
 use linux_raw_sys::general::{
-    __NR_access, __NR_close, __NR_fstat, __NR_getpid, __NR_getsockname, __NR_gettid, __NR_madvise,
-    __NR_openat, __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_semctl, __NR_stat, __NR_statx,
-    AT_EMPTY_PATH, MADV_DONTNEED, MADV_HUGEPAGE, MADV_RANDOM, O_CLOEXEC, O_DIRECTORY, O_PATH,
-    STATX_BTIME, stat, statx,
+    __NR_access, __NR_close, __NR_fstat, __NR_futex, __NR_getpid, __NR_getsockname, __NR_gettid,
+    __NR_madvise, __NR_openat, __NR_read, __NR_readlinkat, __NR_sched_yield, __NR_semctl,
+    __NR_stat, __NR_statx, AT_EMPTY_PATH, FUTEX_PRIVATE_FLAG, FUTEX_WAIT, FUTEX_WAKE,
+    MADV_DONTNEED, MADV_HUGEPAGE, MADV_RANDOM, O_CLOEXEC, O_DIRECTORY, O_PATH, STATX_BTIME, stat,
+    statx,
 };
 use spin::Once;
 
@@ -136,6 +139,20 @@ pub fn semaphore_count(set: u64) -> Option<u64> {
     // SAFETY: the call fills one `semid64_ds`, which is as long as `status`.
     unsafe { call(__NR_semctl, [set, 0, IPC_STAT.into(), status.as_mut_ptr() as u64])? };
     Some(status[COUNT_WORD])
+}
+
+/// Unless the word has changed.
+pub fn sleep(word: &AtomicU32, expected: u32, longest: Duration) {
+    let time = [longest.as_secs(), longest.subsec_nanos().into()];
+    let (word, wait) = (word.as_ptr() as u64, (FUTEX_WAIT | FUTEX_PRIVATE_FLAG).into());
+    // SAFETY: the call only reads the word and the time.
+    unsafe { call(__NR_futex, [word, wait, expected.into(), time.as_ptr() as u64]) };
+}
+
+pub fn wake(word: &AtomicU32) {
+    let wake = (FUTEX_WAKE | FUTEX_PRIVATE_FLAG).into();
+    // SAFETY: the call touches no memory.
+    unsafe { call(__NR_futex, [word.as_ptr() as u64, wake, i32::MAX as u64]) };
 }
 
 pub fn yield_processor() {

@@ -242,6 +242,39 @@ static void cpu_features(void)
     printf("%u %u %u", b, c, d);
 }
 
+static volatile int ball;
+
+/* Each waits for the other without a system call, and hands it a secret or a public byte in one granule. */
+__attribute__((noipa)) static void *play(void *side)
+{
+    int own = side != NULL;
+    for (int round = 0; round < 100; round++) {
+        while (ball % 2 != own) {}
+        ((volatile unsigned char *)out)[own] = own ? key[round % 8] : round;
+        SECRET(key);
+        PUBLIC(out);
+        if (round % 25 == 24) {
+            int status;
+            pid_t child = fork();
+            if (child == 0) {
+                SECRET(out + 1);
+                _exit(0);
+            }
+            CHECK(waitpid(child, &status, 0) == child && status == 0);
+        }
+        ball++;
+    }
+    return NULL;
+}
+
+static void spinning_threads(void)
+{
+    pthread_t other;
+    CHECK(!pthread_create(&other, NULL, play, out));
+    play(NULL);
+    CHECK(!pthread_join(other, NULL));
+}
+
 int main(int argc, char **argv)
 {
     if (strcmp(argv[1], "started") == 0)
@@ -255,6 +288,7 @@ int main(int argc, char **argv)
     CASE(signal_handlers);
     CASE(busy_loop);
     CASE(threads);
+    CASE(spinning_threads);
     CASE(children);
     CASE(cpu_features);
     return 2;

@@ -70,7 +70,7 @@ impl Shard for Tables {
     }
 }
 
-/// Does for each write what [`super::before`] and [`super::after`] do, for a thread that is alone. Compiled
+/// Does for each write what [`super::before`] and [`super::after`] do, for the thread whose turn it is. Compiled
 /// code also queues writes that turn out not to be judged, and those have no outcome.
 #[inline(always)]
 pub fn replay(writes: &[Write], mut report: impl FnMut(&Write, Option<Outcome>)) {
