@@ -90,3 +90,11 @@ fn a_folder_is_secret_and_so_is_a_key_that_lies_elsewhere() {
     let line = "cfxctl harden --out out --secret-file 'my keys' -- ./sources file key2";
     assert!(text(&sandbox.run(2, line).stderr).contains("never read"));
 }
+
+#[test]
+fn verify_takes_the_size_that_a_named_allocator_gets_for_public() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/allocator");
+    let report = sandbox.harden("--secret-file key1 -- ./allocator key1");
+    assert_protected(&report.verification);
+}

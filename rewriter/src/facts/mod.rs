@@ -5,10 +5,12 @@ pub mod definitions;
 mod liveness;
 mod published;
 
+use std::collections::HashMap;
+
 use cfx_emit::tags::Flow;
 use cfx_formats::profile::{ModuleProfile, Site};
 use cfx_x86::effects::Effects;
-use cfx_x86::registers::RegisterSet;
+use cfx_x86::registers::{Gpr, RegisterSet};
 use cranelift_entity::{EntitySet, PrimaryMap};
 use iced_x86::{Instruction, InstructionInfoFactory};
 
@@ -21,6 +23,7 @@ pub struct Facts<'a, 'file> {
     /// The same, but that a branch needs no tags.
     tags_needed: PrimaryMap<Index, RegisterSet>,
     profiled: EntitySet<FunctionId>,
+    size_arguments: HashMap<Index, &'static [Gpr]>,
 }
 
 impl<'a, 'file> Facts<'a, 'file> {
@@ -34,7 +37,8 @@ impl<'a, 'file> Facts<'a, 'file> {
         profiled.extend(profile.sites.keys().map(|address| program.functions.containing(*address)));
         let (live_after, tags_needed) =
             (liveness::live_after(program, reads), liveness::live_after(program, reads_tags));
-        Self { program, profile, live_after, tags_needed, profiled }
+        let size_arguments = published::size_arguments(program);
+        Self { program, profile, live_after, tags_needed, profiled, size_arguments }
     }
 
     pub fn effects(&self, index: Index) -> Effects {

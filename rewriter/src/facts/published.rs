@@ -1,10 +1,13 @@
 //! Finds the instructions to which the rules in `cfx_emit::tags::rules` apply that need their context.
 
+use std::collections::HashMap;
+
 use cfx_emit::tags::Flow;
 use cfx_emit::tags::rules::{
-    LARGEST_TINY_CHUNK, ScannedLanes, SizeRequest, is_size_limit, scanned_lanes, size_request,
+    self, LARGEST_TINY_CHUNK, ScannedLanes, SizeRequest, is_size_limit, scanned_lanes, size_request,
 };
-use cfx_x86::registers::Gpr;
+use cfx_x86::classes::Class;
+use cfx_x86::registers::{Gpr, RegisterSet};
 use iced_x86::Mnemonic;
 
 use super::Facts;
@@ -45,6 +48,31 @@ pub fn apply(facts: &Facts<'_, '_>, index: Index, flow: &mut Flow) {
         None => None,
     };
     size.inspect(|size| flow.publish_input(*size));
+    for size in facts.size_arguments.get(&index).copied().unwrap_or_default() {
+        flow.publish_input(*size);
+        flow.announced_before |= RegisterSet::gpr(*size);
+    }
+}
+
+/// For each allocator that the module names, its first instruction that does anything, and the sizes there.
+pub fn size_arguments(program: &Program<'_>) -> HashMap<Index, &'static [Gpr]> {
+    let class = |index: Index| Class::of(program.instruction(index), &program.effects[index]);
+    let allocators = program.module.symbols().filter(|(symbol, _)| symbol.is_function());
+    let entries = allocators.filter_map(|(symbol, name)| {
+        let sizes = Some(rules::size_arguments(name)).filter(|it| !it.is_empty())?;
+        let start = program.instructions.at(symbol.st_value)?;
+        let first = program.rest_of_function(start).find(|it| class(*it) != Class::Inert)?;
+        // A loop would come back with other values.
+        let comes_back = |index: Index| {
+            program.flow.sources(index).any(|source| {
+                source >= index && program.function_of(source) == program.function_of(start)
+            })
+        };
+        let is_plain =
+            matches!(class(first), Class::Unchanged | Class::MemoryOperand | Class::Stack);
+        (is_plain && !start.until(first.next()).iter().any(comes_back)).then_some((first, sizes))
+    });
+    entries.collect()
 }
 
 fn is_rounded_up(program: &Program<'_>, index: Index) -> bool {

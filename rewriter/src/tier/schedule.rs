@@ -80,6 +80,7 @@ fn can_move(step: &Step) -> bool {
         && step.instruction.flow_control() == FlowControl::Next
         && has_plain_effects(&step.instruction)
         && !matches!(step.expect, Expect::NoMask | Expect::NoTag)
+        && step.flow.announced_before.is_empty()
         && !step.is_pinned
         && !step.is_special
         && !step.effects.changes.overlaps(RegisterSet::gpr(Gpr::RSP))

@@ -209,6 +209,24 @@ static void packing(void)
     tell("pointer", buffer + 16, 8), tell("key", buffer + 24, 8);
 }
 
+/* Both only note their arguments. The first has the name of one of jemalloc's. */
+__attribute__((noipa)) void mallocx(long size, long flags)
+{
+    ((volatile long *)buffer)[0] = size, ((volatile long *)buffer)[1] = flags;
+}
+
+__attribute__((noipa)) void no_allocator(long size)
+{
+    ((volatile long *)buffer)[2] = size;
+}
+
+static void allocators(void)
+{
+    cfx_classify(key, 8);
+    mallocx(*(volatile long *)key, *(volatile long *)key), no_allocator(*(volatile long *)key);
+    tell("size", buffer, 8), tell("flags", buffer + 8, 8), tell("other", buffer + 16, 8);
+}
+
 static void title(void)
 {
     strcpy(key, "word"), cfx_classify(key, 4);
@@ -224,4 +242,5 @@ int main(int count, char **arguments)
     SCENARIO(files) SCENARIO(ways_to_read) SCENARIO(randomness) SCENARIO(own_objects) SCENARIO(send_key)
     SCENARIO(standard_input) SCENARIO(sockets) SCENARIO(strings) SCENARIO(starting_another)
     SCENARIO(signals) SCENARIO(constants) SCENARIO(title) SCENARIO(scans) SCENARIO(packing)
+    SCENARIO(allocators)
 }

@@ -170,3 +170,9 @@ fn fields_that_are_packed_into_a_vector_keep_their_own_tags() {
     Subject::new("packing", |_| Sources::default())
         .check("$0 packing", "key secret, pointer public, pointer public, key secret");
 }
+
+#[test]
+fn only_the_size_that_a_named_allocator_gets_is_public() {
+    Subject::new("allocators", |_| Sources::default())
+        .check("$0 allocators", "size public, flags secret, other secret");
+}

@@ -87,11 +87,14 @@ fn prepare(e: &mut Emitter, site: &Site<'_>) {
     e.pool.busy = site.busy;
 }
 
+/// Tells `verify` that a register is public.
+fn announce(e: &mut Emitter, register: Gpr) {
+    e.assembler.bytes(&[marker::PUBLIC_PREFIX]);
+    emit!(e, Code::Lea_r64_m, register.full(), Address::at(register).data());
+}
+
 fn finish(e: &mut Emitter, site: &Site<'_>) {
-    if let Some(register) = site.flow.announced {
-        e.assembler.bytes(&[marker::PUBLIC_PREFIX]);
-        emit!(e, Code::Lea_r64_m, register.full(), Address::at(register).data());
-    }
+    site.flow.announced.inspect(|register| announce(e, *register));
     if !site.is_optimized {
         store_known(e, Slots::live(site.tags_needed));
         e.known = e.known.forgotten();
@@ -103,6 +106,7 @@ fn by_class(e: &mut Emitter, site: &Site<'_>) {
     debug_assert!(
         takes_knowledge(class, site.bytes) || class == Class::Branch || e.resident.is_empty()
     );
+    site.flow.announced_before.gprs().for_each(|register| announce(e, register));
     prepare(e, site);
     match class {
         Class::Untranslatable => e.refuse(),

@@ -7,7 +7,7 @@
 //! 1. The stack pointer and return addresses, and what the kernel and `cpuid` answer.
 //! 2. A pointer to writable memory that is loaded, untagged, through a secret address: see
 //!    [`Flow::may_load_pointer`]. Hash tables would otherwise make every object secret.
-//! 3. The size that an allocator is asked for: see [`size_request`]. It would spread through the heap's headers.
+//! 3. The size that an allocator is asked for: see [`size_request`] and [`size_arguments`]. It would spread through the heap's headers.
 //! 4. The position that a string scan finds: see [`scanned_lanes`]. Its vectors also hold what lies beside the string.
 //!
 //! `verify` has rules of its own, which must never call secret what these call public.
@@ -64,6 +64,8 @@ pub struct Flow {
     pub may_misalign_stack: bool,
     /// A result that `verify` has to be told is public.
     pub announced: Option<Gpr>,
+    /// Registers of which it has to be told so before the instruction.
+    pub announced_before: RegisterSet,
 }
 
 impl Flow {
@@ -353,6 +355,19 @@ pub fn size_request(instruction: &Instruction) -> Option<SizeRequest> {
             Some(SizeRequest::Compared([first, register(instruction.op1_register())?]))
         }
         _ => None,
+    }
+}
+
+/// The registers that hold sizes as a function of this name is entered. Other allocators than the C library's
+/// are known by these alone.
+pub fn size_arguments(function: &str) -> &'static [Gpr] {
+    match function {
+        // The last two are `operator new` and `operator new[]`.
+        "malloc" | "mallocx" | "_Znwm" | "_Znam" => &[Gpr::RDI],
+        "calloc" => &[Gpr::RDI, Gpr::RSI],
+        "realloc" | "rallocx" | "aligned_alloc" | "memalign" => &[Gpr::RSI],
+        "posix_memalign" => &[Gpr::RDX],
+        _ => &[],
     }
 }
 
