@@ -11,7 +11,8 @@ use cfx_rewriter::listing;
 
 const EXECUTIONS: u64 = 100;
 
-/// What the made-up profile says of the loads through RSI. It never saw an access through R8.
+/// What the made-up profile says of the loads through RSI. It never saw an access through R8, and each through R9
+/// ran a thousand times as often as the others.
 #[derive(Clone, Copy)]
 enum Secrets {
     Never,
@@ -32,7 +33,10 @@ struct Version {
     notes: Vec<String>,
 }
 
-/// The versions of a library's one function, in order.
+/// Ends a function, and starts another that is busy without secrets.
+const BESIDE_BUSY_CODE: &str = ".cfi_endproc; .cfi_startproc; mov eax, [r9]; jmp .";
+
+/// The versions of a library's first function, in order.
 fn versions(body: &str, secrets: Secrets) -> Vec<Version> {
     let folder = tempfile::tempdir().unwrap();
     let (source, library) = (folder.path().join("subject.s"), folder.path().join("subject.so"));
@@ -44,7 +48,7 @@ fn versions(body: &str, secrets: Secrets) -> Vec<Version> {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let elf = fs::read(library).unwrap();
     let symbols = goblin::elf::Elf::parse(&elf).unwrap().dynsyms;
-    let start = symbols.iter().find(|symbol| symbol.st_value != 0).unwrap().st_value;
+    let start = symbols.iter().map(|it| it.st_value).filter(|it| *it != 0).min().unwrap();
 
     let (mut profile, masking) = (ModuleProfile::default(), Masking::default());
     let unprofiled = listing(&elf, &profile, &masking).unwrap();
@@ -60,8 +64,8 @@ fn versions(body: &str, secrets: Secrets) -> Vec<Version> {
         {
             let count = |operand| if text.contains(operand) { secret_count } else { 0 };
             let (secret_loads, secret_stores) = (count("[rsi"), count("[rdi"));
-            let site =
-                Site { executions: EXECUTIONS, secret_loads, secret_stores, ..Site::default() };
+            let executions = if text.contains("[r9]") { 1000 * EXECUTIONS } else { EXECUTIONS };
+            let site = Site { executions, secret_loads, secret_stores, ..Site::default() };
             profile.sites.insert(address, site);
         }
     }
@@ -247,4 +251,30 @@ fn public_stores_under_live_flags_share_a_guard() {
 fn three_pops_share_a_guard_though_the_flags_are_dead() {
     let steps = steps("pop r12; pop rbp; pop rbx; xor eax, eax; ret", Secrets::Never);
     assert_eq!(steps[0], "pop r12  ; loads Unmasked  ; 3 guards first");
+}
+
+#[test]
+fn outside_cryptography_a_length_is_not_taken_for_secret() {
+    let first_load = |tail: &str| {
+        let body = format!("{SUM}; {BESIDE_BUSY_CODE}; {tail}");
+        versions(&body, Secrets::Always).remove(0).steps.remove(0)
+    };
+    assert_eq!(first_load(""), "mov rax,[rsi]  ; loads Anything");
+    assert_eq!(first_load("aesenc xmm0, xmm1"), "mov rax,[rsi]  ; loads Secret");
+}
+
+#[test]
+fn a_loop_beside_busy_code_is_optimized_though_it_never_ran() {
+    let names = |body: &str| {
+        let versions = versions(&format!("{body}; {BESIDE_BUSY_CODE}"), Secrets::Never);
+        Vec::from_iter(versions.into_iter().map(|it| it.name))
+    };
+    assert_eq!(names("1: mov rax, [r8]; dec ecx; jnz 1b; ud2"), ["Clean"]);
+    assert!(names("mov rax, [r8]; dec ecx; ud2").is_empty());
+}
+
+#[test]
+fn what_a_caller_or_a_rare_path_holds_gets_no_guard_on_the_way_in() {
+    let body = "push rbx; mov ebx, [rdx]; test ebx, ebx; jz 1f; mov [r8], rcx; 1: pop rbx; ret";
+    assert_eq!(versions(body, Secrets::Never)[1].entry, "trace0: public RDX stack; secret");
 }

@@ -58,8 +58,10 @@ struct Subject<'a, 'file> {
     facts: &'a Facts<'a, 'file>,
     version: Version,
     is_arithmetic: bool,
+    saves_secrets: bool,
     /// What compiled code may read after a return.
     read_outside: Slots,
+    is_likely: SecondaryMap<TraceId, bool>,
 }
 
 impl<'a, 'file> Subject<'a, 'file> {
@@ -73,7 +75,9 @@ impl<'a, 'file> Subject<'a, 'file> {
             facts,
             version: function.version,
             is_arithmetic: function.is_arithmetic,
+            saves_secrets: function.saves_secrets,
             read_outside,
+            is_likely: function.traces.iter().map(|(id, trace)| (id, trace.is_likely)).collect(),
         }
     }
 
@@ -172,11 +176,14 @@ fn walk(
     }
     for (at, step) in trace.steps.iter().enumerate().rev() {
         while let Some((_, to)) = ways.pop_if(|(from, _)| *from == at) {
-            demand = demand.with(at_start[to]);
+            // A trace that is not expected to run can guard for itself.
+            let is_worth_guards = subject.is_likely[to] || !trace.is_likely;
+            let public = if is_worth_guards { at_start[to].public } else { Slots::NONE };
+            demand = demand.with(Demand { public, ..at_start[to] });
         }
         visit(at, demand);
         let [exact, copied] = exact_before(step, demand, subject);
-        demand = Demand { exact, copied, ..before(step, demand, subject.version, subject.facts) };
+        demand = Demand { exact, copied, ..before(step, demand, subject) };
     }
     demand
 }
@@ -234,7 +241,8 @@ fn exact_before(step: &Step, after: Demand, subject: &Subject<'_, '_>) -> [Slots
     [exact_before, copied_before]
 }
 
-fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -> Demand {
+fn before(step: &Step, after: Demand, subject: &Subject<'_, '_>) -> Demand {
+    let Subject { facts, version, saves_secrets, .. } = *subject;
     let (flow, instruction) = (&step.flow, &step.instruction);
     let dependence = facts
         .profile
@@ -270,6 +278,7 @@ fn before(step: &Step, after: Demand, version: Version, facts: &Facts<'_, '_>) -
         .map(|slot| slot.covering(instruction.memory_size().size()));
     let stores_no_secret = facts.site(step.index).is_some_and(|site| site.secret_stores == 0);
     let wants_inputs = match version {
+        _ if saves_secrets && step.saves_register() => false,
         Version::Clean | Version::Public => {
             step.effects.stores || outputs.overlaps(Slots::live(step.tags_needed))
         }

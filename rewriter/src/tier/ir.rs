@@ -12,7 +12,7 @@ use cfx_emit::{Address, Expect};
 use cfx_x86::classes::Class;
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::{falls_through, is_call};
-use cfx_x86::registers::RegisterSet;
+use cfx_x86::registers::{Gpr, RegisterSet};
 use cranelift_entity::{PrimaryMap, entity_impl};
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Register};
 
@@ -39,6 +39,8 @@ pub struct Function {
     /// Whether it is mostly what ciphers and big numbers are made of.
     pub is_arithmetic: bool,
     pub has_stale_masks: bool,
+    /// Whether the registers that it saves for its caller are too likely to have tags for a guard.
+    pub saves_secrets: bool,
 }
 
 pub struct Trace {
@@ -138,6 +140,7 @@ impl Function {
             is_bypassed: version == Version::Clean && chosen.is_clean_bypassed,
             is_arithmetic: chosen.is_arithmetic,
             has_stale_masks: chosen.has_stale_masks,
+            saves_secrets: chosen.saves_secrets,
             is_slow: matches!(version, Version::Wary { .. }) && !chosen.has_drift,
         };
         // The tags of dead registers stay zero too, or the next test of them all would fail.
@@ -352,6 +355,12 @@ impl Step {
             increment @ (-2 | 2) => increment.unsigned_abs() as usize,
             _ => 8,
         }
+    }
+
+    /// Whether it pushes a register for its caller, whose tags say nothing of the function's own work.
+    pub fn saves_register(&self) -> bool {
+        self.instruction.code() == Code::Push_r64
+            && self.effects.reads.overlaps(RegisterSet::CALLEE_SAVED - RegisterSet::gpr(Gpr::RSP))
     }
 
     pub fn is_call(&self) -> bool {

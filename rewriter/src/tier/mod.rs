@@ -4,12 +4,13 @@
 //! for the function's other version or for the baseline, with the tags stored. So the profile decides how fast
 //! the code is, and never what it masks. Control comes back at the start of the next trace.
 //!
-//! The passes, in order: [`selection`] chooses code and versions by their [`heat`], [`ir`] lowers them,
+//! The passes, in order: [`selection`] chooses code and versions by their [`heat`] and [`character`], [`ir`] lowers them,
 //! [`schedule`] frees accesses from live flags, [`residence`] places the reserved registers, [`demand`] finds what
 //! is worth a guard, [`propagation`] what is then known, [`flags`] lends those that can be computed again,
 //! [`masks`] shares masks, [`hoisting`] moves guards,
 //! [`gathering`] widens loops over bytes, [`loops`] says what those keep in registers, and [`writer`] emits.
 
+mod character;
 mod demand;
 mod flags;
 mod gathering;

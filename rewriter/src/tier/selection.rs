@@ -3,14 +3,13 @@
 use std::cmp::Reverse;
 
 use cfx_emit::instructions::takes_knowledge;
-use cfx_formats::profile::Site;
 use cfx_formats::settings::{Masking, Optimize};
-use cfx_x86::classes::{Class, is_floating_point, is_plain_move};
+use cfx_x86::classes::Class;
 use cfx_x86::flow::is_call;
 use cfx_x86::registers::RegisterSet;
 use cranelift_entity::EntitySet;
-use iced_x86::Mnemonic;
 
+use super::character::{Character, is_arithmetic};
 use super::heat;
 use crate::baseline::Overrides;
 use crate::facts::Facts;
@@ -18,13 +17,6 @@ use crate::program::{Index, Indices};
 
 /// Keeps the passes' searches short, and so the way through the baseline after a failed guard.
 const LONGEST_TRACE: usize = 256;
-
-/// Above this [share](secret_share), some register nearly always has a tag where arithmetic runs.
-const FEW_SECRETS: f64 = 0.005;
-
-/// Above this one, most callers have just stored some tags. A load of all sixteen would wait until those stores
-/// have retired, which takes longer than a short function does.
-const MANY_SECRETS: f64 = 0.025;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
@@ -69,6 +61,8 @@ pub struct Chosen {
     pub is_arithmetic: bool,
     /// Whether its stores are likely to find masks that others have left.
     pub has_stale_masks: bool,
+    /// Whether its later versions run only when some register has a tag, which is then likely to be a caller's.
+    pub saves_secrets: bool,
 }
 
 #[derive(Default)]
@@ -86,26 +80,29 @@ impl Selection {
             return selection;
         }
         let (mut drifted, mut likely) = (EntitySet::new(), EntitySet::new());
-        let secret_share = secret_share(facts);
-        let has_few_secrets = secret_share < FEW_SECRETS;
         drifted.extend(facts.profile.drift.iter().map(|at| program.functions.containing(*at)));
         let swept = program
             .blocks
             .values()
             .filter(|block| program.instructions.swept.contains(block.start));
         let blocks: Vec<_> = swept.copied().collect();
-        for blocks in blocks
-            .chunk_by(|one, next| program.function_of(one.start) == program.function_of(next.start))
-        {
+        let functions = blocks.chunk_by(|one, next| {
+            program.function_of(one.start) == program.function_of(next.start)
+        });
+        let character = Character::of(facts);
+        let neighbours = heat::neighbours(facts, functions.clone().map(span), character);
+        for blocks in functions {
             let has_drift = drifted.contains(program.function_of(blocks[0].start));
-            let code = blocks[0].start.until(blocks[blocks.len() - 1].end);
+            let code = span(blocks);
             let is_wanted = has_drift || masking.optimize == Optimize::All;
             let is_arithmetic = is_arithmetic(facts, code);
+            let is_neighbour = neighbours.contains(code.start) && !is_wanted;
             // A function that ran is likely to take its other paths too, and a thunk leaves no trace.
             if is_wanted
                 || is_arithmetic
                 || facts.is_profiled(code.start)
                 || is_thunk(facts, blocks)
+                || is_neighbour
             {
                 let executions = heat::executions(facts, code);
                 if has_drift || is_wanted && executions == 0 {
@@ -116,17 +113,19 @@ impl Selection {
                 let (traces, is_likely): (Vec<_>, _) =
                     cut(facts, blocks, &likely, overrides).into_iter().unzip();
                 selection.trace_starts.extend(traces.iter().map(|trace| trace.start));
-                let mut versions = profiled_versions(facts, code, masking, overrides);
+                let mut versions = profiled_versions(facts, code, character, masking, overrides);
                 let saw_secrets = versions != [Version::Public];
                 let is_dense = versions.iter().any(|version| version.is_dense());
-                let may_have_run = executions > 0 || has_drift || !is_arithmetic && !is_wanted;
-                let has_clean = (has_few_secrets || !is_arithmetic)
+                let may_have_run =
+                    executions > 0 || is_neighbour || has_drift || !is_arithmetic && !is_wanted;
+                let has_clean = (character.has_few_secrets || !is_arithmetic)
                     && may_have_run
                     && versions[0] == Version::Public;
-                let is_clean_bypassed = has_clean && secret_share > MANY_SECRETS;
+                let is_clean_bypassed = has_clean && character.has_many_secrets;
                 if has_clean {
                     // A tag in a register that it leaves alone must not send it to code that makes more.
-                    let needs_public = !saw_secrets || is_dense || is_clean_bypassed;
+                    let needs_public =
+                        !saw_secrets && !is_neighbour || is_dense || is_clean_bypassed;
                     versions.splice(..usize::from(!needs_public), [Version::Clean]);
                 }
                 if (is_wanted || is_arithmetic || is_dense) && !masking.mask_everything {
@@ -140,7 +139,8 @@ impl Selection {
                     is_clean_bypassed,
                     has_drift,
                     is_arithmetic,
-                    has_stale_masks: !has_few_secrets,
+                    has_stale_masks: !character.has_few_secrets,
+                    saves_secrets: has_clean && !is_clean_bypassed,
                 });
             }
         }
@@ -153,12 +153,8 @@ impl Selection {
     }
 }
 
-/// How many of the module's accesses met a secret. It is no number without a profile, and so neither few nor many.
-fn secret_share(facts: &Facts<'_, '_>) -> f64 {
-    let sum = |count: fn(&Site) -> u64| -> f64 {
-        facts.profile.sites.values().map(|site| count(site) as f64).sum()
-    };
-    sum(|it| it.secret_loads.max(it.secret_stores)) / sum(|it| it.executions)
+fn span(blocks: &[Indices]) -> Indices {
+    blocks[0].start.until(blocks[blocks.len() - 1].end)
 }
 
 /// Whether a profiled function leads to these blocks, which touch no memory before they leave.
@@ -171,49 +167,6 @@ fn is_thunk(facts: &Facts<'_, '_>, blocks: &[Indices]) -> bool {
         && !facts.profile.sites.is_empty()
         && facts.program.is_entered_indirectly(first.start);
     !first.iter().any(touches_memory) && (is_reached || is_short)
-}
-
-/// Whether it is mostly what ciphers and big numbers are made of. Such code is slowest in the baseline, and
-/// is likely to meet secrets on a path that the analysis did not take.
-fn is_arithmetic(facts: &Facts<'_, '_>, code: Indices) -> bool {
-    use Mnemonic as M;
-    let computes = |index: &Index| {
-        let (instruction, effects) = (facts.program.instruction(*index), facts.effects(*index));
-        let is_vector = effects.changes.overlaps(RegisterSet::VECTORS)
-            && effects.reads.overlaps(RegisterSet::VECTORS);
-        match instruction.mnemonic() {
-            M::Adc
-            | M::Sbb
-            | M::Adcx
-            | M::Adox
-            | M::Mul
-            | M::Mulx
-            | M::Imul
-            | M::Rol
-            | M::Ror
-            | M::Rorx
-            | M::Shl
-            | M::Shr
-            | M::Sar
-            | M::Shld
-            | M::Shrd
-            | M::And
-            | M::Andn
-            | M::Or
-            | M::Not
-            | M::Neg
-            | M::Bswap => true,
-            M::Xor | M::Add | M::Sub => {
-                !effects.stores
-                    && instruction.try_immediate(1).is_err()
-                    && instruction.op0_register() != instruction.op1_register()
-            }
-            _ => is_vector && !is_plain_move(instruction) && !is_floating_point(instruction),
-        }
-    };
-    let computing = code.iter().filter(computes).count();
-    let is_function = facts.program.functions.starts_at(facts.program.address(code.start));
-    is_function && computing >= 4 && 4 * computing >= code.len()
 }
 
 /// Returns each trace, with whether its blocks are among the `likely`.
@@ -274,6 +227,7 @@ fn cut(
 fn profiled_versions(
     facts: &Facts<'_, '_>,
     code: Indices,
+    character: Character,
     masking: &Masking,
     overrides: &dyn Overrides,
 ) -> Vec<Version> {
@@ -286,8 +240,8 @@ fn profiled_versions(
         at_secret_sites += if secrets > 0 { site.executions as f64 } else { 0.0 };
         secret += secrets as f64;
     }
-    let is_dense =
-        at_secret_sites > 0.25 * accesses || at_secret_sites > 0.0 && is_arithmetic(facts, code);
+    let is_dense = character.is_cryptographic && at_secret_sites > 0.25 * accesses
+        || at_secret_sites > 0.0 && is_arithmetic(facts, code);
     let meets_secrets = code
         .iter()
         .filter_map(|index| facts.site(index))

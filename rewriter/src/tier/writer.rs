@@ -365,7 +365,10 @@ impl Writer<'_, '_> {
             });
         }
         let exit = step.boundary.filter(|_| step.can_leave()).map(|index| {
-            let exit = self.exit(e, version, index);
+            let exit = match self.leaves_for_callers_sake(version, trace, at) {
+                true => self.way_out(e, index, Target::Baseline(program.address(index))),
+                false => self.exit(e, version, index),
+            };
             trace.flags_lent(at).map_or(exit, |(_, recipe)| {
                 e.aside(|e| {
                     recipe.write(e);
@@ -484,6 +487,14 @@ impl Writer<'_, '_> {
         } else {
             e.aside(|e| self.go_to(e, version, to))
         }
+    }
+
+    /// Whether a step guards only what is popped, and a dense version would take public results for secret.
+    fn leaves_for_callers_sake(&self, version: usize, trace: &Trace, at: usize) -> bool {
+        let next_access = trace.steps[at..].iter().find(|step| step.touches_memory());
+        self.versions[version].version.is_public()
+            && self.versions.get(version + 1).is_some_and(|next| next.version.is_dense())
+            && next_access.is_some_and(|step| step.instruction.code() == iced_x86::Code::Pop_r64)
     }
 
     /// Where a guard leads that fails before the instruction at `index`.
