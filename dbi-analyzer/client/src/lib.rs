@@ -12,6 +12,7 @@ extern crate alloc;
 mod code;
 mod commons;
 mod compiled;
+mod counts;
 mod execution;
 mod findings;
 mod kernel;

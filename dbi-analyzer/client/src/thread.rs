@@ -144,7 +144,7 @@ pub extern "C" fn on_start(context: *mut c_void) {
     view.gs_base.set(gs_base());
     let is_first = !HAS_STARTED.swap(true, Relaxed);
     if !is_first && process().is_reference {
-        crate::execution::expect_company();
+        crate::counts::expect_company();
     }
     let mut stack = Box::<Stack>::new_uninit();
     let top = stack.as_mut_ptr().wrapping_byte_add(offset_of!(Stack, thread)).cast::<*mut Thread>();

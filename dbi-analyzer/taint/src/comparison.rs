@@ -101,7 +101,7 @@ impl Comparison {
         machine: &impl Machine,
     ) -> u64 {
         let all = ones(8 * self.len);
-        let [left, right] = self.sides.map(|side| match side {
+        let values_of = |side| match side {
             Side::Constant(value) => Values::with_secret_bits(value, 0, all),
             Side::Register(Place { cell, offset, .. }) => {
                 let value = machine.general(cell.index());
@@ -123,7 +123,8 @@ impl Comparison {
                 let secret = if is_read { spread_to_bits(loaded) } else { all };
                 Values::with_secret_bits(u64::from_le_bytes(bytes), secret, all)
             }
-        });
+        };
+        let (left, right) = (values_of(self.sides[0]), values_of(self.sides[1]));
         let sign = all ^ all >> 1;
         match self.kind {
             Kind::Difference if self.sides[0] == self.sides[1] => 0,

@@ -8,6 +8,7 @@ use crate::code::segment::{Operation, Segment};
 use crate::code::spills::UNUSED_MASK;
 use crate::code::trampoline::Frame;
 use crate::compiled::cache::PageCache;
+use crate::counts::count;
 use crate::findings::contexts::Context;
 use crate::findings::sightings::Sightings;
 use crate::kernel::variables;
@@ -120,7 +121,7 @@ impl<'a> Execution<'a> {
             (&site.splits64, seen.split64),
         ] {
             if happened {
-                super::count(events);
+                count(events);
             }
         }
     }

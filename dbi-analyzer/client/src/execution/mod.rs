@@ -3,15 +3,15 @@
 pub mod callout;
 mod machine;
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::Ordering::Relaxed;
 
-use cfx_journal::Word;
 use cfx_taint::Store;
 
 use self::machine::{Execution, Seen};
 use crate::code::segment::{Ending, Operation, Segment, Transfer};
 use crate::code::trampoline::Frame;
 use crate::compiled::handover::{ADDRESS_IS_REPORTED, Handover, STORE_IS_LEFT};
+use crate::counts::count;
 use crate::process::process;
 use crate::thread::{MEMOS, Thread};
 use crate::turns::Turn;
@@ -19,8 +19,6 @@ use crate::turns::Turn;
 /// DynamoRIO holds back a signal that arrives while the client runs until the thread next leaves the
 /// code cache, which a loop never does by itself. So it is made to, about once a millisecond.
 const SEGMENTS_BETWEEN_DISPATCHES: i64 = 1 << 15;
-
-static HAS_COMPANY: AtomicBool = AtomicBool::new(false);
 
 /// Who did the start of a segment's work.
 #[derive(Clone, Copy)]
@@ -108,21 +106,6 @@ pub fn stop_at_fault(thread: &mut Thread, address: u64) -> Option<&'static Opera
     let done = segment.operations.partition_point(|operation| operation.address < address);
     run(thread, segment, &segment.operations[..done], None, Begun::No);
     segment.operations.get(done)
-}
-
-/// The process has shared memory, or threads that take no turns.
-pub fn expect_company() {
-    HAS_COMPANY.store(true, Relaxed);
-}
-
-/// A locked addition is paid for only where another thread could lose the count.
-#[inline]
-fn count(events: &Word) {
-    if HAS_COMPANY.load(Relaxed) {
-        events.add(1);
-    } else {
-        events.set(events.get() + 1);
-    }
 }
 
 #[inline]

@@ -20,7 +20,9 @@ impl Place {
     /// Stands for the place under some calls.
     #[inline]
     fn hash(self, context: contexts::Context) -> u64 {
-        crate::commons::mix(self.offset ^ self.file << 32 ^ u64::from(context) << 43)
+        let key = self.offset ^ self.file << 32 ^ u64::from(context) << 43;
+        let product = u128::from(key) * 0x9e37_79b9_7f4a_7c15;
+        product as u64 ^ (product >> 64) as u64
     }
 }
 

@@ -11,6 +11,7 @@ use hashbrown::HashTable;
 use super::contexts::{Context, ROOT};
 use super::tallies::Tallies;
 use super::{Place, watchlist};
+use crate::counts::count;
 use crate::platform::{Mutex, recover_after_fork};
 use crate::process::process;
 
@@ -59,7 +60,9 @@ impl Sightings {
                     [target, next].into_iter().for_each(|way| add_target(record, way));
                     watchlist::add(address);
                 }
-                record.taken.add(is_taken.into());
+                if is_taken {
+                    count(&record.taken);
+                }
                 instruction.go(is_taken, true);
                 self.has_seen_branch = true;
                 Finding::Branch
@@ -70,12 +73,12 @@ impl Sightings {
                     record.is_indirect.set(1);
                     add_target(record, target);
                 }
-                record.taken.add(1);
+                count(&record.taken);
                 instruction.go(true, true);
                 Finding::Branch
             }
             Sighting::UntakenGuard => {
-                record.untaken_guards.add(1);
+                count(&record.untaken_guards);
                 return;
             }
             Sighting::Access(access) => {
@@ -87,7 +90,7 @@ impl Sightings {
                 Finding::SlowOperands
             }
         };
-        self.tallies.count(place, context, finding).add(1);
+        count(self.tallies.count(place, context, finding));
     }
 
     /// At the end of a segment whose branch is on the watchlist.

@@ -15,7 +15,7 @@ use crate::process::process;
 /// An instruction's further stacks in one process are counted under [`ROOT`].
 const MOST_STACKS: usize = 256;
 
-const RECENT: usize = 1 << 11;
+const RECENT: usize = 1 << 13;
 
 type Stacks = Vec<(Context, &'static Tally)>;
 type Entry = (Place, Context, &'static Tally);

@@ -121,7 +121,6 @@ fn share(start: u64, len: u64) {
         process.record.shared_too_much.set(1);
     }
     process.expect_secrets();
-    crate::execution::expect_company();
 }
 
 /// A hardened program may return into its original code, and the runtime then takes the fault. If that

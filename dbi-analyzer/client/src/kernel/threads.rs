@@ -8,7 +8,7 @@ use linux_raw_sys::general::{
 };
 
 use super::SystemCall;
-use crate::memory::queue;
+use crate::counts;
 use crate::platform::{Mutex, read_u64, recover_after_fork, stack_pointer};
 use crate::thread::Thread;
 
@@ -30,7 +30,7 @@ pub fn prepare(call: &mut SystemCall, thread: &mut Thread) {
     };
     call.copies_process = flags & u64::from(CLONE_VM) == 0;
     if call.copies_process {
-        queue::share_sites();
+        counts::expect_company();
     }
     if flags & u64::from(CLONE_VM) != 0
         && let Some(stack) = if stack == 0 { stack_pointer() } else { Some(stack) }

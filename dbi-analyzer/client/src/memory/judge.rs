@@ -5,7 +5,6 @@
 
 use alloc::vec::Vec;
 
-use cfx_journal::Word;
 use cfx_taint::{Store, ones};
 
 use super::freshness::{Attempt, Cover, whole_granules};
@@ -111,7 +110,7 @@ impl Judge {
         for Written { attempt, ticket, .. } in self.blocks.drain(..) {
             outcome.add(history::after(ticket, writer.class, &attempt).unwrap_or_default());
         }
-        writer.count(outcome, &mut self.queue.tallies, |word: &Word| _ = word.add(1));
+        writer.count(outcome, &mut self.queue.tallies);
     }
 }
 

@@ -4,13 +4,12 @@
 //! every system call, signal and store to shared memory, so no one can tell that the results come late.
 
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use cfx_journal::Word;
 use cfx_journal::records::{Site, StoreClass};
 
 use super::freshness::Attempt;
 use super::history::{self, Contents, Outcome};
+use crate::counts::count;
 use crate::findings::contexts::{Context, ROOT};
 use crate::findings::tallies::Tallies;
 use crate::platform;
@@ -19,13 +18,6 @@ const CAPACITY: usize = 256;
 
 /// The most blocks that one [`cfx_taint::Store`] writes to.
 const MOST_BLOCKS: usize = 5;
-
-static SHARES_SITES: AtomicBool = AtomicBool::new(false);
-
-/// Another process is about to count in the same entries of the journal.
-pub fn share_sites() {
-    SHARES_SITES.store(true, Relaxed);
-}
 
 /// What one store did to one block.
 #[derive(Clone, Copy)]
@@ -54,7 +46,7 @@ pub struct Writer {
 impl Writer {
     /// Enters one judged store in the journal.
     #[inline(always)]
-    pub fn count(self, outcome: Outcome, tallies: &mut Tallies, count: impl Fn(&Word)) {
+    pub fn count(self, outcome: Outcome, tallies: &mut Tallies) {
         let Self { site, class, context } = self;
         count(&site.judged[class as usize]);
         if outcome.repeated {
@@ -153,19 +145,14 @@ impl Queue {
         if self.is_empty() {
             return;
         }
-        let (start, shares_sites) = (self.writes.as_ptr().addr(), SHARES_SITES.load(Relaxed));
-        // A locked addition would wait for the fetches that are under way.
-        let count = |word: &Word| match shares_sites {
-            true => drop(word.add(1)),
-            false => word.set(word.get() + 1),
-        };
+        let start = self.writes.as_ptr().addr();
         let mut so_far = None::<Outcome>;
         let len = self.position(self.next);
         history::replay(&self.writes[..len], |write, outcome| {
             outcome.into_iter().for_each(|it| so_far.get_or_insert_default().add(it));
             if let (Some(site), Some(outcome)) = (write.site, so_far.take_if(|_| write.is_last)) {
                 let writer = Writer { site, class: write.class, context: write.context };
-                writer.count(outcome, &mut self.tallies, count);
+                writer.count(outcome, &mut self.tallies);
             }
         });
         (self.unconcluded, self.next) = (start, start);

@@ -66,6 +66,7 @@ impl Rule {
 
 impl Address {
     /// `address` is what the operand resolves to.
+    #[inline(always)]
     pub(crate) fn access(
         &self,
         address: u64,
@@ -73,14 +74,14 @@ impl Address {
         machine: &impl Machine,
     ) -> Access {
         let (mut secret, mut reach) = (0, u64::from(self.len.max(1)));
-        for (place, scale) in self.terms() {
+        self.for_each_term(|place, scale| {
             let change = match registers.offset_pointers & place.cell.bit() {
                 0 => largest_change(registers.get(place.cell) & ones(place.len.into())),
                 _ => 2 * SMALL,
             };
             secret |= u64::from(change != 0) << place.cell.index();
             reach = reach.saturating_add(change.saturating_mul(scale));
-        }
+        });
         let is_plain = secret.is_power_of_two() && registers.offset_pointers & secret == 0;
         Access {
             least: address,
@@ -95,23 +96,29 @@ impl Address {
     }
 
     /// Each register with at least its factor.
-    fn terms(&self) -> impl Iterator<Item = (Place, u64)> {
-        let terms = [(self.base, 1), (self.index, self.scale.into()), (self.bit_offset, 1)];
-        terms.into_iter().filter_map(|(place, scale)| Some((place?, scale)))
+    #[inline(always)]
+    fn for_each_term(&self, mut visit: impl FnMut(Place, u64)) {
+        self.base.inspect(|place| visit(*place, 1));
+        self.index.inspect(|place| visit(*place, self.scale.into()));
+        self.bit_offset.inspect(|place| visit(*place, 1));
     }
 
     /// A program that is not position-independent has small pointers, but they still make up most of
     /// the address.
+    #[inline(always)]
     fn as_index(&self, register: u64, address: u64, machine: &impl Machine) -> Option<i64> {
         if self.bit_offset.is_some() || self.wraps_at_32_bits {
             return None;
         }
-        let (mut value, mut added) = (0, 0);
-        for (place, scale) in self.terms().filter(|(place, _)| place.cell.bit() == register) {
-            let bits = machine.general(place.cell.index()) & ones(8 * u32::from(place.len));
-            value = i64::from(i32::try_from(bits as i64).ok()?);
-            added += value * scale as i64;
-        }
+        let (mut value, mut factor) = (0, 0);
+        self.for_each_term(|place, scale| {
+            if place.cell.bit() == register {
+                value = machine.general(place.cell.index()) & ones(8 * u32::from(place.len));
+                factor += scale as i64;
+            }
+        });
+        let value = i64::from(i32::try_from(value as i64).ok()?);
+        let added = value * factor;
         let masks = if self.segment == Register::GS { machine.gs_base() } else { 0 };
         let rest = (address.wrapping_sub(masks) as i64).wrapping_sub(added);
         (added.abs() < rest).then_some(value)
