@@ -84,7 +84,7 @@ const fn outside(program: &'static str, name: &'static str) -> Target {
     Target { program, name, paper: None }
 }
 
-pub static TARGETS: [Target; 24] = [
+pub static TARGETS: [Target; 27] = [
     paper("sodium", "ed25519", 5.5, 7.4),
     paper("sodium", "sha512", 1.6, 2.4),
     paper("mbedtls", "aes-gcm", 2.9, 11.6),
@@ -109,6 +109,10 @@ pub static TARGETS: [Target; 24] = [
     outside("gcrypt", "chacha20-poly1305"),
     outside("gcrypt", "x25519"),
     outside("gcrypt", "sha512"),
+    // The originals use AVX-512 where the processor has it, depending on OpenSSL's version.
+    outside("openssl", "rsa"),
+    outside("openssl", "aes-gcm"),
+    outside("openssl", "chacha20-poly1305"),
 ];
 
 pub fn paper_target_count() -> usize {
