@@ -2,6 +2,9 @@
 //!
 //! Libraries pick their code by `cpuid`. The analysis and the hardened program both filter its
 //! answers through one [`Features`], so that production runs the code that was profiled.
+//!
+//! All that AVX-512 computes counts as secret, which would reach every string if libc used it. So the analysis
+//! shows it only to libraries of cryptography, and the runtime only to modules that then used it.
 
 use core::arch::x86_64::__cpuid_count;
 
@@ -17,6 +20,14 @@ struct Word {
     subleaf: Option<u32>,
     register: usize,
     hidden: u32,
+    /// The parts of AVX-512 that cfx translates. Only some modules see them.
+    avx512: u32,
+}
+
+impl Word {
+    const fn new(leaf: u32, subleaf: Option<u32>, register: usize) -> Self {
+        Self { leaf, subleaf, register, hidden: 0, avx512: 0 }
+    }
 }
 
 const fn bits(positions: &[u32]) -> u32 {
@@ -28,36 +39,36 @@ const fn bits(positions: &[u32]) -> u32 {
 
 pub const WORD_COUNT: usize = 10;
 
-/// Hidden are the extensions that cfx does not translate (AVX-512, AVX10, AMX, APX, MPX, CET,
+/// Hidden are the extensions that cfx does not translate (the rarer parts of AVX-512, AVX10, AMX, APX, MPX, CET,
 /// transactions, direct stores), and the hints that make libc copy with `rep movsb`, which is slow
 /// once masked.
 const WORDS: [Word; WORD_COUNT] = [
-    Word { leaf: 1, subleaf: None, register: ECX, hidden: 0 },
-    Word { leaf: 1, subleaf: None, register: EDX, hidden: 0 },
+    Word::new(1, None, ECX),
+    Word::new(1, None, EDX),
     Word {
-        leaf: 7,
-        subleaf: Some(0),
-        register: EBX,
-        hidden: bits(&[4, 9, 11, 14, 16, 17, 21, 26, 27, 28, 30, 31]),
+        hidden: bits(&[4, 9, 11, 14, 26, 27]),
+        avx512: AVX512_CORE | bits(&[21, 28]),
+        ..Word::new(7, Some(0), EBX)
     },
     Word {
-        leaf: 7,
-        subleaf: Some(0),
-        register: ECX,
-        hidden: bits(&[1, 6, 7, 11, 12, 14, 23, 27, 28, 29]),
+        hidden: bits(&[7, 23, 27, 28, 29]),
+        avx512: bits(&[1, 6, 11, 12, 14]),
+        ..Word::new(7, Some(0), ECX)
     },
+    Word { hidden: bits(&[2, 3, 4, 8, 20, 22, 23, 24, 25]), ..Word::new(7, Some(0), EDX) },
     Word {
-        leaf: 7,
-        subleaf: Some(0),
-        register: EDX,
-        hidden: bits(&[2, 3, 4, 8, 20, 22, 23, 24, 25]),
+        hidden: bits(&[3, 7, 10, 11, 12, 21]),
+        avx512: bits(&[5]),
+        ..Word::new(7, Some(1), EAX)
     },
-    Word { leaf: 7, subleaf: Some(1), register: EAX, hidden: bits(&[3, 5, 7, 10, 11, 12, 21]) },
-    Word { leaf: 7, subleaf: Some(1), register: EDX, hidden: bits(&[8, 19, 21]) },
-    Word { leaf: 0xd, subleaf: Some(1), register: EAX, hidden: 0 },
-    Word { leaf: 0x8000_0001, subleaf: None, register: ECX, hidden: 0 },
-    Word { leaf: 0x8000_0001, subleaf: None, register: EDX, hidden: 0 },
+    Word { hidden: bits(&[8, 19, 21]), ..Word::new(7, Some(1), EDX) },
+    Word::new(0xd, Some(1), EAX),
+    Word::new(0x8000_0001, None, ECX),
+    Word::new(0x8000_0001, None, EDX),
 ];
+
+/// F, DQ, BW and VL.
+const AVX512_CORE: u32 = bits(&[16, 17, 30, 31]);
 
 /// The extensions by which libraries choose their code: an index into [`WORDS`], a bit and a name. The
 /// other bits describe the system, and may differ between machines that run the same code.
@@ -120,6 +131,10 @@ impl Features {
         answer
     }
 
+    pub fn without_avx512(&self) -> Self {
+        Self(core::array::from_fn(|index| self.0[index] & !WORDS[index].avx512))
+    }
+
     pub fn intersection(&self, other: &Self) -> Self {
         Self(core::array::from_fn(|index| self.0[index] & other.0[index]))
     }
@@ -135,6 +150,11 @@ impl Features {
     pub fn has_avx2_and_bmi2(&self) -> bool {
         const NEEDED: u32 = bits(&[5, 8]);
         self.0[2] & NEEDED == NEEDED
+    }
+
+    /// Whether code that keeps whole `zmm` registers can run.
+    pub fn has_avx512(&self) -> bool {
+        self.0[2] & AVX512_CORE == AVX512_CORE
     }
 }
 

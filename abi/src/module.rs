@@ -20,7 +20,7 @@ pub const fn branch_table_entry(address: u64) -> u64 {
 }
 
 /// The last byte is the version of everything in this crate.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x04");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cfxcode\x05");
 
 /// The first bytes of the only executable segment. Addresses are the ELF file's virtual addresses.
 #[repr(C)]
@@ -47,6 +47,8 @@ pub struct Header {
     pub needs_turns: u64,
     /// Not zero if it takes every value for secret, so that a tag says nothing.
     pub masks_everything: u64,
+    /// Not zero if it keeps whole `zmm` registers, and may be shown AVX-512.
+    pub has_avx512: u64,
     /// How many [`Binding`]s and [`Shortcut`]s there are. See [`Header::links`].
     pub binding_count: u64,
     pub shortcut_count: u64,
@@ -120,6 +122,7 @@ impl Header {
             constants_end: words.next()?,
             needs_turns: words.next()?,
             masks_everything: words.next()?,
+            has_avx512: words.next()?,
             binding_count: words.next()?,
             shortcut_count: words.next()?,
         };
@@ -141,6 +144,7 @@ impl Header {
             self.constants_end,
             self.needs_turns,
             self.masks_everything,
+            self.has_avx512,
             self.binding_count,
             self.shortcut_count,
         ];

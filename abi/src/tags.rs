@@ -23,6 +23,8 @@ pub struct Tags {
     pub vectors: [[u16; 2]; 16],
     /// Those of a memory operand, within the translation of one instruction.
     pub operand: u32,
+    /// Not zero if any bit of that opmask register is secret. The other registers of AVX-512 always are.
+    pub opmasks: [u8; 8],
     /// Not zero once the x87 or MMX registers have held a secret.
     pub x87: u8,
     /// No tag, but kept like one: zero only while the high half of every vector register is zero.
@@ -35,6 +37,7 @@ impl Tags {
         general: [u8::MAX; 16],
         vectors: [[u16::MAX; 2]; 16],
         operand: u32::MAX,
+        opmasks: [u8::MAX; 8],
         x87: u8::MAX,
         high_halves: u8::MAX,
     };

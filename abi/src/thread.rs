@@ -8,6 +8,9 @@ use crate::tags::Tags;
 pub const FIRST_RESERVED: usize = 12;
 pub const RESERVED_COUNT: usize = 16 - FIRST_RESERVED;
 
+/// The words of a `zmm` register. Only modules with AVX-512 use more than the first four.
+pub type VectorWords = [u64; 8];
+
 /// The most vector registers that the translation of one instruction borrows at once.
 pub const SPILL_SLOTS: usize = 12;
 
@@ -41,7 +44,7 @@ pub struct ThreadBlock {
     /// The program's values of the reserved registers, but for those that are `resident`.
     pub homes: [Spill; RESERVED_COUNT],
     /// [`crate::tags::TAG_BITS`] in each word.
-    pub tag_bits: [u64; 4],
+    pub tag_bits: VectorWords,
     /// Exact between two instructions of the baseline translation, and wherever the runtime is entered.
     /// Optimized code knows tags that it has not yet stored here.
     pub tags: Tags,
@@ -59,6 +62,8 @@ pub struct ThreadBlock {
     pub thread_pointer: u64,
     /// Where translated code jumps for a [`Service`].
     pub gate: u64,
+    /// The same for code that keeps whole `zmm` registers.
+    pub avx512_gate: u64,
     /// All ones until the process starts a thread or maps writable shared memory, and zero from then on.
     pub alone: u64,
     /// Not zero once the process has mapped a shared file that it can write. Its masks cannot be written.
@@ -70,13 +75,13 @@ pub struct ThreadBlock {
 
 /// Seeded with random bytes. Then the states of Weyl sequences get all their tag bits set, and the steps get
 /// theirs cleared and are made odd. A sum with its tag bits set again is thus the next of 2⁵⁶ masks.
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 pub struct Generators {
-    /// Four Weyl sequences. Unlike the other states this always holds a mask that is still unused, so
+    /// Eight Weyl sequences. Unlike the other states this always holds a mask that is still unused, so
     /// that a register can be masked before there is one to spare. An instruction that stores a secret in
     /// a thread's area, other than beside a nonce, directly follows an XOR with it: `verify` demands that.
-    pub wide: [u64; 4],
-    pub wide_step: [u64; 4],
+    pub wide: VectorWords,
+    pub wide_step: VectorWords,
     pub aes: [u64; 2],
     pub aes_key: [u64; 2],
     pub xorshift: [u64; 2],
@@ -90,24 +95,26 @@ pub struct Generators {
     pub weyl_step: u64,
 }
 
-/// A vector register. Each half is `masked` XOR `mask`.
-#[derive(Clone, Copy)]
-#[repr(C, align(32))]
+/// A vector register. Each word is `masked` XOR `mask`.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
 pub struct Spill {
-    pub masked: [u64; 4],
-    pub mask: [u64; 4],
+    pub masked: VectorWords,
+    pub mask: VectorWords,
 }
 
 /// Each vector is masked by `mask`, and general register `n` by `mask[n % 2]`.
 #[derive(Clone)]
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 pub struct SavedRegisters {
-    pub mask: [u64; 4],
-    pub vectors: [[u64; 4]; 16],
+    pub mask: VectorWords,
+    pub vectors: [VectorWords; 16],
     /// In the processor's numbering.
     pub general: [u64; 16],
     /// The status flags as `lahf` and `seto al` leave them, masked by `mask[0]`.
     pub flags: u64,
+    /// Not zero if the vectors are whole `zmm` registers. The runtime leaves the other sixteen alone.
+    pub has_avx512: u64,
 }
 
 /// Where in [`Staging::operand`] the operand starts.

@@ -4,6 +4,8 @@
 pub const X87: u8 = 1;
 pub const SSE: u8 = 2;
 pub const AVX: u8 = 4;
+/// Its three components, whose offsets depend on the processor.
+pub const AVX512: u8 = 0xe0;
 
 // Offsets. `fxsave` writes those below the header.
 pub const MXCSR: usize = 24;

@@ -68,9 +68,10 @@ pub fn create(
 }
 
 /// Before any process has run.
-pub fn ask_for_reference(path: &Path) -> io::Result<()> {
+/// `option` is the offset of a field of the [`Header`].
+pub fn set(path: &Path, option: usize) -> io::Result<()> {
     let file = File::options().write(true).open(path)?;
-    file.write_all_at(&1_u64.to_le_bytes(), std::mem::offset_of!(Header, reference) as u64)
+    file.write_all_at(&1_u64.to_le_bytes(), option as u64)
 }
 
 /// The part of the journal that is in use.

@@ -3,13 +3,15 @@
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::mem::offset_of;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cfx_formats::settings::Secrets;
+use cfx_formats::settings::{Channels, Secrets};
 use cfx_journal::CODE_CACHE_BASE;
+use cfx_journal::records::Header;
 
 use crate::{Error, Observation, journal_file};
 
@@ -86,7 +88,16 @@ impl Session {
     /// Makes the commands run on the interpreter of rules alone, which is several times slower. The
     /// results must be the same. Call it before the first command starts.
     pub fn use_reference(&self) -> Result<(), Error> {
-        journal_file::ask_for_reference(&self.journal).map_err(Error::at(&self.journal))
+        self.set(offset_of!(Header, reference))
+    }
+
+    /// Shows the commands only code that these channels can be closed in. Call it before the first one starts.
+    pub fn prepare_for(&self, channels: Channels) -> Result<(), Error> {
+        if channels.allow_avx512() { Ok(()) } else { self.set(offset_of!(Header, hides_avx512)) }
+    }
+
+    fn set(&self, option: usize) -> Result<(), Error> {
+        journal_file::set(&self.journal, option).map_err(Error::at(&self.journal))
     }
 
     /// `program` is the path of an ELF file. It is not looked up in `PATH`.

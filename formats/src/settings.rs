@@ -28,6 +28,11 @@ pub struct Channels {
 }
 
 impl Channels {
+    /// Neither a scan nor a linearized run stands in for its instructions.
+    pub fn allow_avx512(self) -> bool {
+        !self.cache && !self.timing
+    }
+
     pub const CIPHERTEXT_ONLY: Self = Self { cache: false, timing: false };
     pub const ALL: Self = Self { cache: true, timing: true };
 

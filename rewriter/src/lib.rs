@@ -60,10 +60,11 @@ pub fn rewrite(
     let profile = profile.unwrap_or(&unprofiled);
 
     let program = Program::of(&module, profile.sites.keys().copied());
-    let (facts, placement) = (Facts::of(&program, profile), Placement::after(&module));
+    let (facts, placement) = (Facts::of(&program, profile, masking), Placement::after(&module));
     let translation = Translation::of(&facts, masking, placement.code_address())?;
     let mut elf = write::output::write(&program, &placement, &translation)?;
-    if translation.has_runs {
+    // The loader keeps no whole `zmm` registers while it binds a symbol.
+    if translation.has_runs || facts.has_avx512 {
         write::eager::bind_at_once(&module.elf, &mut elf);
     }
     Ok(Hardened { elf, statistics: translation.statistics })
@@ -73,9 +74,9 @@ pub fn rewrite(
 pub fn listing(elf: &[u8], profile: &ModuleProfile, masking: &Masking) -> Result<String, Error> {
     let module = Module::parse(elf)?;
     let program = Program::of(&module, profile.sites.keys().copied());
-    let facts = Facts::of(&program, profile);
+    let facts = Facts::of(&program, profile, masking);
     let channels = channels::Channels::plan(&facts, masking, 0);
-    let overrides = channels.in_baseline(&mut baseline::Code::new(masking));
+    let overrides = channels.in_baseline(&mut baseline::Code::new(&facts, masking));
     let selection = tier::Selection::of(&facts, masking, &overrides);
     Ok(format!("{program}{}", tier::print(&facts, masking, &selection, &overrides)))
 }

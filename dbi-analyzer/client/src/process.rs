@@ -38,6 +38,7 @@ pub fn start(client: dr::client_id_t) {
     let header = journal.header;
     let Some(record) = journal.append(&[]) else { give_up("the journal is full") };
     let features = Features::of_this_processor();
+    let features = if header.hides_avx512.is_set() { features.without_avx512() } else { features };
     for (absent, present) in header.absent_features.iter().zip(features.0) {
         absent.add_bits((!present).into());
     }

@@ -41,6 +41,7 @@ records! {
         used_words,
         hardened,
         secret_randomness,
+        hides_avx512,
         /// The bits of `cfx_abi::cpuid::Features` that some process was not shown.
         absent_features[WORD_COUNT],
         /// How many [`Source`]s there are. They are the first entries.

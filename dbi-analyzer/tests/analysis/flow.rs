@@ -67,7 +67,7 @@ fn secrets_follow_fork_and_exec() {
 fn cpuid_shows_the_features_that_the_profile_records() {
     let seen = Run::of("flow").observe(&["cpu_features"]);
     let features = Features::of_this_processor();
-    let [_, ebx, ecx, edx] = features.cpuid(7, 0);
+    let [_, ebx, ecx, edx] = features.without_avx512().cpuid(7, 0);
     assert_eq!(seen.output.stdout, format!("{ebx} {ecx} {edx}").as_bytes());
     assert_eq!(seen.observation.profile.cpu_features, features.0);
 }

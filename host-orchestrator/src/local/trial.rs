@@ -12,7 +12,7 @@ use cfx_analyzer::{Observation, Session, Subject};
 use cfx_formats::cost::Reading;
 use cfx_formats::manifest::{Exercising, Invocation};
 use cfx_formats::report::{Comparison, ModuleReport};
-use cfx_formats::settings::{Masking, Secrets};
+use cfx_formats::settings::{Channels, Masking, Secrets};
 
 use super::files::named_files;
 use super::files::stale_sockets::NewSockets;
@@ -64,6 +64,8 @@ pub struct Trial<'a> {
     pub secrets: &'a Secrets,
     /// The user's limit.
     timeout: Option<Duration>,
+    /// Those that the analysis is for.
+    channels: Channels,
     first_verification: Option<Duration>,
     inputs: Vec<Input>,
     watch: Watch,
@@ -112,6 +114,7 @@ impl<'a> Trial<'a> {
             exercising,
             secrets,
             timeout,
+            channels: Channels::default(),
             first_verification: None,
             inputs,
             watch,
@@ -139,6 +142,7 @@ impl<'a> Trial<'a> {
         let is_unnamed = self.secrets.names().is_empty();
         let environment = env::vars_os().filter(|_| is_unnamed);
         let environment = environment.map(|(name, value)| (text(name), text(value)));
+        self.channels = masking.channels;
         Baseline::take(self, root, environment, masking.mask_everything)
     }
 
@@ -236,6 +240,7 @@ impl<'a> Trial<'a> {
         fs::set_permissions(scratch.path(), Permissions::from_mode(0o711))?;
         let folder = scratch.path().canonicalize()?.join("session");
         let session = Session::create(&folder, &folder, self.secrets, suspects, subject)?;
+        session.prepare_for(self.channels)?;
         self.run(session.command(program), self.slow_timeout())?
             .map_err(Error::FailedUnderAnalysis)?;
         Ok(session.finish(Path::new("/"))?)

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use cfx_analyzer::{Observation, Session, Subject};
 use cfx_formats::agent::{ANALYSIS_FOLDER, Request};
+use cfx_formats::settings::Channels;
 use cfx_formats::workload::Action;
 
 use super::Error;
@@ -51,13 +52,14 @@ impl<'a> Staging<'a> {
         title: &str,
         container: &Container,
         suspects: &[String],
-        subject: Subject,
+        (subject, channels): (Subject, Channels),
     ) -> Result<(Passed, Observation), Error> {
         let scratch = Scratch::temporary().map_err(guest::Error::Prepare)?;
         let folder = scratch.path().join("analysis");
         let secrets = self.launcher.workload.settings.secret_sources();
         let session =
             Session::create(&folder, Path::new(ANALYSIS_FOLDER), &secrets, suspects, subject)?;
+        session.prepare_for(channels)?;
         let passed = self.pass(title, container, scratch.path(), Some((&session, &folder)))?;
         Ok((passed, session.finish(&container.folder)?))
     }

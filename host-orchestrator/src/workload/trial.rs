@@ -5,7 +5,7 @@ use std::path::Path;
 use cfx_analyzer::{Observation, Subject};
 use cfx_formats::cost::{Reading, Unit};
 use cfx_formats::report::{Comparison, ModuleReport};
-use cfx_formats::settings::Masking;
+use cfx_formats::settings::{Channels, Masking};
 
 use super::Error;
 use super::container::Container;
@@ -21,6 +21,7 @@ pub struct Trial<'a> {
     staging: &'a Staging<'a>,
     original: &'a Container,
     /// The first is a plain one.
+    channels: Channels,
     originals: Vec<Passed>,
 }
 
@@ -35,7 +36,8 @@ impl<'a> Trial<'a> {
         original: &'a Container,
         masking: Masking,
     ) -> Result<(Self, Baseline), Failure> {
-        let mut trial = Self { staging, original, originals: Vec::new() };
+        let mut trial =
+            Self { staging, original, channels: masking.channels, originals: Vec::new() };
         let environment = original.environment.clone();
         let baseline =
             Baseline::take(&mut trial, &original.root, environment, masking.mask_everything)?;
@@ -58,7 +60,8 @@ impl Stage for Trial<'_> {
     fn observe_original(&mut self, suspects: &[String]) -> Result<Observation, Failure> {
         self.repeat_original()?;
         let (title, subject) = ("Analysing the original", Subject::Original);
-        let observed = tried(self.staging.observe(title, self.original, suspects, subject))?;
+        let observed =
+            tried(self.staging.observe(title, self.original, suspects, (subject, self.channels)))?;
         let (analysed, observation) =
             observed.map_err(|how| Error::Misbehaved(format!("under the analyzer, {how}")))?;
         self.originals.push(analysed);
@@ -76,7 +79,8 @@ impl Stage for Trial<'_> {
 
     fn observe_hardened(&mut self, shipped: &Shipped, run: &mut Vec<Passed>) -> Tried<Observation> {
         let (title, subject) = ("Verifying the hardened image", Subject::Hardened);
-        let observed = tried(self.staging.observe(title, shipped.image, &[], subject))?;
+        let observed =
+            tried(self.staging.observe(title, shipped.image, &[], (subject, self.channels)))?;
         Ok(observed.map(|(passed, mut after)| {
             run.push(passed);
             let folder = shipped.image.folder.join(STORE.trim_start_matches('/'));

@@ -4,6 +4,7 @@
 
 mod attest;
 mod audit;
+mod avx512;
 mod bad_input;
 mod broad_run;
 mod cache;

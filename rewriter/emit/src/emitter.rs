@@ -25,6 +25,8 @@ pub enum Generator {
 pub struct Emitter {
     pub assembler: Assembler,
     pub generator: Generator,
+    /// Whether the code may use AVX-512. Then a high half is 48 bytes, and otherwise 16.
+    pub has_avx512: bool,
     /// The thread's sequence from which a store draws, unless it shares a mask.
     pub sequence: usize,
     pub known: Knowledge,
@@ -47,6 +49,7 @@ impl Emitter {
         Self {
             assembler: Assembler::default(),
             generator,
+            has_avx512: false,
             sequence: 0,
             known,
             resident: RegisterSet::NONE,
@@ -58,6 +61,11 @@ impl Emitter {
             last_parked: RegisterSet::NONE,
             routines: Routines::default(),
         }
+    }
+
+    /// Of a whole vector register.
+    pub fn vector_size(&self) -> usize {
+        if self.has_avx512 { 64 } else { 32 }
     }
 
     /// Makes ready for code that has these effects, after which `live` is live.

@@ -246,7 +246,8 @@ impl Emitter {
         let slot = thread!(block.spills).plus(spill_slots_used * size_of::<Spill>());
         self.pool.spill_slots_used += 1;
         self.parked |= RegisterSet::vector(register);
-        let size = if wide.overlaps(RegisterSet::vector(register)) { 32 } else { 16 };
+        let size =
+            if wide.overlaps(RegisterSet::vector(register)) { self.vector_size() } else { 16 };
         spill(self, register, size, slot);
         self.loans.push(Loan::Spilled(register, size, slot));
         register

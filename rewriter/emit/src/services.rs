@@ -34,7 +34,8 @@ pub fn call_runtime(e: &mut Emitter, service: Service, clobbered: Option<Gpr>) {
         emit!(e, Code::Mov_rm64_r64, thread!(staging.resume).data(), register.full());
     });
     emit!(e, Code::Mov_rm64_imm32, thread!(staging.service).data(), service as i32);
-    emit!(e, Code::Jmp_rm64, thread!(block.gate).data());
+    let gate = if e.has_avx512 { thread!(block.avx512_gate) } else { thread!(block.gate) };
+    emit!(e, Code::Jmp_rm64, gate.data());
     e.assembler.bind(resume);
 }
 

@@ -26,6 +26,8 @@ pub fn prepare() {
 unsafe extern "C" {
     /// Translated code jumps here, having filled in the staging page's `service` and `resume`.
     pub fn gate_entry();
+    /// The same for code that keeps whole `zmm` registers.
+    pub fn avx512_gate_entry();
     /// Restores the program's registers and jumps to the thread's `exit_jump`.
     fn gate_exit() -> !;
     /// Faults with the program's registers in place, so that a deferred signal can be delivered.
@@ -44,12 +46,12 @@ global_asm!(
     ".macro restore_pair even, odd, offset",
     r"vpxor xmm1, xmm0, fs:[{general} + \offset]; vmovq \even, xmm1; vpextrq \odd, xmm1, 1",
     ".endm",
-    ".macro restore_and_leave width",
+    ".macro restore_and_leave width, move=vmovdqa, xor=vpxor",
     "mov rax, fs:[{flags}]; xor rax, fs:[{mask}]; add al, 0x7f; sahf",
-    r"vmovdqa \width\()0, fs:[{mask}]",
+    r"\move \width\()0, fs:[{mask}]",
     "for_register_pairs restore_pair",
     ".irp n, 15,14,13,12,11,10,9,8,7,6,5,4,3,2,1,0",
-    r"vpxor \width\n, \width\()0, fs:[{vectors} + 32 * \n]",
+    r"\xor \width\n, \width\()0, fs:[{vectors} + 64 * \n]",
     ".endr",
     "jmp qword ptr fs:[{exit_jump}]",
     ".endm",
@@ -63,21 +65,29 @@ global_asm!(
     ".macro cfi_saved_register number",
     r"cfi_word ({general}+8*\number); cfi_word ({mask}+8*(\number&1)); .cfi_escape 0x27",
     ".endm",
+    ".macro save_all width, move, xor, or, is_whole",
+    ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+    r"\xor \width\n, \width\n, fs:[{unused_mask}]; \move fs:[{vectors} + 64 * \n], \width\n",
+    ".endr",
+    "for_register_pairs save_pair",
+    "mov eax, 0; lahf; seto al",
+    "xor rax, fs:[{unused_mask}]",
+    "mov fs:[{flags}], rax",
+    r"mov byte ptr fs:[{has_avx512}], \is_whole",
+    r"\move \width\()0, fs:[{unused_mask}]",
+    r"\move fs:[{mask}], \width\()0",
+    r"vpaddq \width\()0, \width\()0, fs:[{step}]",
+    r"\or \width\()0, \width\()0, fs:[{tag_bits}]",
+    r"\move fs:[{unused_mask}], \width\()0",
+    ".endm",
     "",
-    ".globl gate_entry, gate_exit, gate_trap",
+    ".globl gate_entry, avx512_gate_entry, gate_exit, gate_trap",
+    "avx512_gate_entry:",
+    "    save_all zmm, vmovdqa64, vpxorq, vporq, 1",
+    "    jmp 4f",
     "gate_entry:",
-    "    .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
-    r"   vpxor ymm\n, ymm\n, fs:[{unused_mask}]; vmovdqa fs:[{vectors} + 32 * \n], ymm\n",
-    "    .endr",
-    "    for_register_pairs save_pair",
-    "    mov eax, 0; lahf; seto al",
-    "    xor rax, fs:[{unused_mask}]",
-    "    mov fs:[{flags}], rax",
-    "    vmovdqa ymm0, fs:[{unused_mask}]",
-    "    vmovdqa fs:[{mask}], ymm0",
-    "    vpaddq ymm0, ymm0, fs:[{step}]",
-    "    vpor ymm0, ymm0, fs:[{tag_bits}]",
-    "    vmovdqa fs:[{unused_mask}], ymm0",
+    "    save_all ymm, vmovdqa, vpxor, vpor, 0",
+    "4:",
     "    vzeroall",
     "    .irp r, eax,ecx,edx,ebx,ebp,esi,r8d,r9d,r10d,r11d,r12d,r13d,r14d,r15d",
     r"   xor \r, \r",
@@ -95,16 +105,19 @@ global_asm!(
     // would slow down. That branch may depend on a secret.
     "gate_exit:",
     "    vzeroall",
+    "    cmp byte ptr fs:[{has_avx512}], 0",
+    "    jne 3f",
     "    cmp byte ptr [rip + {is_amd}], 0",
     "    jne 2f",
     "    vmovdqa xmm0, fs:[{mask} + 16]",
     "    .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
-    r"   vpxor xmm1, xmm0, fs:[{vectors} + 32 * \n + 16]; vpor xmm2, xmm2, xmm1",
+    r"   vpxor xmm1, xmm0, fs:[{vectors} + 64 * \n + 16]; vpor xmm2, xmm2, xmm1",
     "    .endr",
     "    vptest xmm2, xmm2",
     "    jnz 2f",
     "    restore_and_leave xmm",
     "2:  restore_and_leave ymm",
+    "3:  restore_and_leave zmm, vmovdqa64, vpxorq",
     "gate_trap:",
     "    mov byte ptr [0], 0",
     unused_mask = const offset_of!(Thread, pages.block.generators.wide),
@@ -114,6 +127,7 @@ global_asm!(
     vectors = const offset_of!(Thread, pages.block.saved.vectors),
     general = const offset_of!(Thread, pages.block.saved.general),
     flags = const offset_of!(Thread, pages.block.saved.flags),
+    has_avx512 = const offset_of!(Thread, pages.block.saved.has_avx512),
     stack_top = const offset_of!(Thread, stack_top),
     thread = const offset_of!(Thread, address),
     exit_jump = const offset_of!(Thread, exit_jump),
@@ -131,7 +145,11 @@ extern "C" fn serve(thread: &mut Thread) -> ! {
         Service::SystemCall => syscalls::serve(thread),
         Service::Cpuid => {
             let [leaf, subleaf] = arguments(thread, [Register::Rax, Register::Rcx]);
-            let answer = settings().features.cpuid(leaf as u32, subleaf as u32);
+            let features = match thread.pages.block.saved.has_avx512 {
+                0 => settings().features.without_avx512(),
+                _ => settings().features,
+            };
+            let answer = features.cpuid(leaf as u32, subleaf as u32);
             for (register, word) in
                 [Register::Rax, Register::Rbx, Register::Rcx, Register::Rdx].into_iter().zip(answer)
             {

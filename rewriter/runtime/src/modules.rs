@@ -4,6 +4,7 @@ use core::ffi::CStr;
 use core::fmt::{self, Display};
 use core::ops::Range;
 
+use cfx_abi::cpuid::Features;
 use cfx_abi::layout::ARENA;
 use cfx_abi::manifest::Kind;
 use cfx_abi::marker;
@@ -141,6 +142,11 @@ impl Modules {
 
     /// Maps the branch table of a module whose translated code was just mapped from `descriptor`.
     pub fn add(&mut self, module: Loaded, descriptor: u64) -> Result<()> {
+        if module.header.has_avx512 != 0 && !Features::of_this_processor().has_avx512() {
+            stop!(
+                "this processor lacks AVX-512, which the profile saw; harden again on one like it"
+            );
+        }
         self.used = self.used.max(self.all().count() + 1).min(MOST_LOADED);
         let slot = self.loaded.iter_mut().find(|slot| slot.is_none());
         let slot = slot.filter(|_| can_hold_code(&module.original())).ok_or(Errno(ENOMEM))?;

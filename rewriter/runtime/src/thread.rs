@@ -102,7 +102,7 @@ impl Thread {
         (thread.turn, thread.denied) = (Turn::default(), None);
         thread.budgets_given = [FIRST_BUDGET; SLOW_BUDGETS];
         thread.pages.block.slow_budgets = thread.budgets_given;
-        thread.pages.block.tag_bits = [TAG_BITS; 4];
+        thread.pages.block.tag_bits = [TAG_BITS; _];
         thread.pages.block.unmasked_tables.fill(NO_TABLE.into());
         thread.clear_registers();
         // After `fork`, an area may be that of a thread which was in the middle of a run or a scan.
@@ -123,7 +123,7 @@ impl Thread {
     /// Makes the reserved registers zero, and all registers public.
     pub fn clear_registers(&mut self) {
         let block = &mut self.pages.block;
-        block.homes.fill(Spill { masked: [0; 4], mask: [0; 4] });
+        block.homes.fill(Spill::default());
         (block.tags, block.resident) = (Tags::default(), 0);
     }
 

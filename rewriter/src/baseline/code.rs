@@ -6,6 +6,8 @@ use cfx_emit::{Emitter, Generator};
 use cfx_formats::settings::{MaskGenerator, Masking};
 use cfx_x86::assembler::{PARTS, Position, Section};
 
+use crate::facts::Facts;
+
 pub struct Code {
     pub emitter: Emitter,
     /// In each part of the code: where each piece starts, the address of its instruction, and
@@ -14,14 +16,15 @@ pub struct Code {
 }
 
 impl Code {
-    pub fn new(masking: &Masking) -> Self {
+    pub fn new(facts: &Facts<'_, '_>, masking: &Masking) -> Self {
         let generator = match masking.masks {
             MaskGenerator::Weyl => Generator::Weyl,
             MaskGenerator::Aes => Generator::Aes,
             MaskGenerator::Xorshift => Generator::Xorshift,
             MaskGenerator::Rdrand => Generator::Rdrand,
         };
-        let emitter = Emitter::new(generator, Knowledge::nothing(masking.mask_everything));
+        let mut emitter = Emitter::new(generator, Knowledge::nothing(masking.mask_everything));
+        emitter.has_avx512 = facts.has_avx512;
         Self { emitter, pieces: Default::default() }
     }
 

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::hash::Hash;
 use std::path::Path;
+use std::sync::LazyLock;
 
+use cfx_abi::cpuid::Features;
 use iced_x86::{
     Code, CpuidFeature, Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic,
     OpKind, Register,
@@ -12,6 +14,7 @@ use iced_x86::{
 use crate::read::discover::Instructions;
 use crate::read::module::Module;
 use crate::read::unwind::UnwindEntries;
+use cfx_x86::avx512::is_avx512;
 use cfx_x86::classes::Class;
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::falls_through;
@@ -89,6 +92,30 @@ pub fn from_random_bytes(seed: u64) -> Vec<Instruction> {
     forms.list
 }
 
+/// The same for AVX-512, where the processor has it.
+pub fn of_avx512(seed: u64) -> Vec<Instruction> {
+    let (mut random, mut forms) = (fastrand::Rng::with_seed(seed), Forms::new());
+    for _ in 0..400_000 {
+        let mut bytes = [(); 12].map(|()| random.u8(..));
+        // Sets the bits of the prefix that are fixed, and often those that say "no register" and "no opmask".
+        bytes[0] = 0x62;
+        bytes[1] = bytes[1] & 0xf0 | random.u8(1..=3);
+        bytes[2] |= random.choice([0x04, 0x7c]).unwrap();
+        bytes[3] = (bytes[3] | random.choice([0, 0x08]).unwrap())
+            & random.choice([0x68, 0x7f, 0xff]).unwrap();
+        let instruction = decode(&bytes);
+        // Addressing is the same as without AVX-512, and would multiply the forms.
+        if instruction.memory_index() == Register::None {
+            forms.add(&instruction);
+        }
+        forms.add(&decode(
+            &[&[0xc4, 0xe1, bytes[2] | 0x78, 0x90 + bytes[4] % 4], &bytes[5..]].concat(),
+        ));
+    }
+    forms.list.retain(is_avx512);
+    forms.list
+}
+
 /// The forms that docs/internals/masking.md says stop the program.
 fn is_documented_as_untranslated(instruction: &Instruction) -> bool {
     use Mnemonic as M;
@@ -131,7 +158,7 @@ struct Forms {
 #[derive(PartialEq, Eq, Hash)]
 struct Form {
     code: Code,
-    prefixes: [bool; 4],
+    prefixes: [bool; 7],
     address: [Role; 2],
     operands: Vec<(OpKind, Role, bool)>,
 }
@@ -157,7 +184,8 @@ impl Forms {
             class,
             Class::SystemCall | Class::Cpuid | Class::Pause | Class::Untranslatable
         );
-        let has_no_operand = matches!(class, Class::Unchanged | Class::Inert | Class::SegmentBase);
+        let has_no_operand = matches!(class, Class::Unchanged | Class::Inert | Class::SegmentBase)
+            && !is_avx512(instruction);
         if !needs_runtime && !has_no_operand && self.seen.insert(Form::of(instruction)) {
             self.list.push(*instruction);
         }
@@ -185,11 +213,20 @@ impl Form {
                 instruction.is_string_instruction() && instruction.has_rep_prefix(),
                 instruction.is_string_instruction() && instruction.has_repne_prefix(),
                 instruction.segment_prefix() == Register::FS,
+                instruction.has_op_mask(),
+                instruction.zeroing_masking(),
+                instruction.is_broadcast(),
             ],
             address: address.map(role),
             operands: (0..instruction.op_count()).map(operand).collect(),
         }
     }
+}
+
+pub fn has_avx512() -> bool {
+    static IS_OFFERED: LazyLock<bool> =
+        LazyLock::new(|| Features::of_this_processor().has_avx512());
+    *IS_OFFERED
 }
 
 /// Whether a hardened program on this processor can be running the instruction.
@@ -232,6 +269,14 @@ fn is_offered(instruction: &Instruction) -> bool {
         F::GFNI => is_x86_feature_detected!("gfni"),
         F::XSAVEC => is_x86_feature_detected!("xsavec"),
         F::XSAVEOPT => is_x86_feature_detected!("xsaveopt"),
+        F::AVX512F | F::AVX512BW | F::AVX512DQ | F::AVX512VL | F::AVX512CD => has_avx512(),
+        F::AVX512_IFMA => is_x86_feature_detected!("avx512ifma"),
+        F::AVX512_VBMI => is_x86_feature_detected!("avx512vbmi"),
+        F::AVX512_VBMI2 => is_x86_feature_detected!("avx512vbmi2"),
+        F::AVX512_VNNI => is_x86_feature_detected!("avx512vnni"),
+        F::AVX512_BITALG => is_x86_feature_detected!("avx512bitalg"),
+        F::AVX512_VPOPCNTDQ => is_x86_feature_detected!("avx512vpopcntdq"),
+        F::AVX512_BF16 => is_x86_feature_detected!("avx512bf16"),
         _ => false,
     };
     // These read descriptor tables, which kernels hide or emulate.

@@ -50,7 +50,7 @@ pub fn translation(
         e.known = e.known.forgotten();
     };
     let e = &mut Emitter::new(trial.generator, trial.known);
-    e.resident = trial.resident;
+    (e.resident, e.has_avx512) = (trial.resident, trial.registers.has_avx512);
     let (end, mut is_translated) = (e.assembler.label(), true);
     let exit = trial.is_optimized.then(|| {
         e.aside(|e| {
@@ -74,6 +74,7 @@ pub fn translation(
 pub fn prepare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Registers {
     let random = &mut Rng::with_seed(trial.seed);
     machine.take_drift_flag();
+    machine.declare_writable(trial.is_known_writable);
     machine.place(TRANSLATED, &[translation, &Machine::ending(Ending::FellThrough)].concat());
     let mut tags = trial.tags;
     for slot in trial.known.unstored.iter() {
@@ -167,7 +168,7 @@ fn register_difference(trial: &Trial, expected: &Registers, outcome: &Outcome) -
         return Some(fault);
     }
     let has_high_half = |it: Vector| {
-        is_live(RegisterSet::high_half(it)) && actual.vectors[usize::from(it.0)][2..] != [0; 2]
+        is_live(RegisterSet::high_half(it)) && actual.vectors[usize::from(it.0)][2..] != [0; 6]
     };
     if state::tags_of(&outcome.tags, Slot::HIGH_HALVES) == 0
         && (0..16).map(Vector).any(has_high_half)

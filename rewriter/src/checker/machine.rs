@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, Once};
 
 use cfx_abi::layout::{GS_BASE, MASK_DISPLACEMENT, PAGE, SHADOW_BASE, WRITABLE_PAGES};
 use cfx_abi::module::{Origin, branch_table_entry};
-use cfx_abi::thread::ThreadPages;
+use cfx_abi::thread::{ThreadPages, VectorWords};
 
 /// Where the original instruction and its translation are placed, and where each branches to.
 pub const ORIGINAL: u64 = 0x1000_0000;
@@ -27,12 +27,15 @@ const RETURN: u64 = ORIGINAL + 0xc0;
 
 const CONTROL: u64 = 0x3000_0000;
 
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 #[derive(Clone)]
 pub struct Registers {
     /// In the format of `fxsave`, whose vector registers are not used.
     pub x87: [u8; 512],
-    pub vectors: [[u64; 4]; 16],
+    /// Without AVX-512, all beyond the sixteen `ymm` registers is zero.
+    pub vectors: [VectorWords; 32],
+    pub opmasks: [u64; 8],
+    pub has_avx512: bool,
     pub general: [u64; 16],
     pub flags: u64,
     pub fs_base: u64,
@@ -110,6 +113,7 @@ impl Machine {
             RETURN,
             &[&[0xff, 0x24, 0x25][..], &(BRANCH_TARGET as u32).to_le_bytes()].concat(),
         );
+        machine.declare_writable(false);
         catch_faults();
         machine
     }
@@ -146,6 +150,11 @@ impl Machine {
     pub fn place_origins(&mut self, address: u64, origins: &[u8]) {
         self.place(address, origins);
         self.control().origins = address;
+    }
+
+    /// Whether translated code knows that the window can be written.
+    pub fn declare_writable(&mut self, is_known: bool) {
+        self.bytes(WRITABLE_PAGES.start + WINDOW / PAGE, 1)[0] = is_known.into();
     }
 
     pub fn data(&mut self) -> &mut [u8] {
@@ -276,6 +285,8 @@ macro_rules! with_state {
             "/* {entry} {gs_base} */",
             x87 = const REGISTERS + offset_of!(Registers, x87) as u64,
             vectors = const REGISTERS + offset_of!(Registers, vectors) as u64,
+            opmasks = const REGISTERS + offset_of!(Registers, opmasks) as u64,
+            has_avx512 = const REGISTERS + offset_of!(Registers, has_avx512) as u64,
             general = const REGISTERS + offset_of!(Registers, general) as u64,
             flags = const REGISTERS + offset_of!(Registers, flags) as u64,
             fs_base = const REGISTERS + offset_of!(Registers, fs_base) as u64,
@@ -299,7 +310,11 @@ unsafe extern "C" fn enter() {
         "mov rax, [{fs_base}]; wrfsbase rax",
         "mov rax, {gs_base}; wrgsbase rax",
         "fxrstor64 [{x87}]",
-        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vmovdqa ymm\\n, [{vectors} + 32 * \\n]; .endr",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vmovdqa ymm\\n, [{vectors} + 64 * \\n]; .endr",
+        "cmp byte ptr [{has_avx512}], 0; je 2f",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
+        "vmovdqa64 zmm\\n, [{vectors} + 64 * \\n]; .endr",
+        ".irp n, 0,1,2,3,4,5,6,7; kmovq k\\n, qword ptr [{opmasks} + 8 * \\n]; .endr; 2:",
         "push qword ptr [{flags}]; popfq",
         ".set .Lslot, {general}",
         ".irp r, rax,rcx,rdx,rbx,rsp,rbp,rsi,rdi,r8,r9,r10,r11,r12,r13,r14,r15",
@@ -323,7 +338,11 @@ unsafe extern "C" fn leave() {
         "pushfq; pop qword ptr [{flags}]",
         "push 0; popfq",
         "fxsave64 [{x87}]",
-        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vmovdqa [{vectors} + 32 * \\n], ymm\\n; .endr",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vmovdqa [{vectors} + 64 * \\n], ymm\\n; .endr",
+        "cmp byte ptr [{has_avx512}], 0; je 2f",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
+        "vmovdqa64 [{vectors} + 64 * \\n], zmm\\n; .endr",
+        ".irp n, 0,1,2,3,4,5,6,7; kmovq qword ptr [{opmasks} + 8 * \\n], k\\n; .endr; 2:",
         "fninit; vzeroupper; push 0x1f80; ldmxcsr [rsp]; pop rax",
         "rdfsbase rax; mov [{fs_base}], rax",
         "mov rax, [{host_fs_base}]; wrfsbase rax",

@@ -79,6 +79,18 @@ fn forms_decoded_from_random_bytes_translate_faithfully() {
 }
 
 #[test]
+fn forms_of_avx512_translate_faithfully() {
+    let forms = forms::of_avx512(6);
+    assert_eq!(forms.len() > 3000, forms::has_avx512(), "{} forms were found", forms.len());
+    if forms::has_avx512() {
+        let never_ran = check(&forms, 2, 7);
+        assert!(never_ran.len() * 20 < forms.len(), "too many were not checked: {never_ran:?}");
+        let selects = |it: &Instruction| it.has_op_mask() && cfx_x86::avx512::is_move(it);
+        check(&Vec::from_iter(forms.into_iter().filter(selects)), 16, 8);
+    }
+}
+
+#[test]
 fn the_checker_rejects_an_untranslated_load() {
     let mut machine = Machine::acquire();
     let load = forms::decode(&[0x48, 0x03, 0x07]);

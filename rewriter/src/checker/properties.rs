@@ -2,7 +2,8 @@
 
 use cfx_abi::tags::{GRANULE, TAG_BITS, Tags};
 use cfx_emit::Expect;
-use cfx_emit::tags::{Lanes, Slot, Slots};
+use cfx_emit::tags::{Lanes, Slots};
+use cfx_x86::avx512::is_evex;
 use cfx_x86::classes::{Class, is_plain_move, tests_distant_bit};
 use cfx_x86::registers::RegisterSet;
 use fastrand::Rng;
@@ -43,6 +44,9 @@ fn steering(trial: &Trial) -> Slots {
         Class::String => registers.extend([Register::RSI, Register::RDI, Register::RCX]),
         Class::SaveState | Class::RestoreState => registers.extend([Register::RAX, Register::RDX]),
         Class::Stack => registers.push(Register::RBP),
+        // A secret one is hidden by a blend.
+        Class::Partial if is_evex(instruction) && trial.is_known_writable => {}
+        Class::Partial if is_evex(instruction) => registers.push(instruction.op_mask()),
         Class::Partial if instruction.op0_kind() == OpKind::Memory => {
             registers.push(instruction.op1_register())
         }
@@ -100,9 +104,10 @@ pub fn missing_tag(
 /// Nothing is secret that no secret went into, a copy keeps its tags, and a secret address gives a secret.
 pub fn wrong_tag(trial: &Trial, actual: &Outcome) -> Option<String> {
     let instruction = &trial.instruction;
-    let live = Slots::from(trial.live_after) | Slot::X87;
+    let live = Slots::from(trial.live_after) | Slots::ALWAYS_LIVE;
     let has_tags = |tags: &Tags, slots: Slots| slots.iter().any(|slot| tags_of(tags, slot) != 0);
     if trial.expect == Expect::Secret
+        || is_evex(instruction)
         || masks_return_address(instruction, &trial.registers)
         || matches!(instruction.mnemonic(), Mnemonic::Rdrand | Mnemonic::Rdseed)
     {

@@ -205,6 +205,15 @@ fn soak_rivals_at_every_form() {
 }
 
 #[test]
+#[ignore = "long"]
+fn soak_rivals_at_forms_of_avx512() {
+    let forms = forms::of_avx512(6);
+    if forms::has_avx512() {
+        assert_eq!(check(&forms, 5, |_| {}), Vec::<String>::new());
+    }
+}
+
+#[test]
 fn the_checker_rejects_stores_that_claim_no_page() {
     let drop_claims = |code: &mut [u8]| {
         let instructions = Vec::from_iter(Decoder::new(64, code, 0));

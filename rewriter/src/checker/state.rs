@@ -6,7 +6,7 @@ use cfx_emit::tags::{Knowledge, Slot, Slots};
 use cfx_x86::flow::is_call;
 use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use fastrand::Rng;
-use iced_x86::{Instruction, RflagsBits};
+use iced_x86::{Instruction, Register, RflagsBits};
 
 use super::machine::{Machine, Registers, WINDOW_SIZE};
 
@@ -38,6 +38,7 @@ pub fn enter(
     let block = &mut machine.thread().block;
     seed(block, random);
     (block.thread_pointer, block.gate) = (registers.fs_base, Machine::DEVIATION_SERVICE);
+    block.avx512_gate = block.gate;
     (block.tags, block.resident) = (tags, 0);
     block.unmasked_tables.fill(NO_TABLE.into());
     let mut registers = Registers { fs_base: Machine::THREAD, ..registers.clone() };
@@ -56,7 +57,7 @@ fn seed(block: &mut ThreadBlock, random: &mut Rng) {
     for step in generators.wide_step.iter_mut().chain([&mut generators.shared_step]) {
         *step = random.u64(..) & !TAG_BITS | 1;
     }
-    block.tag_bits = [TAG_BITS; 4];
+    block.tag_bits = [TAG_BITS; _];
 }
 
 fn at_home(resident: RegisterSet) -> impl Iterator<Item = usize> {
@@ -72,11 +73,14 @@ fn leave_at_home(
     random: &mut Rng,
 ) {
     for number in FIRST_RESERVED..16 {
-        let (value, mask) = (registers.vectors[number], [(); 4].map(|()| random.u64(..)));
+        let (value, mask) = (registers.vectors[number], [(); 8].map(|()| random.u64(..)));
         let masked = std::array::from_fn(|lane| value[lane] ^ mask[lane]);
         block.homes[number - FIRST_RESERVED] = Spill { masked, mask };
     }
-    at_home(resident).for_each(|number| registers.vectors[number].fill_with(|| random.u64(..)));
+    let words = if registers.has_avx512 { 8 } else { 4 };
+    for number in at_home(resident) {
+        registers.vectors[number][..words].fill_with(|| random.u64(..));
+    }
 }
 
 pub fn fetch_from_home(block: &ThreadBlock, registers: &mut Registers, resident: RegisterSet) {
@@ -91,6 +95,10 @@ pub fn tags_of(tags: &Tags, slot: Slot) -> u32 {
     update(&mut tags, slot, |bits| bits)
 }
 
+fn opmasks() -> impl Iterator<Item = Slot> {
+    (0..8).filter_map(|number: u32| Slot::opmask(Register::K0 + number))
+}
+
 /// Returns the slot's new bits.
 pub fn update(tags: &mut Tags, slot: Slot, change: impl FnOnce(u32) -> u32) -> u32 {
     let halves = (0..16).map(Vector).flat_map(|it| [Slot::low_half(it), Slot::high_half(it)]);
@@ -99,9 +107,10 @@ pub fn update(tags: &mut Tags, slot: Slot, change: impl FnOnce(u32) -> u32) -> u
         *half = change((*half).into()) as u16;
         return (*half).into();
     }
-    let byte = match slot {
-        Slot::X87 => &mut tags.x87,
-        Slot::HIGH_HALVES => &mut tags.high_halves,
+    let byte = match (slot, opmasks().position(|it| it == slot)) {
+        (_, Some(number)) => &mut tags.opmasks[number],
+        (Slot::X87, _) => &mut tags.x87,
+        (Slot::HIGH_HALVES, _) => &mut tags.high_halves,
         _ => {
             let number = (0..16).find(|it| Slot::gpr(Gpr(*it)).unwrap_or(Slot::FLAGS) == slot);
             &mut tags.general[usize::from(number.unwrap())]
@@ -115,7 +124,7 @@ pub fn update(tags: &mut Tags, slot: Slot, change: impl FnOnce(u32) -> u32) -> u
 pub fn random_tags(rarity: u8, random: &mut Rng) -> Tags {
     let mut tags = Tags { high_halves: u8::MAX, ..Tags::default() };
     for slot in Slots::REGISTERS.iter() {
-        let is_whole = random.bool() || slot == Slot::X87;
+        let is_whole = random.bool() || Slots::ALWAYS_LIVE.has(slot);
         if rarity > 0 && random.u8(..rarity) == 0 {
             update(&mut tags, slot, |_| if is_whole { u32::MAX } else { random.u32(..) });
         }
@@ -163,7 +172,15 @@ pub fn change_secrets(registers: &mut Registers, tags: &Tags, random: &mut Rng) 
         let (vector, lanes) = (Vector(number), &mut registers.vectors[usize::from(number)]);
         let high = if tags.high_halves == 0 { 0 } else { tags_of(tags, Slot::high_half(vector)) };
         let both = tags_of(tags, Slot::low_half(vector)) | high << 16;
-        lanes.iter_mut().zip(0..).for_each(|(lane, at)| *lane ^= noise(both >> (8 * at)));
+        lanes.iter_mut().zip(0..4).for_each(|(lane, at)| *lane ^= noise(both >> (8 * at)));
+    }
+    if registers.has_avx512 {
+        let (first, others) = registers.vectors.split_at_mut(16);
+        let beyond = first.iter_mut().flat_map(|it| &mut it[4..]).filter(|_| tags.high_halves != 0);
+        beyond.chain(others.as_flattened_mut()).for_each(|word| *word ^= noise(0xff));
+        for (opmask, slot) in registers.opmasks.iter_mut().zip(opmasks()) {
+            *opmask ^= noise(tags_of(tags, slot));
+        }
     }
     registers.flags ^= noise(if tags_of(tags, Slot::FLAGS) == 0 { 0 } else { 3 }) & STATUS_FLAGS;
 }
@@ -184,7 +201,7 @@ fn differences(one: &Registers, two: &Registers) -> impl Iterator<Item = (Regist
     };
     let parts = (0..16).flat_map(move |number| {
         let (at, vector) = (usize::from(number), Vector(number));
-        let both: u32 = bytes(&one.vectors[at], &two.vectors[at]);
+        let both: u32 = bytes(&one.vectors[at][..4], &two.vectors[at][..4]);
         [
             (RegisterSet::gpr(Gpr(number)), bytes(&one.general[at..=at], &two.general[at..=at])),
             (RegisterSet::low_half(vector), both & 0xffff),
@@ -201,7 +218,17 @@ pub fn register_difference(
     live: RegisterSet,
     flags: u64,
 ) -> Option<String> {
+    let differs_beyond = |number: usize| match number {
+        16.. => expected.vectors[number] != actual.vectors[number],
+        _ => {
+            live.overlaps(RegisterSet::high_half(Vector(number as u8)))
+                && expected.vectors[number][4..] != actual.vectors[number][4..]
+        }
+    };
     match differences(expected, actual).find(|(part, _)| live.overlaps(*part)) {
+        None if expected.opmasks != actual.opmasks || (0..32).any(differs_beyond) => {
+            Some("a register of AVX-512 differs".into())
+        }
         Some((part, _)) if part == RegisterSet::gpr(Gpr::RSP) => Some("RSP differs".into()),
         Some((part, _)) => Some(format!("the register{:?} differs", Slots::from(part))),
         None => ((expected.flags ^ actual.flags) & flags != 0)
@@ -224,7 +251,13 @@ pub fn untagged_register(
         Some((slot, _)) => slot,
         None if (one.flags ^ two.flags) & flags != 0 && is_public(Slot::FLAGS) => Slot::FLAGS,
         None if one.x87[32..160] != two.x87[32..160] && is_public(Slot::X87) => Slot::X87,
-        None => return None,
+        None => {
+            let pairs = one.opmasks.iter().zip(two.opmasks).zip(opmasks());
+            pairs
+                .filter(|((one, two), _)| *one != two)
+                .map(|(_, it)| it)
+                .find(|it| is_public(*it))?
+        }
     };
     Some(format!("a secret is untagged in{:?}", Slots::from(bare)))
 }

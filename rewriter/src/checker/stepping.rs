@@ -139,8 +139,8 @@ fn read_registers(context: &libc::mcontext_t, registers: &mut Registers) {
     registers.flags = context.gregs[libc::REG_EFL as usize] as u64;
     // SAFETY: on a processor with AVX, the kernel's frame holds an aligned `xsave` area with those parts.
     let word = |offset: usize| unsafe { *context.fpregs.cast::<u64>().byte_add(offset) };
-    for (number, lanes) in registers.vectors.iter_mut().enumerate() {
-        *lanes = std::array::from_fn(|lane| {
+    for (number, lanes) in registers.vectors[..16].iter_mut().enumerate() {
+        let words: [u64; 4] = std::array::from_fn(|lane| {
             let (bit, start) = HALVES[lane / 2];
             if word(IN_USE) >> bit & 1 == 0 {
                 0
@@ -148,5 +148,6 @@ fn read_registers(context: &libc::mcontext_t, registers: &mut Registers) {
                 word(start + 16 * number + 8 * (lane % 2))
             }
         });
+        lanes[..4].copy_from_slice(&words);
     }
 }

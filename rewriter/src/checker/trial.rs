@@ -11,6 +11,7 @@ use cfx_emit::memory::MaskShare;
 use cfx_emit::reserved::RESERVED;
 use cfx_emit::tags::{Knowledge, Slot};
 use cfx_emit::{Expect, Generator};
+use cfx_x86::avx512::is_avx512;
 use cfx_x86::classes::{Class, is_plain_move};
 use cfx_x86::effects::Effects;
 use cfx_x86::registers::{Gpr, RegisterSet, Vector};
@@ -19,6 +20,7 @@ use iced_x86::{
     Encoder, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register, UsedMemory,
 };
 
+use super::forms::has_avx512;
 use super::machine::{ORIGINAL, ORIGINAL_TARGET, Registers, WINDOW, WINDOW_SIZE};
 use super::state::{STATUS_FLAGS, flag_bits, random_knowledge, random_masks, random_tags};
 
@@ -85,6 +87,7 @@ pub struct Trial {
     pub share: Option<MaskShare>,
     pub generator: Generator,
     pub is_alone: bool,
+    pub is_known_writable: bool,
     pub seed: u64,
 }
 
@@ -121,8 +124,14 @@ impl Trial {
                 random.choice([Weyl, Weyl, Aes, Xorshift, Rdrand]).unwrap()
             },
             is_alone: random.bool(),
+            is_known_writable: random.bool(),
             seed: random.u64(..),
         };
+        // A module with these is never translated with AVX-512.
+        let may_have_avx512 = !matches!(trial.class, Class::SaveState | Class::RestoreState);
+        if is_avx512(form) || may_have_avx512 && has_avx512() && random.u8(..4) == 0 {
+            trial.add_avx512(random);
+        }
         trial.make_registers_valid(random);
         let accesses = info.info(&instruction).used_memory().to_vec();
         for access in accesses.iter().chain(unreported_access(&instruction).iter()) {
@@ -139,12 +148,25 @@ impl Trial {
         trial
     }
 
+    fn add_avx512(&mut self, random: &mut Rng) {
+        let Registers { vectors, opmasks, has_avx512, .. } = &mut self.registers;
+        *has_avx512 = true;
+        for (number, words) in vectors.iter_mut().enumerate() {
+            words[if number < 16 { 4 } else { 0 }..].fill_with(|| random.u64(..));
+        }
+        opmasks.fill_with(|| match random.u8(..4) {
+            0 => u64::MAX.unbounded_shr(random.u32(..=64)),
+            1 => u64::MAX,
+            _ => random.u64(..),
+        });
+    }
+
     /// Lets the translation know and assume things at random, as optimized code does.
     fn optimize(&mut self, random: &mut Rng) {
         use Expect::{Anything, NoMask, NoTag, Secret};
         if random.bool() {
             self.tags.high_halves = 0;
-            self.registers.vectors.iter_mut().for_each(|lanes| lanes[2..].fill(0));
+            self.registers.vectors[..16].iter_mut().for_each(|lanes| lanes[2..].fill(0));
         }
         if !self.known.is_all_secret {
             self.known = random_knowledge(&self.tags, random);
@@ -232,7 +254,7 @@ impl Trial {
                 self.registers.flags |= DIRECTION_FLAG & random.u64(..);
             }
             _ if instruction.is_vsib() => {
-                let indices = &mut self.registers.vectors[instruction.memory_index().number()];
+                let indices = &mut self.registers.vectors[instruction.memory_index().number()][..4];
                 let is_wide = instruction.is_vsib64();
                 indices.fill_with(|| {
                     random.u64(..16) | if is_wide { 0 } else { random.u64(..16) << 32 }
@@ -330,7 +352,7 @@ fn unreported_access(instruction: &Instruction) -> Option<UsedMemory> {
 
 /// Aligned as vector moves need half of the time, and never near the window's edges.
 fn random_address(random: &mut Rng, is_save_area: bool) -> u64 {
-    let alignment = if is_save_area { 64 } else { random.choice([1, 1, 4, 32, 32, 32]).unwrap() };
+    let alignment = if is_save_area { 64 } else { random.choice([1, 1, 4, 32, 64, 64]).unwrap() };
     (WINDOW + random.u64(0x600..0x900)) / alignment * alignment
 }
 
@@ -381,6 +403,8 @@ pub fn random_registers(common: Option<u8>, random: &mut Rng) -> Registers {
     }
     let (flags, fs_base) = (random.u64(..) & STATUS_FLAGS, random.u64(..64) * 64);
     let mut word = || common.map_or_else(|| random.u64(..), |byte| u64::from_le_bytes([byte; 8]));
-    let vectors = std::array::from_fn(|_| std::array::from_fn(|_| word()));
-    Registers { x87, vectors, general: std::array::from_fn(|_| word()), flags, fs_base }
+    let mut vectors = [[0; _]; _];
+    vectors[..16].iter_mut().for_each(|words| words[..4].fill_with(&mut word));
+    let general = std::array::from_fn(|_| word());
+    Registers { x87, vectors, opmasks: [0; _], has_avx512: false, general, flags, fs_base }
 }

@@ -1,5 +1,6 @@
 //! What is known of each instruction, from the code around it and from the profile.
 
+mod avx512;
 pub mod dataflow;
 pub mod definitions;
 mod liveness;
@@ -9,6 +10,7 @@ use std::collections::HashMap;
 
 use cfx_emit::tags::Flow;
 use cfx_formats::profile::{ModuleProfile, Site};
+use cfx_formats::settings::Masking;
 use cfx_x86::effects::Effects;
 use cfx_x86::registers::{Gpr, RegisterSet};
 use cranelift_entity::{EntitySet, PrimaryMap};
@@ -19,6 +21,8 @@ use crate::program::{FunctionId, Index, Program};
 pub struct Facts<'a, 'file> {
     pub program: &'a Program<'file>,
     pub profile: &'a ModuleProfile,
+    /// Whether its instructions of AVX-512 are translated.
+    pub has_avx512: bool,
     live_after: PrimaryMap<Index, RegisterSet>,
     /// The same, but that a branch needs no tags.
     tags_needed: PrimaryMap<Index, RegisterSet>,
@@ -27,7 +31,7 @@ pub struct Facts<'a, 'file> {
 }
 
 impl<'a, 'file> Facts<'a, 'file> {
-    pub fn of(program: &'a Program<'file>, profile: &'a ModuleProfile) -> Self {
+    pub fn of(program: &'a Program<'file>, profile: &'a ModuleProfile, masking: &Masking) -> Self {
         let reads = |index: Index| program.effects[index].reads;
         let reads_tags = |index: Index| match program.instruction(index).is_jcc_short_or_near() {
             true => RegisterSet::NONE,
@@ -38,7 +42,8 @@ impl<'a, 'file> Facts<'a, 'file> {
         let (live_after, tags_needed) =
             (liveness::live_after(program, reads), liveness::live_after(program, reads_tags));
         let size_arguments = published::size_arguments(program);
-        Self { program, profile, live_after, tags_needed, profiled, size_arguments }
+        let has_avx512 = avx512::is_wanted(program, profile, masking);
+        Self { program, profile, has_avx512, live_after, tags_needed, profiled, size_arguments }
     }
 
     pub fn effects(&self, index: Index) -> Effects {

@@ -1,6 +1,7 @@
 //! What kind of code a module or a function is, which says how far secrets are likely to reach in it.
 
 use cfx_formats::profile::Site;
+use cfx_x86::avx512::is_evex;
 use cfx_x86::classes::{is_floating_point, is_plain_move};
 use cfx_x86::registers::RegisterSet;
 use iced_x86::{CpuidFeature, Instruction, Mnemonic};
@@ -60,6 +61,7 @@ pub fn is_arithmetic(facts: &Facts<'_, '_>, code: Indices) -> bool {
         let is_vector = effects.changes.overlaps(RegisterSet::VECTORS)
             && effects.reads.overlaps(RegisterSet::VECTORS);
         match instruction.mnemonic() {
+            _ if is_evex(instruction) => facts.has_avx512,
             M::Adc
             | M::Sbb
             | M::Adcx

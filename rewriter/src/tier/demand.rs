@@ -265,7 +265,7 @@ fn before(step: &Step, after: Demand, subject: &Subject<'_, '_>) -> Demand {
         }
     }
 
-    let inputs = flow.inputs() - Slot::OPERAND - Slot::X87;
+    let inputs = flow.inputs() - Slot::OPERAND - Slots::ALWAYS_LIVE;
     let outputs: Slots = flow.outputs.iter().map(|output| output.lanes.slot).collect();
     let sets_flags = step.effects.changes.overlaps(RegisterSet::FLAGS);
     let mut public = after.public - flow.replaced();

@@ -181,6 +181,7 @@ pub fn write(
         constants_end: module.constants().end,
         needs_turns: translation.needs_turns.into(),
         masks_everything: translation.masks_everything.into(),
+        has_avx512: translation.has_avx512.into(),
         binding_count: translation.links.bindings as u64,
         shortcut_count: translation.links.shortcuts as u64,
     };

@@ -7,6 +7,7 @@ use cfx_abi::module::Origin;
 use cfx_emit::memory::routines;
 use cfx_formats::settings::Masking;
 use cfx_x86::assembler::BREAKPOINT;
+use cfx_x86::avx512::is_avx512;
 use cfx_x86::registers::Vector;
 use cranelift_entity::EntityRef;
 
@@ -44,19 +45,20 @@ pub struct Translation {
     /// Whether it is right only while no other thread runs.
     pub needs_turns: bool,
     pub masks_everything: bool,
+    pub has_avx512: bool,
 }
 
 impl Translation {
     pub fn of(facts: &Facts<'_, '_>, masking: &Masking, base: u64) -> Result<Self, Error> {
         let (program, channels) = (facts.program, Channels::plan(facts, masking, base));
-        let mut baseline = Code::new(masking);
+        let mut baseline = Code::new(facts, masking);
         let overrides = channels.in_baseline(&mut baseline);
         let selection = Selection::of(facts, masking, &overrides);
         let has_faster = &|index| selection.starts_trace(index);
         let untranslated =
             Baseline { facts, masking, base, has_faster }.write(&mut baseline, &overrides);
         let overrides = overrides.finish_baseline(&mut baseline);
-        let mut optimized = Code::new(masking);
+        let mut optimized = Code::new(facts, masking);
         let Written { places, links } =
             tier::write(&mut optimized, facts, &selection, masking, &overrides, base);
 
@@ -98,6 +100,7 @@ impl Translation {
         let statistics = statistics(facts, &untranslated, &channels);
         Ok(Self {
             masks_everything: masking.mask_everything,
+            has_avx512: facts.has_avx512,
             needs_turns: channels.has_runs() || !statistics.closings.is_empty(),
             code,
             end,
@@ -128,8 +131,10 @@ fn statistics(
     channels: &Channels<'_, '_>,
 ) -> Statistics {
     let program = facts.program;
+    // A library that is not shown AVX-512 takes another path.
     let met_secret = |index: &&Index| {
-        facts.site(**index).is_some_and(|it| it.secret_loads > 0 || it.secret_stores > 0)
+        !is_avx512(program.instruction(**index))
+            && facts.site(**index).is_some_and(|it| it.secret_loads > 0 || it.secret_stores > 0)
     };
     let open = |index: &Index| OpenSite {
         address: program.address(*index),

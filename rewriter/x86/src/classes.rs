@@ -1,9 +1,8 @@
 //! Sorts instructions by the kind of translation that they need.
 
-use iced_x86::{
-    Code, CpuidFeature, EncodingKind, FlowControl, Instruction, Mnemonic, OpKind, Register,
-};
+use iced_x86::{Code, CpuidFeature, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
+use crate::avx512::{Reach, is_evex};
 use crate::effects::{Effects, restores_state, saves_state};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,7 +24,7 @@ pub enum Class {
     Atomic,
     SaveState,
     RestoreState,
-    /// Touches only the elements that a vector mask selects.
+    /// Touches only the elements that a vector or an opmask selects.
     Partial,
     CacheControl,
     /// Any other instruction with one memory operand.
@@ -39,6 +38,13 @@ impl Class {
         let touches_memory = effects.loads || effects.stores;
         match instruction.mnemonic() {
             _ if is_untranslatable(instruction, touches_memory) => Self::Untranslatable,
+            _ if is_evex(instruction) && touches_memory => {
+                match Reach::of(instruction, effects.stores) {
+                    Some(Reach::Selected(_)) if effects.stores => Self::Partial,
+                    Some(_) => Self::MemoryOperand,
+                    None => Self::Untranslatable,
+                }
+            }
             M::Nop | M::Reservednop | M::Endbr64 | M::Endbr32 => Self::Inert,
             M::Syscall => Self::SystemCall,
             M::Cpuid => Self::Cpuid,
@@ -75,9 +81,12 @@ fn is_untranslatable(instruction: &Instruction, touches_memory: bool) -> bool {
     let is_hidden = |feature: &F| {
         matches!(
             feature,
-            F::AVX512F
-                | F::AVX512BW
-                | F::AVX512DQ
+            F::AVX512ER
+                | F::AVX512PF
+                | F::AVX512_4FMAPS
+                | F::AVX512_4VNNIW
+                | F::AVX512_FP16
+                | F::AVX512_VP2INTERSECT
                 | F::AMX_TILE
                 | F::MOVDIR64B
                 | F::MOVDIRI
@@ -92,8 +101,7 @@ fn is_untranslatable(instruction: &Instruction, touches_memory: bool) -> bool {
     };
     let sets_segment =
         instruction.op0_register().is_segment_register() && instruction.mnemonic() != M::Push;
-    instruction.encoding() == EncodingKind::EVEX
-        || instruction.cpuid_features().iter().any(is_hidden)
+    instruction.cpuid_features().iter().any(is_hidden)
         || sets_segment
         || touches_memory
             && (instruction.segment_prefix() == Register::GS || instruction.is_privileged())
@@ -107,9 +115,13 @@ pub fn memory_operand_index(instruction: &Instruction) -> Option<u32> {
     (0..instruction.op_count()).find(|operand| instruction.op_kind(*operand) == OpKind::Memory)
 }
 
-/// Whether the instruction moves its whole operand and does nothing else, zero-extension aside.
+/// Whether the instruction moves its whole operand and does nothing else, zero-extension aside. Those of
+/// AVX-512 do not count, since [`Effects`] does not know all their registers.
 pub fn is_plain_move(instruction: &Instruction) -> bool {
     use Mnemonic as M;
+    if is_evex(instruction) {
+        return false;
+    }
     is_aligned_move(instruction)
         || matches!(
             instruction.mnemonic(),
@@ -146,6 +158,8 @@ pub fn is_aligned_move(instruction: &Instruction) -> bool {
             | M::Vmovaps
             | M::Vmovapd
             | M::Vmovdqa
+            | M::Vmovdqa32
+            | M::Vmovdqa64
             | M::Vmovntps
             | M::Vmovntpd
             | M::Vmovntdq

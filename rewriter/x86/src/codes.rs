@@ -53,33 +53,49 @@ pub fn move_if(condition: ConditionCode) -> Code {
     by_condition(Code::Cmovo_r64_rm64, 3, condition)
 }
 
+macro_rules! by_vector_size {
+    ($($(#[$doc:meta])* $name:ident: $xmm:ident $ymm:ident $zmm:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(size: usize) -> Code {
+            match size {
+                ..=16 => Code::$xmm,
+                17..=32 => Code::$ymm,
+                _ => Code::$zmm,
+            }
+        }
+    )*};
+}
+
+by_vector_size! {
+    vector_move: VEX_Vmovdqu_xmm_xmmm128 VEX_Vmovdqu_ymm_ymmm256 EVEX_Vmovdqu64_zmm_k1z_zmmm512;
+    vector_store: VEX_Vmovdqu_xmmm128_xmm VEX_Vmovdqu_ymmm256_ymm EVEX_Vmovdqu64_zmmm512_k1z_zmm;
+    vector_xor: VEX_Vpxor_xmm_xmm_xmmm128 VEX_Vpxor_ymm_ymm_ymmm256 EVEX_Vpxorq_zmm_k1z_zmm_zmmm512b64;
+    vector_add: VEX_Vpaddq_xmm_xmm_xmmm128 VEX_Vpaddq_ymm_ymm_ymmm256 EVEX_Vpaddq_zmm_k1z_zmm_zmmm512b64;
+    vector_or: VEX_Vpor_xmm_xmm_xmmm128 VEX_Vpor_ymm_ymm_ymmm256 EVEX_Vporq_zmm_k1z_zmm_zmmm512b64;
+    /// Into all the words of 64 bits.
+    vector_broadcast: VEX_Vpbroadcastq_xmm_xmmm64 VEX_Vpbroadcastq_ymm_xmmm64 EVEX_Vpbroadcastq_zmm_k1z_xmmm64;
+    /// These take any of the 32 registers, and an opmask.
+    evex_move8: EVEX_Vmovdqu8_xmm_k1z_xmmm128 EVEX_Vmovdqu8_ymm_k1z_ymmm256 EVEX_Vmovdqu8_zmm_k1z_zmmm512;
+    evex_move16: EVEX_Vmovdqu16_xmm_k1z_xmmm128 EVEX_Vmovdqu16_ymm_k1z_ymmm256 EVEX_Vmovdqu16_zmm_k1z_zmmm512;
+    evex_move32: EVEX_Vmovdqu32_xmm_k1z_xmmm128 EVEX_Vmovdqu32_ymm_k1z_ymmm256 EVEX_Vmovdqu32_zmm_k1z_zmmm512;
+    evex_move64: EVEX_Vmovdqu64_xmm_k1z_xmmm128 EVEX_Vmovdqu64_ymm_k1z_ymmm256 EVEX_Vmovdqu64_zmm_k1z_zmmm512;
+    evex_xor: EVEX_Vpxorq_xmm_k1z_xmm_xmmm128b64 EVEX_Vpxorq_ymm_k1z_ymm_ymmm256b64 EVEX_Vpxorq_zmm_k1z_zmm_zmmm512b64;
+    evex_align_words: EVEX_Valignq_xmm_k1z_xmm_xmmm128b64_imm8 EVEX_Valignq_ymm_k1z_ymm_ymmm256b64_imm8 EVEX_Valignq_zmm_k1z_zmm_zmmm512b64_imm8;
+    evex_broadcast32: EVEX_Vpbroadcastd_xmm_k1z_xmmm32 EVEX_Vpbroadcastd_ymm_k1z_xmmm32 EVEX_Vpbroadcastd_zmm_k1z_xmmm32;
+}
+
 pub fn vector_load(size: usize) -> Code {
-    match size {
-        32 => Code::VEX_Vmovdqu_ymm_ymmm256,
-        16 => Code::VEX_Vmovdqu_xmm_xmmm128,
-        _ => vector_scalar_load(size),
+    if size < 16 { vector_scalar_load(size) } else { vector_move(size) }
+}
+
+/// Under an opmask, it moves elements of so many bytes.
+pub fn evex_move(element: usize, size: usize) -> Code {
+    match element {
+        1 => evex_move8(size),
+        2 => evex_move16(size),
+        4 => evex_move32(size),
+        _ => evex_move64(size),
     }
-}
-
-pub fn vector_store(size: usize) -> Code {
-    if size > 16 { Code::VEX_Vmovdqu_ymmm256_ymm } else { Code::VEX_Vmovdqu_xmmm128_xmm }
-}
-
-pub fn vector_xor(size: usize) -> Code {
-    if size > 16 { Code::VEX_Vpxor_ymm_ymm_ymmm256 } else { Code::VEX_Vpxor_xmm_xmm_xmmm128 }
-}
-
-pub fn vector_add(size: usize) -> Code {
-    if size > 16 { Code::VEX_Vpaddq_ymm_ymm_ymmm256 } else { Code::VEX_Vpaddq_xmm_xmm_xmmm128 }
-}
-
-pub fn vector_or(size: usize) -> Code {
-    if size > 16 { Code::VEX_Vpor_ymm_ymm_ymmm256 } else { Code::VEX_Vpor_xmm_xmm_xmmm128 }
-}
-
-/// Into all the words of 64 bits.
-pub fn vector_broadcast(size: usize) -> Code {
-    if size > 16 { Code::VEX_Vpbroadcastq_ymm_xmmm64 } else { Code::VEX_Vpbroadcastq_xmm_xmmm64 }
 }
 
 /// Cuts `size` bytes into pieces that fit a general register: each one's offset and size.

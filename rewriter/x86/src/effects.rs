@@ -169,8 +169,8 @@ pub fn uses_x87(instruction: &Instruction) -> bool {
     has_mmx || is_x87 && !matches!(instruction.mnemonic(), Mnemonic::Fldcw | Mnemonic::Fnstcw)
 }
 
-/// Whether it names a whole `ymm` register.
+/// Whether it names a `ymm` or a `zmm` register.
 pub fn is_wide(instruction: &Instruction) -> bool {
     let operands = (0..instruction.op_count()).map(|at| instruction.op_register(at));
-    operands.chain([instruction.memory_index()]).any(Register::is_ymm)
+    operands.chain([instruction.memory_index()]).any(|it| it.is_ymm() || it.is_zmm())
 }

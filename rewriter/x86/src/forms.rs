@@ -11,6 +11,8 @@ pub enum RegisterForm {
     Vector(Instruction, usize),
     /// `movbe`
     ByteSwap,
+    /// A shuffle of one register's 16-byte lanes, which takes that register as its last two operands.
+    Lanes(Instruction),
     /// `vbroadcasti128`
     BothHalves,
     /// `cmpxchg8b` and `cmpxchg16b`
@@ -26,6 +28,18 @@ pub fn register_form(instruction: &Instruction) -> RegisterForm {
         Mnemonic::Cmpxchg8b | Mnemonic::Cmpxchg16b => return RegisterForm::Pair,
         Mnemonic::Movbe => return RegisterForm::ByteSwap,
         Mnemonic::Vbroadcasti128 | Mnemonic::Vbroadcastf128 => return RegisterForm::BothHalves,
+        Mnemonic::Vbroadcasti32x4
+        | Mnemonic::Vbroadcastf32x4
+        | Mnemonic::Vbroadcasti32x8
+        | Mnemonic::Vbroadcastf32x8
+        | Mnemonic::Vbroadcasti64x2
+        | Mnemonic::Vbroadcastf64x2
+        | Mnemonic::Vbroadcasti64x4
+        | Mnemonic::Vbroadcastf64x4 => return RegisterForm::Lanes(repeating_lanes(instruction)),
+        // These keep the upper elements of a register, and zero them with memory.
+        Mnemonic::Vmovss | Mnemonic::Vmovsd if instruction.op_mask() != Register::None => {
+            return RegisterForm::None;
+        }
         // The top two bits select a lane of a register, and are ignored with memory.
         Mnemonic::Insertps | Mnemonic::Vinsertps => {
             form.set_immediate8(instruction.immediate8() & 0x3f)
@@ -35,12 +49,29 @@ pub fn register_form(instruction: &Instruction) -> RegisterForm {
     match memory_operand_index(instruction).map(|operand| form.op_code().op_kind(operand)) {
         Some(K::r8_or_mem) => RegisterForm::General(form, 1),
         Some(K::r16_or_mem) => RegisterForm::General(form, 2),
-        Some(K::r32_or_mem) => RegisterForm::General(form, 4),
-        Some(K::r64_or_mem) => RegisterForm::General(form, 8),
+        Some(K::r32_or_mem | K::r32_rm | K::r32_reg) => RegisterForm::General(form, 4),
+        Some(K::r64_or_mem | K::r64_rm | K::r64_reg) => RegisterForm::General(form, 8),
         Some(K::xmm_or_mem | K::xmm_rm | K::xmm_reg) => RegisterForm::Vector(form, 16),
         Some(K::ymm_or_mem) => RegisterForm::Vector(form, 32),
+        Some(K::zmm_or_mem) => RegisterForm::Vector(form, 64),
         _ => RegisterForm::None,
     }
+}
+
+fn repeating_lanes(broadcast: &Instruction) -> Instruction {
+    let (memory, destination) = (broadcast.memory_size(), broadcast.op0_register());
+    let code = match (memory.element_size(), destination.is_zmm()) {
+        (4, false) => Code::EVEX_Vshufi32x4_ymm_k1z_ymm_ymmm256b32_imm8,
+        (4, true) => Code::EVEX_Vshufi32x4_zmm_k1z_zmm_zmmm512b32_imm8,
+        (_, false) => Code::EVEX_Vshufi64x2_ymm_k1z_ymm_ymmm256b64_imm8,
+        (_, true) => Code::EVEX_Vshufi64x2_zmm_k1z_zmm_zmmm512b64_imm8,
+    };
+    let lanes = if memory.size() == 16 { 0 } else { 0x44 };
+    let shuffle = Instruction::with4(code, destination, destination, destination, lanes);
+    let mut shuffle = shuffle.unwrap_or_default();
+    shuffle.set_op_mask(broadcast.op_mask());
+    shuffle.set_zeroing_masking(broadcast.zeroing_masking());
+    shuffle
 }
 
 /// Covers the codes that have no register form, and those whose register form does something else.
@@ -73,6 +104,35 @@ fn register_code(code: Code) -> Code {
         C::VEX_Vbroadcastss_xmm_m32 => C::VEX_Vpbroadcastd_xmm_xmmm32,
         C::VEX_Vbroadcastss_ymm_m32 => C::VEX_Vpbroadcastd_ymm_xmmm32,
         C::VEX_Vbroadcastsd_ymm_m64 => C::VEX_Vpbroadcastq_ymm_xmmm64,
+        C::EVEX_Vmovss_xmm_k1z_m32 => C::EVEX_Vmovd_xmm_rm32,
+        C::EVEX_Vmovsd_xmm_k1z_m64 => C::EVEX_Vmovq_xmm_xmmm64,
+        C::EVEX_Vmovlps_xmm_xmm_m64 | C::EVEX_Vmovlpd_xmm_xmm_m64 => C::EVEX_Vmovsd_xmm_k1z_xmm_xmm,
+        C::EVEX_Vmovhps_xmm_xmm_m64 | C::EVEX_Vmovhpd_xmm_xmm_m64 => C::EVEX_Vmovlhps_xmm_xmm_xmm,
+        C::EVEX_Vmovss_m32_k1_xmm => C::EVEX_Vmovd_rm32_xmm,
+        C::EVEX_Vmovsd_m64_k1_xmm
+        | C::EVEX_Vmovq_xmmm64_xmm
+        | C::EVEX_Vmovlps_m64_xmm
+        | C::EVEX_Vmovlpd_m64_xmm => C::EVEX_Vmovq_rm64_xmm,
+        C::EVEX_Vmovntdq_m128_xmm | C::EVEX_Vmovntps_m128_xmm | C::EVEX_Vmovntpd_m128_xmm => {
+            C::EVEX_Vmovdqu64_xmmm128_k1z_xmm
+        }
+        C::EVEX_Vmovntdq_m256_ymm | C::EVEX_Vmovntps_m256_ymm | C::EVEX_Vmovntpd_m256_ymm => {
+            C::EVEX_Vmovdqu64_ymmm256_k1z_ymm
+        }
+        C::EVEX_Vmovntdq_m512_zmm | C::EVEX_Vmovntps_m512_zmm | C::EVEX_Vmovntpd_m512_zmm => {
+            C::EVEX_Vmovdqu64_zmmm512_k1z_zmm
+        }
+        C::EVEX_Vmovntdqa_xmm_m128 => C::EVEX_Vmovdqu64_xmm_k1z_xmmm128,
+        C::EVEX_Vmovntdqa_ymm_m256 => C::EVEX_Vmovdqu64_ymm_k1z_ymmm256,
+        C::EVEX_Vmovntdqa_zmm_m512 => C::EVEX_Vmovdqu64_zmm_k1z_zmmm512,
+        C::VEX_Kmovb_kr_km8 => C::VEX_Kmovb_kr_r32,
+        C::VEX_Kmovw_kr_km16 => C::VEX_Kmovw_kr_r32,
+        C::VEX_Kmovd_kr_km32 => C::VEX_Kmovd_kr_r32,
+        C::VEX_Kmovq_kr_km64 => C::VEX_Kmovq_kr_r64,
+        C::VEX_Kmovb_m8_kr => C::VEX_Kmovb_r32_kr,
+        C::VEX_Kmovw_m16_kr => C::VEX_Kmovw_r32_kr,
+        C::VEX_Kmovd_m32_kr => C::VEX_Kmovd_r32_kr,
+        C::VEX_Kmovq_m64_kr => C::VEX_Kmovq_r64_kr,
         other => other,
     }
 }
@@ -108,6 +168,7 @@ pub fn put_register(form: &mut Instruction, original: &Instruction, register: Re
     let operand = memory_operand_index(original).unwrap_or(0);
     form.set_op_kind(operand, OpKind::Register);
     form.set_op_register(operand, register);
+    form.set_is_broadcast(false);
     form.set_has_lock_prefix(false);
     form.set_has_xacquire_prefix(false);
     form.set_has_xrelease_prefix(false);

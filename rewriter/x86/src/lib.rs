@@ -5,6 +5,7 @@
 extern crate alloc;
 
 pub mod assembler;
+pub mod avx512;
 pub mod classes;
 pub mod codes;
 pub mod effects;

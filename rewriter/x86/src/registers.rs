@@ -45,7 +45,7 @@ impl Gpr {
     }
 }
 
-/// One of the sixteen vector registers of AVX2.
+/// One of the sixteen vector registers of AVX2. Its *high half* is all that lies above its first 16 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Vector(pub u8);
 
@@ -64,7 +64,11 @@ impl Vector {
     }
 
     pub fn sized(self, size: usize) -> Register {
-        if size > 16 { self.ymm() } else { self.xmm() }
+        match size {
+            ..=16 => self.xmm(),
+            17..=32 => self.ymm(),
+            _ => Register::ZMM0 + u32::from(self.0),
+        }
     }
 }
 

@@ -133,6 +133,12 @@ pub fn must_fault(address: u64) -> bool {
     process().is_hardened && up_to_date_for(address).find(address).is_none()
 }
 
+/// The mapping that holds `address`, if it is of a file other than the program.
+pub fn library_code(address: u64) -> Option<Range<u64>> {
+    let is_library = |it: &&Mapping| ![0, process().record.program.get()].contains(&it.origin.file);
+    Some(up_to_date_for(address).find(address).filter(is_library)?.addresses.clone())
+}
+
 pub fn origin(address: u64) -> Origin {
     let mappings = up_to_date_for(address);
     let mapping = mappings.find(address);

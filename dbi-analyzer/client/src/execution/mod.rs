@@ -1,6 +1,7 @@
 //! Applies the rules of a segment that has just run.
 
 pub mod callout;
+mod cpuid;
 mod machine;
 
 use core::sync::atomic::Ordering::Relaxed;
@@ -62,7 +63,8 @@ pub fn finish_segment(thread: &mut Thread, frame: &mut Frame) {
     thread.lend();
     match segment.ending {
         Ending::Cpuid => {
-            let answer = process().features.cpuid(frame.rax as u32, frame.rcx as u32);
+            let answer =
+                cpuid::answer(segment.operations[0].address, frame.rax as u32, frame.rcx as u32);
             [frame.rax, frame.rbx, frame.rcx, frame.rdx] = answer.map(u64::from);
         }
         _ if restarts(thread, segment) => {

@@ -66,6 +66,21 @@ impl Builder<'_> {
         Some(steps)
     }
 
+    /// The moves and the bitwise logic of AVX-512, where they have no opmask and no broadcast.
+    pub fn whole_vectors(&self) -> Option<Steps> {
+        use Mnemonic::*;
+        let (instruction, mut steps) = (self.instruction, Steps::default());
+        match instruction.mnemonic() {
+            _ if instruction.has_op_mask() || instruction.is_broadcast() => return None,
+            Vmovdqu8 | Vmovdqu16 | Vmovdqu32 | Vmovdqu64 | Vmovdqa32 | Vmovdqa64 | Vmovups
+            | Vmovaps => steps = self.rearrange(|byte| Some((1, byte))),
+            Vpxord | Vpxorq if self.inputs_are_one_register() => self.write(&mut steps, 0, 0),
+            Vpxord | Vpxorq | Vpandd | Vpandq | Vpord | Vporq => self.bitwise(&mut steps),
+            _ => return None,
+        }
+        Some(steps)
+    }
+
     /// `rdrand` and `rdseed`, whose flags only report success.
     pub fn random(&self) -> Steps {
         let mut steps = Steps::default();

@@ -204,6 +204,9 @@ fn element_wise(instruction: &Instruction, memory: &[UsedMemory]) -> Option<Acti
 
 fn steps(builder: &Builder) -> Steps {
     let Builder { instruction, info, .. } = builder;
+    if instruction.encoding() == EncodingKind::EVEX {
+        return builder.whole_vectors().unwrap_or_else(|| builder.default_rule());
+    }
     let refinable = matches!(instruction.encoding(), EncodingKind::Legacy | EncodingKind::VEX)
         && !info.used_registers().iter().any(|used| used.register().is_mm());
     let refined = refinable.then(|| builder.integer().or_else(|| builder.shuffle())).flatten();

@@ -100,6 +100,7 @@ impl Access<'_> {
             match register_form(instruction) {
                 RegisterForm::General(form, width) => self.through_gpr(e, form, width),
                 RegisterForm::Vector(form, width) => self.through_vector(e, form, width),
+                RegisterForm::Lanes(shuffle) => self.repeat_lanes(e, shuffle),
                 RegisterForm::ByteSwap => self.byte_swap(e),
                 RegisterForm::BothHalves => self.broadcast_half(e),
                 RegisterForm::Pair => self.exchange_pair(e),
@@ -188,6 +189,15 @@ impl Access<'_> {
         } else {
             memory.store(e, Value::General(value), address, size);
         }
+    }
+
+    fn repeat_lanes(self, e: &mut Emitter, mut shuffle: Instruction) {
+        let value = e.borrow_vector();
+        self.memory.load_vector(e, value, self.address, self.size);
+        let source = value.sized(shuffle.op0_register().size());
+        shuffle.set_op1_register(source);
+        shuffle.set_op2_register(source);
+        self.site.execute(e, shuffle);
     }
 
     fn broadcast_half(self, e: &mut Emitter) {

@@ -1,5 +1,6 @@
 //! The translation of each class of instruction: first its tags, and then its values.
 
+mod avx512;
 pub mod branch;
 pub mod general;
 pub mod operand;
@@ -12,6 +13,7 @@ mod xsave;
 use cfx_abi::marker;
 use cfx_abi::thread::Service;
 use cfx_x86::assembler::Target;
+use cfx_x86::avx512::{is_avx512, is_evex};
 use cfx_x86::classes::Class;
 use cfx_x86::codes;
 use cfx_x86::effects::Effects;
@@ -79,7 +81,11 @@ pub fn with_tags(e: &mut Emitter, site: &Site<'_>, values: impl FnOnce(&mut Emit
 /// a fault finds their destination changed.
 fn needs_claim(site: &Site<'_>, expect: Expect) -> bool {
     let size = site.instruction.memory_size().size();
-    expect != Expect::Secret || site.may_be_caught || size > 0 && !claims::is_one_access(size)
+    // What an opmask leaves out may be at any address.
+    site.instruction.op_mask() == Register::None
+        && (expect != Expect::Secret
+            || site.may_be_caught
+            || size > 0 && !claims::is_one_access(size))
 }
 
 fn prepare(e: &mut Emitter, site: &Site<'_>) {
@@ -110,6 +116,7 @@ fn by_class(e: &mut Emitter, site: &Site<'_>) {
     prepare(e, site);
     match class {
         Class::Untranslatable => e.refuse(),
+        _ if is_avx512(instruction) && !e.has_avx512 => e.refuse(),
         Class::Inert => inert(e, site),
         Class::Unchanged => unchanged(e, site),
         Class::SystemCall => service(e, site, Service::SystemCall, Some(Gpr::RCX)),
@@ -118,6 +125,9 @@ fn by_class(e: &mut Emitter, site: &Site<'_>) {
         Class::SegmentBase => with_tags(e, site, |e, _| segment_base(e, site)),
         Class::Branch => branch::translate(e, site),
         Class::Stack => with_tags(e, site, |e, is_unmasked| stack::translate(e, site, is_unmasked)),
+        Class::MemoryOperand | Class::Partial if is_evex(instruction) => {
+            with_tags(e, site, |e, is_unmasked| avx512::translate(e, site, is_unmasked))
+        }
         Class::MemoryOperand if thread_local::is_public_load(e, site) => {
             thread_local::translate(e, site);
             finish(e, site);
@@ -250,7 +260,7 @@ fn unchanged(e: &mut Emitter, site: &Site<'_>) {
         _ => return with_tags(e, site, |e, _| as_written(e)),
     };
     as_written(e);
-    if zeroed == RegisterSet::VECTORS || !e.known.has_no_high_halves() {
+    if zeroed == RegisterSet::VECTORS || reserved::may_have_high_halves(e) {
         e.known.compute(site.flow);
         e.prepare_between(RegisterSet::NONE, site.live_after - zeroed);
         e.scoped(|e| {

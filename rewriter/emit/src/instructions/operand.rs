@@ -34,12 +34,7 @@ pub fn translate(e: &mut Emitter, site: &Site<'_>, is_unmasked: bool) {
     if is_encodable && is_unmasked && is_public {
         return as_written(e);
     } else if xors_in_place(instruction, written) {
-        let mut with_data = written.put_into(instruction);
-        if instruction.op_count() == 3 {
-            with_data.set_op1_register(instruction.op0_register());
-        }
-        e.assembler.emit(Ok(written.shadow().put_into(instruction)));
-        return site.execute(e, with_data);
+        return xor_in_place(e, site, written);
     }
 
     let address = address::of_access(e, site, written);
@@ -62,16 +57,35 @@ pub fn translate(e: &mut Emitter, site: &Site<'_>, is_unmasked: bool) {
     }
 }
 
+pub(super) fn xor_in_place(e: &mut Emitter, site: &Site<'_>, address: Address) {
+    let instruction = site.instruction;
+    let mut with_data = address.put_into(instruction);
+    if instruction.op_count() == 3 {
+        with_data.set_op1_register(instruction.op0_register());
+    }
+    e.assembler.emit(Ok(address.shadow().put_into(instruction)));
+    site.execute(e, with_data);
+}
+
 /// Whether applying the instruction to the mask and then to the data gives its result.
-fn xors_in_place(instruction: &Instruction, address: Address) -> bool {
+pub(super) fn xors_in_place(instruction: &Instruction, address: Address) -> bool {
     use Mnemonic as M;
     let is_in_address = Gpr::containing(instruction.op0_register())
         .is_some_and(|register| address.uses(register) || register == Gpr::RSP);
     let is_xor = matches!(
         instruction.mnemonic(),
-        M::Xor | M::Pxor | M::Xorps | M::Xorpd | M::Vpxor | M::Vxorps | M::Vxorpd
+        M::Xor
+            | M::Pxor
+            | M::Xorps
+            | M::Xorpd
+            | M::Vpxor
+            | M::Vxorps
+            | M::Vxorpd
+            | M::Vpxord
+            | M::Vpxorq
     );
     is_xor
+        && instruction.op_mask() == Register::None
         && instruction.op0_kind() == OpKind::Register
         && !is_in_address
         && high_byte_operand(instruction).is_none()

@@ -1,6 +1,6 @@
 //! Masked vector moves and gathers, which touch only the elements that a vector selects.
 
-use cfx_x86::assembler::Target;
+use cfx_x86::assembler::{Label, Target};
 use cfx_x86::codes;
 use cfx_x86::registers::{Gpr, Vector};
 use iced_x86::{Code, ConditionCode, Mnemonic, OpKind, Register};
@@ -79,22 +79,9 @@ pub(super) fn store(e: &mut Emitter, site: &Site<'_>) {
     Store::new(address.of_unknown_alignment(), size, tag).unless_plain(e, false, as_written, |e| {
         e.borrow_flags();
         let (selected, piece) = (e.borrow_gpr(), e.borrow_gpr());
-        let (by_elements, done) = (e.assembler.label(), e.assembler.label());
-        if !matches!(selector_tag, Tag::Public) {
-            let by_elements = Target::Label(by_elements);
-            if let Tag::In(tags) = selector_tag {
-                emit!(e, codes::cmp_immediate(size / 8), tags.data(), 0);
-                e.assembler.jump_if(ConditionCode::e, by_elements);
-            }
-            jump_if_sharing_files(e, by_elements);
-            for offset in [0, size - 1] {
-                emit!(e, Code::Lea_r64_m, piece.full(), address.plus(offset).data());
-                jump_unless_writable(e, piece, by_elements);
-            }
-            e.scoped(|e| blend(e, address, element, selector, value));
-            e.assembler.jump(Target::Label(done));
-        }
-        e.assembler.bind(by_elements);
+        let done = blend_if_secret(e, (address, size), (selector_tag, size / 8), piece, |e| {
+            blend(e, address, element, selector, value)
+        });
         top_bits(e, selected, selector);
         for offset in (0..size).step_by(element) {
             let skipped = e.assembler.label();
@@ -121,6 +108,37 @@ pub(super) fn store(e: &mut Emitter, site: &Site<'_>) {
     });
 }
 
+/// For a secret selector and an operand that can all be written, emits `blend` and a jump to the label that
+/// it returns. Otherwise control goes on. The selector's tags take `width` bytes. Destroys `scratch` and the flags.
+pub(super) fn blend_if_secret(
+    e: &mut Emitter,
+    (address, size): (Address, usize),
+    (selector, width): (Tag, usize),
+    scratch: Gpr,
+    blend: impl FnOnce(&mut Emitter),
+) -> Label {
+    let (by_elements, done) = (e.assembler.label(), e.assembler.label());
+    if !matches!(selector, Tag::Public) {
+        let by_elements = Target::Label(by_elements);
+        if let Tag::In(tags) = selector {
+            emit!(e, codes::cmp_immediate(width), tags.data(), 0);
+            e.assembler.jump_if(ConditionCode::e, by_elements);
+        }
+        jump_if_sharing_files(e, by_elements);
+        for offset in [0, size - 1] {
+            emit!(e, Code::Lea_r64_m, scratch.full(), address.plus(offset).data());
+            jump_unless_writable(e, scratch, by_elements);
+        }
+        for offset in [0, size - 1] {
+            claims::for_writing(e, address.plus(offset), 1);
+        }
+        e.scoped(blend);
+        e.assembler.jump(Target::Label(done));
+    }
+    e.assembler.bind(by_elements);
+    done
+}
+
 fn blend(e: &mut Emitter, address: Address, element: usize, selector: Register, value: Register) {
     let (size, blended) = (value.size(), e.borrow_vector());
     let code = match (element, size) {
@@ -130,9 +148,6 @@ fn blend(e: &mut Emitter, address: Address, element: usize, selector: Register, 
         (_, 16) => Code::VEX_Vblendvpd_xmm_xmm_xmmm128_xmm,
         _ => Code::VEX_Vblendvpd_ymm_ymm_ymmm256_ymm,
     };
-    for offset in [0, size - 1] {
-        claims::for_writing(e, address.plus(offset), 1);
-    }
     load::vector(e, blended, address, size);
     emit!(e, code, blended.sized(size), blended.sized(size), value, selector);
     Store::new(address, size, Tag::Secret).rewrite(e, Value::Vector(blended));

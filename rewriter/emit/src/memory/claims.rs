@@ -29,7 +29,7 @@ pub fn for_reading(e: &mut Emitter, address: Address, size: usize) {
 
 /// Whether one instruction reads the mask of so many bytes.
 pub fn is_one_access(size: usize) -> bool {
-    size.is_power_of_two() && size <= 32
+    size.is_power_of_two() && size <= 64
 }
 
 /// For at most eight bytes. Destroys the flags.

@@ -7,7 +7,7 @@
 use cfx_abi::tags::GRANULE;
 use cfx_x86::codes;
 use cfx_x86::registers::{Gpr, Vector};
-use iced_x86::{Code, ConditionCode};
+use iced_x86::{Code, ConditionCode, Register};
 
 use super::{MaskShare, Routine, call, load, widen};
 use crate::guards::{
@@ -28,7 +28,7 @@ pub enum Value {
 #[derive(Clone, Copy)]
 pub struct Store {
     pub address: Address,
-    /// A power of two, up to 32. [`Self::unless_plain`] takes any.
+    /// A power of two, up to 32, or 64 for a secret. [`Self::unless_plain`] takes any.
     pub size: usize,
     pub tag: Tag,
     /// Only for a secret of whole granules.
@@ -75,6 +75,9 @@ impl Store {
     /// Right in every case, but slower than [`Self::write`] for public values.
     pub fn rewrite(self, e: &mut Emitter, value: Value) {
         let Self { address, size, tag, .. } = self;
+        if let (Value::Vector(value), 64) = (value, size) {
+            return self.rewrite_zmm(e, value.sized(size));
+        }
         let anywhere =
             |e: &mut Emitter| call(e, Routine::store(size, tag), address, Some((value, tag)));
         let masked = |e: &mut Emitter| self.mask_whole(e, value);
@@ -111,6 +114,33 @@ impl Store {
                 e.fork(is_unusual, |e| self.rewrite_aligned(e, value), anywhere);
             }),
         }
+    }
+
+    /// The same for any of the 32 `zmm` registers, as two stores.
+    pub fn rewrite_zmm(self, e: &mut Emitter, value: Register) {
+        const HALF: usize = 32;
+        debug_assert!(matches!(self.tag, Tag::Secret));
+        let first = self.share.unwrap_or(MaskShare::alone(e));
+        e.scoped(|e| {
+            let (half, extract) =
+                (e.borrow_vector(), Code::EVEX_Vextracti64x4_ymmm256_k1z_zmm_imm8);
+            let halves = |e: &mut Emitter, share: Option<MaskShare>| {
+                for number in 0..2 {
+                    let share = share.map(|it| MaskShare { draws: it.draws && number == 0, ..it });
+                    let address = self.address.plus(number * HALF);
+                    emit!(e, extract, half.ymm(), value, number as i32);
+                    Self { address, size: HALF, share, ..self }.rewrite(e, Value::Vector(half));
+                }
+            };
+            let aligned =
+                |e: &mut Emitter| halves(e, Some(MaskShare { is_aligned: true, ..first }));
+            match first.is_aligned {
+                true => aligned(e),
+                false => {
+                    fork_on_alignment(e, self.address, GRANULE, aligned, |e| halves(e, self.share))
+                }
+            }
+        });
     }
 
     /// For the usual cases of [`Self::rewrite`]. Destroys the flags.

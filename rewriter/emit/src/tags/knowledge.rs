@@ -108,6 +108,7 @@ impl Knowledge {
         let has_secret_address = self.secrecy(flow.address) == Secrecy::Secret;
         match wanted {
             Expect::Unmasked if flow.address.is_empty() || !has_secret_address => wanted,
+            _ if flow.kind == Kind::Secret => Expect::Secret,
             _ if self.is_all_secret || has_secret_address && !flow.may_load_pointer => {
                 Expect::Secret
             }
@@ -133,7 +134,7 @@ impl Knowledge {
 
     /// Of an instruction's results, once [`Self::load`] has been done.
     pub fn result(&self, flow: &Flow) -> Secrecy {
-        if flow.kind == Kind::Random { Secrecy::Secret } else { self.secrecy(flow.inputs()) }
+        if flow.kind == Kind::Secret { Secrecy::Secret } else { self.secrecy(flow.inputs()) }
     }
 
     /// Notes an instruction's results, once [`Self::load`] has been done.

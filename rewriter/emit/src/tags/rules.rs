@@ -14,6 +14,7 @@
 
 use alloc::vec::Vec;
 
+use cfx_x86::avx512::is_evex;
 use cfx_x86::classes::{is_plain_move, memory_operand_index, tests_distant_bit};
 use cfx_x86::effects::{Effects, is_read, is_wide, is_write, uses_x87};
 use cfx_x86::forms::high_byte_operand;
@@ -33,8 +34,8 @@ pub enum Kind {
     Copy { size: usize },
     /// The one output is made of whole words of the inputs.
     Shuffle(Words),
-    /// A source of secrets.
-    Random,
+    /// All its results are secret: it draws random numbers, or has registers of AVX-512 that have no tags.
+    Secret,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -192,18 +193,18 @@ impl Flow {
             self.sources.push(Slot::X87.whole());
             self.outputs.push(Output { lanes: Slot::X87.whole(), tags: 0xff });
         }
-        if matches!(instruction.mnemonic(), Mnemonic::Rdrand | Mnemonic::Rdseed) {
-            self.kind = Kind::Random;
+        let is_random = matches!(instruction.mnemonic(), Mnemonic::Rdrand | Mnemonic::Rdseed);
+        match is_random || is_evex(instruction) {
+            true => self.kind = Kind::Secret,
+            false => self.refine_copy(instruction, effects),
         }
-        self.refine_copy(instruction, effects);
-        if effects.stores && self.kind == Kind::Computation {
+        if effects.stores && !self.is_copy() {
             self.outputs.push(Output { lanes: Slot::OPERAND.whole(), tags: u32::MAX });
             self.stored = Some(Slot::OPERAND);
         }
         let has_whole_output = matches!(self.outputs[..], [output] if output.lanes.is_whole());
-        if let Some(words) =
-            words_of(instruction).filter(|_| has_whole_output && !uses_x87(instruction))
-        {
+        let may_shuffle = has_whole_output && !uses_x87(instruction) && self.kind != Kind::Secret;
+        if let Some(words) = words_of(instruction).filter(|_| may_shuffle) {
             self.kind = Kind::Shuffle(words);
         }
     }

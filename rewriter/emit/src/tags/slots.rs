@@ -15,13 +15,13 @@ pub struct Slot(u8);
 
 impl Slot {
     pub const FLAGS: Self = Self(Gpr::RSP.0);
-    pub const X87: Self = Self(48);
+    pub const X87: Self = Self(56);
     /// Public while every high half of a vector register is zero.
-    pub const HIGH_HALVES: Self = Self(49);
+    pub const HIGH_HALVES: Self = Self(57);
     /// The memory operand.
-    pub const OPERAND: Self = Self(50);
+    pub const OPERAND: Self = Self(58);
     /// Public while the stack pointer is a multiple of 8. It has no place in memory.
-    pub const STACK: Self = Self(51);
+    pub const STACK: Self = Self(59);
 
     /// `None` for the stack pointer, which is never secret.
     pub fn gpr(register: Gpr) -> Option<Self> {
@@ -36,6 +36,10 @@ impl Slot {
         Self(32 + register.0)
     }
 
+    pub fn opmask(register: Register) -> Option<Self> {
+        register.is_k().then(|| Self(48 + register.number() as u8))
+    }
+
     pub fn is_general(self) -> bool {
         self.0 < 16 && self != Self::FLAGS
     }
@@ -46,6 +50,7 @@ impl Slot {
             Self(..16) => thread!(block.tags.general).plus(number),
             Self(..32) => vectors.plus(4 * number),
             Self(..48) => vectors.plus(4 * number + 2),
+            Self(..56) => thread!(block.tags.opmasks).plus(number),
             Self::X87 => thread!(block.tags.x87),
             Self::HIGH_HALVES => thread!(block.tags.high_halves),
             _ => {
@@ -92,7 +97,7 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    /// None for a register that holds no data, and two for a whole `ymm` register.
+    /// None for a register that has no tags, and two for both halves of a vector.
     pub fn of(register: Register) -> impl Iterator<Item = Self> {
         let general = Gpr::containing(register).and_then(Slot::gpr).map(|slot| {
             let is_high_byte = (Register::AH..=Register::BH).contains(&register);
@@ -100,9 +105,8 @@ impl Lanes {
         });
         let vector = Vector::containing(register);
         let high = vector.filter(|_| !register.is_xmm()).map(Slot::high_half);
-        general
-            .into_iter()
-            .chain(vector.map(Slot::low_half).into_iter().chain(high).map(Slot::whole))
+        let others = [vector.map(Slot::low_half), high, Slot::opmask(register)];
+        general.into_iter().chain(others.into_iter().flatten().map(Slot::whole))
     }
 
     pub fn is_whole(self) -> bool {
@@ -122,13 +126,15 @@ impl Slots {
     pub const NONE: Self = Self(0);
     /// Those of the general registers and the flags, whose tags lie side by side.
     pub const GENERAL: Self = Self(0xffff);
+    /// Those that count as live throughout.
+    pub const ALWAYS_LIVE: Self = Self(0xff << 48).with(Slot::X87);
     /// Those of the program's registers.
     pub const REGISTERS: Self = Self((1 << (Slot::X87.0 + 1)) - 1);
     pub const ALL: Self = Self((1 << (Slot::STACK.0 + 1)) - 1);
 
     /// Those that matter where these registers are live.
     pub fn live(registers: RegisterSet) -> Self {
-        Self::from(registers) | Slot::X87 | Slot::HIGH_HALVES | Slot::STACK
+        Self::from(registers) | Self::ALWAYS_LIVE | Slot::HIGH_HALVES | Slot::STACK
     }
 
     pub const fn with(self, slot: Slot) -> Self {
@@ -213,6 +219,7 @@ impl fmt::Debug for Slots {
             Slot(number @ ..16) => write!(formatter, " {:?}", Gpr(number).full()),
             Slot(number @ ..32) => write!(formatter, " low{}", number % 16),
             Slot(number @ ..48) => write!(formatter, " high{}", number % 16),
+            Slot(number @ ..56) => write!(formatter, " k{}", number % 16),
             Slot::X87 => write!(formatter, " x87"),
             Slot::HIGH_HALVES => write!(formatter, " high-halves"),
             Slot::OPERAND => write!(formatter, " operand"),

@@ -12,7 +12,7 @@ use core::mem::offset_of;
 use cfx_abi::layout::SHADOW_BASE;
 use cfx_abi::marker::PUBLIC_PREFIX;
 use cfx_abi::tags::{GRANULE, TAG_BITS};
-use cfx_abi::thread::{SavedRegisters, Spill, ThreadBlock};
+use cfx_abi::thread::{SavedRegisters, Spill, ThreadBlock, VectorWords};
 
 pub const VECTOR: usize = 32;
 
@@ -236,19 +236,20 @@ pub unsafe fn differs(address: u64, other: *const u8, is_word: bool) -> bool {
 
 /// Copies a spilled register under a fresh mask.
 pub fn copy_spill(from: &Spill, into: &mut Spill) {
-    // SAFETY: each is one vector, and the runtime sets the FS base before anything is spilled.
+    const END: usize = size_of::<VectorWords>();
+    // SAFETY: all accesses are within the two, and the runtime sets the FS base before anything is spilled.
     unsafe {
         strides!(
             32,
-            VECTOR,
+            END,
             [
-                "vmovdqa ymm0, [{from} + {masked}]; vpxor ymm0, ymm0, [{from} + {mask}]",
-                "vpxor ymm0, ymm0, fs:[{wide}]; vmovdqa [{into} + {masked}], ymm0",
+                "vmovdqa ymm0, [{from} + {at} + {masked}]; vpxor ymm0, ymm0, [{from} + {at} + {mask}]",
+                "vpxor ymm0, ymm0, fs:[{wide}]; vmovdqa [{into} + {at} + {masked}], ymm0",
                 draw_wide!(),
-                "vmovdqa [{into} + {mask}], ymm1"
+                "vmovdqa [{into} + {at} + {mask}], ymm1"
             ],
             from = in(reg) from, into = in(reg) into,
-            mask = const offset_of!(Spill, mask), masked = const offset_of!(Spill, masked),
+            mask = const offset_of!(Spill, mask) + END, masked = const offset_of!(Spill, masked) + END,
             wide = const WIDE, step = const WIDE_STEP, tags = const TAGS,
         );
     }
@@ -256,26 +257,32 @@ pub fn copy_spill(from: &Spill, into: &mut Spill) {
 
 /// The same for the registers that the gate has saved.
 pub fn copy_saved(from: &SavedRegisters, into: &mut SavedRegisters) {
+    const END: usize = size_of::<VectorWords>();
+    into.has_avx512 = from.has_avx512;
     // SAFETY: all accesses are within the two, and the gate has been entered, so the FS base is set.
     unsafe {
         strides!(
             32,
-            VECTOR,
+            END,
             [
                 ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
-                r"vmovdqa ymm0, [{from} + {vectors} + 32 * \n]; vpxor ymm0, ymm0, [{from} + {mask}]",
-                r"vpxor ymm0, ymm0, fs:[{wide}]; vmovdqa [{into} + {vectors} + 32 * \n], ymm0",
+                r"vmovdqa ymm0, [{from} + {at} + {vectors} + {end} * (\n + 1)]",
+                "vpxor ymm0, ymm0, [{from} + {at} + {mask} + {end}]",
+                r"vpxor ymm0, ymm0, fs:[{wide}]; vmovdqa [{into} + {at} + {vectors} + {end} * (\n + 1)], ymm0",
                 ".endr",
+                // These have the first words of the mask.
+                "cmp {at}, -{end}; jne 3f",
                 ".irp n, 0,1,2,3,4,5,6,7",
                 r"vmovdqa xmm0, [{from} + {general} + 16 * \n]; vpxor xmm0, xmm0, [{from} + {mask}]",
                 r"vpxor xmm0, xmm0, fs:[{wide}]; vmovdqa [{into} + {general} + 16 * \n], xmm0",
                 ".endr",
                 "mov rax, [{from} + {flags}]; xor rax, [{from} + {mask}]",
                 "xor rax, fs:[{wide}]; mov [{into} + {flags}], rax",
+                "3:",
                 draw_wide!(),
-                "vmovdqa [{into} + {mask}], ymm1"
+                "vmovdqa [{into} + {at} + {mask} + {end}], ymm1"
             ],
-            from = in(reg) from, into = in(reg) into,
+            from = in(reg) from, into = in(reg) into, end = const END,
             mask = const offset_of!(SavedRegisters, mask), vectors = const offset_of!(SavedRegisters, vectors),
             general = const offset_of!(SavedRegisters, general), flags = const offset_of!(SavedRegisters, flags),
             wide = const WIDE, step = const WIDE_STEP, tags = const TAGS,

@@ -8,8 +8,10 @@ use core::mem::offset_of;
 use core::ops::Range;
 
 use cfx_abi::tags::{TAG_BITS, Tags};
-use cfx_abi::thread::{FIRST_RESERVED, NO_TABLE, RESERVED_COUNT, SPILL_SLOTS, Spill, Staging};
-use cfx_abi::xsave::{AVX, HEADER, HIGH_HALVES, LOW_HALVES, MXCSR, SSE};
+use cfx_abi::thread::{
+    FIRST_RESERVED, NO_TABLE, RESERVED_COUNT, SPILL_SLOTS, Spill, Staging, VectorWords,
+};
+use cfx_abi::xsave::{AVX, AVX512, HEADER, HIGH_HALVES, LOW_HALVES, MXCSR, SSE};
 use linux_raw_sys::errno::{EINVAL, ENOMEM, EPERM};
 use linux_raw_sys::general::{
     MINSIGSTKSZ, SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SIGSEGV, SIGTRAP, SS_AUTODISARM, SS_DISABLE,
@@ -26,7 +28,7 @@ use crate::linux::{Arguments, Errno, Plain, Result};
 use crate::memory::{access, bulk};
 use crate::modules::translation_of;
 use crate::process::PROCESS;
-use crate::syscalls::Bounce;
+use crate::syscalls::{Bounce, Buffer};
 use crate::thread::{Register, Thread};
 
 const RED_ZONE: u64 = 128;
@@ -46,7 +48,10 @@ const STATE_DESCRIPTION: Range<usize> = SIZE_WORDS as usize..HIGH_HALVES;
 /// The part of a context that holds general registers, without the stack pointer.
 const GENERAL: Range<usize> = offset_of!(Context, r8_to_r15)..offset_of!(Context, rsp);
 
-type Spills = [Spill; SPILL_SLOTS];
+const VECTOR: usize = size_of::<VectorWords>();
+
+/// The bytes of a `zmm` register that a `ymm` register lacks.
+const BEYOND_AVX: Range<usize> = 32..VECTOR;
 
 plain!(Spill, Staging, Interrupted, Tags);
 
@@ -83,8 +88,10 @@ struct Frame {
     interrupted: Interrupted,
     /// What translated code had in the reserved registers: all the low halves, then all the high ones.
     scratch: [[u8; 16 * RESERVED_COUNT]; 2],
+    /// What their homes held beyond AVX.
+    rest_of_homes: [[u8; VECTOR - BEYOND_AVX.start]; RESERVED_COUNT],
     /// What the interrupted translation, or the system call that it is about to restart, has put aside.
-    spills: [u8; size_of::<Spills>()],
+    spills: [[u8; VECTOR]; SPILL_SLOTS],
     staging: [u8; size_of::<Staging>()],
 }
 
@@ -182,7 +189,7 @@ fn reset_floating_point(state: &mut [u8]) {
     bulk::wipe(&mut state[cfx_abi::xsave::X87_REGISTERS..STATE_DESCRIPTION.start]);
     if let Some(high_halves) = state.get_mut(HIGH_HALVES..HIGH_HALVES + 256) {
         bulk::wipe(high_halves);
-        state[HEADER] &= !AVX;
+        state[HEADER] &= !(AVX | AVX512);
     }
     state[..5].copy_from_slice(&CONTROL_STATUS_AND_TAGS);
     state[MXCSR..][..4].copy_from_slice(&DEFAULT_MXCSR.to_le_bytes());
@@ -240,11 +247,11 @@ fn push_frame(
         )?;
         for (number, (register, home)) in registers.chunks_mut(16).zip(&block.homes).enumerate() {
             if block.resident >> number & 1 == 0 {
-                bulk::copy(register, &home.masked.as_bytes()[16 * half..]);
-                bulk::xor(register, &home.mask.as_bytes()[16 * half..]);
+                unmask(register, home, 16 * half);
             }
         }
     }
+    write_values(field(offset_of!(Frame, rest_of_homes)), &block.homes, BEYOND_AVX)?;
     access::write_secret(state_address, state)?;
     let description = STATE_DESCRIPTION.start..STATE_DESCRIPTION.end.min(state.len());
     access::write_bytes(state_address + description.start as u64, &state[description])?;
@@ -274,7 +281,7 @@ fn push_frame(
     interrupted.tags.copy_from_slice(block.tags.as_bytes());
     access::write(field(offset_of!(Frame, interrupted)), &interrupted)?;
     if is_within {
-        access::write_secret(field(offset_of!(Frame, spills)), block.spills.as_bytes())?;
+        write_values(field(offset_of!(Frame, spills)), &block.spills, 0..VECTOR)?;
     }
     let staged = staged_part(is_within);
     access::write_secret(
@@ -286,6 +293,22 @@ fn push_frame(
         thread.signals.alternate_stack = Stack::default();
     }
     Ok(frame)
+}
+
+/// Fills `value` with a spilled register's bytes from `offset` on.
+fn unmask(value: &mut [u8], spill: &Spill, offset: usize) {
+    bulk::copy(value, &spill.masked.as_bytes()[offset..]);
+    bulk::xor(value, &spill.mask.as_bytes()[offset..]);
+}
+
+/// Writes these bytes of each spilled register, one after the other. They pass through a buffer that is
+/// wiped with the kernel's frame.
+fn write_values(address: u64, spills: &[Spill], bytes: Range<usize>) -> Result<()> {
+    let mut buffer = [0; VECTOR * SPILL_SLOTS];
+    let values = &mut buffer[..spills.len() * bytes.len()];
+    let pairs = values.chunks_mut(bytes.len()).zip(spills);
+    pairs.for_each(|(value, spill)| unmask(value, spill, bytes.start));
+    access::write_secret(address, values)
 }
 
 /// Where the low halves of the reserved registers are in a vector state, and the high ones.
@@ -338,7 +361,8 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
     let mut bounce = Bounce::of(thread);
     let copy = bounce.for_secrets(size_of::<Frame>() as u64)?;
     // SAFETY: the buffer is an aligned `Frame` of this call's own, and any bytes are a `Frame`.
-    let Frame { context, scratch, .. } = unsafe { &mut *(copy.address as *mut Frame) };
+    let Frame { context, scratch, rest_of_homes, spills, .. } =
+        unsafe { &mut *(copy.address as *mut Frame) };
     access::read_bytes(field(offset_of!(Frame, context)), context.as_bytes_mut())?;
     // A handler may have computed these from a secret. They are addresses, or for the kernel.
     gate::declassify(&mut context.as_bytes_mut()[..GENERAL.start]);
@@ -372,6 +396,13 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
         access::read_bytes(field(offset_of!(Frame, scratch)), scratch.as_bytes_mut())?;
     }
 
+    let _ =
+        access::read_bytes(field(offset_of!(Frame, rest_of_homes)), rest_of_homes.as_bytes_mut());
+    let mut value = bounce.for_secrets(size_of::<Spill>() as u64)?;
+    let store = |value: Buffer, into: &mut Spill| {
+        // SAFETY: the buffer is an aligned `Spill`, whose mask is zero.
+        bulk::copy_spill(unsafe { &*(value.address as *const Spill) }, into);
+    };
     let mut vector_state = None;
     if context.vector_state != 0 {
         let size = vector_state_size(access::read(context.vector_state.wrapping_add(SIZE_WORDS))?);
@@ -383,7 +414,6 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
         vector_state = Some(state);
         let state = state.bytes();
         mark_vectors_in_use(state);
-        let mut value = bounce.for_secrets(size_of::<Spill>() as u64)?;
         for number in (0..RESERVED_COUNT).filter(|number| block.resident >> number & 1 == 0) {
             value.wipe();
             for (half, start) in RESERVED_HALVES.into_iter().enumerate() {
@@ -396,22 +426,19 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
                     bulk::copy(register, &scratch[half][16 * number..]);
                 }
             }
-            // SAFETY: the buffer is an aligned `Spill`, whose mask is zero.
-            bulk::copy_spill(
-                unsafe { &*(value.address as *const Spill) },
-                &mut block.homes[number],
-            );
+            bulk::copy(&mut value.bytes()[BEYOND_AVX], &rest_of_homes[number]);
+            store(value, &mut block.homes[number]);
         }
     }
 
     let is_within = resumes && interrupted.is_within != 0;
     if is_within {
-        let mut spills = bounce.for_secrets(size_of::<Spills>() as u64)?;
-        access::read_bytes(field(offset_of!(Frame, spills)), spills.bytes())?;
-        // SAFETY: the buffer is aligned, and any bytes are `Spills`.
-        let spills = unsafe { &*(spills.address as *const Spills) };
-        // The slots get new masks: the same bytes must not be stored there twice.
-        spills.iter().zip(&mut block.spills).for_each(|(from, to)| bulk::copy_spill(from, to));
+        access::read_bytes(field(offset_of!(Frame, spills)), spills.as_bytes_mut())?;
+        for (from, into) in spills.iter().zip(&mut block.spills) {
+            value.wipe();
+            bulk::copy(&mut value.bytes()[..VECTOR], from);
+            store(value, into);
+        }
     }
     // The handler may have stored to any table.
     block.unmasked_tables.fill(NO_TABLE.into());

@@ -141,6 +141,7 @@ fn set_up_address_space() -> Result<(&'static mut Thread, bool)> {
     gate::prepare();
     let block = &mut thread.pages.block;
     block.gate = gate::gate_entry as *const () as u64;
+    block.avx512_gate = gate::avx512_gate_entry as *const () as u64;
     block.alone = u64::MAX;
     block.mxcsr_mask = mxcsr_mask();
     // SAFETY: nothing in the runtime relies on the segment bases so far.

@@ -136,8 +136,9 @@ fn start_thread(parent: &mut Thread, request: &Request, mask: SignalSet) -> Resu
     }
     let child = Thread::allocate()?;
     let (from, to) = (&parent.pages.block, &mut child.pages.block);
-    (to.thread_pointer, to.gate, to.alone, to.mxcsr_mask) =
-        (from.thread_pointer, from.gate, from.alone, from.mxcsr_mask);
+    (to.gate, to.avx512_gate) = (from.gate, from.avx512_gate);
+    (to.thread_pointer, to.alone, to.mxcsr_mask) =
+        (from.thread_pointer, from.alone, from.mxcsr_mask);
     child.inherit_registers(parent);
     child.own_id_word = request.own_id_word();
     child.has_private_descriptors = parent.has_private_descriptors || !request.has(CLONE_FILES);

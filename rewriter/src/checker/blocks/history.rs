@@ -147,7 +147,7 @@ fn missing_tag(
         let mut high_halves =
             high_halves.filter(|(_, it)| needed.overlaps(RegisterSet::high_half(*it)));
         if tags_of(&moment.tags, Slot::HIGH_HALVES) == 0
-            && high_halves.any(|(it, _)| it[2..] != [0; 2])
+            && high_halves.any(|(it, _)| it[2..] != [0; 6])
         {
             return Some("a high half is in use unnoticed".into());
         }

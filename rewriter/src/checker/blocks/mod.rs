@@ -82,7 +82,7 @@ fn for_each_function(
         let module = Module::parse(&file).unwrap();
         let program = Program::of(&module, std::iter::empty());
         let (beliefs, masking) = (Beliefs::random(&program, random), subject::masking(seed));
-        let facts = Facts::of(&program, &beliefs.profile);
+        let facts = Facts::of(&program, &beliefs.profile, &masking);
         let subject = Subject::load(&facts, &beliefs, masking, &mut machine);
         tamper(subject.translation(&mut machine));
         for (symbol, name) in module.symbols().filter(|(_, name)| name.starts_with('f')) {

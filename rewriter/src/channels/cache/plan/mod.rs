@@ -21,6 +21,7 @@ use super::shape::{Base, Scan, Start, WINDOW};
 use crate::facts::Facts;
 use crate::facts::definitions::Search;
 use crate::program::Index;
+use cfx_x86::avx512::is_avx512;
 use cfx_x86::classes::Class;
 use extent::{Evidence, Extent};
 
@@ -131,6 +132,7 @@ fn unscannable(instruction: &Instruction, class: Class) -> Option<&'static str> 
     let size = instruction.memory_size().size();
     let is_narrow = instruction.memory_base().is_gpr32() || instruction.memory_index().is_gpr32();
     Some(match class {
+        _ if is_avx512(instruction) => "an instruction of AVX-512",
         Class::Atomic => "an atomic instruction",
         Class::String => "a string instruction",
         Class::Partial => "a gather or a masked move",

@@ -3,6 +3,7 @@
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use crate::program::{Index, Program};
+use cfx_x86::avx512::is_avx512;
 use cfx_x86::classes::{Class, is_floating_point, is_plain_move, tests_distant_bit};
 use cfx_x86::effects::Effects;
 
@@ -44,7 +45,7 @@ impl Passage {
         let target = program.flow.edges[index].target;
         let class = Class::of(instruction, effects);
         Some(match instruction.code() {
-            _ if class == Class::Untranslatable => return None,
+            _ if class == Class::Untranslatable || is_avx512(instruction) => return None,
             Code::Retnq => Self::Return,
             Code::Call_rel32_64 => {
                 let callee = calls
