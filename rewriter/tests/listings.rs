@@ -278,3 +278,29 @@ fn what_a_caller_or_a_rare_path_holds_gets_no_guard_on_the_way_in() {
     let body = "push rbx; mov ebx, [rdx]; test ebx, ebx; jz 1f; mov [r8], rcx; 1: pop rbx; ret";
     assert_eq!(versions(body, Secrets::Never)[1].entry, "trace0: public RDX stack; secret");
 }
+
+#[test]
+fn one_reserved_register_stays_at_home_where_each_load_would_spill() {
+    let notes = |loads: usize| {
+        let body = format!(
+            ".irp n, 12,13,14,15; paddd xmm\\n, xmm0; .endr; .rept {loads}; paddd xmm1, [rsi]; .endr; ret"
+        );
+        versions(&body, Secrets::Always).remove(0).notes
+    };
+    assert_eq!(notes(1), ["holds 4 reserved registers"]);
+    assert_eq!(notes(4), ["holds 3 reserved registers"]);
+}
+
+#[test]
+fn a_loop_that_computes_beside_secrets_takes_its_data_for_secret_though_it_never_ran() {
+    let first_load = |steps: usize| {
+        let rest = ".rept 60; mov rcx, rdx; .endr";
+        let body = format!(
+            "1: mov eax, [r8]; .rept {steps}; shr eax, 1; .endr; mov [r8], eax; dec ecx; jnz 1b; \
+             add eax, [rsi]; {rest}; mov [rdi], eax; ret; {BESIDE_BUSY_CODE}"
+        );
+        versions(&body, Secrets::Always).remove(0).steps.remove(0)
+    };
+    assert_eq!(first_load(8), "mov eax,[r8]  ; loads Secret");
+    assert_eq!(first_load(2), "mov eax,[r8]  ; loads Anything");
+}

@@ -55,43 +55,50 @@ fn is_of_cryptography(instruction: &Instruction) -> bool {
 /// Whether it is mostly what ciphers and big numbers are made of. Such code is slowest in the baseline, and
 /// is likely to meet secrets on a path that the analysis did not take.
 pub fn is_arithmetic(facts: &Facts<'_, '_>, code: Indices) -> bool {
-    use Mnemonic as M;
-    let computes = |index: &Index| {
-        let (instruction, effects) = (facts.program.instruction(*index), facts.effects(*index));
-        let is_vector = effects.changes.overlaps(RegisterSet::VECTORS)
-            && effects.reads.overlaps(RegisterSet::VECTORS);
-        match instruction.mnemonic() {
-            _ if is_evex(instruction) => facts.has_avx512,
-            M::Adc
-            | M::Sbb
-            | M::Adcx
-            | M::Adox
-            | M::Mul
-            | M::Mulx
-            | M::Imul
-            | M::Rol
-            | M::Ror
-            | M::Rorx
-            | M::Shl
-            | M::Shr
-            | M::Sar
-            | M::Shld
-            | M::Shrd
-            | M::And
-            | M::Andn
-            | M::Or
-            | M::Not
-            | M::Neg
-            | M::Bswap => true,
-            M::Xor | M::Add | M::Sub => {
-                !effects.stores
-                    && instruction.try_immediate(1).is_err()
-                    && instruction.op0_register() != instruction.op1_register()
-            }
-            _ => is_vector && !is_plain_move(instruction) && !is_floating_point(instruction),
-        }
-    };
-    let computing = code.iter().filter(computes).count();
+    let computing = code.iter().filter(|index| computes(facts, *index)).count();
     let is_function = facts.program.functions.starts_at(facts.program.address(code.start));
     is_function && computing >= 4 && 4 * computing >= code.len()
+}
+
+/// The same for a stretch of code within a function, such as an encoder's loop.
+pub fn is_computation(facts: &Facts<'_, '_>, code: Indices) -> bool {
+    let computing = code.iter().filter(|index| computes(facts, *index)).count();
+    computing >= 8 && 3 * computing >= code.len()
+}
+
+fn computes(facts: &Facts<'_, '_>, index: Index) -> bool {
+    use Mnemonic as M;
+    let (instruction, effects) = (facts.program.instruction(index), facts.effects(index));
+    let is_vector = effects.changes.overlaps(RegisterSet::VECTORS)
+        && effects.reads.overlaps(RegisterSet::VECTORS);
+    match instruction.mnemonic() {
+        _ if is_evex(instruction) => facts.has_avx512,
+        M::Adc
+        | M::Sbb
+        | M::Adcx
+        | M::Adox
+        | M::Mul
+        | M::Mulx
+        | M::Imul
+        | M::Rol
+        | M::Ror
+        | M::Rorx
+        | M::Shl
+        | M::Shr
+        | M::Sar
+        | M::Shld
+        | M::Shrd
+        | M::And
+        | M::Andn
+        | M::Or
+        | M::Not
+        | M::Neg
+        | M::Bswap => true,
+        M::Xor | M::Add | M::Sub => {
+            !effects.stores
+                && instruction.try_immediate(1).is_err()
+                && instruction.op0_register() != instruction.op1_register()
+        }
+        _ => is_vector && !is_plain_move(instruction) && !is_floating_point(instruction),
+    }
 }

@@ -16,6 +16,7 @@ use cfx_x86::registers::{Gpr, RegisterSet};
 use cranelift_entity::{PrimaryMap, entity_impl};
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Register};
 
+use super::character::is_computation;
 use super::flags::Recipe;
 use super::gathering::Gathering;
 use super::links::through_stub;
@@ -146,9 +147,10 @@ impl Function {
         // The tags of dead registers stay zero too, or the next test of them all would fail.
         let always = if version == Version::Clean { Slots::GENERAL } else { Slots::NONE };
         for (code, is_likely) in chosen.traces.iter().zip(&chosen.is_likely) {
+            let is_computation = is_computation(facts, *code);
             let step = |index| {
                 let mut step = Step::of(facts, index, overrides, &starts, &mut info);
-                step.expect = step.first_expectation(facts, version);
+                step.expect = step.first_expectation(facts, version, is_computation);
                 step
             };
             let steps: Vec<Step> = code.iter().map(step).collect();
@@ -273,7 +275,12 @@ impl Step {
     }
 
     /// [`super::demand`] refines [`Expect::Secret`].
-    fn first_expectation(&self, facts: &Facts<'_, '_>, version: Version) -> Expect {
+    fn first_expectation(
+        &self,
+        facts: &Facts<'_, '_>,
+        version: Version,
+        is_computation: bool,
+    ) -> Expect {
         let instruction = &self.instruction;
         let (constants, size) =
             (facts.program.module.constants(), instruction.memory_size().size());
@@ -301,6 +308,8 @@ impl Step {
                 let is_secret = is_guessing || site.is_some_and(|site| site.secret_loads > 0);
                 if is_secret { Expect::Secret } else { Expect::Anything }
             }
+            // Another length often takes another loop over the same data.
+            (Version::Secret { is_dense: true }, None) if is_computation => Expect::Secret,
             (_, None) => Expect::Anything,
             // Unmasking is no slower than a guard that keeps the flags, and can be moved.
             (Version::Secret { is_dense: true }, _)
@@ -407,6 +416,13 @@ impl fmt::Display for Function {
             }
             if self.is_bypassed && trace.is_entry {
                 writeln!(formatter, "  ; only for clean code")?;
+            }
+            if !trace.resident.is_empty() {
+                writeln!(
+                    formatter,
+                    "  ; holds {} reserved registers",
+                    trace.resident.vectors().count()
+                )?;
             }
             if trace.kept.sequence {
                 writeln!(formatter, "  ; keeps a sequence")?;

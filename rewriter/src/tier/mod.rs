@@ -76,7 +76,7 @@ fn optimize(
 ) -> Function {
     flags::find_recipes(&mut function, facts);
     function.traces.values_mut().for_each(|trace| schedule::schedule(&mut trace.steps));
-    residence::settle(&mut function);
+    residence::settle(&mut function, facts);
     let wanted = demand::settle(&mut function, facts);
     propagation::propagate(&mut function, &wanted, masking.mask_everything);
     for (id, trace) in &mut function.traces {

@@ -1,18 +1,28 @@
 //! Finds the reserved registers that hold the program's values in each trace: those that it names, and those
 //! that it lies between two uses of. So the short ways through `memmove` do not pay for its long loop.
+//!
+//! Where all sixteen would be live, each access would spill one. Then the one that is used least stays at home.
 
+use cfx_emit::Expect;
 use cfx_emit::reserved::RESERVED;
+use cfx_x86::avx512::{self, is_evex};
+use cfx_x86::classes::{is_plain_move, is_xor};
 use cfx_x86::registers::RegisterSet;
 use cranelift_entity::SecondaryMap;
 
-use super::ir::{Function, Role, Trace, TraceId};
+use super::ir::{Function, Role, Step, Trace, TraceId};
+use crate::facts::Facts;
 use crate::facts::dataflow::solve;
 
 type Ways = SecondaryMap<TraceId, Vec<TraceId>>;
 
-pub fn settle(function: &mut Function) {
+pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) {
     let traces = &function.traces;
-    let uses = Vec::from_iter(traces.iter().map(|(id, trace)| (id, named(trace))));
+    let mut uses = Vec::from_iter(traces.iter().map(|(id, trace)| (id, named(trace))));
+    if uses.iter().fold(RegisterSet::NONE, |set, (_, named)| set | *named) == RESERVED {
+        let spare = worth_sparing(function, facts);
+        uses.iter_mut().for_each(|(_, named)| *named = *named - spare);
+    }
     if uses.iter().all(|(_, named)| named.is_empty()) {
         return;
     }
@@ -35,6 +45,33 @@ pub fn settle(function: &mut Function) {
     for (id, trace) in &mut function.traces {
         trace.resident = used_before[id].unwrap_or_default() & used_after[id].unwrap_or_default();
     }
+}
+
+fn worth_sparing(function: &Function, facts: &Facts<'_, '_>) -> RegisterSet {
+    let often = |is_counted: &dyn Fn(&Step) -> bool| -> u64 {
+        let in_trace = |trace: &Trace| {
+            let runs = trace.steps.iter().filter_map(|it| Some(facts.site(it.index)?.executions));
+            let count = trace.steps.iter().filter(|step| is_counted(step)).count() as u64;
+            count.saturating_mul(runs.max().unwrap_or(0).saturating_add(1))
+        };
+        function.traces.values().map(in_trace).fold(0, u64::saturating_add)
+    };
+    let uses = |register: RegisterSet| {
+        often(&|step| (step.effects.reads | step.effects.changes).overlaps(register))
+    };
+    let least_used = RESERVED.vectors().map(RegisterSet::vector).min_by_key(|it| uses(*it));
+    least_used.filter(|it| uses(*it) < often(&lacks_scratch)).unwrap_or_default()
+}
+
+fn lacks_scratch(step: &Step) -> bool {
+    let (instruction, effects) = (&step.instruction, step.effects);
+    let is_vector =
+        is_evex(instruction) || (effects.reads | effects.changes).overlaps(RegisterSet::VECTORS);
+    let loads_in_place =
+        is_plain_move(instruction) || avx512::is_move(instruction) || is_xor(instruction);
+    let needs_scratch =
+        effects.stores || effects.loads && !loads_in_place && step.expect != Expect::Unmasked;
+    is_vector && needs_scratch && (step.live_before() | effects.changes).vectors().count() == 16
 }
 
 fn named(trace: &Trace) -> RegisterSet {

@@ -9,7 +9,7 @@ use cfx_x86::flow::is_call;
 use cfx_x86::registers::RegisterSet;
 use cranelift_entity::EntitySet;
 
-use super::character::{Character, is_arithmetic};
+use super::character::{Character, is_arithmetic, is_computation};
 use super::heat;
 use crate::baseline::Overrides;
 use crate::facts::Facts;
@@ -113,7 +113,7 @@ impl Selection {
                 let (traces, is_likely): (Vec<_>, _) =
                     cut(facts, blocks, &likely, overrides).into_iter().unzip();
                 selection.trace_starts.extend(traces.iter().map(|trace| trace.start));
-                let mut versions = profiled_versions(facts, code, character, masking, overrides);
+                let mut versions = profiled_versions(facts, blocks, character, masking, overrides);
                 let saw_secrets = versions != [Version::Public];
                 let is_dense = versions.iter().any(|version| version.is_dense());
                 let may_have_run =
@@ -226,11 +226,12 @@ fn cut(
 
 fn profiled_versions(
     facts: &Facts<'_, '_>,
-    code: Indices,
+    blocks: &[Indices],
     character: Character,
     masking: &Masking,
     overrides: &dyn Overrides,
 ) -> Vec<Version> {
+    let code = span(blocks);
     let (mut accesses, mut at_secret_sites, mut secret) = (0.0, 0.0, 0.0);
     // What a function saves for its caller says nothing of its own work.
     let is_own = |index: &Index| !facts.program.instruction(*index).is_stack_instruction();
@@ -241,7 +242,8 @@ fn profiled_versions(
         secret += secrets as f64;
     }
     let is_dense = character.is_cryptographic && at_secret_sites > 0.25 * accesses
-        || at_secret_sites > 0.0 && is_arithmetic(facts, code);
+        || at_secret_sites > 0.0 && is_arithmetic(facts, code)
+        || secret > 0.75 * accesses && blocks.iter().any(|block| is_computation(facts, *block));
     let meets_secrets = code
         .iter()
         .filter_map(|index| facts.site(index))

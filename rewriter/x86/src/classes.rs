@@ -167,6 +167,12 @@ pub fn is_aligned_move(instruction: &Instruction) -> bool {
     )
 }
 
+pub fn is_xor(instruction: &Instruction) -> bool {
+    use Mnemonic::{Pxor, Vpxor, Vpxord, Vpxorq, Vxorpd, Vxorps, Xor, Xorpd, Xorps};
+    [Xor, Pxor, Xorps, Xorpd, Vpxor, Vxorps, Vxorpd, Vpxord, Vpxorq]
+        .contains(&instruction.mnemonic())
+}
+
 /// Whether a bit offset in a register can select a word far from the operand.
 pub fn tests_distant_bit(instruction: &Instruction) -> bool {
     use Mnemonic::{Bt, Btc, Btr, Bts};

@@ -4,6 +4,7 @@
 //! That form of an atomic instruction is several steps. No other thread comes between them, since the page
 //! has been [claimed](crate::memory::claims) for writing.
 
+use cfx_x86::classes::is_xor;
 use cfx_x86::forms::{high_byte_operand, with_general_addressing};
 use cfx_x86::registers::Gpr;
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
@@ -69,22 +70,9 @@ pub(super) fn xor_in_place(e: &mut Emitter, site: &Site<'_>, address: Address) {
 
 /// Whether applying the instruction to the mask and then to the data gives its result.
 pub(super) fn xors_in_place(instruction: &Instruction, address: Address) -> bool {
-    use Mnemonic as M;
     let is_in_address = Gpr::containing(instruction.op0_register())
         .is_some_and(|register| address.uses(register) || register == Gpr::RSP);
-    let is_xor = matches!(
-        instruction.mnemonic(),
-        M::Xor
-            | M::Pxor
-            | M::Xorps
-            | M::Xorpd
-            | M::Vpxor
-            | M::Vxorps
-            | M::Vxorpd
-            | M::Vpxord
-            | M::Vpxorq
-    );
-    is_xor
+    is_xor(instruction)
         && instruction.op_mask() == Register::None
         && instruction.op0_kind() == OpKind::Register
         && !is_in_address
