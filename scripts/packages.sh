@@ -39,7 +39,7 @@ test_packages=(
     # table look-ups and variable-time integers
     libtomcrypt-dev libtommath-dev
     # other linkers, strip tools and runtimes, and a debugger
-    lld mold llvm luajit gpgv libnss3 gdb
+    lld mold llvm luajit golang-go ocaml-nox gpgv libnss3 gdb
     # the tests of the kernel series: an ACPI table, and the kernel's seccomp selftest
     git acpica-tools libcap-dev
     # libvirt hosts: the daemon without its system service, which is in libvirt-daemon-system

@@ -14,4 +14,5 @@ pub mod module;
 pub mod syscalls;
 pub mod tags;
 pub mod thread;
+pub mod tick;
 pub mod xsave;

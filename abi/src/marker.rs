@@ -21,6 +21,12 @@ pub const MERGE_PREFIX: u8 = 0x3e;
 /// model, whatever it is computed from.
 pub const PUBLIC_PREFIX: u8 = 0x3e;
 
+/// The first byte (a BND prefix) of a jump that stands for a call, whose return address has just been pushed.
+pub const CALL_PREFIX: u8 = 0xf2;
+
+/// The first byte (a DS prefix) of a jump that stands for a return, whose address has just been popped.
+pub const RETURN_PREFIX: u8 = 0x3e;
+
 /// The first half of an eight-byte `nop` just before the translation of an instruction that has a
 /// linearized copy. The second half is the distance from the one to the other.
 pub const HAS_LINEAR_COPY: [u8; 4] = [0x0f, 0x1f, 0x84, 0xd6];
@@ -32,5 +38,6 @@ pub const LINEAR_RETURN: [u8; 4] = [0x0f, 0x1f, 0x43, 0xd6];
 pub const REPETITION: [u8; 4] = [0x0f, 0x1f, 0x42, 0xd6];
 
 /// What the verifier answers, in place of 0, when the runtime sets the GS base. DynamoRIO cannot
-/// single-step, and the runtime has to know.
+/// single-step, and the runtime has to know. Instead of a trap, the verifier sends a [tick](crate::tick) after the
+/// next direct jump.
 pub const GS_BASE_EMULATED: u64 = 1;

@@ -35,7 +35,7 @@ pub struct Header {
     pub original_end: u64,
     /// The branch table's page-aligned distance from this header in the file, which `strip` keeps.
     pub branch_table_offset: u64,
-    /// The [`Origin`]s, sorted by translated address.
+    /// The [`Origin`]s, sorted by translated address. See also [`Header::corrections`].
     pub origins_address: u64,
     pub origin_count: u64,
     /// The dynamic section, by which a debugger checks where the file is loaded. Zero if there is none.
@@ -104,6 +104,13 @@ impl Header {
         let alignment = if bound.is_empty() { align_of::<Shortcut>() as u64 } else { PAGE };
         let is_within = self.address <= bindings.start && self.end.is_multiple_of(alignment);
         is_within.then_some(Links { bindings, shortcuts, bound })
+    }
+
+    /// The addresses of the tables that follow the origins: a `u16` for each, and the
+    /// [`Correction`](crate::tags::Correction)s that those number.
+    pub fn corrections(&self) -> (u64, u64) {
+        let numbers = self.origins_address + self.origin_count * Origin::SIZE as u64;
+        (numbers, (numbers + 2 * self.origin_count).next_multiple_of(16))
     }
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
@@ -186,9 +193,11 @@ impl Origin {
 
     /// The piece that holds `translated`.
     pub fn find(table: &[u8], translated: u64) -> Option<Self> {
-        let origins = table.as_chunks().0;
-        let after =
-            origins.partition_point(|bytes| u64::from(Self::parse(bytes).translated) <= translated);
-        origins.get(after.checked_sub(1)?).map(Self::parse)
+        Self::numbered(table, Self::number_of(table, translated)?)
+    }
+
+    pub fn number_of(table: &[u8], translated: u64) -> Option<u32> {
+        let is_before = |bytes: &_| u64::from(Self::parse(bytes).translated) <= translated;
+        (table.as_chunks().0.partition_point(is_before) as u32).checked_sub(1)
     }
 }

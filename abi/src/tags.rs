@@ -42,3 +42,24 @@ impl Tags {
         high_halves: u8::MAX,
     };
 }
+
+/// How the thread's tags at a boundary give those of all its registers, dead ones included. Each field has a
+/// bit for each byte of [`Tags`]. A byte that is in neither is secret.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Correction {
+    pub public: u128,
+    pub as_stored: u128,
+}
+
+impl Correction {
+    pub fn apply(self, tags: &mut [u8]) {
+        for (byte, at) in tags.iter_mut().zip(0..u128::BITS) {
+            if self.as_stored >> at & 1 == 0 {
+                *byte = if self.public >> at & 1 == 0 { u8::MAX } else { 0 };
+            }
+        }
+    }
+}
+
+const _: () = assert!(size_of::<Tags>() <= u128::BITS as usize);

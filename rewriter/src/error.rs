@@ -18,11 +18,6 @@ pub enum Error {
     #[error("the ELF file is damaged: {0}")]
     Malformed(String),
     #[error(
-        "it is written in Go, whose runtime inspects its own code and stacks; \
-         move the work on secrets into a separate program in C, C++ or Rust, and harden that"
-    )]
-    Go,
-    #[error(
         "it is part of {0}, which needs a JIT compiler, and code made at run time cannot be hardened; \
          move the work on secrets into a separate native program, and harden that"
     )]

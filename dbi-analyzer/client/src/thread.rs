@@ -78,6 +78,8 @@ pub struct Thread {
     pub system_call: SystemCall,
     /// The segment whose rules were applied last.
     pub last_segment: Option<&'static Segment>,
+    /// Whether a hardened program's runtime has asked for a step: see [`cfx_abi::marker::GS_BASE_EMULATED`].
+    pub is_stepped: bool,
     _stack: Box<MaybeUninit<Stack>>,
 }
 
@@ -159,6 +161,7 @@ pub extern "C" fn on_start(context: *mut c_void) {
         view,
         system_call: SystemCall::none(),
         last_segment: None,
+        is_stepped: false,
         _stack: stack,
     }));
     view.slots.segment.set(0);

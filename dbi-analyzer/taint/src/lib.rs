@@ -31,4 +31,4 @@ pub use machine::{Machine, Memory, Store};
 pub use memo::{Memo, Run};
 pub use registers::{Cell, Registers, ones};
 pub use rule::Rule;
-pub use sightings::{Access, Sighting};
+pub use sightings::{Access, Sighting, holds};

@@ -66,13 +66,13 @@ fn launcher_in_folder(
     linker: &Linker,
     program: &Path,
 ) -> Result<Option<(PathBuf, PathBuf, Report)>, Failure> {
-    use cfx_rewriter::Error::{FipsModule, Go, NeedsJit, TextRelocations, TooLarge};
+    use cfx_rewriter::Error::{FipsModule, NeedsJit, TextRelocations, TooLarge};
     use linking::Error::Unsupported;
     match linker.preflight(program) {
         // What only the rewriter cannot take can still be watched.
         Ok(_)
         | Err(Unsupported {
-            cause: Go | NeedsJit(_) | FipsModule(_) | TextRelocations | TooLarge(_),
+            cause: NeedsJit(_) | FipsModule(_) | TextRelocations | TooLarge(_),
             ..
         }) => Ok(None),
         Err(Unsupported { cause: Script, .. }) => Err(Error::Script(program.into()).into()),

@@ -78,11 +78,10 @@ fn programs_that_cannot_run_or_be_hardened_are_named() {
 }
 
 #[test]
-fn go_a_jit_and_fips_mode_are_refused_before_a_guest_boots() {
-    let programs = ["skopeo", "luajit", "gpgv"].map(|name| format!("/usr/bin/{name}"));
+fn a_jit_and_fips_mode_are_refused_before_a_guest_boots() {
+    let programs = ["luajit", "gpgv"].map(|name| format!("/usr/bin/{name}"));
     let project = Project::new(Layer::of_programs(&programs), json!({}));
     for (settings, cause) in [
-        ("command = ['skopeo']", "written in Go"),
         ("command = ['luajit', '-v']", "-joff"),
         ("command = ['gpgv']\nenv.LIBGCRYPT_FORCE_FIPS_MODE = '1'", "runs in FIPS mode"),
     ] {

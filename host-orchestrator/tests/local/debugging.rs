@@ -57,10 +57,15 @@ fn a_crash_can_be_traced() {
     bad_places_are_explained(&sandbox);
 
     // The control: the original's way to unwind stops at a masked frame pointer.
+    let is_whole = || {
+        let transcript = gdb(&sandbox, "-ex run -ex bt --args out/bin/crasher key1 fault");
+        let frames = backtraces(&transcript).pop().unwrap();
+        assert!(frames.contains(&"fault"), "{transcript}");
+        frames.windows(2).any(|pair| pair == ["search", "main"])
+    };
+    assert!(is_whole());
     sandbox.run(0, "objcopy --remove-section .debug_frame out/lib/crasher");
-    let transcript = gdb(&sandbox, "-ex bt out/bin/crasher fault.core");
-    let frames = backtraces(&transcript).pop().unwrap();
-    assert!(frames.contains(&"fault") && !frames.contains(&"main"), "{transcript}");
+    assert!(!is_whole());
 }
 
 fn gdb_runs_it(sandbox: &Sandbox) {

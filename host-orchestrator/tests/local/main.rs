@@ -24,6 +24,7 @@ mod plugins;
 mod refusals;
 mod report;
 mod rounds;
+mod runtimes;
 mod scans;
 mod schedule;
 mod sources;

@@ -1,4 +1,4 @@
-//! Go, JIT compilers and FIPS modules are refused with the reason, and their harmless kin are not.
+//! JIT compilers and FIPS modules are refused with the reason, and their harmless kin are not.
 
 use std::fs;
 
@@ -10,19 +10,6 @@ use crate::harness::{Sandbox, text};
 fn warns_of_generated_code(report: &Report) -> bool {
     let mut warnings = report.open.iter().filter(|item| item.kind == OpenKind::AnalyzerWarning);
     warnings.any(|item| item.detail.contains("JIT"))
-}
-
-#[test]
-fn go_is_recognized_without_symbols_or_sections() {
-    let sandbox = Sandbox::new();
-    // Debian's skopeo is stripped, and uses cgo.
-    assert_refused(
-        &sandbox,
-        "-- skopeo --version",
-        &["skopeo", "written in Go", "separate program"],
-    );
-    sandbox.run(0, "llvm-objcopy --strip-sections /usr/bin/skopeo bare");
-    assert_refused(&sandbox, "-- ./bare --version", &["bare", "written in Go"]);
 }
 
 #[test]

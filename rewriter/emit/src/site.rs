@@ -33,8 +33,6 @@ pub struct Site<'a> {
     pub live_after: RegisterSet,
     /// The registers whose tags may matter afterwards.
     pub tags_needed: RegisterSet,
-    /// The first instruction at the target of a direct call.
-    pub callee: Option<&'a Instruction>,
     /// Where a direct branch goes.
     pub target: Target,
     /// For a branch through a bound word, the one in which the runtime keeps its [translation](cfx_abi::module::Bound).
@@ -68,7 +66,6 @@ impl<'a> Site<'a> {
             flow,
             live_after,
             tags_needed: live_after,
-            callee: None,
             binding: None,
             target: Target::Translation(instruction.near_branch_target()),
             expect: Expect::Anything,

@@ -9,6 +9,7 @@ use cfx_abi::layout::ARENA;
 use cfx_abi::manifest::Kind;
 use cfx_abi::marker;
 use cfx_abi::module::{HIGH_CODE_START, Header, LOW_CODE_END, Origin, branch_table_entry};
+use cfx_abi::tags::Correction;
 use linux_raw_sys::elf::ELFMAG;
 use linux_raw_sys::errno::{EACCES, ENOMEM};
 use linux_raw_sys::general::{MAP_FIXED, MAP_PRIVATE, PROT_READ};
@@ -234,6 +235,21 @@ impl Modules {
                 origin.is_boundary && module.bias + u64::from(origin.translated) == address
             }) || address + 4 <= module.translated().end && next() == marker::REPETITION
         })
+    }
+
+    /// For a boundary. Anywhere else it makes all secret.
+    pub fn correction_at(&self, address: u64) -> Correction {
+        let correction = |module: &Loaded| {
+            let number = Origin::number_of(module.origins(), address - module.bias)?;
+            let origin = module.numbered_origin(number)?;
+            let (numbers, corrections) = module.header.corrections();
+            // SAFETY: the tables follow the origins, in a read-only segment, and are aligned.
+            (module.bias + u64::from(origin.translated) == address).then(|| unsafe {
+                let number = *((module.bias + numbers) as *const u16).add(number as usize);
+                *((module.bias + corrections) as *const Correction).add(number.into())
+            })
+        };
+        self.running_at(address).and_then(correction).unwrap_or_default()
     }
 
     /// The address of the instruction that this translated code stands for. Any other stays as it is.

@@ -13,14 +13,14 @@ use cfx_emit::tags::{Slots, store_known};
 use cfx_emit::{Emitter, Site};
 use cfx_formats::settings::{Masking, Optimize};
 use cfx_x86::assembler::Target;
-use cfx_x86::flow::falls_through;
+use cfx_x86::flow::goes_on;
 use cfx_x86::registers::RegisterSet;
 use cranelift_entity::EntityRef;
 use iced_x86::InstructionInfoFactory;
 
 use crate::facts::Facts;
 use crate::program::Index;
-pub use code::Code;
+pub use code::{Boundary, Code};
 pub use overrides::{Overrides, Replacement};
 
 /// How drift at an instruction is reported. `base` is the address of the baseline.
@@ -54,7 +54,8 @@ impl Baseline<'_, '_> {
                 block.iter().find(can_count).filter(|_| self.masking.optimize != Optimize::None);
             for index in block.iter() {
                 overrides.mark_entry(&mut code.emitter, index);
-                code.piece(program.address(index), true, |e| {
+                let (known, tags_needed) = (code.emitter.known, facts.tags_needed_before(index));
+                code.piece(program.address(index), Some(Boundary { known, tags_needed }), |e| {
                     e.sequence = sequence_of(index);
                     if counted == Some(index) {
                         let sample =
@@ -98,7 +99,6 @@ impl Baseline<'_, '_> {
         let flow = facts.flow(index, instruction, info);
         let site = Site {
             tags_needed: facts.tags_needed_after(index),
-            callee: program.target_of(instruction).map(|callee| program.instruction(callee)),
             ..Site::new(
                 (instruction, program.bytes_of(instruction)),
                 facts.effects(index),
@@ -108,7 +108,7 @@ impl Baseline<'_, '_> {
         };
         let is_translated = overrides.translate(e, index, &site);
         let follows = program.instructions.at(instruction.next_ip()) == Some(index.next());
-        if falls_through(instruction) && (!follows || (self.has_faster)(index.next())) {
+        if goes_on(instruction) && (!follows || (self.has_faster)(index.next())) {
             e.assembler.jump(Target::Translation(instruction.next_ip()));
         }
         is_translated

@@ -7,9 +7,9 @@ use cfx_emit::{Emitter, Site, instructions};
 use cfx_x86::assembler::Target;
 use cfx_x86::registers::{RegisterSet, Vector};
 use fastrand::Rng;
-use iced_x86::{InstructionInfoFactory, Mnemonic};
+use iced_x86::InstructionInfoFactory;
 
-use super::machine::{Ending, Machine, ORIGINAL, Registers, TRANSLATED, TRANSLATED_TARGET, WINDOW};
+use super::machine::{Ending, Machine, ORIGINAL, Registers, TRANSLATED, TRANSLATED_TARGET};
 use super::properties::{mask_fault, missing_tag, plain_spill, wrong_tag};
 use super::state::{self, xor};
 use super::trial::Trial;
@@ -122,17 +122,8 @@ pub fn compare(machine: &mut Machine, trial: &Trial, translation: &[u8]) -> Verd
     let mut actual =
         Outcome { ending, registers, values: xor(machine.data(), &masks), masks, tags };
 
-    // A call pushes the address after its translation, and only a return goes to an address as it is.
-    let mnemonic = trial.instruction.mnemonic();
-    if mnemonic == Mnemonic::Call {
-        let fall_through = Machine::ending(Ending::FellThrough);
-        let after =
-            translation.windows(fall_through.len()).position(|code| code == fall_through).unwrap();
-        let slot = (expected.registers.general[4] - WINDOW) as usize;
-        expected.values[slot..slot + 8].copy_from_slice(&(TRANSLATED + after as u64).to_le_bytes());
-    }
     actual.values[trial.scratch_memory()].copy_from_slice(&expected.values[trial.scratch_memory()]);
-    if expected.ending == Ending::AtOriginalTarget && mnemonic != Mnemonic::Ret {
+    if expected.ending == Ending::AtOriginalTarget {
         expected.ending = Ending::AtTranslatedTarget;
     }
     let difference = (ending != expected.ending)

@@ -218,35 +218,13 @@ fn sample_drift(registers: &mut [i64]) -> bool {
     true
 }
 
-/// Stands in for the runtime after a `ret` to a masked address. That faults at the `ret`, or seldom after it.
-fn mend_return(registers: &mut [i64]) -> bool {
-    const RET: u8 = 0xc3;
-    let [at, top] = [libc::REG_RIP, libc::REG_RSP].map(|it| registers[it as usize] as u64);
-    let is_before = (MODULE..ORIGINAL + CODE_SIZE).contains(&at);
-    let slot = if is_before { top } else { top.wrapping_sub(8) };
-    if !(WINDOW..WINDOW + PAGE - 8).contains(&slot) {
-        return false;
-    }
-    // SAFETY: the code, the window, its shadow and the staging page are mapped.
-    unsafe {
-        let [data, mask] = [slot, SHADOW_BASE + slot].map(|it| (it as *const u64).read_unaligned());
-        if mask == 0 || if is_before { *(at as *const u8) != RET } else { data != at } {
-            return false;
-        }
-        *(BRANCH_TARGET as *mut u64) = data ^ mask;
-    }
-    (registers[libc::REG_RIP as usize], registers[libc::REG_RSP as usize]) =
-        (RETURN as i64, slot as i64 + 8);
-    true
-}
-
 fn catch_faults() {
     /// Runs with a foreign FS base, so it must not touch thread-local storage.
     extern "C" fn on_fault(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucontext_t) {
         // SAFETY: the kernel passes a valid context, and both words are mapped.
         unsafe {
             let registers = &mut (*context).uc_mcontext.gregs;
-            if sample_drift(registers) || mend_return(registers) {
+            if sample_drift(registers) {
                 return;
             }
             *(ENDING as *mut Ending) = Ending::Faulted;

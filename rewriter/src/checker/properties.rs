@@ -11,9 +11,7 @@ use iced_x86::{InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::judge::{Outcome, run_original};
 use super::machine::{Machine, WINDOW};
-use super::state::{
-    change_secrets, granules, is_tagged, masks_return_address, tags_of, untagged_register, update,
-};
+use super::state::{change_secrets, granules, is_tagged, tags_of, untagged_register, update};
 use super::trial::Trial;
 
 /// A mask has a tag or is zero, and is new wherever a secret byte was written or overwritten.
@@ -108,7 +106,6 @@ pub fn wrong_tag(trial: &Trial, actual: &Outcome) -> Option<String> {
     let has_tags = |tags: &Tags, slots: Slots| slots.iter().any(|slot| tags_of(tags, slot) != 0);
     if trial.expect == Expect::Secret
         || is_evex(instruction)
-        || masks_return_address(instruction, &trial.registers)
         || matches!(instruction.mnemonic(), Mnemonic::Rdrand | Mnemonic::Rdseed)
     {
         return None;

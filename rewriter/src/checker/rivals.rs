@@ -171,14 +171,9 @@ fn judge(machine: &mut Machine, trial: &Trial, tamper: fn(&mut [u8])) -> Result<
 fn check(forms: &[Instruction], rounds: usize, tamper: fn(&mut [u8])) -> Vec<String> {
     let (mut machine, random) = (Machine::acquire(), &mut Rng::with_seed(5));
     let (mut failures, mut interleavings) = (Vec::new(), 0);
-    // A call pushes another address than the original, `pushf` shows the stepping, and a return reads no mask.
-    // Whole functions have their calls and returns: see `blocks::rivals`.
-    let is_comparable = |it: &&Instruction| {
-        !matches!(
-            it.mnemonic(),
-            Mnemonic::Call | Mnemonic::Pushf | Mnemonic::Pushfq | Mnemonic::Ret
-        )
-    };
+    // `pushf` shows the stepping.
+    let is_comparable =
+        |it: &&Instruction| !matches!(it.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfq);
     for form in forms.iter().filter(is_comparable) {
         let trials = Liveness::ALL.into_iter().cycle().take(rounds);
         let judged = trials.map(|liveness| Trial::random(form, liveness, random));

@@ -3,10 +3,9 @@
 use cfx_abi::tags::{GRANULE, TAG_BITS, Tags};
 use cfx_abi::thread::{FIRST_RESERVED, NO_TABLE, Spill, ThreadBlock};
 use cfx_emit::tags::{Knowledge, Slot, Slots};
-use cfx_x86::flow::is_call;
 use cfx_x86::registers::{Gpr, RegisterSet, Vector};
 use fastrand::Rng;
-use iced_x86::{Instruction, Register, RflagsBits};
+use iced_x86::{Register, RflagsBits};
 
 use super::machine::{Machine, Registers, WINDOW_SIZE};
 
@@ -260,9 +259,4 @@ pub fn untagged_register(
         }
     };
     Some(format!("a secret is untagged in{:?}", Slots::from(bare)))
-}
-
-/// Whether it is a call with a stack that is not aligned, which pushes its return address as a secret.
-pub fn masks_return_address(instruction: &Instruction, before: &Registers) -> bool {
-    is_call(instruction) && !before.general[usize::from(Gpr::RSP.0)].is_multiple_of(GRANULE as u64)
 }

@@ -138,10 +138,6 @@ impl Trial {
             trial.aim(access, random);
         }
         trial.make_values_valid(&accesses, random);
-        if trial.instruction.mnemonic() == Mnemonic::Ret {
-            // The runtime sees to a return address that has a mask.
-            trial.masks.fill(0);
-        }
         if takes_knowledge(trial.class, &trial.bytes) && random.bool() {
             trial.optimize(random);
         }

@@ -8,7 +8,7 @@ use iced_x86::{FlowControl, Instruction};
 use crate::read::discover::Instructions;
 use crate::read::index::Index;
 use crate::read::module::Module;
-use cfx_x86::flow::{direct_target, falls_through, is_call};
+use cfx_x86::flow::{direct_target, goes_on, is_call};
 
 /// How far back to look for what sets up a branch.
 const LOOK_BACK: usize = 32;
@@ -104,7 +104,7 @@ fn edges(
     bound_slots: &HashSet<u64>,
 ) -> Edges {
     let at = |address: u64| instructions.at(address);
-    let goes_on = falls_through(instruction) && !is_call(instruction);
+    let goes_on = goes_on(instruction);
     let next = at(instruction.next_ip());
     let target = direct_target(instruction).map(at);
     let is_bound = instruction.is_ip_rel_memory_operand()

@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use cranelift_entity::{EntityRef, entity_impl};
-use iced_x86::Instruction;
+use iced_x86::{Code, Instruction};
 
 use crate::read::discover::Instructions;
 use crate::read::unwind::UnwindEntries;
+
+/// The least that compilers give a function when they pad with breakpoints.
+const ALIGNMENT: u64 = 16;
 
 /// A function, or a gap between two.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,11 +23,19 @@ pub struct Functions {
 }
 
 impl Functions {
-    /// Whatever is called starts a function too.
+    /// Whatever is called starts a function too, and where no unwind entry says more, what follows padding.
     pub fn of(known: &[u64], unwind: &UnwindEntries<'_>, instructions: &Instructions) -> Self {
         let calls = instructions.all.values().filter(|instruction| instruction.is_call_near());
-        let starts =
-            sorted(known.iter().copied().chain(calls.map(Instruction::near_branch_target)));
+        let pairs = instructions.swept.iter().zip(instructions.swept.iter().skip(1));
+        let pairs = pairs.map(|pair| [pair.0, pair.1].map(|it| &instructions.all[it]));
+        let padded = pairs.filter(|[before, first]| {
+            before.code() == Code::Int3
+                && first.code() != Code::Int3
+                && first.ip().is_multiple_of(ALIGNMENT)
+                && !unwind.covers(first.ip())
+        });
+        let found = calls.map(Instruction::near_branch_target).chain(padded.map(|[_, it]| it.ip()));
+        let starts = sorted(known.iter().copied().chain(found));
         let ends = unwind.entries.iter().map(|entry| entry.code.end);
         Self { bounds: sorted(starts.iter().copied().chain(ends)), starts }
     }

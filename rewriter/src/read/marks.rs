@@ -3,7 +3,6 @@
 //! These marks only save the wait for an analysis, except for FIPS modules: their checks read the
 //! original bytes, and so would pass.
 
-use goblin::elf::program_header::PT_NOTE;
 use memchr::memmem;
 
 use super::module::Module;
@@ -32,9 +31,7 @@ pub fn refusal(module: &Module<'_>) -> Option<Error> {
         let mark_of = |name: &str| marks.iter().find(|(start, _)| name.starts_with(start));
         defined_symbols(module).find_map(mark_of).map(|(_, what)| *what)
     };
-    if is_go(module) {
-        Some(Error::Go)
-    } else if let Some(runtime) = marked(&JIT_SYMBOLS) {
+    if let Some(runtime) = marked(&JIT_SYMBOLS) {
         Some(Error::NeedsJit(runtime))
     } else if has_string(module, "hostfxr_main_startupinfo") {
         // The program that users start only looks the runtime up.
@@ -55,21 +52,6 @@ pub fn refusal(module: &Module<'_>) -> Option<Error> {
 fn defined_symbols<'a>(module: &Module<'a>) -> impl Iterator<Item = &'a str> {
     let defined = module.symbols().filter(|(symbol, _)| symbol.st_shndx != 0);
     defined.map(|(_, name)| name)
-}
-
-/// Go's linker writes sections of its own, a block that `go version` reads, and a note. Stripping
-/// leaves at least one of the three.
-fn is_go(module: &Module<'_>) -> bool {
-    const BUILD_INFORMATION: &[u8] = b"\xff Go buildinf:\x08";
-    const NOTE_TYPE_AND_NAME: &[u8] = b"\x04\0\0\0Go\0\0";
-    let has = |segment: &goblin::elf::ProgramHeader, mark| {
-        let bytes = module.file.get(segment.p_offset as usize..).unwrap_or_default();
-        memmem::find(bytes.get(..segment.p_filesz as usize).unwrap_or(bytes), mark).is_some()
-    };
-    let mut notes = module.elf.program_headers.iter().filter(|segment| segment.p_type == PT_NOTE);
-    [".go.buildinfo", ".gopclntab"].into_iter().any(|name| module.section(name).is_some())
-        || module.segments().any(|segment| segment.is_write() && has(segment, BUILD_INFORMATION))
-        || notes.any(|segment| has(segment, NOTE_TYPE_AND_NAME))
 }
 
 /// Whether `text` is a whole C string in the file.

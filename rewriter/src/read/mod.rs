@@ -1,6 +1,6 @@
 //! From the bytes of an ELF file to its segments, unwind entries and instructions.
 
-pub mod call_sites;
+mod call_sites;
 pub mod discover;
 pub mod index;
 pub mod linkage;

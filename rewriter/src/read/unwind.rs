@@ -9,7 +9,7 @@ use gimli::{
 };
 use goblin::elf::program_header::PT_GNU_EH_FRAME;
 
-use super::call_sites::CallSites;
+use super::call_sites;
 use crate::read::module::Module;
 
 pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
@@ -20,8 +20,6 @@ const LONGEST_COMMON_PART: usize = 256;
 pub struct UnwindEntries<'a> {
     pub section: EhFrame<Bytes<'a>>,
     pub bases: BaseAddresses,
-    /// Where the section is.
-    pub address: u64,
     /// Sorted by their code, which is not empty and does not overlap.
     pub entries: Vec<Entry<'a>>,
 }
@@ -29,8 +27,7 @@ pub struct UnwindEntries<'a> {
 pub struct Entry<'a> {
     pub code: Range<u64>,
     pub description: FrameDescriptionEntry<Bytes<'a>>,
-    /// `None` if the function has no exception table, or one that is not in the usual format.
-    pub call_sites: Option<CallSites>,
+    guarded: Vec<Range<u64>>,
 }
 
 impl<'a> UnwindEntries<'a> {
@@ -43,13 +40,14 @@ impl<'a> UnwindEntries<'a> {
         for entry in &mut unwind.entries {
             entry.code.end = entry.code.end.min(code.end);
             let table = entry.description.lsda().and_then(|table| table.direct().ok());
-            entry.call_sites = table.and_then(|table| CallSites::read(module, table, &entry.code));
+            let guarded = table.and_then(|it| call_sites::guarded_code(module, it, &entry.code));
+            entry.guarded = guarded.unwrap_or_default();
         }
         unwind
     }
 
     /// Reads as far as the entries make sense: a module runs without them until it unwinds.
-    pub fn parse(bytes: &'a [u8], address: u64) -> Self {
+    fn parse(bytes: &'a [u8], address: u64) -> Self {
         let mut section = EhFrame::new(bytes, LittleEndian);
         section.set_address_size(8);
         let bases = BaseAddresses::default().set_eh_frame(address);
@@ -68,7 +66,7 @@ impl<'a> UnwindEntries<'a> {
                     entries.extend(parsed.map(|description| Entry {
                         code: description.initial_address()..description.end_address(),
                         description,
-                        call_sites: None,
+                        guarded: Vec::new(),
                     }));
                 }
             }
@@ -82,7 +80,7 @@ impl<'a> UnwindEntries<'a> {
             entry.code.end = entry.code.end.min(next_start);
             next_start = entry.code.start;
         }
-        Self { section, bases, address, entries }
+        Self { section, bases, entries }
     }
 
     /// The first instruction of each entry.
@@ -97,8 +95,7 @@ impl<'a> UnwindEntries<'a> {
 
     /// The code from which an exception goes to a handler or a clean-up in the same function.
     pub fn guarded_code(&self) -> impl Iterator<Item = Range<u64>> {
-        let tables = self.entries.iter().filter_map(|entry| entry.call_sites.as_ref());
-        tables.flat_map(CallSites::guarded_code)
+        self.entries.iter().flat_map(|entry| entry.guarded.iter().cloned())
     }
 }
 

@@ -18,7 +18,12 @@ type Ways = SecondaryMap<TraceId, Vec<TraceId>>;
 
 pub fn settle(function: &mut Function, facts: &Facts<'_, '_>) {
     let traces = &function.traces;
-    let mut uses = Vec::from_iter(traces.iter().map(|(id, trace)| (id, named(trace))));
+    // One that is only read, as Go's register of zeros is, costs less to fetch each time than to put back once.
+    let steps =
+        traces.values().flat_map(|trace| &trace.steps).filter(|it| it.instruction.op_count() > 0);
+    let changed =
+        steps.fold(RegisterSet::NONE, |set, it| set | it.effects.changes).with_high_halves();
+    let mut uses = Vec::from_iter(traces.iter().map(|(id, trace)| (id, named(trace) & changed)));
     if uses.iter().fold(RegisterSet::NONE, |set, (_, named)| set | *named) == RESERVED {
         let spare = worth_sparing(function, facts);
         uses.iter_mut().for_each(|(_, named)| *named = *named - spare);

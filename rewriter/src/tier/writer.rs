@@ -15,7 +15,7 @@ use cfx_emit::services::{count_slow_code, sample_slow_code};
 use cfx_emit::tags::{Knowledge, Slot, Slots, conform, store_known};
 use cfx_emit::{Emitter, Site, instructions};
 use cfx_x86::assembler::{Label, Position, Section, Target, Zone};
-use cfx_x86::flow::falls_through;
+use cfx_x86::flow::{falls_through, goes_on};
 use cfx_x86::registers::RegisterSet;
 use cranelift_entity::SecondaryMap;
 use iced_x86::Instruction;
@@ -26,7 +26,7 @@ use super::links::Links;
 use super::masks::Sequences;
 use super::selection::Version;
 use super::values::Values;
-use crate::baseline::{Code, Overrides, Replacement, drift_site};
+use crate::baseline::{Boundary, Code, Overrides, Replacement, drift_site};
 use crate::facts::Facts;
 use crate::program::Index;
 
@@ -136,6 +136,10 @@ impl Writer<'_, '_> {
         self.labels[version].bodies[id].expect("each trace has one")
     }
 
+    fn boundary(&self, known: Knowledge, index: Index) -> Boundary {
+        Boundary { known, tags_needed: self.facts.tags_needed_before(index) }
+    }
+
     /// Makes ready for code that stands before the instruction at `index`.
     fn prepare(&self, e: &mut Emitter, index: Index) {
         e.prepare_between(RegisterSet::NONE, self.facts.live_before(index));
@@ -194,8 +198,12 @@ impl Writer<'_, '_> {
 
     fn entry(&self, code: &mut Code, version: usize, id: TraceId, is_fallen_into: bool) {
         let trace = &self.versions[version].traces[id];
-        let is_inline = !is_fallen_into && self.facts.program.is_entered_indirectly(trace.start);
-        code.piece(self.facts.program.address(trace.start), is_inline, |e| {
+        let is_returned_to = version == self.way_in && trace.is_entry;
+        let is_inline = !is_fallen_into
+            && (is_returned_to || self.facts.program.is_entered_indirectly(trace.start));
+        let boundary =
+            is_inline.then(|| self.boundary(code.emitter.known.forgotten(), trace.start));
+        code.piece(self.facts.program.address(trace.start), boundary, |e| {
             e.assembler.section = if is_inline { Section::Hot } else { Section::Cold };
             (e.known, e.resident, e.kept) =
                 (e.known.forgotten(), RegisterSet::NONE, Kept::default());
@@ -245,9 +253,10 @@ impl Writer<'_, '_> {
             };
             let is_last = at + 1 == trace.steps.len();
             let has_flags = trace.flags_lent(at).is_none_or(|(run, _)| run.start == at);
-            let is_boundary =
-                step.boundary.is_some() && has_flags && !trace.assumptions.iter().any(waits);
-            code.piece(program.address(step.boundary.unwrap_or(step.index)), is_boundary, |e| {
+            let boundary =
+                step.boundary.filter(|_| has_flags && !trace.assumptions.iter().any(waits));
+            let boundary = boundary.map(|index| self.boundary(step.known, index));
+            code.piece(program.address(step.boundary.unwrap_or(step.index)), boundary, |e| {
                 let landing =
                     step.boundary.and_then(|index| self.labels[version].landings.get(&index));
                 landing.inspect(|(.., label)| e.assembler.bind(*label));
@@ -273,12 +282,13 @@ impl Writer<'_, '_> {
         let onward = match last.role {
             Role::Replaced(Replacement::Choice { join, .. }) => program.address(join),
             Role::Replaced(Replacement::Run) => return false,
-            _ if falls_through(closing) => closing.next_ip(),
+            _ if goes_on(closing) => closing.next_ip(),
             _ => return false,
         };
-        // A call that never returns may end its function, and an unwinder looks just before where it would.
         let is_within = program.functions.containing(onward) == program.function_of(last.index);
-        code.piece(if is_within { onward } else { program.address(last.index) }, is_within, |e| {
+        let boundary = program.instructions.at(onward).filter(|_| is_within);
+        let boundary = boundary.map(|index| self.boundary(code.emitter.known, index));
+        code.piece(if is_within { onward } else { program.address(last.index) }, boundary, |e| {
             let Some(next) = trace.next else {
                 let target = Target::Translation(onward);
                 match program.instructions.at(onward) {
@@ -382,7 +392,6 @@ impl Writer<'_, '_> {
         let original = (&step.instruction, program.bytes_of(program.instruction(step.index)));
         let site = Site {
             tags_needed: step.tags_needed,
-            callee: program.target_of(&step.instruction).map(|callee| program.instruction(callee)),
             expect: step.expect,
             exit,
             is_optimized: matches!(step.role, Role::Plain),
@@ -413,7 +422,6 @@ impl Writer<'_, '_> {
                 let (target, is_clean) =
                     (self.way_to(e, &step.instruction, tags_needed), is_clean(e, tags_needed));
                 self.hand_over(e, tags_needed, step.live_before());
-                // Calls keep the stack pointer's alignment. If one did not, a mask would only be narrower.
                 let stack = e.known.public & Slot::STACK.into();
                 e.known = Knowledge { public: stack, ..e.known.forgotten() };
                 let branch = program.instruction(step.index);
@@ -421,10 +429,7 @@ impl Writer<'_, '_> {
                     || self.links.borrow_mut().bind(program, branch, is_clean, &mut e.assembler);
                 let binding = trace.is_likely.then(bind).flatten();
                 self.overrides.translate(e, step.index, &Site { target, binding, ..site });
-                e.known = Knowledge {
-                    public: if step.is_call() { stack } else { Slots::NONE },
-                    ..e.known.forgotten()
-                };
+                e.known = e.known.forgotten();
             }
             Role::Replaced(replacement) => {
                 if let Replacement::Run = replacement {

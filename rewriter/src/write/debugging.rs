@@ -1,7 +1,7 @@
 //! The sections of a hardened file: the original's loaded ones, the new ones, and what debuggers read.
 
 use goblin::elf::SectionHeader;
-use goblin::elf::section_header::{SHF_EXECINSTR, SHT_PROGBITS, SHT_STRTAB, SHT_SYMTAB};
+use goblin::elf::section_header::{SHT_PROGBITS, SHT_STRTAB, SHT_SYMTAB};
 
 use super::sections::{SectionTable, is_loaded, kind, set_sections};
 use super::symbols::{SYMBOL_SIZE, SymbolTable};
@@ -9,7 +9,7 @@ use crate::Error;
 use crate::program::Program;
 use crate::read::module::Module;
 use crate::write::translation::Translation;
-use crate::write::unwind::Unwinding;
+use crate::write::unwind;
 
 const BUILD_ID: &str = ".note.gnu.build-id";
 
@@ -19,7 +19,6 @@ pub fn append(
     added: Vec<(&str, SectionHeader)>,
     program: &Program<'_>,
     translation: &Translation,
-    unwinding: &Unwinding<'_, '_>,
 ) -> Result<(), Error> {
     let Some(mut table) = originals(program.module) else {
         // With sections for the new parts alone, `strip` would drop all else. With none it does nothing.
@@ -28,7 +27,12 @@ pub fn append(
     };
     let symbols = SymbolTable::of(program, translation, table.next_index());
     added.into_iter().for_each(|(name, header)| table.add(name, header));
-    table.append(file, ".debug_frame", kind(SHT_PROGBITS, 0, 8), &unwinding.for_debugger()?);
+    table.append(
+        file,
+        ".debug_frame",
+        kind(SHT_PROGBITS, 0, 8),
+        &unwind::describe(program, translation)?,
+    );
     let header = SectionHeader {
         sh_link: table.next_index() as u32 + 1,
         sh_info: symbols.local_count as u32,
@@ -42,7 +46,7 @@ pub fn append(
 }
 
 /// The loaded sections keep their numbers, which symbols refer to. Debugging information is dropped: it
-/// describes code that no longer runs.
+/// describes code that no longer runs. That still counts as code, since return addresses lead there.
 fn originals(module: &Module<'_>) -> Option<SectionTable> {
     let all = &module.elf.section_headers;
     let names = all.get(usize::from(module.elf.header.e_shstrndx))?;
@@ -50,7 +54,6 @@ fn originals(module: &Module<'_>) -> Option<SectionTable> {
     let kept = |section: &SectionHeader| {
         let keeps_link = all.get(section.sh_link as usize).is_some_and(is_loaded);
         let header = SectionHeader {
-            sh_flags: section.sh_flags & !u64::from(SHF_EXECINSTR),
             sh_link: if keeps_link { section.sh_link } else { 0 },
             ..section.clone()
         };

@@ -13,19 +13,12 @@ pub struct Fragment<'a> {
     /// The original instructions lie between this bound and the next.
     pub part: usize,
     pub code: Range<u64>,
-    /// Whether it holds usual paths of optimized code.
-    pub is_optimized: bool,
     bytes: &'a [u8],
     /// At least one.
     origins: &'a [Origin],
 }
 
 impl Fragment<'_> {
-    /// The address of the first instruction that it stands for.
-    pub fn original(&self) -> u64 {
-        self.origins[0].original.into()
-    }
-
     /// The code of each piece, and the address of its original instruction.
     pub fn pieces(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
         let ends = self.origins[1..].iter().map(|next| next.translated.into());
@@ -62,7 +55,7 @@ pub fn by_part<'a>(translation: &'a Translation, bounds: &[u64]) -> Vec<Fragment
         let end = rest.first().map_or(translation.end, |next| next.translated.into());
         let code = u64::from(first.translated)..end;
         let bytes = &translation.code[(code.start - base) as usize..(code.end - base) as usize];
-        fragments.push(Fragment { part: after - 1, code, is_optimized, bytes, origins });
+        fragments.push(Fragment { part: after - 1, code, bytes, origins });
     }
     fragments.sort_by_key(|fragment| fragment.part);
     fragments

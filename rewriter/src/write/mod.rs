@@ -1,8 +1,7 @@
-//! Lays translated code out, describes it to unwinders and debuggers, and appends it all to the file.
+//! Lays translated code out, describes it to debuggers, and appends it all to the file.
 
 mod debugging;
 pub mod eager;
-mod exports;
 mod fragments;
 pub mod launcher;
 pub mod output;

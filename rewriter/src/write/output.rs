@@ -1,28 +1,23 @@
 //! Writes the hardened file: what is loaded of the original, its code no longer executable, and then
 //!
 //! 1. an executable segment: the header and the translated code;
-//! 2. a read-only segment: new program headers, the origins, dynamic symbols, the unwind tables and the
-//!    branch table, which the runtime maps a second time;
+//! 2. a read-only segment: new program headers, the origins and the branch table, which the runtime maps a second time;
 //! 3. what only debuggers read.
 
 use std::ops::Range;
 
 use cfx_abi::layout::PAGE;
 use cfx_abi::module::{Header, LOW_CODE_END, MAGIC};
-use goblin::elf::program_header::{
-    PF_R, PF_W, PF_X, PT_DYNAMIC, PT_GNU_EH_FRAME, PT_GNU_STACK, PT_LOAD, PT_PHDR,
-};
+use goblin::elf::program_header::{PF_R, PF_W, PF_X, PT_DYNAMIC, PT_GNU_STACK, PT_LOAD, PT_PHDR};
 use goblin::elf::section_header::{SHF_ALLOC, SHF_EXECINSTR, SHT_PROGBITS};
 use goblin::elf::{ProgramHeader, SectionHeader};
 use goblin::elf64::program_header::SIZEOF_PHDR;
 
-use super::exports::Exports;
 use super::{debugging, sections};
 use crate::Error;
 use crate::program::Program;
 use crate::read::module::Module;
 use crate::write::translation::Translation;
-use crate::write::unwind::Unwinding;
 use cfx_x86::assembler::BREAKPOINT;
 
 /// The most padding to spend on keeping the new program headers at `__ehdr_start + e_phoff`, which is
@@ -124,14 +119,13 @@ pub fn write(
     translation: &Translation,
 ) -> Result<Vec<u8>, Error> {
     let module = program.module;
-    // Return addresses are looked up in the branch table too.
+    // The return addresses of linearized runs are looked up in the branch table too.
     if !module.is_position_independent() && translation.end > LOW_CODE_END {
         return Err(Error::TooLarge(
             "it has fixed addresses, and with its translation exceeds 512 MiB",
         ));
     }
     let mut segments = without_execution(&module.elf.program_headers);
-    segments.retain(|segment| segment.p_type != PT_GNU_EH_FRAME);
 
     let file = module.file[..module.loaded_length()].to_vec();
     let mut output = Output { placement, file, sections: Vec::new() };
@@ -143,25 +137,15 @@ pub fn write(
         file.resize(file.len().next_multiple_of(PAGE as usize), BREAKPOINT);
     });
     let headers_start = output.align(PAGE);
-    output.file.resize(output.file.len() + (segments.len() + 3) * SIZEOF_PHDR, 0);
+    output.file.resize(output.file.len() + (segments.len() + 2) * SIZEOF_PHDR, 0);
     let headers = headers_start..output.align(8);
     let origins = output.section(".cfx.origins", 8, |file| {
         file.extend(translation.origins.iter().flat_map(|origin| origin.to_bytes()));
+        file.extend(translation.correction_numbers.iter().flat_map(|it| it.to_le_bytes()));
+        file.resize(file.len().next_multiple_of(16), 0);
+        let words = translation.corrections.iter().flat_map(|it| [it.public, it.as_stored]);
+        file.extend(words.flat_map(u128::to_le_bytes));
     });
-    let exports = Exports::of(program, translation).unwrap_or_default();
-    let symbols = output.section(".cfx.symbols", 8, |file| file.extend(&exports.bytes));
-    for (field, table) in exports.moved {
-        let address = symbols.start + table as u64;
-        output.file[field..][..8].copy_from_slice(&address.to_le_bytes());
-    }
-    let unwinding = Unwinding::of(program, translation);
-    let tables = unwinding.for_process(output.align(8))?;
-    output.section(".cfx.call_sites", 8, |file| file.extend(tables.call_sites));
-    output.section(".eh_frame", 8, |file| file.extend(tables.frames));
-    let unwind_index = output.section(".eh_frame_hdr", 4, |file| file.extend(tables.index));
-    if unwind_index.end > i32::MAX as u64 {
-        return Err(Error::TooLarge("its unwind tables would end above 2 GiB"));
-    }
     let original = pages_with_code(translation);
     let branches =
         output.section(".cfx.branches", PAGE, |file| branch_table(file, &original, translation));
@@ -194,13 +178,12 @@ pub fn write(
         placement.segment(PT_LOAD, PF_R, headers.start..branches.end),
     ];
     segments.splice(after_loads..after_loads, new_loads);
-    segments.push(placement.segment(PT_GNU_EH_FRAME, PF_R, unwind_index));
     for segment in segments.iter_mut().filter(|segment| segment.p_type == PT_PHDR) {
         *segment = placement.segment(PT_PHDR, PF_R, headers.clone());
     }
     output.overwrite(headers.start, segments.iter().flat_map(sections::segment_bytes));
     sections::set_segments(&mut output.file, placement.offset_of(headers.start), segments.len());
-    debugging::append(&mut output.file, output.sections, program, translation, &unwinding)?;
+    debugging::append(&mut output.file, output.sections, program, translation)?;
     Ok(output.file)
 }
 

@@ -62,6 +62,15 @@ impl SymbolTable {
             if names.is_empty() {
                 names.push(&made_up);
             }
+            // Return addresses lead there. With a table of its own, gdb reads no dynamic symbols.
+            let original = start..bounds[fragments[0].part + 1];
+            let holds = |it: &SectionHeader| {
+                is_loaded(it) && it.is_executable() && it.vm_range().contains(&(start as usize))
+            };
+            if let Some(st_shndx) = module.elf.section_headers.iter().position(holds) {
+                let symbol = Sym { st_shndx, ..symbol(&original) };
+                names.iter().rev().for_each(|name| table.add(symbol, name));
+            }
             let (mut usual, mut guards, mut rare) = (Vec::new(), Vec::new(), Vec::new());
             for Fragment { code, .. } in fragments {
                 let [first, end] = [code.start, code.end]

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use cfx_abi::layout::PAGE;
 use cfx_abi::module::Origin;
+use cfx_abi::tags::Correction;
 use cfx_emit::memory::routines;
 use cfx_formats::settings::Masking;
 use cfx_x86::assembler::BREAKPOINT;
@@ -29,6 +30,9 @@ pub struct Translation {
     pub end: u64,
     /// One for each instruction of the program, in its order, and then one for each other piece of code.
     pub origins: Vec<Origin>,
+    /// For each of the `origins`, the number of one of the `corrections`.
+    pub correction_numbers: Vec<u16>,
+    pub corrections: Vec<Correction>,
     /// Which of the `origins` are the usual paths of optimized code.
     pub optimized: Range<usize>,
     /// Pairs of an original address and the way into optimized code that stands for it.
@@ -59,6 +63,7 @@ impl Translation {
             Baseline { facts, masking, base, has_faster }.write(&mut baseline, &overrides);
         let overrides = overrides.finish_baseline(&mut baseline);
         let mut optimized = Code::new(facts, masking);
+        optimized.corrections = std::mem::take(&mut baseline.corrections);
         let Written { places, links } =
             tier::write(&mut optimized, facts, &selection, masking, &overrides, base);
 
@@ -67,9 +72,10 @@ impl Translation {
         if end > ADDRESS_LIMIT {
             return Err(Error::TooLarge("its translation would end above 2 GiB"));
         }
-        let mut origins: Vec<Origin> = baseline.origins(base).collect();
-        let usual_paths = origins.len()..origins.len() + optimized.hot_pieces();
-        origins.extend(optimized.origins(start));
+        let mut pieces: (Vec<Origin>, Vec<u16>) = baseline.origins(base).collect();
+        let usual_paths = pieces.0.len()..pieces.0.len() + optimized.hot_pieces();
+        pieces.extend(optimized.origins(start));
+        let ((origins, correction_numbers), corrections) = (pieces, optimized.corrections.all);
         let routines =
             routines(&baseline.emitter, base).chain(routines(&optimized.emitter, start)).collect();
         let (baseline, optimized) = (baseline.emitter.assembler, optimized.emitter.assembler);
@@ -105,6 +111,8 @@ impl Translation {
             code,
             end,
             origins,
+            correction_numbers,
+            corrections,
             optimized: usual_paths,
             fast_entries,
             heads,
@@ -118,10 +126,6 @@ impl Translation {
     /// Where the baseline translation of each instruction starts.
     pub fn entries(&self) -> &[Origin] {
         &self.origins[..self.statistics.instructions as usize]
-    }
-
-    pub fn entry(&self, index: Index) -> &Origin {
-        &self.entries()[index.index()]
     }
 }
 

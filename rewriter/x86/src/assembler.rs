@@ -212,9 +212,9 @@ impl Assembler {
         self.relative(&[0xe8], target);
     }
 
-    /// A call or a jump to the address in the word at `target`.
-    pub fn branch_through(&mut self, is_call: bool, target: Target) {
-        self.relative(&[0xff, if is_call { 0x15 } else { 0x25 }], target);
+    /// To the address in the word at `target`.
+    pub fn jump_through(&mut self, target: Target) {
+        self.relative(&[0xff, 0x25], target);
     }
 
     pub fn jump_if(&mut self, condition: ConditionCode, target: Target) {

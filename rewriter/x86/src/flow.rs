@@ -7,6 +7,11 @@ pub fn falls_through(instruction: &Instruction) -> bool {
     !matches!(instruction.flow_control(), UnconditionalBranch | IndirectBranch | Return)
 }
 
+/// Whether control may pass straight to the next instruction, as it does not after a call.
+pub fn goes_on(instruction: &Instruction) -> bool {
+    falls_through(instruction) && !is_call(instruction)
+}
+
 pub fn direct_target(instruction: &Instruction) -> Option<u64> {
     (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64())
 }

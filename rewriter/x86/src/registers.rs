@@ -73,7 +73,7 @@ impl Vector {
 }
 
 /// One bit for each general register, each half of a vector register and each status flag.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RegisterSet(u64);
 
 impl RegisterSet {

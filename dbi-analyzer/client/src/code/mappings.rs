@@ -128,7 +128,7 @@ fn up_to_date_for(address: u64) -> SpinMutexGuard<'static, Mappings> {
 }
 
 /// DynamoRIO runs whatever is readable. A hardened program counts on a fault when it reaches its
-/// original code, as `setcontext` does, and would otherwise go on untranslated.
+/// original code, and would otherwise go on untranslated.
 pub fn must_fault(address: u64) -> bool {
     process().is_hardened && up_to_date_for(address).find(address).is_none()
 }

@@ -8,6 +8,7 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
+use cfx_abi::marker::{CALL_PREFIX, RETURN_PREFIX};
 use cfx_journal::Word;
 use cfx_journal::records::{Run, Site};
 use cfx_taint::Rule;
@@ -71,19 +72,25 @@ impl Ending {
     pub fn of(instruction: Instruction) -> Self {
         match instruction.opcode() {
             dr::OP_cpuid => Self::Cpuid,
-            _ if instruction.is_plain_jump() => Self::Jump,
+            _ if instruction.is_plain_jump() && Transfer::stack_offset(instruction) == 0 => {
+                Self::Jump
+            }
             _ => Self::Plain,
         }
     }
 }
 
-/// What the last instruction of a segment does to the call stack.
+/// What the last instruction of a segment does to the call stack. `slot` leads from the stack pointer to the
+/// return address.
 #[derive(Clone, Copy)]
 pub enum Transfer {
     Call {
         return_address: u64,
+        slot: i32,
     },
-    Return,
+    Return {
+        slot: i32,
+    },
     /// It may leave calls, as `longjmp` does.
     IndirectJump,
 }
@@ -91,11 +98,25 @@ pub enum Transfer {
 impl Transfer {
     pub fn of(instruction: Instruction) -> Option<Self> {
         let return_address = instruction.address + instruction.bytes.len() as u64;
-        match instruction.opcode() {
-            dr::OP_call | dr::OP_call_ind => Some(Self::Call { return_address }),
-            dr::OP_ret => Some(Self::Return),
-            dr::OP_jmp_ind => Some(Self::IndirectJump),
+        let moved = Self::stack_offset(instruction);
+        match (instruction.opcode(), moved) {
+            (dr::OP_call | dr::OP_call_ind, _) | (_, ..0) => {
+                Some(Self::Call { return_address, slot: -8 - moved })
+            }
+            (dr::OP_ret, _) | (_, 1..) => Some(Self::Return { slot: -moved }),
+            (dr::OP_jmp_ind, _) => Some(Self::IndirectJump),
             _ => None,
+        }
+    }
+
+    /// For a jump that stands for a call or a return, by how much the stack pointer has moved already.
+    fn stack_offset(instruction: Instruction) -> i32 {
+        let is_translated =
+            process().is_hardened && matches!(instruction.opcode(), dr::OP_jmp | dr::OP_jmp_ind);
+        match instruction.bytes.first().copied().filter(|_| is_translated) {
+            Some(CALL_PREFIX) => -8,
+            Some(RETURN_PREFIX) => 8,
+            _ => 0,
         }
     }
 }

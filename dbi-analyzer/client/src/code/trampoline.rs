@@ -6,8 +6,9 @@
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cfx_taint::Cell;
+use cfx_taint::{Cell, holds};
 use dynamorio_sys as dr;
+use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 
 use super::ir::{Block, Instruction};
 use crate::execution;
@@ -168,9 +169,33 @@ extern "C" fn dispatch() {
     if let Some(jump) = thread.last_segment.and_then(|segment| segment.operations.last())
         && let Some(mut context) = platform::registers(dr::dr_mcontext_flags_t::DR_MC_ALL)
     {
-        context.__bindgen_anon_10.pc = jump.address as _;
-        // SAFETY: the context is the program's whole state before the jump, and no lock is held.
+        let destination = thread.is_stepped.then(|| destination(jump.address, &context)).flatten();
+        if destination.is_some() {
+            thread.is_stepped = false;
+            platform::linux::send_own_tick();
+        } else if thread.is_stepped {
+            // Enough to get past this jump, which compiled rules and the interpreter may each charge for.
+            thread.handover.until_dispatch = 2;
+        }
+        context.__bindgen_anon_10.pc = destination.unwrap_or(jump.address) as _;
+        // SAFETY: the context is the program's whole state before the jump and after it, and no lock is held.
         unsafe { dr::dr_redirect_execution(&mut context) };
     }
     give_up("DynamoRIO did not resume a thread");
+}
+
+/// Where the direct jump at `address` leads.
+fn destination(address: u64, context: &dr::dr_mcontext_t) -> Option<u64> {
+    let mut bytes = [0; 6];
+    let jump = platform::read_bytes(address, &mut bytes)
+        .then(|| Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode())
+        .filter(|it| it.is_jcc_short_or_near() || it.is_jmp_short_or_near() || it.is_jcx_short())?;
+    // SAFETY: the members of each union are two names for one integer.
+    let (flags, rcx) = unsafe { (context.__bindgen_anon_9.rflags, context.__bindgen_anon_7.rcx) };
+    let is_taken = match jump.mnemonic() {
+        Mnemonic::Jrcxz => rcx == 0,
+        Mnemonic::Jecxz => rcx as u32 == 0,
+        _ => holds(jump.condition_code(), flags),
+    };
+    Some(if is_taken { jump.near_branch_target() } else { jump.next_ip() })
 }

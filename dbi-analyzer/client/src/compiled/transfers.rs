@@ -29,9 +29,12 @@ pub fn follow(code: &mut Assembler, segment: &Segment) {
     let Some(transfer) = segment.transfer else { return };
     let [unusual, done] = [(); _].map(|()| code.label());
     code.mov(RSI, slot_operand(offset_of!(Slots, program_stack)));
+    if let Transfer::Call { slot, .. } | Transfer::Return { slot } = transfer {
+        code.add(RSI, slot);
+    }
     match transfer {
         Transfer::Call { .. } => call(code, segment.number, unusual),
-        Transfer::Return => leave(code, unusual),
+        Transfer::Return { .. } => leave(code, unusual),
         Transfer::IndirectJump => {
             code.mov(RAX, thread_field!(calls.slot));
             code.sub(RAX, RSI);
@@ -76,7 +79,6 @@ fn call(code: &mut Assembler, segment: u32, unusual: Label) {
     code.mov(RDX, field!(RDX, callees, Callee, context));
     code.mov(thread_field!(calls.context), RDX);
 
-    code.sub(RSI, 8);
     point_at_return(code);
     code.mov(field!(RAX, returns, Return, slot), RSI);
     code.mov(field!(RAX, returns, Return, outer_context), RDI);

@@ -69,16 +69,21 @@ impl Calls {
     pub fn follow(&mut self, segment: &Segment, stack_pointer: u64) {
         match segment.transfer {
             None => {}
-            Some(Transfer::Call { return_address }) => {
+            Some(Transfer::Call { return_address, slot }) => {
                 let key = self.context << 32 | u64::from(segment.number);
                 let position = (self.context as usize + Callee::spread(segment.number)) % CALLEES;
                 if self.tables.callees[position].key != key {
                     let context = contexts::enter(self.context(), segment.place(return_address));
                     self.tables.callees[position] = Callee { key, context: context.into() };
                 }
-                self.enter(self.tables.callees[position].context, stack_pointer.wrapping_sub(8));
+                self.enter(
+                    self.tables.callees[position].context,
+                    stack_pointer.wrapping_add_signed(slot.into()),
+                );
             }
-            Some(Transfer::Return) => self.leave(stack_pointer),
+            Some(Transfer::Return { slot }) => {
+                self.leave(stack_pointer.wrapping_add_signed(slot.into()))
+            }
             Some(Transfer::IndirectJump) => self.jump(stack_pointer),
         }
     }

@@ -4,6 +4,7 @@
 
 use alloc::vec::Vec;
 use core::ffi::c_void;
+use core::mem::take;
 
 use cfx_taint::{Cell, Memory, Registers, Store, ones, xsave};
 use dynamorio_sys as dr;
@@ -81,6 +82,10 @@ extern "C" fn on_transfer(context: *mut c_void, info: *const dr::dr_kernel_xfer_
         thread.calls.interrupt(info.target_xsp);
         thread.judge.signal_frame = info.target_xsp;
         enter_handler(&mut thread.registers, info.target_xsp);
+        // As with the processor's flag, a handler is not stepped, and its frame tells that the thread was.
+        if take(&mut thread.is_stepped) {
+            replace_trap_flag(info.target_xsp + 8, true);
+        }
         if info.sig == SIGSEGV as i32 {
             describe_refused_fetch(info.target_xsp + 8);
         }
@@ -133,6 +138,9 @@ pub fn leave_handler(thread: &mut Thread) {
     if let Some(stack_pointer) = read_u64(context.wrapping_add(STACK_POINTER)) {
         thread.calls.jump(stack_pointer);
     }
+    if process().is_hardened && replace_trap_flag(context, false) {
+        (thread.is_stepped, thread.handover.until_dispatch) = (true, -1);
+    }
     let registers = &mut thread.registers;
     *registers = Registers::default();
     for (address, number) in (context + GENERAL_REGISTERS..).step_by(8).zip(SAVED_ORDER) {
@@ -143,6 +151,18 @@ pub fn leave_handler(thread: &mut Thread) {
     if let Some((area, _)) = state_area(context) {
         xsave::restore(&area, registers, &mut KernelAccess);
     }
+}
+
+fn replace_trap_flag(context: u64, is_set: bool) -> bool {
+    const TRAP_FLAG: u64 = 0x100;
+    let place = context.wrapping_add(FLAGS);
+    let Some(flags) = read_u64(place) else { return false };
+    let was_set = flags & TRAP_FLAG != 0;
+    if was_set != is_set {
+        // SAFETY: a hardened process has frames only in the runtime's own area, and this one was just written.
+        unsafe { (place as *mut u64).write(flags ^ TRAP_FLAG) };
+    }
+    was_set
 }
 
 /// DynamoRIO indexes a table by the signal number after the `ucontext`. The kernel does not look there,

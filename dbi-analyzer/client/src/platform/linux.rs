@@ -9,6 +9,7 @@ use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
 use cfx_abi::syscalls::IPC_STAT;
+use cfx_abi::tick;
 use dynamorio_sys as dr;
 use linux_raw_sys::general::{
     __NR_access, __NR_close, __NR_fstat, __NR_futex, __NR_getpid, __NR_getsockname, __NR_gettid,
@@ -153,6 +154,12 @@ pub fn wake(word: &AtomicU32) {
     let wake = (FUTEX_WAKE | FUTEX_PRIVATE_FLAG).into();
     // SAFETY: the call touches no memory.
     unsafe { call(__NR_futex, [word.as_ptr() as u64, wake, i32::MAX as u64]) };
+}
+
+pub fn send_own_tick() {
+    let arguments = [pid(), thread_id(), tick::TICK.into(), tick::INFO.as_ptr() as u64];
+    // SAFETY: the kernel only reads the `siginfo`.
+    unsafe { call(linux_raw_sys::general::__NR_rt_tgsigqueueinfo, arguments) };
 }
 
 pub fn yield_processor() {

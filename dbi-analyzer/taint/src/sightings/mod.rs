@@ -4,6 +4,7 @@ mod addresses;
 mod operands;
 
 pub use self::addresses::Access;
+pub use self::operands::holds;
 pub(crate) use self::operands::{Condition, Counter, Steered, Watch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

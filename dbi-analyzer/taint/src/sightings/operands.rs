@@ -45,24 +45,28 @@ pub enum Counter {
     IsNotOne(u8),
 }
 
+/// Whether `condition` holds under these values of `rflags`.
+pub fn holds(condition: ConditionCode, flags: u64) -> bool {
+    use ConditionCode as C;
+    let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|at| flags >> at & 1 != 0);
+    let (test, wanted) = match condition {
+        C::None => (true, true),
+        C::o | C::no => (overflow, condition == C::o),
+        C::b | C::ae => (carry, condition == C::b),
+        C::e | C::ne => (zero, condition == C::e),
+        C::be | C::a => (carry || zero, condition == C::be),
+        C::s | C::ns => (sign, condition == C::s),
+        C::p | C::np => (parity, condition == C::p),
+        C::l | C::ge => (sign != overflow, condition == C::l),
+        C::le | C::g => (zero || sign != overflow, condition == C::le),
+    };
+    test == wanted
+}
+
 impl Condition {
     fn holds(&self, machine: &impl Machine) -> bool {
-        use ConditionCode as C;
         let count = |len| machine.general(Cell::RCX.index()) & ones(8 * u32::from(len));
-        let flags = machine.flags();
-        let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|at| flags >> at & 1 != 0);
-        let (test, wanted) = match self.flags {
-            C::None => (true, true),
-            C::o | C::no => (overflow, self.flags == C::o),
-            C::b | C::ae => (carry, self.flags == C::b),
-            C::e | C::ne => (zero, self.flags == C::e),
-            C::be | C::a => (carry || zero, self.flags == C::be),
-            C::s | C::ns => (sign, self.flags == C::s),
-            C::p | C::np => (parity, self.flags == C::p),
-            C::l | C::ge => (sign != overflow, self.flags == C::l),
-            C::le | C::g => (zero || sign != overflow, self.flags == C::le),
-        };
-        test == wanted
+        holds(self.flags, machine.flags())
             && self.counter.is_none_or(|counter| match counter {
                 Counter::IsZero(len) => count(len) == 0,
                 Counter::IsNotOne(len) => count(len) != 1,

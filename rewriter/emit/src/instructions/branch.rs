@@ -1,19 +1,19 @@
 //! Jumps, calls and returns. All keep the flags and every register that may be read at their targets.
 //!
-//! Code pointers keep their original values, and the branch table leads from them to translated code.
-//! Return addresses are translated addresses, for which the table holds a distance of zero. They are
-//! public, so a `ret` has no guard: one that meets a mask faults, and the runtime sees to it.
+//! Code pointers keep their original values, return addresses too, and the branch table leads from them to
+//! translated code. A call is a push and a jump. A real one would be predicted to return behind itself, and the
+//! table leads to only one of a function's versions.
 
+use cfx_abi::marker::{CALL_PREFIX, RETURN_PREFIX};
 use cfx_abi::module::BRANCH_TABLE_DISPLACEMENT;
-use cfx_abi::tags::GRANULE;
-use cfx_x86::assembler::Target;
+use cfx_x86::assembler::{JRCXZ, Target};
+use cfx_x86::codes;
 use cfx_x86::registers::Gpr;
 use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
 
-use super::{stack, with_tags};
+use super::{announce, stack, with_tags};
 use crate::address::{self, borrows_for_address};
-use crate::guards::jump_unless_aligned;
-use crate::memory::{clear_mask, load};
+use crate::memory::load;
 use crate::tags::Tag;
 use crate::{Address, Emitter, Site};
 
@@ -27,57 +27,69 @@ pub(super) fn translate(e: &mut Emitter, site: &Site<'_>) {
             let opcode = site.bytes.split_last().map_or(&[][..], |(_, opcode)| opcode);
             e.assembler.short_branch(opcode, target);
         }
-        // The callee wants the address, not a way back: it will look for data there.
-        Code::Call_rel32_64 if site.callee.is_some_and(|first| first.code() == Code::Pop_r64) => {
-            e.scoped(|e| {
-                let address = e.borrow_gpr();
-                e.assembler.load_address(address.0, Target::Address(instruction.next_ip()));
-                stack::push(e, address, Tag::Public);
-            });
+        Code::Call_rel32_64 => {
+            start_call(e, instruction);
             e.assembler.jump(target);
         }
-        Code::Call_rel32_64 => call(e, |e| e.assembler.call(target), |e| e.assembler.jump(target)),
         code @ (Code::Call_rm64 | Code::Jmp_rm64) => {
             let in_register =
                 site.binding.is_none().then(|| resolve_into_register(e, instruction)).flatten();
             if in_register.is_none() && site.binding.is_none() {
                 resolve_target(e, instruction);
             }
-            let go = |e: &mut Emitter, code| match (site.binding, in_register) {
-                (Some(word), _) => e.assembler.branch_through(code == Code::Call_rm64, word),
-                (_, Some(register)) => emit!(e, code, register.full()),
-                _ => emit!(e, code, thread!(staging.branch_target).data()),
-            };
-            match code {
-                Code::Call_rm64 => call(e, |e| go(e, code), |e| go(e, Code::Jmp_rm64)),
-                _ => go(e, code),
+            if code == Code::Call_rm64 {
+                start_call(e, instruction);
+            }
+            match (site.binding, in_register) {
+                (Some(word), _) => e.assembler.jump_through(word),
+                (_, Some(register)) => emit!(e, Code::Jmp_rm64, register.full()),
+                _ => emit!(e, Code::Jmp_rm64, thread!(staging.branch_target).data()),
             }
         }
-        Code::Retnq => emit!(e, Code::Retnq),
-        Code::Retnq_imm16 => emit!(e, Code::Retnq_imm16, u32::from(instruction.immediate16())),
+        Code::Retnq | Code::Retnq_imm16 => {
+            go_back(e, instruction.stack_pointer_increment() as usize)
+        }
         _ => e.refuse(),
     }
 }
 
-/// A return address that is not aligned shares its granules, so a secret beside it may come to mask only its
-/// low bytes, and `ret` would then go astray without a fault. Such an address is pushed as a secret: with
-/// its top bit flipped it is sure to fault.
-fn call(e: &mut Emitter, call: impl FnOnce(&mut Emitter), jump: impl FnOnce(&mut Emitter)) {
-    let (slot, back) = (Address::of_stack(e).minus(8), e.assembler.label());
-    if !slot.is_known_multiple_of(GRANULE) {
-        let misaligned = e.aside(|e| {
-            e.scoped(|e| {
-                let address = e.borrow_gpr();
-                e.assembler.load_address(address.0, Target::Label(back));
-                stack::push(e, address, Tag::Secret);
-            });
-            jump(e);
+/// A jump must follow.
+fn start_call(e: &mut Emitter, call: &Instruction) {
+    e.scoped(|e| {
+        let address = e.borrow_gpr();
+        e.assembler.load_address(address.0, Target::Address(call.next_ip()));
+        stack::push(e, address, Tag::Public);
+    });
+    e.assembler.bytes(&[CALL_PREFIX]);
+}
+
+/// Returns, and pops so many bytes. The address is public even if it has a mask.
+pub fn go_back(e: &mut Emitter, popped: usize) {
+    let (top, staged) = (Address::at(Gpr::RSP), thread!(staging.branch_target).data());
+    e.scoped(|e| {
+        e.borrow_exactly(Gpr::RCX);
+        let ([address, distance], loaded) =
+            ([(); 2].map(|()| e.borrow_vector()), e.assembler.label());
+        let masked = e.aside(|e| {
+            load::gpr(e, Gpr::RCX, top, 8);
+            announce(e, Gpr::RCX);
+            emit!(e, Code::VEX_Vmovq_xmm_rm64, address.xmm(), Register::RCX);
+            e.assembler.jump(Target::Label(loaded));
         });
-        jump_unless_aligned(e, slot, GRANULE, misaligned);
-    }
-    clear_mask(e, slot, GRANULE);
-    call(e);
-    e.assembler.bind(back);
+        emit!(e, Code::Mov_r64_rm64, Register::RCX, top.mask());
+        let is_plain = e.assembler.skip_by(JRCXZ);
+        e.assembler.jump(masked);
+        e.assembler.land(is_plain);
+        emit!(e, Code::Mov_r64_rm64, Register::RCX, top.data());
+        emit!(e, codes::vector_load(8), address.xmm(), top.data());
+        e.assembler.bind(loaded);
+        emit!(e, Code::VEX_Vpmovsxdq_xmm_xmmm64, distance.xmm(), table_entry(Register::RCX));
+        emit!(e, codes::vector_add(16), address.xmm(), address.xmm(), distance.xmm());
+        emit!(e, codes::vector_scalar_store(8), staged, address.xmm());
+    });
+    emit!(e, Code::Lea_r64_m, Register::RSP, top.plus(popped).data());
+    e.assembler.bytes(&[RETURN_PREFIX]);
+    emit!(e, Code::Jmp_rm64, staged);
 }
 
 /// Leaves the translation of an indirect branch's target in a dead register, if there is one.

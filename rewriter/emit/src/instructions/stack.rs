@@ -69,8 +69,16 @@ pub fn push_operand(e: &mut Emitter, site: &Site<'_>, source: &dyn Memory, slot:
 
 pub fn push(e: &mut Emitter, value: Gpr, tag: Tag) {
     let slot = Address::of_stack(e).minus(8);
-    Store::new(slot, 8, tag).write(e, Value::General(value));
-    set_stack_pointer(e, slot);
+    let store = Store::new(slot, 8, tag);
+    store.unless_plain(
+        e,
+        false,
+        |e| emit!(e, Code::Push_r64, value.full()),
+        |e| {
+            store.rewrite(e, Value::General(value));
+            set_stack_pointer(e, slot);
+        },
+    );
 }
 
 /// Makes the word at `slot` ready for the processor to store something public there.

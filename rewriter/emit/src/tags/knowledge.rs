@@ -16,7 +16,7 @@ pub enum Secrecy {
 }
 
 /// A slot that is neither public nor secret has its tags in the thread's block.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Knowledge {
     pub public: Slots,
     pub secret: Slots,

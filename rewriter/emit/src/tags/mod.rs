@@ -12,7 +12,7 @@ mod transitions;
 pub use knowledge::{Knowledge, Secrecy};
 pub use rules::Flow;
 pub use slots::{Lanes, Slot, Slots};
-pub use transitions::{conform, store_known};
+pub use transitions::{conform, correction, store_known};
 
 use crate::Address;
 

@@ -119,7 +119,7 @@ impl Lanes {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Slots(u64);
 
 impl Slots {

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use cfx_abi::tags::{GRANULE, Tags};
+use cfx_abi::tags::{Correction, GRANULE, Tags};
 use cfx_x86::assembler::Target;
 use cfx_x86::codes;
 use cfx_x86::registers::Gpr;
@@ -26,6 +26,15 @@ fn bytes_of(slots: Slots) -> [bool; SIZE] {
         bytes[offset(slot)..][..slot.size()].fill(true);
     }
     bytes
+}
+
+/// For a boundary at which the `needed` slots matter.
+pub fn correction(known: Knowledge, needed: Slots) -> Correction {
+    let bits = |slots: Slots| {
+        let places = (slots - Slot::STACK).iter().map(|it| ((1 << it.size()) - 1) << offset(it));
+        places.fold(0, |all, bits: u128| all | bits)
+    };
+    Correction { public: bits(known.public & needed), as_stored: bits(known.unknown(needed)) }
 }
 
 /// Brings the thread's tags of these slots up to date. Keeps all registers and flags.

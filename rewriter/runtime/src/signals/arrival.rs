@@ -4,6 +4,7 @@ use core::arch::{global_asm, naked_asm};
 use core::mem::offset_of;
 
 use cfx_abi::layout::{PAGE, SHADOW, SHADOW_BASE};
+use cfx_abi::tick::TICK;
 use linux_raw_sys::errno::{EINTR, ENOSYS};
 use linux_raw_sys::general::{
     __NR_execve, __NR_execveat, __NR_rt_sigreturn, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGFPE,
@@ -13,13 +14,12 @@ use linux_raw_sys::general::{
 use super::context::{Context, Info};
 use super::frame::Cause;
 use super::masks::SignalSet;
-use super::{Waiting, claims, frame, returns, shared_files};
+use super::{Waiting, claims, frame, shared_files};
 use crate::gate::gate_trap;
 use crate::linux::{self, Arguments, Errno, OWN_CALL_MARK, Result};
 use crate::memory::owners::Need;
 use crate::memory::{self, access};
 use crate::message::say;
-use crate::modules;
 use crate::process::{PROCESS, settings};
 use crate::startup::debugger::call_showing_program;
 use crate::syscalls::{pace_of, prepare_for_being_killed};
@@ -152,10 +152,15 @@ fn sort_out(
 ) {
     let is_fault = info.code > 0 && matches!(signal, SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP);
     let (is_stepping, denied) = (thread.signals.steps_left > 0, claims::of_fault(info, context));
+    let is_step = is_fault && signal == SIGTRAP || settings().is_emulated && info.is_tick();
 
     if is_fault && context.rip == address_of(gate_trap) {
         context.rip = thread.continuation;
         deliver_waiting(thread, context, true);
+    } else if is_stepping && is_step {
+        thread.signals.steps_left -= 1;
+        thread.turn.note_step();
+        step_or_deliver(thread, context, in_runtime);
     } else if info.is_tick()
         && (in_runtime || thread.signals.is_waiting() || !thread.turn.is_asked_for())
     {
@@ -164,10 +169,6 @@ fn sort_out(
             context.rip = address_of(interruptible_cancel);
         }
         frame::note_stale(thread, context);
-    } else if is_fault && is_stepping && signal == SIGTRAP {
-        thread.signals.steps_left -= 1;
-        thread.turn.note_step();
-        step_or_deliver(thread, context, in_runtime);
     } else if is_fault && in_runtime {
         if thread.recovery == 0 {
             stop!(
@@ -195,7 +196,7 @@ fn sort_out(
             defer(thread, context);
         } else {
             thread.turn.regain_if_lost();
-            thread.signals.steps_left = if settings().is_emulated { 0 } else { MOST_STEPS };
+            thread.signals.steps_left = MOST_STEPS;
             step_or_deliver(thread, context, false);
         }
     }
@@ -210,6 +211,8 @@ fn make_wait(
     thread.signals.waiting = Waiting { info: *info, mask: context.mask, wait_mask };
     thread.signals.has_waiting = true;
     context.mask = SignalSet::ALL.for_kernel().with(SIGTRAP, false).with(SIGBUS, false);
+    // The C library's own uses of the signal wait their turn, unless the verifier steps by it.
+    context.mask = context.mask.with(TICK, !settings().is_emulated);
 }
 
 /// Gets translated code a page. It relies on those that it has claimed before, so unless it still has them all,
@@ -292,16 +295,7 @@ fn deliver_waiting(thread: &mut Thread, context: &mut Context, is_from_gate: boo
 
 fn on_fault(thread: &mut Thread, info: &mut Info, context: &mut Context) {
     frame::note_stale(thread, context);
-    if info.signal == SIGSEGV && returns::mend(context) {
-        return;
-    }
     if info.signal == SIGSEGV && info.address == context.rip {
-        // Only `ret` can reach original code, with an address that the program pushed itself.
-        let translated = modules::translation_of(context.rip);
-        if translated != context.rip {
-            context.rip = translated;
-            return;
-        }
         if let Some(place) = PROCESS.lock().modules.place_of_original(context.rip) {
             stop!("stopped at {place}: a jump to an address that has no translation");
         }

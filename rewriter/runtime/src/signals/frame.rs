@@ -251,12 +251,16 @@ fn push_frame(
             }
         }
     }
-    write_values(field(offset_of!(Frame, rest_of_homes)), &block.homes, BEYOND_AVX)?;
     access::write_secret(state_address, state)?;
     let description = STATE_DESCRIPTION.start..STATE_DESCRIPTION.end.min(state.len());
     access::write_bytes(state_address + description.start as u64, &state[description])?;
+    let buffer = &mut state[LOW_HALVES..];
+    write_values(field(offset_of!(Frame, rest_of_homes)), &block.homes, BEYOND_AVX, buffer)?;
+    if is_within {
+        write_values(field(offset_of!(Frame, spills)), &block.spills, 0..VECTOR, buffer)?;
+    }
 
-    access::write(frame, &translation_of(action.restorer))?;
+    access::write(frame, &action.restorer)?;
     let (saved, bytes) = (offset_of!(Frame, context), context.as_bytes());
     let flags = offset_of!(Context, rflags)..offset_of!(Context, rflags) + 8;
     access::write_bytes(field(saved), &bytes[..GENERAL.start])?;
@@ -280,9 +284,6 @@ fn push_frame(
     };
     interrupted.tags.copy_from_slice(block.tags.as_bytes());
     access::write(field(offset_of!(Frame, interrupted)), &interrupted)?;
-    if is_within {
-        write_values(field(offset_of!(Frame, spills)), &block.spills, 0..VECTOR)?;
-    }
     let staged = staged_part(is_within);
     access::write_secret(
         field(offset_of!(Frame, staging) + staged),
@@ -301,14 +302,19 @@ fn unmask(value: &mut [u8], spill: &Spill, offset: usize) {
     bulk::xor(value, &spill.mask.as_bytes()[offset..]);
 }
 
-/// Writes these bytes of each spilled register, one after the other. They pass through a buffer that is
-/// wiped with the kernel's frame.
-fn write_values(address: u64, spills: &[Spill], bytes: Range<usize>) -> Result<()> {
-    let mut buffer = [0; VECTOR * SPILL_SLOTS];
-    let values = &mut buffer[..spills.len() * bytes.len()];
-    let pairs = values.chunks_mut(bytes.len()).zip(spills);
-    pairs.for_each(|(value, spill)| unmask(value, spill, bytes.start));
-    access::write_secret(address, values)
+/// Writes these bytes of each spilled register, one after the other. They pass through `buffer`, a part of the
+/// kernel's frame that is done with.
+fn write_values(
+    address: u64,
+    spills: &[Spill],
+    bytes: Range<usize>,
+    buffer: &mut [u8],
+) -> Result<()> {
+    let value = &mut buffer[..bytes.len()];
+    spills.iter().zip((address..).step_by(bytes.len())).try_for_each(|(spill, address)| {
+        unmask(value, spill, bytes.start);
+        access::write_secret(address, value)
+    })
 }
 
 /// Where the low halves of the reserved registers are in a vector state, and the high ones.
@@ -389,8 +395,13 @@ fn unmasked_frame(thread: &mut Thread, frame: u64) -> Result {
     let block = &mut thread.pages.block;
     block.resident = if resumes { interrupted.resident } else { 0 };
     block.tags = Tags::ALL_SECRET;
-    if resumes && is_unchanged {
+    if is_unchanged {
         block.tags.as_bytes_mut().copy_from_slice(&interrupted.tags);
+    }
+    // The code that it goes to instead may read any register, as Go's does when it preempts.
+    if is_unchanged && !resumes {
+        let correction = PROCESS.lock().modules.correction_at(interrupted.translated);
+        correction.apply(block.tags.as_bytes_mut());
     }
     if resumes {
         access::read_bytes(field(offset_of!(Frame, scratch)), scratch.as_bytes_mut())?;

@@ -10,20 +10,20 @@ mod claims;
 mod context;
 mod frame;
 mod masks;
-mod returns;
 mod shared_files;
 mod ticks;
 
 use core::mem::take;
 
 use cfx_abi::layout::SIGNAL_STACK;
+use cfx_abi::tick::TICK;
 use linux_raw_sys::general::{SIGBUS, SIGSEGV, SIGTRAP};
 
 pub use actions::{Actions, set_action};
 pub use arrival::{RESTART, interruptible_call};
 pub use frame::{FRAME_GROWTH, PLAIN_FLAGS, return_from_handler, set_alternate_stack};
 pub use masks::{SignalSet, block_all, change_mask, restore_mask};
-pub use ticks::{TICK, TICK_MARK, drop_pending_ticks, send_tick};
+pub use ticks::{drop_pending_ticks, send_tick};
 
 use crate::syscalls::Buffer;
 use crate::thread::Thread;

@@ -1,5 +1,6 @@
 //! The signal by which a thread is asked for its [turn](crate::turns).
 
+use cfx_abi::tick::{INFO, MARK_WORD, TICK, TICK_MARK};
 use linux_raw_sys::general::{SI_QUEUE, SI_TIMER, SIGSEGV};
 
 use super::context::Info;
@@ -8,27 +9,17 @@ use crate::linux::{Plain, Result};
 use crate::process::settings;
 use crate::syscalls::is_filtered;
 
-/// glibc and musl keep this signal for themselves, so programs cannot block it, and debuggers pass it on.
-pub const TICK: u32 = 33;
-
-/// The value by which a tick is told from the C library's uses of the signal.
-pub const TICK_MARK: u64 = u64::from_le_bytes(*b"cfx turn");
-
-/// Where in a `siginfo` the value is.
-const VALUE: usize = 24;
-
 impl Info {
     pub fn tick() -> Self {
         let mut info = Self::default();
-        (info.signal, info.code) = (TICK, SI_QUEUE);
-        info.as_bytes_mut()[VALUE..][..8].copy_from_slice(&TICK_MARK.to_le_bytes());
+        info.as_bytes_mut().copy_from_slice(INFO.as_bytes());
         info
     }
 
     pub fn is_tick(&self) -> bool {
         matches!(self.signal, TICK | SIGSEGV)
             && matches!(self.code, SI_QUEUE | SI_TIMER)
-            && self.as_bytes()[VALUE..][..8] == TICK_MARK.to_le_bytes()
+            && self.as_bytes()[8 * MARK_WORD..][..8] == TICK_MARK.to_le_bytes()
     }
 }
 

@@ -7,6 +7,7 @@
 use core::sync::atomic::{AtomicBool, Ordering};
 
 use cfx_abi::syscalls::SET_MODE_STRICT;
+use cfx_abi::tick::TICK;
 use linux_raw_sys::errno::{EFAULT, EINVAL};
 use linux_raw_sys::general::{self as numbers, PROT_EXEC};
 use linux_raw_sys::prctl::{PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP};
@@ -14,7 +15,6 @@ use linux_raw_sys::prctl::{PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP};
 use super::bounce::{Bounce, Buffer};
 use crate::linux::{self, Arguments, Errno, OWN_CALL_MARK, Plain, Result};
 use crate::memory::access;
-use crate::signals::TICK;
 use crate::thread::Thread;
 
 /// `prctl` numbers the same modes from one.

@@ -19,12 +19,13 @@ use core::mem::{replace, take};
 use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use cfx_abi::tick::{TICK, TICK_MARK};
 use linux_raw_sys::general::{CLOCK_THREAD_CPUTIME_ID, SIGEV_THREAD_ID};
 
 use crate::linux::Result;
 use crate::memory::owners::{self, Claim, Need, Streams};
 use crate::memory::shadow;
-use crate::signals::{self, TICK, TICK_MARK};
+use crate::signals::{self};
 use crate::syscalls::is_filtered;
 use contention::Contention;
 use family::{COMMON, Family};

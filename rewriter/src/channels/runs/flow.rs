@@ -1,14 +1,14 @@
 //! Calls, returns and indirect jumps within a run, which must all stay in linearized code.
+//!
+//! So its calls are real ones, and push addresses in that code. The branch table leads from those to themselves.
 
 use super::log::log;
 use super::{before, between_instructions};
 use crate::channels::runs::abandon;
 use cfx_abi::linear::{CALL, Frame};
 use cfx_abi::marker::{HAS_LINEAR_COPY, LINEAR_RETURN};
-use cfx_emit::guards::{Probe, jump_if_any};
 use cfx_emit::instructions::{branch, stack};
 use cfx_emit::memory::load;
-use cfx_emit::memory::{Store, Value};
 use cfx_emit::tags::Tag;
 use cfx_emit::{Address, Emitter, emit, thread};
 use iced_x86::{Code, ConditionCode, Instruction, Register};
@@ -145,19 +145,9 @@ pub fn end_call(e: &mut Emitter, live: RegisterSet) {
     });
 }
 
-/// Settling a decoy's stores may have masked the return address.
 pub fn bare_return(e: &mut Emitter, live: RegisterSet) {
     between_instructions(e, live);
-    let top = Address::at(Gpr::RSP);
-    let unmask = |e: &mut Emitter| {
-        let address = e.borrow_gpr();
-        load::gpr(e, address, top, 8);
-        e.assembler.bytes(&[cfx_abi::marker::PUBLIC_PREFIX]);
-        emit!(e, Code::Lea_r64_m, address.full(), Address::at(address).data());
-        Store::new(top, 8, Tag::Public).rewrite(e, Value::General(address));
-    };
-    e.fork(|e, masked| jump_if_any(e, &Probe::of_mask(top, 8), masked), |_| {}, unmask);
-    emit!(e, Code::Retnq);
+    branch::go_back(e, 8);
 }
 
 fn resolve_linear_copy(e: &mut Emitter, branch: &Instruction, live: RegisterSet) {

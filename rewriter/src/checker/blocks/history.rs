@@ -7,7 +7,6 @@ use cfx_abi::linear::RED_ZONE;
 use cfx_abi::tags::{GRANULE, TAG_BITS};
 use cfx_emit::tags::{Slot, Slots};
 use cfx_x86::effects::is_write;
-use cfx_x86::flow::is_call;
 use cfx_x86::registers::{Gpr, RegisterSet};
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, Register, RflagsBits};
 
@@ -15,8 +14,7 @@ use super::start::Start;
 use super::subject::{Subject, Tier};
 use crate::checker::machine::{WINDOW, WINDOW_SIZE};
 use crate::checker::state::{
-    flag_bits, granules, is_tagged, masks_return_address, register_difference, tags_of,
-    untagged_register,
+    flag_bits, granules, is_tagged, register_difference, tags_of, untagged_register,
 };
 use crate::checker::stepping::Moment;
 use crate::program::Index;
@@ -30,7 +28,7 @@ pub struct Original {
 
 /// What the steps so far have left.
 struct Past {
-    /// The bytes in which translated code has words of its own, such as return addresses.
+    /// The bytes in which translated code has words of its own.
     is_foreign: [bool; WINDOW_SIZE],
     /// The bytes that were stored to since the last boundary.
     stored: Vec<Range<usize>>,
@@ -173,8 +171,7 @@ impl Past {
     fn note(&mut self, subject: &Subject<'_, '_>, step: &Moment) {
         let index = index_of(subject, step).expect("only the last step has no instruction");
         let instruction = subject.facts.program.instruction(index);
-        self.may_have_tags |=
-            subject.presumes_secrets(index) || masks_return_address(instruction, &step.registers);
+        self.may_have_tags |= subject.presumes_secrets(index);
         if matches!(instruction.mnemonic(), Mnemonic::Pushfq | Mnemonic::Popfq) {
             let top = step.registers.general[usize::from(Gpr::RSP.0)];
             let word = (top - RED_ZONE - 8 - WINDOW) as usize;
@@ -182,7 +179,7 @@ impl Past {
             self.shared_with_flags.extend([word / GRANULE, (word + 7) / GRANULE]);
         }
         for bytes in stored_by(instruction, step) {
-            self.is_foreign[bytes.clone()].fill(is_call(instruction));
+            self.is_foreign[bytes.clone()].fill(false);
             self.stored.push(bytes);
         }
     }

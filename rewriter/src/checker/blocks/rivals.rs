@@ -6,8 +6,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use cfx_abi::tags::GRANULE;
-use cfx_x86::registers::{Gpr, RegisterSet};
+use cfx_x86::registers::RegisterSet;
 use fastrand::Rng;
 use iced_x86::{Code, Decoder, Instruction, Mnemonic, Register, UsedMemory};
 
@@ -15,9 +14,9 @@ use super::for_each_function;
 use super::programs::Writer;
 use super::start::Start;
 use super::subject::Subject;
-use crate::checker::machine::{Ending, Machine, ORIGINAL, WINDOW, WINDOW_SIZE};
+use crate::checker::machine::{Ending, Machine, WINDOW_SIZE};
 use crate::checker::rivals::{mask_accesses, touch, waits};
-use crate::checker::state::{self, granules, random_masks, xor};
+use crate::checker::state::{self, random_masks, xor};
 use crate::checker::stepping::{Moment, Rival, Watch};
 
 /// Of one run. Those between a guard and its load come first.
@@ -65,12 +64,11 @@ fn judge(
         (ending, registers, xor(machine.data(), &masks), moments)
     };
     let (_, expected, values, moments) = run(None);
-    // `pushf` shows whether the run is stepped, and a return address that is not aligned shares its masks.
+    // `pushf` shows whether the run is stepped.
     let instructions = &subject.facts.program.instructions;
     let is_unfit = |moment: &Moment| {
         let index = instructions.at(subject.original_around(moment.address));
-        !moment.registers.general[usize::from(Gpr::RSP.0)].is_multiple_of(GRANULE as u64)
-            || index.is_some_and(|it| instructions.all[it].mnemonic() == Mnemonic::Pushfq)
+        index.is_some_and(|it| instructions.all[it].mnemonic() == Mnemonic::Pushfq)
     };
     if moments.iter().any(is_unfit) {
         return Ok(0);
@@ -79,24 +77,13 @@ fn judge(
     waits.truncate(4 * MOST_WAITS);
     let waits = random.choose_multiple(waits, MOST_WAITS);
     for &moment in &waits {
-        let mut masks = random_masks(random.u8(1..4), random);
-        for (number, value) in granules(&moments[moment].values).enumerate() {
-            if (ORIGINAL..WINDOW).contains(&value) {
-                masks[number * GRANULE..][..GRANULE].fill(0);
-            }
-        }
+        let masks = random_masks(random.u8(1..4), random);
         let rival = Rival { moment, kept: &[true; WINDOW_SIZE], values: &[], masks: &masks };
         let (ending, registers, actual, _) = run(Some(rival));
         let fault = (ending != Ending::AtOriginalTarget)
             .then(|| format!("it ended {ending:?}"))
             .or_else(|| state::register_difference(&expected, &registers, RegisterSet::ALL, 0))
-            .or_else(|| {
-                // Another version returns to other addresses, which stay on the stack.
-                let is_own = |word: &u64| !(ORIGINAL..WINDOW).contains(word);
-                let mut words = granules(&values).zip(granules(&actual));
-                let differs = words.any(|(one, other)| one != other && is_own(&one));
-                differs.then(|| "a value differs".into())
-            });
+            .or_else(|| (values != actual).then(|| "a value differs".into()));
         if let Some(fault) = fault {
             let at = subject.original_around(moments[moment].address);
             return Err(format!("{fault} after a wait at {at:#x}"));

@@ -1,6 +1,6 @@
 //! The random state in which a function is called.
 
-use cfx_abi::tags::{GRANULE, Tags};
+use cfx_abi::tags::Tags;
 use cfx_x86::registers::{Gpr, RegisterSet};
 use fastrand::Rng;
 
@@ -43,7 +43,7 @@ impl Start {
         let (in_registers, in_memory) = random
             .choice([(0, 0), (0, 0), (0, 1), (0, 2), (0, 8), (8, 0), (8, 8), (3, 2), (1, 1)])
             .unwrap();
-        let (mut tags, mut masks) =
+        let (mut tags, masks) =
             (random_tags(in_registers, random), random_masks(in_memory, random));
         // A secret address leaves little public, so most have none.
         for register in POINTERS.into_iter().chain([INDEX]).filter(|_| random.u8(..4) > 0) {
@@ -55,13 +55,7 @@ impl Start {
         }
         let slot = (stack - WINDOW) as usize;
         values[slot..][..8].copy_from_slice(&ORIGINAL_TARGET.to_le_bytes());
-        // As a call leaves it.
-        if stack == STACK {
-            masks[slot..][..8].fill(0);
-        } else {
-            masks[slot / GRANULE * GRANULE..][..2 * GRANULE].fill_with(|| random.u8(0x80..));
-        }
-        let has_secrets = in_registers + in_memory > 0 || stack != STACK;
+        let has_secrets = in_registers + in_memory > 0;
         Self { registers, values, masks, tags, has_secrets }
     }
 

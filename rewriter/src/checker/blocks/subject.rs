@@ -135,6 +135,8 @@ impl<'a, 'file> Subject<'a, 'file> {
         let table = &at(header.address + header.branch_table_offset)[..length];
         machine.bytes(branch_table_entry(header.original_start), length).copy_from_slice(table);
 
+        machine.bytes(branch_table_entry(ORIGINAL_TARGET), 4).fill(0);
+
         let origins = &at(header.origins_address)[..header.origin_count as usize * Origin::SIZE];
         machine.place_origins(header.origins_address, origins);
 

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Register};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Register};
 
 use super::expressions::reads_instruction_pointer;
 use super::frames::Change;
-use super::rows::Rows;
+use super::rows::{Row, Rows};
 use crate::program::Program;
 use crate::write::fragments::Fragment;
-use cfx_x86::flow::falls_through;
+use cfx_x86::flow::{falls_through, is_call};
 
 /// Each piece of `fragment` unwinds as the instruction that it stands for.
 pub fn over<'a, 'file>(
@@ -18,24 +18,26 @@ pub fn over<'a, 'file>(
     program: &Program<'_>,
 ) -> Vec<Change<'a, 'file>> {
     let (mut changes, mut current) = (Vec::new(), None);
-    let mut change = |address: u64, position: usize, original: u64| {
-        let row = &rows.0[position].1;
+    let mut change = |address: u64, row: &'a Row<'file>, original: u64| {
         let original =
             row.frame.expression.is_some_and(reads_instruction_pointer).then_some(original);
-        if current.replace(position) != Some(position) || original.is_some() {
+        if !current.replace(row).is_some_and(|it| std::ptr::eq(it, row)) || original.is_some() {
             changes.push(Change { address, row, original });
         }
     };
     for (code, original) in fragment.pieces() {
-        let before = rows.position_of(original);
+        let before = rows.at(original);
         change(code.start, before, original);
         let Some(index) = program.instructions.at(original) else { continue };
         let instruction = program.instruction(index);
-        if pushes_or_pops(instruction) {
-            let after = rows.position_of(instruction.next_ip());
-            for (address, has_moved) in stack_moves(fragment.bytes_of(&code), &code) {
-                change(address, if has_moved { after } else { before }, original);
-            }
+        let after = match instruction.flow_control() {
+            _ if is_call(instruction) => &Row::JUST_CALLED,
+            FlowControl::Return => &Row::RETURNING,
+            _ if pushes_or_pops(instruction) => rows.at(instruction.next_ip()),
+            _ => continue,
+        };
+        for (address, has_moved) in stack_moves(fragment.bytes_of(&code), &code) {
+            change(address, if has_moved { after } else { before }, original);
         }
     }
     changes
@@ -43,7 +45,7 @@ pub fn over<'a, 'file>(
 
 fn pushes_or_pops(instruction: &Instruction) -> bool {
     instruction.is_stack_instruction()
-        && instruction.flow_control() == iced_x86::FlowControl::Next
+        && instruction.flow_control() == FlowControl::Next
         && instruction.stack_pointer_increment() != 0
 }
 

@@ -38,8 +38,6 @@ pub struct Frame<'a> {
 pub struct Row<'a> {
     pub frame: Frame<'a>,
     pub rules: [Rule<'a>; COLUMNS],
-    /// The bytes pushed for a call, which a landing pad wants popped.
-    pub arguments_size: u32,
 }
 
 /// Each row with the address from which it holds, sorted. There is at least one.
@@ -60,14 +58,18 @@ impl Row<'_> {
     pub const JUST_CALLED: Self = {
         let mut rules = [Rule::Unchanged; COLUMNS];
         rules[X86_64::RA.0 as usize] = Rule::At(-8);
-        Self { frame: Frame::above_stack_pointer(8), rules, arguments_size: 0 }
+        Self { frame: Frame::above_stack_pointer(8), rules }
     };
+
+    /// The return address has been popped, and still lies there.
+    pub const RETURNING: Self =
+        { Self { frame: Frame::above_stack_pointer(0), ..Self::JUST_CALLED } };
 }
 
 impl<'a> Row<'a> {
     /// For code that was reached by a jump, and whose way back this expression gives.
     pub fn without_frame(way_back: &'a [u8]) -> Self {
-        let mut row = Self { frame: Frame::above_stack_pointer(0), ..Self::JUST_CALLED };
+        let mut row = Self::RETURNING;
         row.rules[X86_64::RA.0 as usize] = Rule::IsExpression(way_back);
         row
     }
@@ -129,13 +131,10 @@ struct Machine<'a, 'file> {
 impl<'file> Machine<'_, 'file> {
     fn apply(&mut self, step: &Step<usize>) -> Option<()> {
         match *step {
-            Step::Nop => {}
+            Step::Nop | Step::ArgsSize { .. } => {}
             Step::RememberState if self.remembered.len() == MOST_REMEMBERED => return None,
             Step::RememberState => self.remembered.push(self.row),
-            Step::RestoreState => {
-                self.row = Row { arguments_size: self.row.arguments_size, ..self.remembered.pop()? }
-            }
-            Step::ArgsSize { size } => self.row.arguments_size = size.try_into().ok()?,
+            Step::RestoreState => self.row = self.remembered.pop()?,
             _ => match self.frame_after(step) {
                 Some(frame) => self.row.frame = frame,
                 None => {

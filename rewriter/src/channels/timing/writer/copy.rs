@@ -43,7 +43,7 @@ impl<'a> Writer<'a, '_> {
         while let Some((&index, &passage)) = instructions.next() {
             let following = instructions.peek().map(|(next, _)| self.arrival(**next));
             // A signal waits for the run to end, so no piece starts at a boundary.
-            code.piece(facts.program.address(index), false, |e| {
+            code.piece(facts.program.address(index), None, |e| {
                 self.station(index, Place::At(index)).inspect(|it| station::arrive(e, it));
                 e.assembler.bind(self.copy_of(index));
                 (e.parked, e.sequence) = (RegisterSet::NONE, sequence_of(index));

@@ -29,7 +29,7 @@ impl Plan<'_, '_> {
         base: u64,
     ) {
         let Some(first) = self.graph.keys().next() else { return };
-        let abandon = code.piece(self.facts.program.address(*first), false, start_linear_copy);
+        let abandon = code.piece(self.facts.program.address(*first), None, start_linear_copy);
         let assembler = &mut code.emitter.assembler;
         let stations =
             self.functions.values().map(|it| stations_of(it, entrances, assembler)).collect();
@@ -58,7 +58,7 @@ impl Plan<'_, '_> {
                 let Some(address) = index.map(|index| self.facts.program.address(index)) else {
                     continue;
                 };
-                code.piece(address, false, |e| {
+                code.piece(address, None, |e| {
                     let mut outside = Target::Translation(address);
                     if !matches!(station.place, Place::At(_)) {
                         station::arrive(e, here);
@@ -112,7 +112,7 @@ impl Plan<'_, '_> {
                 waiting_way: program.address(fork.waiting_way),
                 other_way: program.address(fork.other_way),
             };
-            code.piece(program.address(index), false, |e| {
+            code.piece(program.address(index), None, |e| {
                 e.assembler.bind(label(entrances.starts[&index]));
                 start_run(e, &run);
             });

@@ -1,0 +1,44 @@
+//! Programs whose own runtimes read return addresses, move stacks or preempt by signal.
+
+use crate::harness::{Sandbox, assert_protected};
+
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/local/programs");
+
+/// The profiled run is a short one, so the long one meets what the analysis never saw.
+fn assert_hardens(sandbox: &Sandbox, name: &str, [short, long]: [u32; 2]) {
+    let report = sandbox.harden(&format!("--secret-file key1 -- ./{name} key1 {short}"));
+    assert_protected(&report.verification);
+    let [original, hardened] = [".", "out/bin"].map(|folder| format!("{folder}/{name}"));
+    sandbox.assert_same_output(&original, &hardened, &format!("key2 {long}"));
+}
+
+#[test]
+fn return_addresses_are_the_originals() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("programs/return_addresses");
+    assert_hardens(&sandbox, "return_addresses", [3, 5000]);
+}
+
+#[test]
+fn ocaml_collects() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, &format!("cp '{PROGRAMS}/collector.ml' ."));
+    sandbox.run(0, "ocamlopt -o collector collector.ml");
+    assert_hardens(&sandbox, "collector", [100, 100_000]);
+}
+
+#[test]
+fn go_moves_stacks_and_preempts() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, &format!("go build -ldflags=-s -o goroutines '{PROGRAMS}/goroutines.go'"));
+    assert_hardens(&sandbox, "goroutines", [1000, 20_000_000]);
+}
+
+#[test]
+fn go_with_cgo_works() {
+    let sandbox = Sandbox::new();
+    sandbox.write("manifest", format!(r#"{{"schemaVersion": 2, "key": "{}"}}"#, "5e".repeat(100)));
+    let report = sandbox.harden("--secret-file manifest -- skopeo manifest-digest manifest");
+    assert_protected(&report.verification);
+    sandbox.assert_same_output("skopeo", "out/bin/skopeo", "copy --help");
+}
