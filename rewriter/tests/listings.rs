@@ -207,6 +207,9 @@ fn a_short_loop_keeps_its_masks_in_a_register() {
     let body = "1: mov rax, [rsi + rcx * 8]; add [rdi + rcx * 8], rax; inc rcx; jnz 1b; ret";
     let notes = versions(body, Secrets::Always).remove(0).notes;
     assert_eq!(notes, ["keeps a sequence", "keeps a copy of R11"]);
+    // That is where the program's own xmm12 is fetched to.
+    let reading = body.replace("inc rcx", "pxor xmm0, xmm12; inc rcx");
+    assert_eq!(versions(&reading, Secrets::Always).remove(0).notes, [""; 0]);
 }
 
 #[test]

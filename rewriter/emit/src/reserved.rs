@@ -33,6 +33,8 @@ fn slot(register: Vector) -> Address {
 /// Emits `body` with the program's values in the registers that the instruction names.
 pub(crate) fn with_named(e: &mut Emitter, site: &Site<'_>, body: impl FnOnce(&mut Emitter)) {
     let (effects, away) = (site.effects, RESERVED - e.resident);
+    // Otherwise the program's value would go on as a loop's masks.
+    assert!(!(effects.reads | effects.changes).overlaps(e.kept.registers()));
     let size = if is_wide(site.instruction) { e.vector_size() } else { 16 };
     for register in ((effects.reads | (effects.changes - effects.replaces)) & away).vectors() {
         unspill(e, register, size, slot(register));

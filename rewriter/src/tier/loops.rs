@@ -1,6 +1,7 @@
 //! Finds the loops that store secrets, and what each is to keep in reserved registers.
 
 use cfx_emit::kept::Kept;
+use cfx_emit::reserved::RESERVED;
 use cfx_x86::registers::{Gpr, RegisterSet};
 use iced_x86::Mnemonic;
 
@@ -42,6 +43,8 @@ fn leaves_room(trace: &Trace) -> bool {
     let is_harmless = |step: &Step| {
         !matches!(step.role, Role::Replaced(_))
             && !step.is_special
+            && !(step.instruction.op_count() > 0
+                && (step.effects.reads | step.effects.changes).overlaps(RESERVED))
             && step.instruction.mnemonic() != Mnemonic::Vzeroall
     };
     trace.resident.is_empty() && trace.steps.iter().all(is_harmless)
