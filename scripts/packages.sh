@@ -53,7 +53,7 @@ test_packages=(
     # man pages
     man-db
     # the presets, and their tests
-    nginx haproxy lighttpd lighttpd-mod-openssl openssh-client minisign curl "postgresql-$postgresql" pgbouncer
+    nginx haproxy lighttpd lighttpd-mod-openssl caddy openssh-client minisign curl "postgresql-$postgresql" pgbouncer
 )
 # Only for `make bench`. The tools of Redis include its server, without a service.
 bench_packages=(mawk zstd redis-tools)

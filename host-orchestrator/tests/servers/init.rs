@@ -13,8 +13,8 @@ use cfxctl::workload::file::{Stage, WorkloadFile};
 use crate::harness::{Sandbox, text};
 use crate::site::assert_clean;
 
-const PRESETS: [&str; 7] =
-    ["nginx", "haproxy", "lighttpd", "postgres", "pgbouncer", "ssh-agent", "minisign"];
+const PRESETS: [&str; 8] =
+    ["nginx", "haproxy", "lighttpd", "caddy", "postgres", "pgbouncer", "ssh-agent", "minisign"];
 
 #[test]
 fn each_preset_has_every_file_and_program_that_its_workload_names() {
@@ -99,6 +99,7 @@ through_the_staging_guest!(
     soak_the_nginx_preset_is_protected: "nginx",
     soak_the_haproxy_preset_is_protected: "haproxy",
     soak_the_lighttpd_preset_is_protected: "lighttpd",
+    soak_the_caddy_preset_is_protected: "caddy",
     soak_the_postgres_preset_is_protected: "postgres",
     soak_the_pgbouncer_preset_is_protected: "pgbouncer",
     soak_the_ssh_agent_preset_is_protected: "ssh-agent",

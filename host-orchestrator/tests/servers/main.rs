@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod caddy;
 mod core_dump;
 mod haproxy;
 #[expect(dead_code, reason = "the tests of local/ use the rest")]

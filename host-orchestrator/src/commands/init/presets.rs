@@ -31,7 +31,7 @@ pub static STARTER: Preset = Preset {
     programs: &[],
 };
 
-pub static PRESETS: [Preset; 7] = [
+pub static PRESETS: [Preset; 8] = [
     Preset {
         name: "nginx",
         about: "files over TLS, from several workers with a shared session cache",
@@ -65,6 +65,17 @@ pub static PRESETS: [Preset; 7] = [
             ("/usr/lib/lighttpd/mod_authn_file.so", "lighttpd"),
             ("/usr/lib/lighttpd/mod_openssl.so", "lighttpd-mod-openssl"),
         ],
+    },
+    Preset {
+        name: "caddy",
+        about: "files over TLS, from a server that is written in Go",
+        files: &carried!(
+            "examples/caddy/workload.toml",
+            "examples/caddy/Caddyfile",
+            "examples/caddy/index.html"
+        ),
+        throwaways: &[Throwaway::Tls],
+        programs: &[("/usr/bin/caddy", "caddy")],
     },
     Preset {
         name: "postgres",
