@@ -13,8 +13,7 @@ use crate::harness::{Sandbox, assert_protected, expect_status, text};
 use crate::repeats;
 use crate::tracee::Tracee;
 
-const CLOSED: &str =
-    "plain atomic x87 environment wipe selector mapped_key own_file rare_path exponent hex";
+const CLOSED: &str = "plain atomic x87 environment wipe selector mapped_key own_file rare_path exponent hex alphabet";
 
 /// Two halves of 32 bytes, which are the same or not.
 fn key(sandbox: &Sandbox, is_uniform: bool) -> String {

@@ -25,7 +25,9 @@ pub fn apply(facts: &Facts<'_, '_>, index: Index, flow: &mut Flow) {
         (Some(ScannedLanes::Finds), Some(position))
             if reads_lanes(&mut Search::new(facts), index) =>
         {
-            flow.publish_result(position)
+            if let Some(needles) = program.needles(index) {
+                flow.publish_result_unless(position, needles);
+            }
         }
         _ => {}
     }

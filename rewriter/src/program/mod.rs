@@ -4,11 +4,14 @@ mod blocks;
 mod calls;
 mod flow;
 mod functions;
+mod needles;
 
+use std::collections::HashMap;
 use std::fmt;
 
 use cfx_x86::effects::Effects;
 use cfx_x86::flow::direct_target;
+use cfx_x86::registers::RegisterSet;
 use cranelift_entity::{EntitySet, PrimaryMap};
 use iced_x86::{Code, Instruction, InstructionInfoFactory};
 
@@ -31,6 +34,7 @@ pub struct Program<'a> {
     pub flow: Flow,
     pub blocks: Blocks,
     guarded: EntitySet<Index>,
+    needles: HashMap<Index, Option<RegisterSet>>,
 }
 
 impl<'a> Program<'a> {
@@ -47,7 +51,29 @@ impl<'a> Program<'a> {
         guarded.extend(unwind.guarded_code().flatten().filter_map(|at| instructions.at(at)));
         let mut info = InstructionInfoFactory::new();
         let effects = instructions.all.values().map(|it| Effects::of(it, &mut info)).collect();
-        Self { module, unwind, instructions, effects, functions, flow, blocks, guarded }
+        let needles = HashMap::new();
+        let mut program = Self {
+            module,
+            unwind,
+            instructions,
+            effects,
+            functions,
+            flow,
+            blocks,
+            guarded,
+            needles,
+        };
+        program.needles = needles::find(&program);
+        // Their tags must last that long.
+        for (finder, needles) in &program.needles {
+            program.effects[*finder].reads |= needles.unwrap_or_default();
+        }
+        program
+    }
+
+    /// For an instruction that finds a position, the registers that hold what its scan looks for, if they still do.
+    pub fn needles(&self, finder: Index) -> Option<RegisterSet> {
+        self.needles.get(&finder).copied().unwrap_or(Some(RegisterSet::NONE))
     }
 
     pub fn calls(&self) -> CallGraph<'_, 'a> {

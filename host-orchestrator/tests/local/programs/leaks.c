@@ -135,6 +135,19 @@ APART void hex(void)
     TRACED(to_hex(other, *(uint64_t *)key); to_hex(other, *(uint64_t *)(key + 32)));
 }
 
+/* Decoders of bech32 and base58 look each character up. The position is all that they keep. */
+APART void alphabet(void)
+{
+    static _Alignas(64) char letters[] = "abcdefghijklmnop";
+    static char *volatile text = letters;
+    TRACED(for (int at = 0; at < 64; at++) {
+        int letter = 'a' + (key[at] & 15);
+        word[0] = (char *)memchr(text, letter, 16) - text;
+        slot[0] = strchr(text, letter) - text;
+        spare[0] = strrchr(text, letter) - text;
+    });
+}
+
 APART void implicit_flow(void)
 {
     TRACED(FOR_BITS(key) {
@@ -191,6 +204,7 @@ int main(int argc, char **argv)
         CASE(own_file);
         CASE(rare_path);
         CASE(hex);
+        CASE(alphabet);
         CASE(implicit_flow);
         CASE(secret_index);
         CASE(signal_frame);

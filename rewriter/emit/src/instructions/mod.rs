@@ -100,7 +100,16 @@ fn announce(e: &mut Emitter, register: Gpr) {
 }
 
 fn finish(e: &mut Emitter, site: &Site<'_>) {
-    site.flow.announced.inspect(|register| announce(e, *register));
+    match (site.flow.announced, e.known.secrecy(site.flow.needles)) {
+        (Some(register), Secrecy::Public) => announce(e, register),
+        (Some(register), Secrecy::Unknown) => {
+            e.prepare_between(RegisterSet::gpr(register), site.live_after);
+            e.pool.busy = site.busy;
+            let probes = loads::probes(e, site.flow.needles);
+            e.fork(|e, secret| jump_if_any(e, &probes, secret), |e| announce(e, register), |_| {});
+        }
+        _ => {}
+    }
     if !site.is_optimized {
         store_known(e, Slots::live(site.tags_needed));
         e.known = e.known.forgotten();

@@ -9,6 +9,7 @@
 //!    [`Flow::may_load_pointer`]. Hash tables would otherwise make every object secret.
 //! 3. The size that an allocator is asked for: see [`size_request`] and [`size_arguments`]. It would spread through the heap's headers.
 //! 4. The position that a string scan finds: see [`scanned_lanes`]. Its vectors also hold what lies beside the string.
+//!    It is secret if the byte that the scan looks for is.
 //!
 //! `verify` has rules of its own, which must never call secret what these call public.
 
@@ -65,6 +66,8 @@ pub struct Flow {
     pub may_misalign_stack: bool,
     /// A result that `verify` has to be told is public.
     pub announced: Option<Gpr>,
+    /// It is public only if these are.
+    pub needles: Slots,
     /// Registers of which it has to be told so before the instruction.
     pub announced_before: RegisterSet,
 }
@@ -144,6 +147,18 @@ impl Flow {
         self.outputs.retain(|output| Some(output.lanes.slot) != slot);
         self.cleared |= slot.into_iter().collect::<Slots>();
         self.announced = Some(register);
+    }
+
+    /// Makes the result as secret as `needles` are. All outputs have the same sources, so the flags become secret.
+    pub fn publish_result_unless(&mut self, register: Gpr, needles: RegisterSet) {
+        if needles.is_empty() {
+            return self.publish_result(register);
+        }
+        (self.announced, self.needles) = (Some(register), needles.into());
+        self.sources = self.needles.iter().map(Slot::whole).collect();
+        if self.outputs.extract_if(.., |output| output.lanes.slot == Slot::FLAGS).count() > 0 {
+            self.spoiled |= Slot::FLAGS;
+        }
     }
 
     fn add_operands(
@@ -391,6 +406,8 @@ pub fn is_size_limit(value: u64) -> bool {
 /// An instruction's part in turning a comparison of vectors into a position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ScannedLanes {
+    /// May fill a vector with the value to look for.
+    Broadcasts,
     /// Gives a bit for each byte of a vector.
     Gathers,
     /// Keeps such bits in their order.
@@ -407,6 +424,10 @@ pub fn scanned_lanes(instruction: &Instruction) -> Option<ScannedLanes> {
         instruction.op0_register().is_gpr() && memory_operand_index(instruction).is_none();
     Some(match instruction.mnemonic() {
         M::Pcmpistri | M::Vpcmpistri => ScannedLanes::Searches,
+        M::Vpbroadcastb | M::Vpbroadcastw | M::Vpbroadcastd | M::Pshufb | M::Vpshufb => {
+            ScannedLanes::Broadcasts
+        }
+        M::Pshufd | M::Vpshufd if instruction.immediate8() == 0 => ScannedLanes::Broadcasts,
         _ if !is_general => return None,
         M::Pmovmskb | M::Vpmovmskb => ScannedLanes::Gathers,
         // Where these find nothing, their destination keeps what it had.
