@@ -14,7 +14,7 @@ packages=("${build_packages[@]}" "${guest_build_packages[@]}" "${run_packages[@]
 
 # Debian starts these as it installs them, on public ports. The tests start their own, on loopback.
 # A colon comes before the name of the service where that differs.
-servers=(docker-registry nginx haproxy lighttpd caddy "postgresql-$postgresql:postgresql" openssh-server:ssh)
+servers=(docker-registry nginx haproxy lighttpd caddy "postgresql-$postgresql:postgresql" openssh-server:ssh etcd-server:etcd)
 
 fail() {
     echo "cfx: $*" >&2

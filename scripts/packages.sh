@@ -39,7 +39,7 @@ test_packages=(
     # table look-ups and variable-time integers
     libtomcrypt-dev libtommath-dev
     # other linkers, strip tools and runtimes, and a debugger
-    lld mold llvm luajit golang-go ocaml-nox gpgv libnss3 gdb
+    lld mold llvm luajit golang-go age ocaml-nox gpgv libnss3 gdb
     # the tests of the kernel series: an ACPI table, and the kernel's seccomp selftest
     git acpica-tools libcap-dev
     # libvirt hosts: the daemon without its system service, which is in libvirt-daemon-system
@@ -58,6 +58,6 @@ test_packages=(
 # Only for `make bench`. The tools of Redis include its server, without a service.
 bench_packages=(mawk zstd redis-tools)
 # Only for the long runs of `make soak`.
-soak_packages=(gpg openssh-server ripgrep memcached zstd redis-tools buildah mmdebstrap iproute2)
+soak_packages=(restic etcd-server gpg openssh-server ripgrep memcached zstd redis-tools buildah mmdebstrap iproute2)
 # The Bochs of Debian 12 is too old: see kernel-patch/bochs.sh.
 [ "$(release)" = bookworm ] || soak_packages+=(bochs bochs-term seabios isolinux syslinux-common xorriso)

@@ -227,7 +227,9 @@ impl Thread {
     /// No store may be waiting to be judged.
     pub fn give_turn_up(&mut self) {
         self.handover.refused = REFUSE_ALL;
-        self.turn.take().map(Turn::give_up);
+        if let Some(turn) = self.turn.take() {
+            turn.give_up();
+        }
     }
 
     /// Before and after the kernel acts, which can change any mapping or end the process.

@@ -61,6 +61,27 @@ fn pcre2_falls_back_and_is_accepted() {
 }
 
 #[test]
+fn go_is_refused_in_fips_mode() {
+    let sandbox = Sandbox::new();
+    let harden = |built_in: &str, settings: &str| {
+        // What Go 1.24 and later put into a program. Debian 12 has an older one.
+        let marks = format!(r"go fips object v1\n\nbuild\tDefaultGODEBUG={built_in}\n");
+        sandbox.compile_with(
+            "cc",
+            "programs/marked",
+            &format!(r#"-DSYMBOL=plain '-DTEXT="{marks}"' -o marked"#),
+        );
+        let mut command = sandbox.command("cfxctl harden --out out -- ./marked");
+        text(&command.env("GODEBUG", settings).output().unwrap().stderr)
+    };
+    assert!(
+        harden("a=1", "fips140=off,fips140=only").contains("because GODEBUG has fips140=only.")
+    );
+    assert!(harden("fips140=on,a=1", "b=2").contains("because it was built with fips140=on."));
+    assert!(harden("fips140=on", "fips140=off").contains("Running the hardened program"));
+}
+
+#[test]
 fn dormant_fips_code_is_accepted_until_it_is_switched_on() {
     let sandbox = Sandbox::new();
     sandbox.compile("programs/opener");

@@ -1,6 +1,8 @@
 //! Programs whose own runtimes read return addresses, move stacks or preempt by signal.
 
-use crate::harness::{Sandbox, assert_protected};
+use std::collections::BTreeSet;
+
+use crate::harness::{Sandbox, assert_protected, text};
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/local/programs");
 
@@ -41,4 +43,30 @@ fn go_with_cgo_works() {
     let report = sandbox.harden("--secret-file manifest -- skopeo manifest-digest manifest");
     assert_protected(&report.verification);
     sandbox.assert_same_output("skopeo", "out/bin/skopeo", "copy --help");
+}
+
+/// Each is hardened from a run that tests nothing.
+#[test]
+#[ignore = "a long run"]
+fn soak_gos_own_tests_give_the_same_verdicts() {
+    let format = "{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{.Dir}}{{end}}";
+    let listing =
+        Sandbox::new().run(0, &format!("go list -f '{format}' runtime sync/... crypto/..."));
+    let (mut count, mut differences) = (0, Vec::new());
+    for (package, folder) in text(&listing.stdout).lines().filter_map(|it| it.split_once(' ')) {
+        let sandbox = Sandbox::new();
+        sandbox.run(0, &format!("go test -c -o test {package}"));
+        sandbox.harden("-- ./test -test.list NONE");
+        let [expected, found] = ["./test", "out/bin/test"].map(|program| {
+            let mut command = sandbox.command(&format!("{program} -test.short -test.v"));
+            let printed = text(&command.current_dir(folder).output().unwrap().stdout);
+            let verdicts =
+                printed.lines().filter_map(|it| it.strip_prefix("--- ")?.split_once(" ("));
+            BTreeSet::from_iter(verdicts.map(|(verdict, _)| format!("{package} {verdict}")))
+        });
+        count += expected.len();
+        differences.extend(expected.symmetric_difference(&found).cloned());
+    }
+    println!("{count} tests");
+    assert!(count > 500 && differences.is_empty(), "{differences:#?}");
 }

@@ -4,6 +4,7 @@
 
 mod caddy;
 mod core_dump;
+mod go;
 mod haproxy;
 #[expect(dead_code, reason = "the tests of local/ use the rest")]
 #[path = "../support/harness.rs"]

@@ -40,14 +40,14 @@ pub fn settle(function: &mut Function, is_weyl: bool) {
 }
 
 fn leaves_room(trace: &Trace) -> bool {
-    let is_harmless = |step: &Step| {
-        !matches!(step.role, Role::Replaced(_))
-            && !step.is_special
-            && !(step.instruction.op_count() > 0
-                && (step.effects.reads | step.effects.changes).overlaps(RESERVED))
-            && step.instruction.mnemonic() != Mnemonic::Vzeroall
+    let needs_them = |step: &Step| {
+        let used = step.effects.reads | step.effects.changes;
+        matches!(step.role, Role::Replaced(_))
+            || step.is_special
+            || step.instruction.op_count() > 0 && used.overlaps(RESERVED)
+            || step.instruction.mnemonic() == Mnemonic::Vzeroall
     };
-    trace.resident.is_empty() && trace.steps.iter().all(is_harmless)
+    trace.resident.is_empty() && !trace.steps.iter().any(needs_them)
 }
 
 /// One that all the steps pass on untouched, and if possible not one that an unwinder reads.

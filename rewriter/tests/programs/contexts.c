@@ -15,11 +15,13 @@ __asm__(".text\n"
         "divide: mov %rdi, %rax; cqo\n"
         "divide_proper: idiv %rsi; ret\n"
         "undefined: ud2; ret\n"
+        "trapping: int3\n"
+        "trapped: int3; ret\n"
         "spin: jmp spin\n"
         "spun: mov $8, %eax; ret\n");
-long fetch(long *, long), divide(long, long), undefined(void), spin(void);
+long fetch(long *, long), divide(long, long), undefined(void), trapping(void), spin(void);
 void put(long *, long);
-extern const char fetch_load[], fetch_failed[], divide_proper[], spun[];
+extern const char fetch_load[], fetch_failed[], divide_proper[], trapped[], spun[];
 
 static long *volatile mend_with;
 
@@ -39,6 +41,9 @@ static void on_fault(int signal, siginfo_t *info, void *context)
     } else if (signal == SIGILL) {
         SAY("at %d %d, opcode %x\n", at == (char *)undefined, info->si_addr == at, at[1]);
         registers[REG_RIP] += 2, registers[REG_RAX] = 55;
+    } else if (signal == SIGTRAP) {
+        SAY("trapped before %td\n", at - trapped);
+        registers[REG_RAX] = 66;
     } else if (at == (char *)spin) {
         registers[REG_RIP] = (greg_t)spun;
     }
@@ -73,7 +78,7 @@ int main(void)
 {
     static long word = 42;
     struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO};
-    for (int *signal = (int[]){SIGSEGV, SIGFPE, SIGILL, SIGALRM, 0}; *signal; signal++)
+    for (int *signal = (int[]){SIGSEGV, SIGFPE, SIGILL, SIGTRAP, SIGALRM, 0}; *signal; signal++)
         sigaction(*signal, &action, NULL);
     SHOW(fetch((long *)16, 3));
     mend_with = &word;
@@ -82,6 +87,7 @@ int main(void)
     SHOW(word);
     SHOW(divide(91, 0));
     SHOW(undefined());
+    SHOW(trapping());
 
     /* Signals keep coming while the clock is read, and the last one ends an endless loop. */
     timer_t timer;

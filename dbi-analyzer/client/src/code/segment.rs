@@ -100,7 +100,7 @@ impl Transfer {
         let return_address = instruction.address + instruction.bytes.len() as u64;
         let moved = Self::stack_offset(instruction);
         match (instruction.opcode(), moved) {
-            (dr::OP_call | dr::OP_call_ind, _) | (_, ..0) => {
+            (dr::OP_call | dr::OP_call_ind, _) | (_, ..=-1) => {
                 Some(Self::Call { return_address, slot: -8 - moved })
             }
             (dr::OP_ret, _) | (_, 1..) => Some(Self::Return { slot: -moved }),

@@ -11,6 +11,7 @@ use cfx_analyzer::Observation;
 use cfx_formats::profile::ModuleProfile;
 use cfx_formats::report::{ModuleReport, Verdict, Verification};
 use goblin::elf::Elf;
+use memchr::memmem;
 
 use super::linking::Process;
 use crate::system::root::Root;
@@ -128,13 +129,14 @@ fn fips_mode(
     profile: Option<&ModuleProfile>,
     environment: Environment<'_>,
 ) -> Result<(), Refusal> {
-    let Some(kind) = DORMANT.iter().find(|kind| is_named(library, kind.name)) else {
-        return Ok(());
-    };
     let file = root.read(library).unwrap_or_default();
-    if !file.windows(kind.mark.len()).any(|bytes| bytes == kind.mark.as_bytes()) {
-        return Ok(());
+    if let Some(cause) = go_fips_switch(&file, environment) {
+        return Err(Refusal::FipsMode { library: library.into(), cause });
     }
+    let holds = |kind: &&Dormant| {
+        is_named(library, kind.name) && memmem::find(&file, kind.mark.as_bytes()).is_some()
+    };
+    let Some(kind) = DORMANT.iter().find(holds) else { return Ok(()) };
     let has_run =
         |code: Range<u64>| profile.is_some_and(|it| it.sites.range(code).next().is_some());
     let is_set = |(name, off): &(&str, &[&str])| {
@@ -152,6 +154,20 @@ fn fips_mode(
         return Ok(());
     };
     Err(Refusal::FipsMode { library: library.into(), cause })
+}
+
+/// Go has had a FIPS module in every program since 1.24. The last setting counts, and a build may have one.
+fn go_fips_switch(file: &[u8], environment: Environment<'_>) -> Option<String> {
+    const BUILT_IN: &[u8] = b"\nbuild\tDefaultGODEBUG=";
+    memmem::find(file, b"go fips object v1\n")?;
+    let line = memmem::find(file, BUILT_IN)
+        .and_then(|at| file[at + BUILT_IN.len()..].split(|byte| *byte == b'\n').next());
+    let built_in = line.map(|line| String::from_utf8_lossy(line).into_owned());
+    let lists = [("GODEBUG has", environment("GODEBUG")), ("it was built with", built_in)];
+    let (source, value) = lists.iter().find_map(|(source, list)| {
+        Some((source, list.as_ref()?.rsplit(',').find_map(|it| it.strip_prefix("fips140="))?))
+    })?;
+    (!["", "off"].contains(&value)).then(|| format!("{source} fips140={value}"))
 }
 
 fn is_named(path: &Path, start: &str) -> bool {

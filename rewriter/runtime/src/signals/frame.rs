@@ -211,10 +211,12 @@ fn push_frame(
         context.rsp.wrapping_sub(RED_ZONE)
     };
     let (translated, stack_pointer) = (context.rip, context.rsp);
+    // A trap is reported behind its one byte, where its translation may not have ended yet.
+    let trap = u64::from(matches!(cause, Cause::Fault) && info.signal == SIGTRAP);
     let (original, is_boundary) = {
         let modules = &PROCESS.lock().modules;
         (
-            modules.original_of(translated, thread.pages.staging.link),
+            modules.original_of(translated - trap, thread.pages.staging.link) + trap,
             modules.is_between_instructions(translated),
         )
     };
