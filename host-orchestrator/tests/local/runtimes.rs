@@ -1,6 +1,7 @@
 //! Programs whose own runtimes read return addresses, move stacks or preempt by signal.
 
 use std::collections::BTreeSet;
+use std::os::unix::process::CommandExt;
 
 use crate::harness::{Sandbox, assert_protected, text};
 
@@ -59,6 +60,8 @@ fn soak_gos_own_tests_give_the_same_verdicts() {
         sandbox.harden("-- ./test -test.list NONE");
         let [expected, found] = ["./test", "out/bin/test"].map(|program| {
             let mut command = sandbox.command(&format!("{program} -test.short -test.v"));
+            // One test has another program disassemble the file of that name.
+            command.arg0(sandbox.path("test"));
             let printed = text(&command.current_dir(folder).output().unwrap().stdout);
             let verdicts =
                 printed.lines().filter_map(|it| it.strip_prefix("--- ")?.split_once(" ("));

@@ -9,7 +9,7 @@ use cfx_abi::layout::PAGE;
 use linux_raw_sys::general::{
     __NR_brk, __NR_madvise, __NR_mmap, __NR_mprotect, __NR_mremap, __NR_munmap, __NR_pkey_mprotect,
     __NR_shmat, __NR_shmdt, MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_REMOVE, MAP_ANONYMOUS,
-    MAP_SHARED, PROT_EXEC,
+    MAP_SHARED, PROT_EXEC, PROT_WRITE,
 };
 
 use super::{SystemCall, sources};
@@ -19,8 +19,11 @@ use crate::memory::{pointers, shadow};
 use crate::platform::{linux, maps, read_u32};
 use crate::process::process;
 
-/// How much of one mapping shares its taint. Databases reserve far more than they use.
+/// How much of one mapping shares its taint.
 const MOST_SHARED_BYTES: u64 = 4 << 30;
+
+/// How far a read-only mapping does beyond the end of its file. Databases reserve far more than they use.
+const MOST_GROWTH: u64 = 256 << 20;
 
 static BREAK: AtomicU64 = AtomicU64::new(0);
 
@@ -45,7 +48,12 @@ pub fn account(call: &mut SystemCall, result: Option<u64>) {
         (__NR_mmap, Some(start)) => {
             shadow::release(start, len);
             if flags as u32 & MAP_SHARED != 0 {
-                share(start, len);
+                let only_reads =
+                    flags as u32 & MAP_ANONYMOUS == 0 && third as u32 & PROT_WRITE == 0;
+                let file =
+                    only_reads.then(|| linux::descriptor_status(descriptor as u32)).flatten();
+                let rest = file.map(|it| (it.st_size as u64).saturating_sub(offset));
+                share(start, rest.map_or(len, |rest| len.min(rest + MOST_GROWTH)));
             }
             if flags as u32 & MAP_ANONYMOUS == 0 {
                 map_file(start, len, descriptor as u32, offset);
@@ -123,7 +131,7 @@ fn share(start: u64, len: u64) {
     process.expect_secrets();
 }
 
-/// A hardened program may return into its original code, and the runtime then takes the fault. If that
+/// A hardened program may jump into its original code, and the runtime then takes the fault. If that
 /// code is in one mapping with an ELF header, DynamoRIO first looks there for the program headers, and
 /// crashes because they have moved.
 fn set_header_apart(start: u64) {
